@@ -1,0 +1,1 @@
+"""Columns to rank summaries, summaries to a matched job, and the job to findings."""

@@ -1,0 +1,1 @@
+"""From the matched job to claims about it."""

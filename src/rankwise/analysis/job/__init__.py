@@ -1,0 +1,1 @@
+"""Work across ranks, which sees only their summaries."""

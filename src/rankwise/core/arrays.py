@@ -1,0 +1,135 @@
+"""Array types, and the few grouping and interval operations that NumPy lacks."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.signedinteger[Any]]
+Floats = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+
+# Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
+NEVER = -(2**61)
+
+
+def take(values: Ints, index: Ints, missing: int) -> Ints:
+    """`values[index]`, with `missing` wherever the index is -1."""
+    return np.append(values, missing)[index]
+
+
+def changes(values: NDArray[Any]) -> Mask:
+    """True at the first item of each run of equal values."""
+    first = np.ones(len(values), bool)
+    first[1:] = values[1:] != values[:-1]
+    return first
+
+
+def distinct(values: Ints) -> Ints:
+    """The sorted distinct values. On times, NumPy's hashing `unique` is several times slower than this sort."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[changes(ordered)]
+
+
+def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct key in order, with the positions that hold it, also in order."""
+    order = np.argsort(keys, kind="stable")
+    bounds = [*np.flatnonzero(changes(keys[order])).tolist(), len(keys)]
+    for low, high in pairwise(bounds):
+        yield int(keys[order[low]]), order[low:high]
+
+
+def ordinals(keys: Ints) -> Ints:
+    """For each item, how many earlier items have the same key."""
+    order = np.argsort(keys, kind="stable")
+    position = np.arange(len(keys))
+    result = np.empty(len(keys), np.int64)
+    result[order] = position - np.maximum.accumulate(np.where(changes(keys[order]), position, 0))
+    return result
+
+
+def sum_by(keys: Ints, values: NDArray[Any], size: int) -> Floats:
+    return np.bincount(keys, values, size).astype(np.float64, copy=False)
+
+
+def max_by(keys: Ints, values: Ints, size: int, missing: int = NEVER) -> Ints:
+    result = np.full(size, missing, np.int64)
+    np.maximum.at(result, keys, values)
+    return result
+
+
+def min_by(keys: Ints, values: Ints, size: int) -> Ints:
+    return -max_by(keys, -values, size)
+
+
+def argmax_by(keys: Ints, values: NDArray[Any], size: int) -> Ints:
+    """For each key, the position of its largest value, or -1."""
+    order = np.argsort(values, kind="stable")
+    rank = max_by(keys[order], np.arange(len(order)), size, -1)
+    return take(order, rank, -1)
+
+
+def union(start: Ints, end: Ints) -> tuple[Ints, Ints]:
+    """The same time as sorted, disjoint intervals."""
+    if not len(start):
+        return start, end
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    opens = np.flatnonzero(np.append(True, start[1:] > reach[:-1]))
+    return start[opens], reach[np.append(opens[1:], len(start)) - 1]
+
+
+def covering(start: Ints, end: Ints, times: Ints) -> Ints:
+    """For each time, the sorted, disjoint interval [start, end) that holds it, or -1."""
+    index = np.searchsorted(start, times, "right") - 1
+    return np.where(take(end, index, NEVER) > times, index, -1)
+
+
+def parents(end: Ints) -> Ints:
+    """For intervals sorted by start, longest first: the latest earlier one that ends no sooner, or -1."""
+    reach = np.append(end, -NEVER)
+    parent = np.arange(-1, len(end) - 1)
+    climbing = np.flatnonzero(reach[parent] < end)
+    while len(climbing):
+        parent[climbing] = parent[parent[climbing]]
+        climbing = climbing[reach[parent[climbing]] < end[climbing]]
+    return parent
+
+
+def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
+    """For intervals sorted by start, longest first: the latest to have begun that is open at each time, or -1.
+
+    The intervals need not nest.
+    """
+    parent, reach = parents(end), np.append(end, -NEVER)
+    index = np.searchsorted(start, times, "right") - 1
+    climbing = np.flatnonzero(reach[index] <= times)
+    while len(climbing):
+        index[climbing] = parent[index[climbing]]
+        climbing = climbing[reach[index[climbing]] <= times[climbing]]
+    return index
+
+
+def median(values: NDArray[Any], default: float = 0.0) -> float:
+    """As `np.median`, without its fixed cost of 40 us a call, and defined for no values."""
+    if not len(values):
+        return default
+    ordered = np.sort(values)
+    return (float(ordered[(len(values) - 1) // 2]) + float(ordered[len(values) // 2])) / 2
+
+
+def quantile(values: NDArray[Any], share: float, default: float = 0.0) -> float:
+    """The value that `share` of the others lie below, never interpolated."""
+    return float(np.sort(values)[int(share * (len(values) - 1))]) if len(values) else default
+
+
+def median_along(matrix: Floats, axis: int, *, lower: bool = False) -> Floats:
+    """Medians that pass over NaN, and are NaN where there is nothing else. `lower` picks the lower middle value."""
+    ordered = np.sort(matrix, axis)
+    count = np.expand_dims((~np.isnan(matrix)).sum(axis), axis)
+    low = np.take_along_axis(ordered, np.maximum(count - 1, 0) // 2, axis)
+    high = low if lower else np.take_along_axis(ordered, count // 2, axis)
+    middle: Floats = np.squeeze((low + high) / 2, axis)
+    return middle

@@ -1,0 +1,1 @@
+"""Profiler files to columns. Only this package knows how Kineto spells things."""

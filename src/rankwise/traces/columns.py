@@ -1,0 +1,116 @@
+"""A trace as columns, in terms that hold for every era and vendor."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+import numpy as np
+
+from rankwise.core.arrays import Ints, Mask
+from rankwise.core.collectives import Kind, Members
+from rankwise.traces.header import Header
+
+
+class Role(IntEnum):
+    IGNORED = 0
+    STEP = 1
+    OPERATOR = 2  # does work itself, like aten::mm
+    WRAPPER = 3  # an autograd node or compiled region, which calls operators
+    ANNOTATION = 4
+    PYTHON = 5
+    COMM_CALL = 6  # c10d::allreduce_
+    COMM_RECORD = 7  # record_param_comms
+    COMM_NOTE = 8  # nccl:all_reduce, around the launch
+    HOST_COMM = 9  # gloo:all_reduce, which is the transfer itself
+    RUNTIME = 10  # a driver call that starts no work
+    SYNC = 11
+    LAUNCH = 12
+    COPY_CALL = 13
+    OTHER_LAUNCH = 14  # may or may not leave a device event
+    COMPUTE = 15
+    MEMORY = 16
+    COMM = 17
+
+
+DEVICE_ROLES = (Role.COMPUTE, Role.MEMORY, Role.COMM)
+LAUNCH_ROLES = (Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH)
+
+
+class Activity(StrEnum):
+    """Host work that is a cause in itself, whatever operators run inside it."""
+
+    DATA_LOADING = "data_loading"
+    GC = "gc"
+    CHECKPOINT = "checkpoint"
+    COMPILE = "compile"
+
+
+@dataclass(frozen=True)
+class Events:
+    """Spans sorted by start, longest first. Times are nanoseconds after the first one began."""
+
+    start: Ints
+    end: Ints
+    role: Ints
+    name: Ints  # index into `names`
+    lane: Ints  # index into `lanes`
+    launch: Ints  # for device work, the row of the call that launched it, or -1
+    correlation: Ints  # rises in launch order; -1 where there is none
+    names: list[str]
+    lanes: list[tuple[int | str, int | str]]  # process and thread, or device and stream
+
+    def has_role(self, *roles: Role) -> Mask:
+        wanted = np.zeros(len(Role), bool)
+        wanted[list(roles)] = True
+        return wanted[self.role]
+
+    def rows(self, *roles: Role) -> Ints:
+        return np.flatnonzero(self.has_role(*roles))
+
+
+@dataclass(frozen=True)
+class CommSpec:
+    """What is known about one rank's part in a collective, apart from when it ran."""
+
+    kind: Kind
+    size_bytes: int | None = None  # the whole buffer: the output of an all-gather, else the input
+    shard_bytes: int | None = None  # an all-gather's input, where the group's size is needed to get the whole
+    group: str | None = None
+    members: Members | None = None
+    group_size: int | None = None
+    peer: int | None = None
+    local_peer: int | None = None  # the peer's position in a group that the trace does not name
+    local_rank: int | None = None
+    kernel: str = ""  # tells collectives apart where nothing else does
+
+
+@dataclass(frozen=True)
+class Comms:
+    """This rank's parts in collectives. The sends and recvs of one batch share a row."""
+
+    row: Ints
+    call: Ints  # the row of the host call that started it, or -1
+    spec: Ints  # index into `specs`
+    seq: Ints  # -1 where the trace has none
+    channel: Ints  # the stream or thread pool, which as a rule serves one group; numbered in order of creation
+    specs: list[CommSpec]
+    twins: Ints  # rows that only repeat the batch of another row
+    lost_calls: Ints  # rows of calls whose collective is not in the trace
+
+
+@dataclass(frozen=True)
+class Damage:
+    repairs: dict[str, int]  # events by what was wrong with them
+    event_count: int
+    stopped: str | None = None  # why the file could not be read to its end
+    whole_until_ns: int | None = None  # in such a file, the time up to which nothing is known to be missing
+
+
+@dataclass(frozen=True)
+class Trace:
+    header: Header
+    origin_ns: int  # the file's own timestamp at time 0, without the header's base
+    events: Events
+    comms: Comms
+    activities: list[Activity | None]  # by name
+    step_numbers: dict[int, int]  # by name
+    damage: Damage

@@ -1,0 +1,124 @@
+"""The arguments that describe a collective, from whichever event carries them."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
+from rankwise.core.dtypes import element_bytes
+from rankwise.traces.columns import CommSpec
+from rankwise.traces.events import DECODE_ERRORS
+from rankwise.traces.header import MOST_RANKS, parse_members, whole_number
+
+_KEYS = {
+    "collective": "Collective name",
+    "in_count": "In msg nelems",
+    "out_count": "Out msg nelems",
+    "group_size": "Group size",
+    "group": "Process Group Name",
+    "ranks": "Process Group Ranks",
+    "source": "Src Rank",
+    "destination": "Dst Rank",
+    "local": "Rank",
+    "seq": "Seq",
+    "dims": "Input Dims",
+    "types": "Input type",
+    "scalars": "Concrete Inputs",
+}
+_ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")
+
+
+class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
+    collective: Any = None
+    dtype: Any = None
+    in_count: Any = None
+    out_count: Any = None
+    group_size: Any = None
+    group: Any = None
+    ranks: Any = None
+    source: Any = None
+    destination: Any = None
+    local: Any = None
+    seq: Any = None
+    dims: Any = None
+    types: Any = None
+    scalars: Any = None
+
+
+NO_COMM_ARGS = CommArgs()
+_decode = msgspec.json.Decoder(CommArgs).decode
+
+
+def decode_comm_args(text: msgspec.Raw) -> CommArgs:
+    try:
+        return _decode(bytes(text).decode("utf-8", "replace"))
+    except DECODE_ERRORS:
+        return NO_COMM_ARGS
+
+
+def recorded_spec(kind: Kind, args: CommArgs, note: str, groups: dict[str, Members]) -> CommSpec:
+    """From the arguments of `record_param_comms`, on that event or copied to the kernel."""
+    group = None if args.group is None else str(args.group)
+    group_size = whole_number(args.group_size, MOST_RANKS) or None
+    members = groups.get(group or "") or parse_members(args.ranks, group_size)
+    counts = [whole_number(count, 2**50) or 0 for count in (args.in_count, args.out_count)]
+    count = counts[0] if kind is Kind.ALL_TO_ALL else max(counts)
+    width = element_bytes(str(args.dtype))
+    peer = local_rank = local_peer = None
+    if kind in POINT_TO_POINT:
+        local_rank, local_peer = _arrow(note)
+        local_peer = whole_number(args.local, MOST_RANKS) if local_peer is None else local_peer
+        peer = whole_number(args.destination if kind is Kind.SEND else args.source, MOST_RANKS)
+        if peer is None and members and local_peer is not None and local_peer < len(members):
+            peer = members[local_peer]
+    return CommSpec(
+        kind=kind,
+        size_bytes=count * width if width and (args.in_count, args.out_count) != (None, None) else None,
+        group=group,
+        members=members,
+        group_size=len(members) if members else group_size,
+        peer=peer,
+        local_peer=local_peer if peer is None else None,
+        local_rank=local_rank if peer is None else None,
+    )
+
+
+def shaped_spec(kind: Kind, note: str, note_args: CommArgs, call_args: CommArgs, kernel: str = "") -> CommSpec:
+    """From the shapes on a `gloo:` or `nccl:` annotation and on the `c10d::` call behind it."""
+    size_bytes = _tensor_bytes(note_args, 0)
+    whole, part = (_tensor_bytes(call_args, index) for index in ((0, 1) if kind is Kind.ALL_GATHER else (1, 0)))
+    group_size = None
+    if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER) and whole and part and whole % part == 0:
+        size_bytes, group_size = whole, whole // part
+    local_rank, local_peer = _arrow(note)
+    scalars = call_args.scalars
+    if kind in POINT_TO_POINT and "any" not in note.lower() and isinstance(scalars, list) and len(scalars) > 2:
+        local_peer = whole_number(scalars[2], MOST_RANKS) if local_peer is None else local_peer
+    shard_only = kind is Kind.ALL_GATHER and group_size is None
+    return CommSpec(
+        kind=kind,
+        size_bytes=None if shard_only else size_bytes,
+        shard_bytes=size_bytes if shard_only else None,
+        group_size=group_size,
+        local_peer=local_peer,
+        local_rank=local_rank,
+        kernel=kernel,
+    )
+
+
+def _arrow(note: str) -> tuple[int | None, int | None]:
+    """This rank and its peer in `nccl:send 0->1` or `nccl:recv 1<-0`. Both count within the group."""
+    found = _ARROW.search(note)
+    return (int(found[1]), int(found[2])) if found else (None, None)
+
+
+def _tensor_bytes(args: CommArgs, index: int) -> int | None:
+    try:
+        dims, width = args.dims[index], element_bytes(str(args.types[index]))
+    except (TypeError, LookupError):
+        return None
+    if not width or not isinstance(dims, list) or not all(type(dim) is int and dim >= 0 for dim in dims):
+        return None
+    return whole_number(math.prod(dims[:64]) * width, 2**56)

@@ -1,0 +1,79 @@
+"""A file's text as a stream of UTF-8 chunks, however it was compressed or encoded."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+from typing import BinaryIO
+
+from isal import igzip_lib
+
+# Small enough that a chunk and the objects decoded from it stay in the processor's cache.
+CHUNK_BYTES = 1 << 18
+
+_GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
+
+
+class BrokenStreamError(Exception):
+    """The compressed data is corrupt from here on. The chunks before it were delivered."""
+
+
+def text_chunks(file: BinaryIO) -> Iterator[bytes]:
+    magic = file.read(4)
+    file.seek(0)
+    if magic.startswith(_GZIP):
+        return _as_utf8(_gunzip(file))
+    if magic == _ZSTD or magic[1:] == _ZSTD_SKIPPABLE:
+        return _as_utf8(_unzstd(file))
+    return _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""))
+
+
+def _gunzip(file: BinaryIO) -> Iterator[bytes]:
+    pending = file.read(CHUNK_BYTES)
+    while pending.startswith(_GZIP):  # pigz and `cat` write several members
+        member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+        while not member.eof:
+            if member.needs_input and not pending:
+                pending = file.read(CHUNK_BYTES)
+            try:
+                text = member.decompress(pending, CHUNK_BYTES)
+            except igzip_lib.IsalError as error:
+                raise BrokenStreamError("its gzip data is corrupt") from error
+            if not text and not pending and member.needs_input:
+                return
+            pending = b""
+            yield text
+        pending = member.unused_data + file.read(2)
+
+
+def _unzstd(file: BinaryIO) -> Iterator[bytes]:
+    import zstandard
+
+    reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(file, read_across_frames=True)
+    try:
+        while text := reader.read(CHUNK_BYTES):
+            yield text
+    except zstandard.ZstdError as error:
+        raise BrokenStreamError("its zstd data is corrupt") from error
+
+
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    first = b""
+    for chunk in chunks:
+        first += chunk
+        if len(first) >= 4:
+            break
+    if encoding := _wide_encoding(first):
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
+        yield from (decoder.decode(chunk).encode() for chunk in chain([first], chunks))
+    else:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+
+
+def _wide_encoding(first: bytes) -> str | None:
+    """PowerShell's `>` and Notepad's "Unicode" write UTF-16."""
+    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {b"{\0": "utf-16-le", b"[\0": "utf-16-le", b"\0{": "utf-16-be", b"\0[": "utf-16-be"}.get(first[:2])

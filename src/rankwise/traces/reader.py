@@ -1,0 +1,194 @@
+"""Streams one profiler file into columns."""
+
+import struct
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rankwise.core.arrays import NEVER, Ints, median, take
+from rankwise.traces import vocabulary
+from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Activity, Damage, Events, Role, Trace
+from rankwise.traces.comm_args import CommArgs, decode_comm_args
+from rankwise.traces.comms import find_comms
+from rankwise.traces.compression import text_chunks
+from rankwise.traces.events import DECODE_ERRORS, Span
+from rankwise.traces.header import parse_header, whole_number
+from rankwise.traces.splitter import Batch, EventStream
+from rankwise.traces.times import Clock
+
+BAD_TIME = "bad time"
+_DAY_NS = 86_400 * 10**9
+_SpanKey = tuple[str, str, int | str, int | str]
+
+
+class _Link(msgspec.Struct, gc=False):
+    correlation: Any = -1
+    collective: Any = msgspec.field(default=None, name="Collective name")
+
+
+_decode_links = msgspec.json.Decoder(list[_Link]).decode
+
+
+class _Kinds(dict[_SpanKey, int]):
+    """Numbers each distinct name, category, process and thread, so that each is classified only once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.roles = bytearray()
+        self.name_ids: list[int] = []
+        self.lane_ids: list[int] = []
+        self.names: dict[str, int] = {}
+        self.lanes: dict[tuple[int | str, int | str], int] = {}
+        self.activities: dict[int, Activity] = {}
+        self._role_cache: dict[tuple[str, str], Role] = {}
+
+    def __missing__(self, key: _SpanKey) -> int:
+        name, category, pid, tid = key
+        name_id = self.names.setdefault(name, len(self.names))
+        if (role := self._role_cache.get((category, name))) is None:
+            role = self._role_cache[category, name] = vocabulary.role_of(category, name)
+            if activity := vocabulary.activity_of(role, name):
+                self.activities[name_id] = activity
+        self.roles.append(role)
+        self.name_ids.append(name_id)
+        self.lane_ids.append(self.lanes.setdefault((pid, tid), len(self.lanes)))
+        self[key] = len(self)
+        return len(self) - 1
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.kinds = _Kinds()
+        self.clock = Clock()
+        self.batches: list[tuple[Ints, Ints, Ints, Ints, Ints]] = []
+        self.comm_args: dict[int, CommArgs] = {}
+        self.span_count = 0
+        self.event_count = 0
+
+    def add(self, batch: Batch) -> None:
+        self.event_count += len(batch.events)
+        spans = [event for event in batch.events if type(event) is Span]
+        if not spans:
+            return
+        kinds = self.kinds
+        numbers = [kinds[span.name, span.cat, span.pid, span.tid] for span in spans]
+        kind = np.frombuffer(struct.pack(f"{len(spans)}i", *numbers), np.int32)
+        role = np.frombuffer(kinds.roles, np.int8)[kind]
+        correlation = np.full(len(spans), -1)
+        if linked := np.flatnonzero(role >= Role.LAUNCH).tolist():
+            links = _links([spans[row].args for row in linked])
+            correlation[linked] = _correlations(links)
+            if any(link.collective for link in links):  # a kernel that names its collective is one, whatever its name
+                named = np.array([row for row, link in zip(linked, links, strict=True) if link.collective])
+                role[named[role[named] == Role.COMPUTE]] = Role.COMM
+        for row in np.flatnonzero((role == Role.COMM) | ((role >= Role.COMM_CALL) & (role <= Role.HOST_COMM))).tolist():
+            self.comm_args[self.span_count + row] = decode_comm_args(spans[row].args)
+        self.batches.append((*self.clock.read(spans, batch.text), kind, role, correlation))
+        self.span_count += len(spans)
+
+
+def read_trace(path: Path) -> Trace:
+    """Raises NotATraceError for a file of another kind, and OSError for one that cannot be opened."""
+    builder = _Builder()
+    with path.open("rb") as file:
+        stream = EventStream(text_chunks(file))
+        for batch in stream:
+            builder.add(batch)
+    repairs = Counter(stream.repairs)
+    events, file_rows, origin_ns = _sorted_events(builder, repairs)
+    header = parse_header(stream.before, stream.after)
+    described = events.rows(Role.COMM, Role.COMM_CALL, Role.COMM_RECORD, Role.COMM_NOTE, Role.HOST_COMM)
+    args = {row: builder.comm_args[at] for row, at in zip(described.tolist(), file_rows[described].tolist(), strict=True)}
+    damage = Damage(dict(+repairs), builder.event_count, stream.broken)
+    if not stream.closed:
+        damage = replace(damage, stopped=stream.broken or "it ends early", whole_until_ns=_reached(events, file_rows))
+    step_names = set(events.name[events.role == Role.STEP].tolist())
+    return Trace(
+        header=header,
+        origin_ns=origin_ns,
+        events=events,
+        comms=find_comms(events, args, header),
+        activities=[builder.kinds.activities.get(name) for name in range(len(events.names))],
+        step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
+        damage=damage,
+    )
+
+
+def _links(args: list[msgspec.Raw]) -> list[_Link]:
+    try:
+        return _decode_links(b"[" + b",".join(args) + b"]")
+    except DECODE_ERRORS:
+        half = len(args) // 2
+        return _links(args[:half]) + _links(args[half:]) if half else [_Link()]
+
+
+def _correlations(links: list[_Link]) -> Ints:
+    values = [link.correlation for link in links]
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    except struct.error:
+        numbers = (whole_number(value, 2**128) for value in values)
+        return np.array([-1 if number is None else number % 2**63 for number in numbers])
+
+
+def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, Ints, int]:
+    """The events, each one's position among the file's spans, and the timestamp that became time 0."""
+    batches = builder.batches or [(np.zeros(0, np.int64),) * 5]
+    start, length, kind, role, correlation = (np.concatenate(column) for column in zip(*batches, strict=True))
+    builder.batches.clear()
+    wanted = role != Role.IGNORED
+    sane = wanted & (start != NEVER)
+    middle = int(median(start[sane][:: max(len(start) // 1000, 1)]))
+    # Some writers put 0 for a time that they failed to take.
+    sane &= (np.abs(start - middle) < 30 * _DAY_NS) & ((start != 0) | (middle < _DAY_NS // 24))
+    repairs[BAD_TIME] += int(wanted.sum() - sane.sum())
+    rows = np.flatnonzero(sane)
+    rows = rows[_start_order(start[rows], length[rows])]
+    origin_ns = int(start[rows[0]]) if len(rows) else 0
+    start, kind, role, correlation = start[rows] - origin_ns, kind[rows], role[rows], correlation[rows]
+    kinds = builder.kinds
+    events = Events(
+        start=start,
+        end=start + length[rows],
+        role=role,
+        name=np.array(kinds.name_ids, np.int32)[kind],
+        lane=np.array(kinds.lane_ids, np.int32)[kind],
+        launch=np.full(len(rows), -1, np.int32),
+        correlation=correlation,
+        names=list(kinds.names),
+        lanes=list(kinds.lanes),
+    )
+    _link_launches(events)
+    return events, rows, origin_ns
+
+
+def _start_order(start: Ints, length: Ints) -> Ints:
+    """Sort by start, longest first. Files are runs of sorted events, so only the few ties need the second key."""
+    order = np.argsort(start, kind="stable")
+    same = start[order[1:]] == start[order[:-1]]
+    tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if same.any() else order[:0]
+    order[tied] = order[tied][np.lexsort((-length[order[tied]], start[order[tied]]))]
+    return order
+
+
+def _link_launches(events: Events) -> None:
+    calls = np.flatnonzero(events.has_role(*LAUNCH_ROLES) & (events.correlation >= 0))
+    calls = calls[np.argsort(events.correlation[calls], kind="stable")]
+    work = events.rows(*DEVICE_ROLES)
+    found = take(calls, np.searchsorted(events.correlation[calls], events.correlation[work], "right") - 1, -1)
+    events.launch[work] = np.where(take(events.correlation, found, -2) == events.correlation[work], found, -1)
+
+
+def _reached(events: Events, file_rows: Ints) -> int:
+    """How far a file that ends early got: the time of the last event in it, or of that event's launch.
+
+    Kineto writes operators first and device work last, each in order of time.
+    """
+    if not len(file_rows):
+        return 0
+    last = int(file_rows.argmax())
+    return int(events.start[events.launch[last] if events.launch[last] >= 0 else last])

@@ -1,0 +1,164 @@
+"""Cuts a stream of trace text into batches of whole events, and keeps the text around the events array.
+
+A clean chunk is decoded in one call. Only a chunk that fails is walked event by event.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from rankwise.traces.compression import BrokenStreamError
+from rankwise.traces.events import DECODE_ERRORS, decode_events
+from rankwise.traces.repair import mend
+
+MOST_EVENT_BYTES = 16 << 20
+MOST_HEADER_BYTES = 64 << 20
+
+_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BARE_ARRAY = re.compile(rb'\s*\[\s*\{.{0,4000}?"ph"\s*:', re.DOTALL)
+_BOUNDARY = re.compile(rb'\}\s*,[\s,]*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp)"\s*:)')
+_CLOSING = re.compile(rb'\}[\s,]*\](?=\s*(?:,\s*"|,?\s*\}|\Z))')
+_SEPARATOR = re.compile(rb"[\s,]*")
+_FOLLOWED = re.compile(rb"\s*[,\]]")
+_ANY_JSON = json.JSONDecoder(strict=False, parse_int=lambda _: 0)
+
+
+class NotATraceError(Exception):
+    """The file holds something other than trace events."""
+
+
+class Batch(NamedTuple):
+    events: list[Any]
+    text: bytes  # the valid JSON array that they were decoded from
+
+
+class EventStream:
+    """Iterate it once for the batches. After that, its attributes describe the rest of the file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self.before = b""
+        self.after = b""
+        self.closed = False  # whether the events array reached its end
+        self.broken: str | None = None  # why reading stopped early, if not at the end of the file
+        self.repairs: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[Batch]:
+        buffer = self._skip_header()
+        finished = False
+        while not (self.closed or finished):
+            chunk = self._read()
+            finished = chunk is None
+            batch, buffer = self._take(buffer + (chunk or b""), finished)
+            yield batch
+            if len(buffer) > MOST_EVENT_BYTES:
+                self.broken = f"an event in it is over the limit of {MOST_EVENT_BYTES >> 20} MiB"
+                return
+        rest = bytearray(buffer)
+        while len(rest) < MOST_HEADER_BYTES and (chunk := self._read()) is not None:
+            rest += chunk
+        self.after = bytes(rest) if self.closed else b""
+
+    def _read(self) -> bytes | None:
+        try:
+            return next(self._chunks, None)
+        except BrokenStreamError as error:
+            self.broken = str(error)
+            return None
+
+    def _skip_header(self) -> bytes:
+        text = bytearray()
+        while len(text) < MOST_HEADER_BYTES and (chunk := self._read()) is not None:
+            searched = max(len(text) - 256, 0)
+            text += chunk
+            first = text[:4096].lstrip()[:1]
+            if first == b"[" and _BARE_ARRAY.match(text):
+                return bytes(text[text.index(b"[") + 1 :])
+            if first not in (b"{", b"[", b"") or (first != b"{" and len(text) > 8192):
+                raise NotATraceError("it is not a JSON trace")
+            if first == b"{" and (opening := _OPENING.search(text, searched)):
+                self.before = bytes(text[: opening.start()])
+                return bytes(text[opening.end() :])
+        raise NotATraceError(self.broken or ('it has no "traceEvents"' if text.strip() else "it is empty"))
+
+    def _take(self, buffer: bytes, finished: bool) -> tuple[Batch, bytes]:
+        """The whole events at the front of the buffer, and what is left of it."""
+        cut = _last_boundary(buffer)
+        if cut and not finished and (batch := _decode(buffer, cut.start() + 1)):
+            return batch, buffer[cut.end() :]
+        for closing in islice(_CLOSING.finditer(buffer), 4):
+            if batch := _decode(buffer, closing.start() + 1):
+                self.closed = True
+                return batch, buffer[closing.end() :]
+        return self._walk(buffer, finished)
+
+    def _walk(self, buffer: bytes, finished: bool) -> tuple[Batch, bytes]:
+        good: list[bytes] = []
+        characters = buffer.decode("latin-1")  # one character a byte, so positions carry over
+        position = _skip_separator(buffer, 0)
+        while position < len(buffer):
+            if buffer[position] == ord("]"):
+                self.closed = True
+                position += 1
+                break
+            end = _event_end(buffer, characters, position, finished)
+            if end is None:
+                break
+            event = buffer[position:end]
+            if _decode(event, len(event)):
+                good.append(event)
+            else:
+                mended, fault = mend(event)
+                self.repairs[fault] += 1
+                good.extend([mended] if mended else [])
+            position = _skip_separator(buffer, end)
+        text = b"[" + b",".join(good) + b"]"
+        return Batch(decode_events(text), text), buffer[position:]
+
+
+def _decode(buffer: bytes, end: int) -> Batch | None:
+    text = b"".join((b"[", memoryview(buffer)[:end], b"]"))
+    try:
+        return Batch(decode_events(text), text)
+    except DECODE_ERRORS:
+        return None
+
+
+def _skip_separator(buffer: bytes, position: int) -> int:
+    separator = _SEPARATOR.match(buffer, position)
+    return separator.end() if separator else position
+
+
+def _last_boundary(buffer: bytes) -> re.Match[bytes] | None:
+    for reach in (2048, len(buffer)):
+        if found := list(_BOUNDARY.finditer(buffer, max(len(buffer) - reach, 0))):
+            return found[-1]
+    return None
+
+
+def _event_end(buffer: bytes, characters: str, position: int, finished: bool) -> int | None:
+    """Where the event that starts here ends, or None if its end has not been read yet."""
+    try:
+        end = _ANY_JSON.raw_decode(characters, position)[1]
+        if _FOLLOWED.match(buffer, end) or (finished and not buffer[end:].strip()):
+            return end
+    except json.JSONDecodeError as error:
+        ran_out = error.pos >= len(buffer) - 16 or error.msg.startswith("Unterminated")
+        if ran_out and not finished:
+            return None
+    except RecursionError:
+        pass
+    boundary = _BOUNDARY.search(buffer, position)
+    closing = _CLOSING.search(buffer, position, boundary.end() + 1 if boundary else len(buffer))
+    if closing and (boundary is None or not _inside_args(buffer, position, closing)):
+        return closing.start() + 1 if boundary or finished else None
+    return boundary.start() + 1 if boundary else None
+
+
+def _inside_args(buffer: bytes, position: int, closing: re.Match[bytes]) -> bool:
+    """Whether this `}]` ends a list within the event, or sits in its name, rather than ending the events."""
+    text = buffer[position : closing.start() + 1]
+    return text.count(b"{") != text.count(b"}") or b'"ts"' not in text
