@@ -14,6 +14,10 @@ from rankwise.traces.header import Header, whole_number
 from rankwise.traces.vocabulary import function_name
 
 
+# Ranks that start together take thread ids in turn. Within one pool, gaps of 1 to 4 were seen with four ranks.
+_POOL_ID_SPREAD = 32
+
+
 class _Part(NamedTuple):
     row: int
     call: int
@@ -107,7 +111,7 @@ def _host_parts(events: Events, args: dict[int, CommArgs], header: Header) -> tu
     calls = events.rows(Role.COMM_CALL)
     calls = calls[~np.isin(calls, _enclosing(events, Role.COMM_CALL, events.rows(Role.COMM_NOTE)))]
     caller = _pair_calls(events, rows, calls.tolist())
-    pools = _thread_pools(events, rows, set(events.lane[calls].tolist()), header)
+    pools = _thread_pools(events, rows, set(events.lane[calls].tolist()))
     own_groups = [(name, members) for name, members in header.groups if header.rank in members]
     # Each group makes its threads when it is made, so with a pool for every group the two lists line up.
     named = own_groups if len(own_groups) == len(set(pools.values())) else []
@@ -145,13 +149,13 @@ def _pair_calls(events: Events, rows: list[int], calls: list[int]) -> dict[int, 
     return caller
 
 
-def _thread_pools(events: Events, rows: list[int], calling_lanes: set[int], header: Header) -> dict[int, int]:
+def _thread_pools(events: Events, rows: list[int], calling_lanes: set[int]) -> dict[int, int]:
     """Gloo gives each group two worker threads, made one after the other, so their ids are close."""
     lanes = sorted(set(events.lane[rows].tolist()) - calling_lanes, key=lambda lane: _natural(events.lanes[lane][1]))
     ids = [whole_number(events.lanes[lane][1]) or 0 for lane in lanes]
     joined: set[int] = set()  # positions that share a pool with the one before
     for index in sorted(range(1, len(ids)), key=lambda index: ids[index] - ids[index - 1]):
-        if not joined & {index - 1, index + 1} and ids[index] - ids[index - 1] <= (header.world_size or 8):
+        if not joined & {index - 1, index + 1} and ids[index] - ids[index - 1] <= _POOL_ID_SPREAD:
             joined.add(index)
     pool = np.cumsum([index not in joined for index in range(len(lanes))]) - 1
     return dict(zip(lanes, pool.tolist(), strict=True))

@@ -1,0 +1,145 @@
+"""Finds where the host was blocked, and on what.
+
+A device sync is an event in the trace. A wait for a gloo collective is not: it is a quiet stretch that ends when the
+collective does.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.rank.host import Host
+from rankwise.analysis.rank.steps import Steps
+from rankwise.analysis.rank.work import Work
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, covering, median, take, union
+from rankwise.traces.columns import Events, Role
+from rankwise.traces.vocabulary import copies_to_host
+
+# A blocked thread is back within this of the device's finishing. A longer sync waited for something unrecorded.
+_WAKE_NS = 200_000
+# With more ranks than cores, gloo's worker and the thread it wakes were seen up to a 4 ms time slice apart.
+_SLICE_NS = 5_000_000
+_FULL_QUEUE = 16
+
+
+class Waits(NamedTuple):
+    begin: Ints
+    end: Ints
+    source: Ints  # the queued operation waited for, or -1 to discount the time without adding a dependency
+    is_sync: Mask
+
+
+@dataclass(frozen=True)
+class Blocking:
+    waits: Waits  # sorted by end
+    unknown: tuple[Ints, Ints]  # time in syncs that no recorded work explains
+    watched_from: Ints  # by operation: for a send or recv that ends only when waited for, when that wait began
+
+
+def find_blocking(events: Events, host: Host, work: Work, steps: Steps) -> Blocking:
+    syncs, unknown = _syncs(events, host, work)
+    collectives, watched_from = _collective_waits(events, host, work, steps)
+    found = [syncs, _full_queue(events, host, work, steps), _unmarked_syncs(events, host, work), collectives]
+    begin, end, source, is_sync = (np.concatenate(column) for column in zip(*found, strict=True))
+    order = np.lexsort((begin, end))
+    return Blocking(Waits(begin[order], end[order], source[order], is_sync[order]), unknown, watched_from)
+
+
+def _waits(begin: Ints, limit: Ints, source: Ints, work: Work, is_sync: bool) -> Waits:
+    end = np.clip(take(work.end, source, NEVER), begin, limit)
+    keep = source >= 0
+    return Waits(begin[keep], end[keep], source[keep], np.full(keep.sum(), is_sync))
+
+
+def _awaited(work: Work, begin: Ints, end: Ints) -> Ints:
+    """The device operation that each call most likely waited for, even if it was over before the call began."""
+    if not len(work.by_end):
+        return np.full(len(begin), -1)
+    near = work.ending_near(end)
+    valid = (work.launch[near] <= begin[:, None]) & (work.start[near] < end[:, None])
+    valid &= ~work.is_comm[near] | (work.end[near] > begin[:, None])
+    return work.closest(end, near, valid)
+
+
+def _syncs(events: Events, host: Host, work: Work) -> tuple[Waits, tuple[Ints, Ints]]:
+    calls = np.flatnonzero((events.role == Role.SYNC) & host.on_lane & bool(len(work.by_end)))
+    begin, end = events.start[calls], events.end[calls]
+    source = _awaited(work, begin, end)
+    explained = np.maximum(begin, take(work.end, source, NEVER))
+    unknown = end - explained > _WAKE_NS
+
+    # A copy to or from pageable memory returns only when it is done, whatever its name says.
+    copies = np.flatnonzero((work.role == Role.MEMORY) & work.launched & (work.start < work.launch_end))
+    call = events.launch[work.row[copies]]
+    reads = np.array([copies_to_host(events.names[name]) for name in events.name[work.row[copies]].tolist()], bool)
+    slow = work.start[copies] - work.launch[copies] > _WAKE_NS
+    done = work.end[copies] <= work.launch_end[copies]
+    copies = copies[(events.role[call] == Role.COPY_CALL) & host.on_lane[call] & ((reads & done) | slow)]
+    begins, ends = np.append(begin, work.launch[copies]), np.append(end, work.launch_end[copies])
+    waits = _waits(begins, ends, np.append(source, copies), work, is_sync=True)
+    return waits, union(explained[unknown], end[unknown])
+
+
+def _full_queue(events: Events, host: Host, work: Work, steps: Steps) -> Waits:
+    """A host that is far ahead of its device blocks inside its launches."""
+    calls = np.flatnonzero((events.role == Role.LAUNCH) & host.on_lane)
+    usual = int(median(events.end[calls] - events.start[calls]))
+    calls = calls[events.end[calls] - events.start[calls] > max(4 * usual, usual + 20_000)]
+    launched = work.launched & work.on_device
+    backlog = np.searchsorted(np.sort(work.launch[launched]), events.start[calls])
+    backlog -= np.searchsorted(np.sort(work.end[launched]), events.end[calls])
+    calls = calls[backlog >= _FULL_QUEUE]
+    begin, end = events.start[calls], events.end[calls] - usual
+    # Every launch may block, so one dependency in each thirty-second of a step stands for the rest.
+    last = changes((begin // max(int(steps.typical_ns) // 32, 1))[::-1])[::-1]
+    source = np.where(last, _awaited(work, begin, end), -1)
+    source[take(work.end, source, NEVER) < begin] = -1
+    return Waits(begin, np.where(source >= 0, np.minimum(take(work.end, source, 0), end), end), source, last & False)
+
+
+def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
+    """In a filtered trace, a sync is a quiet stretch that ends just after the device has run dry."""
+    quiet = np.flatnonzero(~host.busy & (np.diff(host.bounds) > _WAKE_NS))
+    quiet = quiet[take(events.role, host.row[quiet], Role.STEP) <= Role.ANNOTATION]
+    begin, end = host.bounds[quiet], host.bounds[quiet + 1]
+    device = np.flatnonzero(work.launched & work.on_device)
+    device = device[np.argsort(work.launch[device], kind="stable")]
+    reach = np.maximum.accumulate(work.end[device])
+    latest = np.maximum.accumulate(np.where(work.end[device] == reach, np.arange(len(device)), 0))
+    source = take(device[latest], np.searchsorted(work.launch[device], begin, "right") - 1, -1)
+    dry = take(work.end, source, NEVER)
+    syncs = union(*(side[events.has_role(Role.SYNC, Role.COPY_CALL)] for side in (events.start, events.end)))
+    fits = (dry - begin > _WAKE_NS) & (dry <= end) & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
+    return _waits(begin, end, np.where(fits & (covering(*syncs, dry) < 0), source, -1), work, is_sync=True)
+
+
+def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> tuple[Waits, Ints]:
+    watched_from = np.full(len(work), NEVER)
+    found = []
+    for index in np.flatnonzero(~work.on_device).tolist():
+        on_caller = bool(host.on_lane[work.row[index]])
+        if (stretch := _waiting_stretch(host, work, index, on_caller)) is not None:
+            found.append((host.bounds[stretch], host.bounds[stretch + 1], index))
+            watched_from[index] = host.bounds[stretch] if on_caller else NEVER
+        elif work.step[index] >= 0 and work.end[index] < (closing := steps.end[work.step[index]] - 1):
+            found.append((closing, closing, index))  # it ran in the background, but its step needs it
+    begin, limit, source = np.array(found, np.int64).reshape(-1, 3).T
+    return _waits(begin, limit, source, work, is_sync=False), watched_from
+
+
+def _waiting_stretch(host: Host, work: Work, index: int, on_caller: bool) -> int | None:
+    """The stretch in which the host waited for one gloo collective, if it did."""
+    launch, called, finish = int(work.launch[index]), int(work.launch_end[index]), int(work.end[index])
+    first, last = np.searchsorted(host.bounds, [max(launch, finish - _SLICE_NS), finish - 1], "right") - 1
+    if first < 0 or last >= len(host.row) or last < first:
+        return None
+    if on_caller:  # the annotation of a send or recv closes when `wait()` returns
+        return int(last) if host.bounds[last] >= launch else None
+    begin, end = host.bounds[first : last + 1], host.bounds[first + 1 : last + 2]
+    waited = np.minimum(end, finish) - begin
+    slack = np.where(host.may_block[first : last + 1], np.maximum(2_000_000, waited // 2), _WAKE_NS + waited // 10)
+    straight_after_call = (begin <= called + 50_000) & host.may_block[first : last + 1]
+    fits = (begin >= launch) & ~host.busy[first : last + 1] & (finish - end <= 4 * waited)
+    fits &= straight_after_call | ((end - finish <= slack) & (waited > 100_000))
+    return int(first + np.where(fits, waited, -1).argmax()) if fits.any() else None

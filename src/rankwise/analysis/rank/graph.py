@@ -1,0 +1,227 @@
+"""One rank's dependency graph.
+
+A node is a run of host or device work between two points where something else depends on it, or it on something
+else. It ends at `max(source's end + delay) + work` over its edges. Waiting is in no node: the replay produces it.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.rank.blocking import Blocking
+from rankwise.analysis.rank.host import Host
+from rankwise.analysis.rank.labels import Cost, Labels
+from rankwise.analysis.rank.steps import OUTSIDE, Steps
+from rankwise.analysis.rank.streams import Starts
+from rankwise.analysis.rank.work import Work
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, covering, distinct, take
+from rankwise.traces.columns import Events, Role
+
+ORIGIN = 0  # the node that ends at time 0, and holds in place whatever nothing else explains
+
+
+class Link(IntEnum):
+    ORDER = 0
+    LAUNCH = 1
+    SYNC = 2
+    COLLECTIVE = 3
+    POINT_TO_POINT = 4
+
+
+class Nodes(NamedTuple):
+    end: Ints  # as recorded
+    step: Ints
+    slot: Ints  # how many of its step's collectives were launched before it
+
+
+class Edges(NamedTuple):
+    source: Ints
+    target: Ints
+    delay: Ints
+    link: Ints
+
+
+class Pieces(NamedTuple):
+    """The nodes' work by label. A collective's own time is not here, since only matching tells it from waiting."""
+
+    node: Ints
+    label: Ints
+    time: Ints
+    calls: Ints
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: Nodes
+    edges: Edges
+    pieces: Pieces
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """The host's timeline with its waits cut out."""
+
+    start: Ints
+    end: Ints
+    label: Ints
+    calls: Mask
+
+
+def edges(source: Ints | int, target: Ints, delay: Ints | int, link: Ints | Link) -> Edges:
+    return Edges(*(np.broadcast_to(np.asarray(column, np.int64), target.shape) for column in (source, target, delay, link)))
+
+
+def joined(tables: list[Edges]) -> Edges:
+    return Edges(*(np.concatenate(column) for column in zip(*tables, strict=True)))
+
+
+class GraphBuilder:
+    """After `build`, `node` gives each queued operation's node. A collective's arrival is the node before its own."""
+
+    def __init__(self, events: Events, steps: Steps, work: Work, starts: Starts, labels: Labels) -> None:
+        self._events, self._steps, self._work, self._starts, self._labels = events, steps, work, starts, labels
+        self._order = np.where(work.launched, work.launch, work.start)
+        self._comm_order = np.sort(self._order[work.is_comm])
+        self.node = np.zeros(0, np.int64)
+
+    def build(self, host: Host, blocking: Blocking) -> tuple[Graph, Stretches]:
+        work, starts = self._work, self._starts
+        # Without launches nothing ties the host to the device, and the device's gaps stand for it.
+        uses_host = bool(work.launched.any()) or not len(work)
+        awaited = blocking.waits.source[blocking.waits.source >= 0]
+        slot = self._slots(self._order, work.step)
+        opens = self._openings(slot, awaited)
+        self.node = np.cumsum(opens.astype(np.int64) + work.is_comm)
+        entry = self.node - work.is_comm
+        count = int(self.node.max(initial=0)) + 1
+        nodes = Nodes(np.zeros(count, np.int64), np.full(count, OUTSIDE), np.zeros(count, np.int64))
+        for index, end in ((entry, starts.begin), (self.node, starts.finish)):
+            nodes.end[index], nodes.step[index], nodes.slot[index] = end, work.step, slot
+
+        launching = np.flatnonzero(opens & work.launched)
+        cuts = distinct(np.concatenate([work.launch[launching], self._steps.reach, self._steps.end, host.bounds[[0, -1]]]))
+        cuts, anchor = _with_anchors(cuts, blocking)
+        stretches = self._stretches(host, blocking, cuts, anchor)
+        links = self._stream_edges(opens, entry)
+        pieces = [self._kernel_pieces(), self._gap_pieces(entry, host, uses_host)]
+        if uses_host:
+            begin = np.append(cuts[0] - 1, cuts[:-1])
+            step = self._steps.locate(begin)
+            host_nodes = Nodes(cuts, step, self._slots(begin + 1, step))
+            nodes = Nodes(*(np.append(*pair) for pair in zip(nodes, host_nodes, strict=True)))
+            links += self._host_edges(count, cuts, launching, entry, blocking, anchor)
+            node = count + np.searchsorted(cuts, stretches.start, "right")
+            pieces.append(Pieces(node, stretches.label, stretches.end - stretches.start, stretches.calls.astype(int)))
+        return Graph(nodes, joined(links), _summed(pieces, len(self._labels))), stretches
+
+    def _slots(self, times: Ints, step: Ints) -> Ints:
+        earlier = np.searchsorted(self._comm_order, self._steps.reach)
+        return np.maximum(np.searchsorted(self._comm_order, times) - earlier[step], 0)
+
+    def _openings(self, slot: Ints, awaited: Ints) -> Mask:
+        """The operations that begin a new node."""
+        work, starts = self._work, self._starts
+        closes = work.is_comm.copy()
+        closes[starts.source] = closes[awaited] = True
+        opens = changes(work.stream) | changes(work.step) | changes(slot) | work.is_comm | np.roll(closes, 1)
+        opens[starts.target] = True
+        # Of a run's launches the replay needs only some: the last that held it up, and any after a long host pause.
+        bound = np.flatnonzero(starts.launch_bound)
+        opens[bound[changes(np.cumsum(opens)[bound][::-1])[::-1]]] = True
+        pause = np.diff(work.launch, prepend=NEVER) > self._steps.typical_ns / 25
+        opens |= (pause & work.launched) | (starts.begin - starts.ready > self._steps.typical_ns / 25)
+        return opens
+
+    def _stream_edges(self, opens: Mask, entry: Ints) -> list[Edges]:
+        work, starts = self._work, self._starts
+        first = changes(work.stream)
+        queued, comms = np.flatnonzero(opens & ~first), np.flatnonzero(work.is_comm)
+        # What the first operation of all waited behind was not recorded, so no change can bring it forward.
+        opening = work.on_device & (starts.begin <= starts.finish[work.on_device].min(initial=-NEVER))
+        behind_unknown = opening & (starts.begin - starts.ready > 5 * starts.usual_gap_ns)
+        pinned = np.flatnonzero(first & ((~work.launched & (starts.ready == starts.begin)) | behind_unknown))
+        pinned = pinned[~np.isin(pinned, starts.target)]
+        overlap = np.minimum(starts.ready[starts.target] - starts.finish[starts.source], 0)
+        return [
+            edges(ORIGIN, entry[pinned], starts.ready[pinned], Link.ORDER),
+            edges(self.node[queued - 1], entry[queued], 0, Link.ORDER),
+            edges(entry[comms], self.node[comms], 0, Link.ORDER),
+            edges(self.node[starts.source], entry[starts.target], overlap, Link.ORDER),
+        ]
+
+    def _host_edges(
+        self, first: int, cuts: Ints, launching: Ints, entry: Ints, blocking: Blocking, anchor: Ints
+    ) -> list[Edges]:
+        work, waits = self._work, blocking.waits
+        own = first + np.arange(len(cuts))
+        launcher = own[np.searchsorted(cuts, work.launch[launching])]
+        tied = waits.source >= 0
+        source = waits.source[tied]
+        resumed = own[np.searchsorted(cuts, anchor[tied]) + 1]
+        overlap = np.minimum(np.maximum(waits.end, anchor)[tied] - self._starts.finish[source], 0)
+        return [
+            edges(ORIGIN, own[:1], cuts[:1], Link.ORDER),
+            edges(own[:-1], own[1:], 0, Link.ORDER),
+            edges(launcher, entry[launching], self._starts.launch_delay[launching], Link.LAUNCH),
+            edges(self.node[source], resumed, overlap, np.where(waits.is_sync[tied], Link.SYNC, Link.ORDER)),
+        ]
+
+    def _kernel_pieces(self) -> Pieces:
+        work, events = self._work, self._events
+        index = np.flatnonzero(~work.is_comm)
+        key = events.name[work.row[index]] * 2 + (work.role[index] == Role.MEMORY)
+        table = np.zeros(2 * len(events.names), np.int64)
+        for known in np.flatnonzero(np.bincount(key)).tolist():
+            table[known] = self._labels[Cost.MEMORY if known % 2 else Cost.COMPUTE, events.names[known // 2], True]
+        return Pieces(self.node[index], table[key], (self._starts.finish - self._starts.begin)[index], index * 0 + 1)
+
+    def _gap_pieces(self, entry: Ints, host: Host, uses_host: bool) -> Pieces:
+        work, starts, labels = self._work, self._starts, self._labels
+        index = np.flatnonzero(starts.begin > starts.ready)
+        gap = (starts.begin - starts.ready)[index]
+        label = np.full(len(index), labels[Cost.LATENCY, "gaps between kernels", False])
+        long = (gap > 5 * starts.usual_gap_ns) & work.on_device[index]
+        if uses_host:
+            label[long] = labels[Cost.UNKNOWN, "waiting behind work that was not recorded", False]
+        else:
+            label[gap > starts.usual_gap_ns] = labels[Cost.HOST, "an idle device", False]
+            label[gap > self._steps.typical_ns / 50] = labels[Cost.HOST, "a long pause on the device", False]
+            stretch = covering(host.bounds[:-1], host.bounds[1:], starts.begin[index] - gap // 2)
+            meanwhile = take(host.label, stretch, -1)
+            named = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in labels] + [False])
+            label = np.where(long & named[meanwhile], meanwhile, label)
+        return Pieces(entry[index], label, gap, gap * 0)
+
+    def _stretches(self, host: Host, blocking: Blocking, cuts: Ints, anchor: Ints) -> Stretches:
+        waits = blocking.waits
+        blocked = waits.end > anchor
+        sides = (anchor[blocked], waits.end[blocked])
+        bounds = distinct(np.concatenate([host.bounds, cuts, *sides, *blocking.unknown]))
+        start, end = bounds[:-1], bounds[1:]
+        stretch = covering(host.bounds[:-1], host.bounds[1:], start)
+        label = take(host.label, stretch, self._labels[Cost.HOST, "time outside any operator", False])
+        unknown = covering(*blocking.unknown, start) >= 0
+        label[unknown] = self._labels[Cost.UNKNOWN, "waiting behind work that was not recorded", False]
+        calls = take(self._events.start, take(host.row, stretch, -1), NEVER) == start
+        keep = covering(*sides, start) < 0
+        return Stretches(start[keep], end[keep], label[keep], calls[keep])
+
+
+def _with_anchors(cuts: Ints, blocking: Blocking) -> tuple[Ints, Ints]:
+    """Each wait starts a node. It cannot reach back past another wait, or past a launch from another thread."""
+    waits = blocking.waits
+    latest_cut = take(cuts, np.searchsorted(cuts, waits.end) - 1, NEVER)
+    anchor = np.maximum.reduce([waits.begin, latest_cut, np.append(NEVER, waits.end[:-1])[: len(waits.end)]])
+    last = max(int(cuts[-1]), int(waits.end.max(initial=0)) + 1)
+    return distinct(np.concatenate([cuts, anchor[waits.source >= 0], [last]])), anchor
+
+
+def _summed(tables: list[Pieces], label_count: int) -> Pieces:
+    node, label, time, calls = (np.concatenate(column) for column in zip(*tables, strict=True))
+    key = node * label_count + label
+    order = np.argsort(key, kind="stable")
+    first = np.flatnonzero(changes(key[order]))
+    time, calls = (np.add.reduceat(column[order], first) if len(first) else column for column in (time, calls))
+    return Pieces(node[order[first]].astype(np.int32), label[order[first]].astype(np.int32), time, calls.astype(np.int32))

@@ -1,0 +1,136 @@
+"""The host as one timeline, cut into stretches that each have one label.
+
+The main thread and autograd's threads take turns, so they are read as one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, Cost, Labels
+from rankwise.analysis.rank.steps import Steps
+from rankwise.core.arrays import Ints, Mask, covering, distinct, innermost, take, union
+from rankwise.core.text import short_name
+from rankwise.traces.columns import LAUNCH_ROLES, Activity, Events, Role, Trace
+from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node
+
+_WORKING = (Role.OPERATOR, Role.COMM_CALL, Role.RUNTIME, Role.SYNC, *LAUNCH_ROLES)
+_ENCLOSING = (Role.STEP, Role.ANNOTATION, Role.WRAPPER)
+_CALLING = (Role.COMM_CALL, Role.COMM_RECORD)
+
+
+@dataclass(frozen=True)
+class Host:
+    """Stretch i runs from `bounds[i]` to `bounds[i + 1]`."""
+
+    bounds: Ints
+    row: Ints  # the event that owns the stretch, or -1
+    label: Ints
+    busy: Mask  # inside an operator or a named activity, so not waiting for a collective
+    may_block: Mask  # in code that is known to call or wait for collectives
+    on_lane: Mask  # by event: whether it is on one of the threads read here
+
+
+def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> Host:
+    events = trace.events
+    on_lane = _driving_lanes(events)[events.lane]
+    rows, calls_comm = _outer_events(events, on_lane)
+    activities = list(_activities(trace, on_lane))
+    edges = [events.start[rows], events.end[rows], steps.start, steps.end]
+    bounds = distinct(np.concatenate([*edges, *(side for _, *sides in activities for side in sides)]))
+    index = innermost(events.start[rows], events.end[rows], bounds[:-1])
+    row, calls = take(rows, index, -1), np.append(calls_comm, True)[index]
+    role = take(events.role, row, Role.STEP)
+
+    label = _labels(events, row, role, calls, labels, has_device)
+    busy = (role == Role.OPERATOR) & ~calls
+    named = np.zeros(len(row), bool)
+    for (cost, name), start, end in activities:
+        inside = covering(start, end, bounds[:-1]) >= 0
+        label[inside] = labels[cost, name, True]
+        named |= inside
+    busy |= named & ~(calls & (role != Role.STEP))
+
+    quiet = (role == Role.STEP) | (role == Role.ANNOTATION)
+    pauses = np.flatnonzero(quiet & ~named & (np.diff(bounds) > max(0.02 * steps.typical_ns, 500_000)))
+    label[pauses] = [labels[Cost.HOST, _pause_name(events, row, at), False] for at in pauses.tolist()]
+    waiting_names = np.array(["wait" in name.lower() for name in events.names] + [False])
+    return Host(bounds, row, label, busy, ~busy & (calls | waiting_names[take(events.name, row, -1)]), on_lane)
+
+
+def _driving_lanes(events: Events) -> Mask:
+    """The threads that drive the job. Others, such as a loader's prefetch thread, run beside it."""
+
+    def counts(wanted: Mask) -> Ints:
+        return np.bincount(events.lane[wanted], minlength=len(events.lanes))
+
+    autograd = np.array([is_autograd_node(name) for name in events.names])[events.name]
+    launches = counts(events.role == Role.LAUNCH)
+    driving = (counts(events.has_role(Role.STEP, *_CALLING) | autograd) > 0) | (launches * 10 > launches.sum())
+    if not driving.any():
+        everything = counts(events.has_role(*_WORKING, *_ENCLOSING))
+        driving[everything.argmax()] = everything.max() > 0
+    return driving
+
+
+def _outer_events(events: Events, on_lane: Mask) -> tuple[Ints, Mask]:
+    """The events that are not inside an operator, and whether each holds a call to a collective.
+
+    An operator that calls a collective may wait for it, so what is inside such an operator is kept.
+    """
+    rows = np.flatnonzero(events.has_role(*_WORKING, *_ENCLOSING) & on_lane)
+    start, end, role = events.start[rows], events.end[rows], events.role[rows]
+    calls = events.start[events.has_role(*_CALLING, Role.HOST_COMM) & on_lane]
+    calls_comm = (role == Role.STEP) | (np.append(calls, 2**62)[np.searchsorted(calls, start)] < end)
+    opaque = (events.has_role(*_WORKING)[rows] & ~calls_comm) | (role == Role.COMM_CALL)
+    reach = np.maximum.accumulate(np.where(opaque, end, -1))
+    outer = end > np.append(-1, reach[:-1])[: len(rows)]
+    return rows[outer], calls_comm[outer]
+
+
+def _activities(trace: Trace, on_lane: Mask) -> list[tuple[tuple[Cost, str], Ints, Ints]]:
+    """The time in each named activity. Later ones win: a collection inside the loader is a collection."""
+    events = trace.events
+    found = []
+    for activity, cost in sorted(COST_OF_ACTIVITY.items(), key=lambda item: item[0] is Activity.GC):
+        wanted = np.array([own is activity for own in trace.activities])
+        if not wanted.any():
+            continue
+        # A collection holds the interpreter's lock, so it stops the job from any thread.
+        rows = np.flatnonzero(wanted[events.name] & (events.role < Role.COMM_CALL) & (on_lane | (cost is Cost.GC)))
+        if len(rows):
+            longest = rows[(events.end[rows] - events.start[rows]).argmax()]
+            found.append(((cost, events.names[events.name[longest]]), *union(events.start[rows], events.end[rows])))
+    return found
+
+
+def _labels(events: Events, row: Ints, role: Ints, calls: Mask, labels: Labels, has_device: bool) -> Ints:
+    untraced, annotated, driving, computing = range(4)
+    way = np.select(
+        [role == Role.STEP, role == Role.ANNOTATION, ((role == Role.OPERATOR) | (role == Role.WRAPPER)) & ~calls],
+        [untraced, annotated, driving if has_device else computing],
+        driving,
+    )
+    key = np.where(way == untraced, 0, take(events.name, row, 0)) * 4 + way
+    table = np.zeros(4 * len(events.names), np.int64)
+    for known in np.flatnonzero(np.bincount(key)).tolist():
+        name = events.names[known // 4]
+        if known % 4 == untraced:
+            table[known] = labels[Cost.HOST, "time outside any operator", False]
+        elif known % 4 == annotated:
+            table[known] = labels[Cost.HOST, f"time outside any operator in {short_name(name)}", False]
+        elif known % 4 == computing:
+            table[known] = labels[Cost.MEMORY if name in COPY_OPERATORS else Cost.COMPUTE, name, True]
+        else:
+            table[known] = labels[Cost.HOST, name, True]
+    return table[key]
+
+
+def _pause_name(events: Events, row: Ints, at: int) -> str:
+    """A long quiet stretch is named by its place, so that it can be found, and set against the same place on peers."""
+    inside, following = int(row[at]), int(row[at + 1]) if at + 1 < len(row) else -1
+    if inside >= 0 and events.role[inside] == Role.ANNOTATION:
+        return f"a pause inside {short_name(events.names[events.name[inside]])}"
+    if following < 0 or events.role[following] == Role.STEP:
+        return "a pause at the end of the step"
+    return f"a pause before {short_name(events.names[events.name[following]])}"

@@ -1,0 +1,136 @@
+"""Reduces one trace to what the work across ranks needs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.rank.blocking import find_blocking
+from rankwise.analysis.rank.breakdown import Split, device_ends, device_split, host_split
+from rankwise.analysis.rank.graph import Graph, GraphBuilder
+from rankwise.analysis.rank.host import read_host
+from rankwise.analysis.rank.labels import Label, Labels
+from rankwise.analysis.rank.steps import Steps, find_steps
+from rankwise.analysis.rank.streams import explain_starts
+from rankwise.analysis.rank.work import Work, find_work
+from rankwise.core.arrays import Ints, Mask, median
+from rankwise.core.collectives import Kind
+from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
+from rankwise.traces.header import Header
+from rankwise.traces.vocabulary import TRIVIAL_OPERATORS
+
+
+class UnusableTraceError(Exception):
+    """The file is a trace, but nothing in it can be analysed."""
+
+
+class Parts(NamedTuple):
+    """A rank's parts in collectives."""
+
+    spec: Ints
+    seq: Ints
+    channel: Ints
+    step: Ints
+    called: Ints  # the order in which the program issued them
+    start: Ints
+    end: Ints
+    watched_from: Ints
+    node: Ints  # ends when the part does; the node before it ends when the rank arrives
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    header: Header
+    damage: Damage
+    origin_ns: int
+    length_ns: int
+    process: int | str | None
+    steps: Steps
+    cut_steps: tuple[int, ...]  # numbers of the steps that a file's early end left unfinished
+    lost_work: Ints  # by step: launches and calls whose kernel or collective is not in the trace
+    device_ops: Ints  # by step
+    device_end: Ints  # by step
+    has_device: bool
+    has_launches: bool
+    clipped: int
+    trivial_operator_ns: float | None
+    split: Split
+    labels: list[Label]
+    graph: Graph
+    specs: list[CommSpec]
+    parts: Parts
+
+
+def summarise(trace: Trace) -> RankSummary:
+    events, comms = trace.events, trace.comms
+    if not len(events.start):
+        raise UnusableTraceError(f"{trace.damage.stopped}, before any event" if trace.damage.stopped else "it has no events")
+    all_steps = find_steps(trace)
+    whole = _whole_steps(trace, all_steps)
+    if not whole.any():
+        raise UnusableTraceError(f"{trace.damage.stopped}, before the end of its first step")
+    steps = all_steps.select(whole)
+    work = find_work(trace, steps)
+    has_device = bool(work.on_device.any())
+    labels = Labels()
+    host = read_host(trace, steps, labels, has_device)
+    part = work.index_of(comms.row)
+    receives = part[np.array([spec.kind is Kind.RECV for spec in comms.specs], bool)[comms.spec]]
+    starts = explain_starts(work, receives)
+    blocking = find_blocking(events, host, work, steps)
+    builder = GraphBuilder(events, steps, work, starts, labels)
+    graph, stretches = builder.build(host, blocking)
+    called = np.where(work.launched, work.launch, work.start)
+    times = (work.step, called, starts.begin, starts.finish, blocking.watched_from, builder.node)
+    driving = np.flatnonzero(host.on_lane)
+    return RankSummary(
+        header=trace.header,
+        damage=trace.damage,
+        origin_ns=trace.origin_ns,
+        length_ns=int(events.end.max()),
+        process=events.lanes[events.lane[driving[0]]][0] if len(driving) else None,
+        steps=steps,
+        cut_steps=tuple(all_steps.number[~whole].tolist()),
+        lost_work=_lost_work(trace, steps),
+        device_ops=_count_by_step(work.step[work.on_device], steps),
+        device_end=device_ends(work, steps),
+        has_device=has_device,
+        has_launches=_has_launches(work),
+        clipped=work.clipped,
+        trivial_operator_ns=_trivial_operator_ns(events),
+        split=device_split(work, steps) if has_device else host_split(stretches, work, steps, labels),
+        labels=list(labels),
+        graph=graph,
+        specs=comms.specs,
+        parts=Parts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
+    )
+
+
+def _has_launches(work: Work) -> bool:
+    return bool((work.launched & work.on_device).any())
+
+
+def _whole_steps(trace: Trace, steps: Steps) -> Mask:
+    reached = trace.damage.whole_until_ns
+    if reached is None or not steps.marked:
+        return np.ones(len(steps), bool)
+    return steps.end <= reached
+
+
+def _lost_work(trace: Trace, steps: Steps) -> Ints:
+    events = trace.events
+    lost = (events.role == Role.LAUNCH) & (events.correlation >= 0) & bool((events.launch >= 0).any())
+    lost[events.launch[events.launch >= 0]] = False
+    lost[trace.comms.lost_calls] = True
+    return _count_by_step(steps.locate(events.start[lost]), steps)
+
+
+def _count_by_step(step: Ints, steps: Steps) -> Ints:
+    return np.bincount(step[step >= 0], minlength=len(steps))
+
+
+def _trivial_operator_ns(events: Events) -> float | None:
+    """The usual time of the slowest kind of operator that does no work: a measure of the profiler's own cost."""
+    names = [index for index, name in enumerate(events.names) if name in TRIVIAL_OPERATORS]
+    lengths = [(events.end - events.start)[events.name == name] for name in names]
+    return max((median(length) for length in lengths if len(length) >= 20), default=None)

@@ -1,0 +1,132 @@
+"""Work that runs in queues, apart from the host: kernels and copies on streams, gloo's collectives on its threads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rankwise.analysis.rank.steps import OUTSIDE, Steps
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, take
+from rankwise.traces.columns import DEVICE_ROLES, Role, Trace
+
+# Dependent operations in real traces overlap by tens of microseconds.
+OVERLAP_NS = 100_000
+
+
+@dataclass(frozen=True)
+class Work:
+    """Sorted by stream, then start."""
+
+    row: Ints
+    start: Ints
+    end: Ints
+    stream: Ints
+    role: Ints
+    launch: Ints  # when its launch began, or NEVER
+    launch_end: Ints
+    step: Ints
+    clipped: int  # how many impossible durations were cut
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    @cached_property
+    def is_comm(self) -> Mask:
+        return np.isin(self.role, (Role.COMM, Role.HOST_COMM))
+
+    @cached_property
+    def on_device(self) -> Mask:
+        return np.not_equal(self.role, Role.HOST_COMM)
+
+    @cached_property
+    def launched(self) -> Mask:
+        return self.launch > NEVER
+
+    @cached_property
+    def by_end(self) -> Ints:
+        device = np.flatnonzero(self.on_device)
+        return device[np.argsort(self.end[device], kind="stable")]
+
+    def index_of(self, rows: Ints) -> Ints:
+        order = np.argsort(self.row, kind="stable")
+        return order[np.searchsorted(self.row[order], rows)]
+
+    def ending_near(self, times: Ints) -> Ints:
+        """For each time, a row of the device operations that end closest to it on either side, padded with -1."""
+        position = np.searchsorted(self.end[self.by_end], times, "right")[:, None] + np.arange(-6, 3)
+        return take(self.by_end, np.where((position >= 0) & (position < len(self.by_end)), position, -1), -1)
+
+    def closest(self, times: Ints, candidates: Ints, valid: Mask) -> Ints:
+        """Of each time's valid candidates, the one that most likely released what happened then, or -1."""
+        lead = times[:, None] - take(self.end, candidates, NEVER)
+        distance = np.where(valid & (candidates >= 0) & (lead >= -OVERLAP_NS), np.maximum(lead, -2 * lead), -NEVER)
+        best = (np.arange(len(times)), distance.argmin(1))
+        return np.where(distance[best] < -NEVER, candidates[best], -1)
+
+
+def find_work(trace: Trace, steps: Steps) -> Work:
+    events, comms = trace.events, trace.comms
+    wanted = events.has_role(*DEVICE_ROLES, Role.HOST_COMM)
+    wanted[comms.twins] = False
+    rows = np.flatnonzero(wanted)
+    rows = rows[np.argsort(events.lane[rows], kind="stable")]
+    stream = events.lane[rows].astype(np.int64)
+    end, clipped = _plausible_ends(trace, rows, stream)
+
+    # A collective that overlaps its neighbour is not in a queue with it: gloo's sends and recvs, for one.
+    queued = ~changes(stream)
+    overlap = np.roll(running_max(end, stream), 1) - events.start[rows]
+    apart = queued & (overlap > OVERLAP_NS) & (events.role[rows] == Role.COMM)
+    apart |= np.isin(rows, comms.row[comms.channel < 0])
+    stream[apart] = len(events.lanes) + np.arange(apart.sum())
+    order = np.argsort(stream, kind="stable")
+    rows, stream, end = rows[order], stream[order], end[order]
+
+    calls = events.launch.copy()
+    calls[comms.row] = comms.call
+    start, role, call = events.start[rows], events.role[rows], calls[rows]
+    launch = np.minimum(take(events.start, call, NEVER), start)  # the device's clock can run a little behind
+    launch = np.where((role == Role.HOST_COMM) & (call < 0), start, launch)
+    launch_end = np.maximum(take(events.end, call, NEVER), launch)
+    step = _launching_steps(steps, start, stream, launch, events.correlation[rows])
+    return Work(rows, start, end, stream, role, launch, launch_end, step, clipped)
+
+
+def running_max(values: Ints, stream: Ints) -> Ints:
+    """The largest value so far within each stream."""
+    result = values.copy()
+    for inner in np.unique(stream[1:][(values[1:] < values[:-1]) & (stream[1:] == stream[:-1])]).tolist():
+        span = slice(*np.searchsorted(stream, [inner, inner + 1]))
+        result[span] = np.maximum.accumulate(values[span])
+    return result
+
+
+def _plausible_ends(trace: Trace, rows: Ints, stream: Ints) -> tuple[Ints, int]:
+    """Some ROCm releases write durations that run far past the next kernel. Those end where it starts.
+
+    Kernels on one stream do overlap a little, and within a graph, so only the far outliers are cut.
+    """
+    events = trace.events
+    start, end, name = events.start[rows], events.end[rows], events.name[rows]
+    swallows = (stream[:-1] == stream[1:]) & (end[:-1] > end[1:]) & (events.role[rows[:-1]] == Role.COMPUTE)
+    suspects = np.flatnonzero(swallows & (end[:-1] - start[1:] > OVERLAP_NS))
+    bad = np.zeros(len(rows), bool)
+    for name_id, positions in groups(name[suspects]):
+        own = suspects[positions]
+        far = np.minimum(own + 20, len(rows) - 1)
+        bad[own] = (end[own] - start[own] > 10 * median((end - start)[name == name_id])) | (
+            (far == own + 20) & (stream[far] == stream[own]) & (end[far] < end[own])
+        )
+    return np.where(bad, np.roll(start, -1), end), int(bad.sum())
+
+
+def _launching_steps(steps: Steps, start: Ints, stream: Ints, launch: Ints, correlation: Ints) -> Ints:
+    """Work with no launch goes with the launched work before it on its stream, and failing that by its start."""
+    launched = launch > NEVER
+    step = steps.locate(np.where(launched, launch, start))
+    if not launched.any() or not steps.marked:
+        return step
+    previous = np.maximum.accumulate(np.where(launched, np.arange(len(start)), -1))
+    follows = take(stream, previous, -1) == stream
+    before_recording = ~follows & np.isin(stream, stream[launched]) & (correlation < correlation[launched].min())
+    return np.where(follows, step[previous], np.where(before_recording, OUTSIDE, step))
