@@ -1,3 +1,35 @@
-"""Find what slows a distributed PyTorch job."""
+"""Find what slows a distributed PyTorch job, fix it, and keep it fixed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from rankwise.core.errors import MixedJobsError, RankwiseError
+
+if TYPE_CHECKING:
+    from rankwise.analysis.results import Analysis, Diff, Finding, Prediction
+    from rankwise.pipeline.api import analyze, diff, what_if
 
 __version__ = "0.1.0"
+__all__ = [
+    "Analysis",
+    "Diff",
+    "Finding",
+    "MixedJobsError",
+    "Prediction",
+    "RankwiseError",
+    "__version__",
+    "analyze",
+    "diff",
+    "what_if",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+    return getattr(import_module("rankwise.analysis.results" if name[0].isupper() else "rankwise.pipeline.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

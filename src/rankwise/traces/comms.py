@@ -13,7 +13,6 @@ from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, sha
 from rankwise.traces.header import Header, whole_number
 from rankwise.traces.vocabulary import function_name
 
-
 # Ranks that start together take thread ids in turn. Within one pool, gaps of 1 to 4 were seen with four ranks.
 _POOL_ID_SPREAD = 32
 

@@ -36,7 +36,7 @@ def _gunzip(file: BinaryIO) -> Iterator[bytes]:
                 pending = file.read(CHUNK_BYTES)
             try:
                 text = member.decompress(pending, CHUNK_BYTES)
-            except igzip_lib.IsalError as error:
+            except igzip_lib.IsalError as error:  # type: ignore[misc]
                 raise BrokenStreamError("its gzip data is corrupt") from error
             if not text and not pending and member.needs_input:
                 return

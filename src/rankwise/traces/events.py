@@ -35,7 +35,7 @@ _SKIPPED = [
 
 
 def _decoder(span: type) -> msgspec.json.Decoder[list[Any]]:
-    event: Any = Union[(span, *_SKIPPED)]  # noqa: UP007
+    event: Any = Union[(span, *_SKIPPED)]
     return msgspec.json.Decoder(list[event], strict=False)  # not strict: Ascend writes times as strings
 
 

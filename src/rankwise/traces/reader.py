@@ -102,7 +102,9 @@ def read_trace(path: Path) -> Trace:
     events, file_rows, origin_ns = _sorted_events(builder, repairs)
     header = parse_header(stream.before, stream.after)
     described = events.rows(Role.COMM, Role.COMM_CALL, Role.COMM_RECORD, Role.COMM_NOTE, Role.HOST_COMM)
-    args = {row: builder.comm_args[at] for row, at in zip(described.tolist(), file_rows[described].tolist(), strict=True)}
+    args = {
+        row: builder.comm_args[at] for row, at in zip(described.tolist(), file_rows[described].tolist(), strict=True)
+    }
     damage = Damage(dict(+repairs), builder.event_count, stream.broken)
     if not stream.closed:
         damage = replace(damage, stopped=stream.broken or "it ends early", whole_until_ns=_reached(events, file_rows))

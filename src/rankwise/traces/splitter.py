@@ -74,7 +74,7 @@ class EventStream:
         while len(text) < MOST_HEADER_BYTES and (chunk := self._read()) is not None:
             searched = max(len(text) - 256, 0)
             text += chunk
-            first = text[:4096].lstrip()[:1]
+            first = bytes(text[:4096].lstrip()[:1])
             if first == b"[" and _BARE_ARRAY.match(text):
                 return bytes(text[text.index(b"[") + 1 :])
             if first not in (b"{", b"[", b"") or (first != b"{" and len(text) > 8192):

@@ -47,7 +47,9 @@ _ANNOTATIONS = (
     (Activity.GC, re.compile(r"(?<![a-z])gc(?![a-z])|garbage.?collect", re.IGNORECASE)),
     (
         Activity.DATA_LOADING,
-        re.compile(r"(?<![a-z])(?:data.?(?:load|fetch)|(?:load|get|next|fetch|wait.for).?(?:batch|data)(?![a-z]))", re.I),
+        re.compile(
+            r"(?<![a-z])(?:data.?(?:load|fetch)|(?:load|get|next|fetch|wait.for).?(?:batch|data)(?![a-z]))", re.I
+        ),
     ),
     (
         Activity.CHECKPOINT,

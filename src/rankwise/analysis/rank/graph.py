@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwise.analysis.rank.blocking import Blocking
 from rankwise.analysis.rank.host import Host
-from rankwise.analysis.rank.labels import Cost, Labels
+from rankwise.analysis.rank.labels import IDLE_DEVICE, UNRECORDED, UNTRACED, Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
@@ -50,6 +50,8 @@ class Pieces(NamedTuple):
     label: Ints
     time: Ints
     calls: Ints
+    at: Ints  # when the longest single stretch of it began
+    longest: Ints
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Graph:
     nodes: Nodes
     edges: Edges
     pieces: Pieces
+    host_nodes: int  # how many of the nodes, at the end, are the host's
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Stretches:
 
 
 def edges(source: Ints | int, target: Ints, delay: Ints | int, link: Ints | Link) -> Edges:
-    return Edges(*(np.broadcast_to(np.asarray(column, np.int64), target.shape) for column in (source, target, delay, link)))
+    return Edges(
+        *(np.broadcast_to(np.asarray(column, np.int64), target.shape) for column in (source, target, delay, link))
+    )
 
 
 def joined(tables: list[Edges]) -> Edges:
@@ -101,7 +106,9 @@ class GraphBuilder:
             nodes.end[index], nodes.step[index], nodes.slot[index] = end, work.step, slot
 
         launching = np.flatnonzero(opens & work.launched)
-        cuts = distinct(np.concatenate([work.launch[launching], self._steps.reach, self._steps.end, host.bounds[[0, -1]]]))
+        cuts = distinct(
+            np.concatenate([work.launch[launching], self._steps.reach, self._steps.end, host.bounds[[0, -1]]])
+        )
         cuts, anchor = _with_anchors(cuts, blocking)
         stretches = self._stretches(host, blocking, cuts, anchor)
         links = self._stream_edges(opens, entry)
@@ -113,8 +120,8 @@ class GraphBuilder:
             nodes = Nodes(*(np.append(*pair) for pair in zip(nodes, host_nodes, strict=True)))
             links += self._host_edges(count, cuts, launching, entry, blocking, anchor)
             node = count + np.searchsorted(cuts, stretches.start, "right")
-            pieces.append(Pieces(node, stretches.label, stretches.end - stretches.start, stretches.calls.astype(int)))
-        return Graph(nodes, joined(links), _summed(pieces, len(self._labels))), stretches
+            pieces.append(_host_pieces(node, stretches))
+        return Graph(nodes, joined(links), _summed(pieces, len(self._labels)), len(cuts) * uses_host), stretches
 
     def _slots(self, times: Ints, step: Ints) -> Ints:
         earlier = np.searchsorted(self._comm_order, self._steps.reach)
@@ -175,7 +182,8 @@ class GraphBuilder:
         table = np.zeros(2 * len(events.names), np.int64)
         for known in np.flatnonzero(np.bincount(key)).tolist():
             table[known] = self._labels[Cost.MEMORY if known % 2 else Cost.COMPUTE, events.names[known // 2], True]
-        return Pieces(self.node[index], table[key], (self._starts.finish - self._starts.begin)[index], index * 0 + 1)
+        time = (self._starts.finish - self._starts.begin)[index]
+        return Pieces(self.node[index], table[key], time, np.ones_like(index), work.start[index], time)
 
     def _gap_pieces(self, entry: Ints, host: Host, uses_host: bool) -> Pieces:
         work, starts, labels = self._work, self._starts, self._labels
@@ -184,15 +192,15 @@ class GraphBuilder:
         label = np.full(len(index), labels[Cost.LATENCY, "gaps between kernels", False])
         long = (gap > 5 * starts.usual_gap_ns) & work.on_device[index]
         if uses_host:
-            label[long] = labels[Cost.UNKNOWN, "waiting behind work that was not recorded", False]
+            label[long] = labels[UNRECORDED]
         else:
-            label[gap > starts.usual_gap_ns] = labels[Cost.HOST, "an idle device", False]
+            label[gap > starts.usual_gap_ns] = labels[IDLE_DEVICE]
             label[gap > self._steps.typical_ns / 50] = labels[Cost.HOST, "a long pause on the device", False]
             stretch = covering(host.bounds[:-1], host.bounds[1:], starts.begin[index] - gap // 2)
             meanwhile = take(host.label, stretch, -1)
             named = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in labels] + [False])
             label = np.where(long & named[meanwhile], meanwhile, label)
-        return Pieces(entry[index], label, gap, gap * 0)
+        return Pieces(entry[index], label, gap, gap * 0, starts.ready[index], gap)
 
     def _stretches(self, host: Host, blocking: Blocking, cuts: Ints, anchor: Ints) -> Stretches:
         waits = blocking.waits
@@ -201,9 +209,9 @@ class GraphBuilder:
         bounds = distinct(np.concatenate([host.bounds, cuts, *sides, *blocking.unknown]))
         start, end = bounds[:-1], bounds[1:]
         stretch = covering(host.bounds[:-1], host.bounds[1:], start)
-        label = take(host.label, stretch, self._labels[Cost.HOST, "time outside any operator", False])
+        label = take(host.label, stretch, self._labels[UNTRACED])
         unknown = covering(*blocking.unknown, start) >= 0
-        label[unknown] = self._labels[Cost.UNKNOWN, "waiting behind work that was not recorded", False]
+        label[unknown] = self._labels[UNRECORDED]
         calls = take(self._events.start, take(host.row, stretch, -1), NEVER) == start
         keep = covering(*sides, start) < 0
         return Stretches(start[keep], end[keep], label[keep], calls[keep])
@@ -218,10 +226,24 @@ def _with_anchors(cuts: Ints, blocking: Blocking) -> tuple[Ints, Ints]:
     return distinct(np.concatenate([cuts, anchor[waits.source >= 0], [last]])), anchor
 
 
+def _host_pieces(node: Ints, stretches: Stretches) -> Pieces:
+    """A loader's call is many stretches in a row, and goes as one."""
+    first = np.flatnonzero(changes(node) | changes(stretches.label) | (stretches.start != np.roll(stretches.end, 1)))
+    time = np.add.reduceat(stretches.end - stretches.start, first)
+    calls = np.add.reduceat(stretches.calls.astype(np.int64), first)
+    return Pieces(node[first], stretches.label[first], time, calls, stretches.start[first], time)
+
+
 def _summed(tables: list[Pieces], label_count: int) -> Pieces:
-    node, label, time, calls = (np.concatenate(column) for column in zip(*tables, strict=True))
+    node, label, time, calls, at, _ = (np.concatenate(column) for column in zip(*tables, strict=True))
     key = node * label_count + label
     order = np.argsort(key, kind="stable")
-    first = np.flatnonzero(changes(key[order]))
-    time, calls = (np.add.reduceat(column[order], first) if len(first) else column for column in (time, calls))
-    return Pieces(node[order[first]].astype(np.int32), label[order[first]].astype(np.int32), time, calls.astype(np.int32))
+    opens, time = changes(key[order]), time[order]
+    first, piece = np.flatnonzero(opens), np.cumsum(opens) - 1
+    longest = np.maximum.reduceat(time, first)
+    tops = np.flatnonzero(time == longest[piece])
+    top = order[tops[changes(piece[tops])]]
+    calls = np.add.reduceat(calls[order], first).astype(np.int32)
+    return Pieces(
+        node[top].astype(np.int32), label[top].astype(np.int32), np.add.reduceat(time, first), calls, at[top], longest
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, Cost, Labels
+from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Labels
 from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Ints, Mask, covering, distinct, innermost, take, union
 from rankwise.core.text import short_name
@@ -116,7 +116,7 @@ def _labels(events: Events, row: Ints, role: Ints, calls: Mask, labels: Labels, 
     for known in np.flatnonzero(np.bincount(key)).tolist():
         name = events.names[known // 4]
         if known % 4 == untraced:
-            table[known] = labels[Cost.HOST, "time outside any operator", False]
+            table[known] = labels[UNTRACED]
         elif known % 4 == annotated:
             table[known] = labels[Cost.HOST, f"time outside any operator in {short_name(name)}", False]
         elif known % 4 == computing:

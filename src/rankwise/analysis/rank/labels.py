@@ -28,6 +28,10 @@ COST_OF_ACTIVITY = {
 
 Label = tuple[Cost, str, bool]  # its cost, its name, and whether that is the name of an event
 
+UNTRACED: Label = (Cost.HOST, "time outside any operator", False)
+IDLE_DEVICE: Label = (Cost.HOST, "an idle device", False)
+UNRECORDED: Label = (Cost.UNKNOWN, "waiting behind work that was not recorded", False)
+
 
 class Labels(dict[Label, int]):
     """Numbers labels as they are met."""

@@ -64,7 +64,9 @@ class RankSummary:
 def summarise(trace: Trace) -> RankSummary:
     events, comms = trace.events, trace.comms
     if not len(events.start):
-        raise UnusableTraceError(f"{trace.damage.stopped}, before any event" if trace.damage.stopped else "it has no events")
+        raise UnusableTraceError(
+            f"{trace.damage.stopped}, before any event" if trace.damage.stopped else "it has no events"
+        )
     all_steps = find_steps(trace)
     whole = _whole_steps(trace, all_steps)
     if not whole.any():

@@ -1,0 +1,65 @@
+"""How far the traces can be trusted, and why not further."""
+
+from collections.abc import Iterable
+
+from rankwise.analysis.findings.suspect import Caveat
+from rankwise.analysis.results import Confidence
+from rankwise.analysis.study import Study
+from rankwise.core.text import count, percent
+
+
+def confidence_of(caveats: Iterable[Caveat]) -> Confidence:
+    return max((caveat.at_most for caveat in caveats), key=list(Confidence).index, default=Confidence.HIGH)
+
+
+def why_not_comparable(study: Study) -> str | None:
+    """Why ranks cannot be set against each other, and how to record so that they can."""
+    job, collectives = study.job, study.job.collectives
+    if len(job.ranks) == 1:
+        if job.world_size == 1 and not len(collectives.kind):
+            return "this is one process's trace"
+        return f"only rank {job.ranks[0]} has a usable trace. Record every rank over the same steps"
+    if not len(collectives.kind):
+        return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
+    testable = collectives.matched | collectives.partial
+    if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
+        return "too few collectives could be matched across the ranks. Record every rank over the same steps"
+    if len(job.steps.number) == 1 and collectives.matched.sum() < 16:
+        return (
+            f"{'one step' if job.steps.marked else 'a trace'} with "
+            f"{count(int(collectives.matched.sum()), 'collective')} cannot tell a late rank from start-up skew. "
+            "Record 5 steps or more, calling profiler.step() after each"
+        )
+    if len(job.ranks) < 0.1 * job.world_size and len(job.ranks) < 8:
+        return f"only {len(job.ranks)} of {job.world_size} ranks have traces. Record every rank over the same steps"
+    return None
+
+
+def replay_caveats(study: Study) -> list[Caveat]:
+    job, replay = study.job, study.replay
+    caveats = []
+    if replay.error > 0.02:
+        text = f"The replay of the unchanged job is off by {percent(replay.error)}."
+        caveats.append(Caveat(Confidence.LOW if replay.error > 0.05 else Confidence.MEDIUM, text))
+    if len(job.steps.number) == 1:
+        text = "There is only one step to go by." if job.steps.marked else "The traces mark no steps."
+        caveats.append(Caveat(Confidence.MEDIUM, text))
+    if (job.steps.lost_collectives.any(0) & replay.steady_steps).any():
+        caveats.append(Caveat(Confidence.MEDIUM, "Collectives are missing from the steps that the gain rests on."))
+    return caveats
+
+
+def comparison_caveats(study: Study) -> list[Caveat]:
+    job = study.job
+    caveats = []
+    if (missing := job.world_size - len(job.ranks)) > 0:
+        text = f"{count(missing, 'rank')} without a usable trace could be later still."
+        caveats.append(Caveat(Confidence.LOW if missing > 3 * len(job.ranks) else Confidence.MEDIUM, text))
+    if 1 < len(job.steps.number) < 4:
+        caveats.append(Caveat(Confidence.MEDIUM, f"There are only {len(job.steps.number)} steps to go by."))
+    return caveats
+
+
+def overhead_caveats(study: Study, at_most: Confidence) -> list[Caveat]:
+    text = "The profiler's own overhead slows the host here. Record again more lightly before acting."
+    return [Caveat(at_most, text)] if study.heavy_profiler else []

@@ -1,0 +1,126 @@
+"""Asks the replay what each suspect is worth, and keeps those that matter."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwise.analysis.findings.confidence import (
+    comparison_caveats,
+    confidence_of,
+    overhead_caveats,
+    replay_caveats,
+    why_not_comparable,
+)
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.links import find_slow_links
+from rankwise.analysis.findings.rotating import find_rotating
+from rankwise.analysis.findings.shared_costs import find_shared_costs
+from rankwise.analysis.findings.stages import find_slow_stages
+from rankwise.analysis.findings.stragglers import find_stragglers
+from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
+from rankwise.analysis.job.replay import Change
+from rankwise.analysis.results import Cause, Confidence, Finding, FindingKind
+from rankwise.analysis.study import Study
+from rankwise.core.statistics import spread
+from rankwise.core.text import duration, numbered, percent
+
+
+class _Worth(NamedTuple):
+    suspect: Suspect
+    gain_ns: float
+    after_others_ns: float | None = None
+
+
+def find_all(study: Study) -> tuple[list[Finding], list[str]]:
+    """The findings, most important first, and notes on what was seen but is no finding."""
+    ledger = Ledger(study)
+    notes: list[str] = []
+    suspects: list[Suspect] = []
+    if why_not_comparable(study) is None:
+        suspects += [*find_stragglers(ledger), *find_rotating(ledger, notes), *find_slow_stages(ledger)]
+        suspects += find_slow_links(study)
+    particular = sorted(
+        _particular(study, suspects, notes), key=lambda each: (-each.gain_ns, -(each.after_others_ns or 0))
+    )
+    claimed = Change(study.job.node_totals(study.job.pieces.time - ledger.left))
+    explained = sum((each.change for each in suspects if each.kind is FindingKind.SLOW_LINK), claimed)
+    shared = sorted(_shared(study, list(find_shared_costs(ledger, explained))), key=lambda each: -each.gain_ns)
+    findings = [_finding(study, each, upper_bound=False) for each in particular]
+    return findings + [_finding(study, each, upper_bound=True) for each in shared], notes
+
+
+def _gain(study: Study, suspect: Suspect, given: Change | None = None) -> float:
+    replay = study.replay
+    steps = replay.sound_steps if suspect.sporadic else replay.steady_steps
+    if given is None:
+        return float((replay.step_ns - replay.step_lengths(suspect.change))[steps].mean())
+    return float((replay.step_lengths(given) - replay.step_lengths(given + suspect.change))[steps].mean())
+
+
+def _particular(study: Study, suspects: list[Suspect], notes: list[str]) -> Iterator[_Worth]:
+    if not suspects:
+        return
+    replay = study.replay
+    mended = replay.step_lengths(sum((each.change for each in suspects), Change()))[replay.steady_steps]
+    least = max(LEAST_SHARE * study.period_ns, spread(mended) / len(mended) ** 0.5 if len(mended) > 2 else 0)
+    # Whoever holds the others back waits less than they do.
+    stragglers = [each for each in suspects if (each.wait_deficit_ns or 0) > least / 4]
+    for suspect in suspects:
+        is_straggler = suspect.kind is FindingKind.STRAGGLER
+        if is_straggler and not any(suspect is each for each in stragglers):
+            continue
+        gain = max(_gain(study, suspect), 0)
+        rivals = [each.change for each in stragglers if each is not suspect and each.rows != suspect.rows]
+        after = _gain(study, suspect, sum(rivals, Change())) if is_straggler and rivals else gain
+        if max(gain, after) >= least:
+            yield _Worth(suspect, gain, after if after > gain + least / 2 else None)
+        elif is_straggler and (suspect.wait_deficit_ns or 0) > least:
+            ranks = numbered("rank", (study.job.ranks[row] for row in suspect.rows))
+            notes.append(
+                f"The time in {suspect.cause} is longer on {ranks} than on its peers, but costs the job nothing yet."
+            )
+
+
+def _shared(study: Study, suspects: list[Suspect]) -> Iterator[_Worth]:
+    least = LEAST_SHARE * study.period_ns
+    small_ns = 0.0
+    for suspect in suspects:
+        if not study.replay.could_gain(suspect.change, least) or (gain := _gain(study, suspect)) < least:
+            continue
+        if suspect.given is not None:
+            gain = min(gain, _gain(study, suspect, suspect.given))
+        if gain < least or (suspect.worth_if is not None and _gain(study, suspect, suspect.worth_if) < least):
+            continue
+        if suspect.kind is FindingKind.SMALL_COLLECTIVES:
+            small_ns = gain
+        if suspect.kind is not FindingKind.EXPOSED_COMMUNICATION or small_ns < 0.7 * gain:
+            yield _Worth(suspect, gain)
+
+
+def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
+    job, suspect = study.job, worth.suspect
+    caveats: list[Caveat] = [*suspect.caveats, *replay_caveats(study)]
+    if not upper_bound:
+        caveats += comparison_caveats(study)
+    if suspect.cause is Cause.HOST:
+        caveats += overhead_caveats(study, Confidence.LOW if upper_bound else Confidence.MEDIUM)
+    share = worth.gain_ns / study.period_ns
+    saving = f"{duration(worth.gain_ns / 1000)} {job.per_step} ({percent(share)})"
+    outlook = f"At most {saving} can be saved." if upper_bound else f"Fixing it would save {saving}."
+    if worth.after_others_ns is not None:
+        later = duration(worth.after_others_ns / 1000)
+        outlook = f"Fixing it alone would save {saving}, and {later} once the other late ranks are fixed."
+    return Finding(
+        kind=suspect.kind,
+        ranks=tuple(job.ranks[row] for row in suspect.rows),
+        cause=suspect.cause,
+        gain_us=round(worth.gain_ns) / 1000,
+        confidence=confidence_of(caveats),
+        summary=f"{suspect.claim} {outlook}",
+        advice=suspect.advice,
+        gain_share=round(share, 5),
+        upper_bound=upper_bound,
+        gain_after_others_us=None if worth.after_others_ns is None else round(worth.after_others_ns) / 1000,
+        evidence=suspect.evidence,
+        differences=suspect.differences,
+        caveats=tuple(caveat.text for caveat in caveats),
+    )

@@ -1,0 +1,179 @@
+"""Joins the ranks' graphs at their collectives, window after window, into one job."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rankwise.analysis.job.channels import Group
+from rankwise.analysis.job.collectives import KINDS, Collectives, Shares, time_collectives
+from rankwise.analysis.job.matching import Matching
+from rankwise.analysis.job.model import Job, JobSteps
+from rankwise.analysis.job.window import Window
+from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edges
+from rankwise.analysis.rank.labels import Cost, Labels
+from rankwise.analysis.rank.steps import OUTSIDE
+from rankwise.core.arrays import NEVER, Ints, Mask, groups, median_along, sum_by, take
+from rankwise.core.collectives import Kind
+
+_Table = TypeVar("_Table", bound=tuple[Any, ...])
+
+
+def _stacked(tables: list[_Table]) -> _Table:
+    return type(tables[0])(*(np.concatenate(column) for column in zip(*tables, strict=True)))
+
+
+def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
+    builder = _Builder(windows)
+    for window, matching in zip(windows, matchings, strict=True):
+        builder.add(window, matching)
+    return builder.finish()
+
+
+class _Builder:
+    def __init__(self, windows: list[Window]) -> None:
+        self.windows = windows
+        self.ranks = sorted({rank for window in windows for rank in window.ranks})
+        self.hosts: list[str | None] = [None] * len(self.ranks)
+        shape = (len(self.ranks), sum(len(window.step_numbers) for window in windows))
+        self.present, self.opens = np.zeros(shape, bool), np.zeros(shape[1], bool)
+        self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
+        self.device_ops = np.full(shape, np.nan)
+        self.step_start = np.full(shape[1], NEVER)
+        self.labels = Labels()
+        self.groups: dict[Group, int] = {}
+        self.nodes = [Nodes(np.zeros(1, np.int64), np.array([OUTSIDE]), np.zeros(1, np.int64))]
+        self.traces = [(-1, 1, 0, 0)]  # each one's row, number of nodes, number of host nodes and shift to file time
+        self.edges: list[Edges] = []
+        self.pieces: list[Pieces] = []
+        self.shares: list[Shares] = []
+        self.collectives: list[Collectives] = []
+        self.node_count, self.step_count = 1, 0
+
+    def add(self, window: Window, matching: Matching) -> None:
+        rows = np.searchsorted(self.ranks, window.ranks)
+        shifts = (window.shift - matching.clocks.offset).tolist()
+        first_node = np.array([self._add_trace(window, own, int(rows[own]), shifts[own]) for own in range(len(rows))])
+        shares, collectives = time_collectives(window, matching, self.groups)
+        self._count_absentees(matching, shares, collectives, rows)
+        first_share, first_collective = (
+            sum(len(table.kind) for table in kept) for kept in (self.shares, self.collectives)
+        )
+        self.shares.append(
+            shares._replace(
+                collective=shares.collective + first_collective,
+                row=rows[shares.row],
+                step=self._step(shares.step),
+                node=shares.node + first_node[shares.row],
+                awaited=shares.awaited + first_share,
+            )
+        )
+        self.collectives.append(
+            collectives._replace(step=self._step(collectives.step), last=collectives.last + first_share)
+        )
+        self.opens[self.step_count : self.step_count + len(window.step_numbers)] = np.append(
+            True, np.diff(window.step_numbers) != 1
+        )
+        self.step_count += len(window.step_numbers)
+
+    def _step(self, step: Ints) -> Ints:
+        return np.where(step >= 0, step + self.step_count, OUTSIDE)
+
+    def _add_trace(self, window: Window, own: int, row: int, shift: int) -> int:
+        summary, first = window.recordings[own].summary, self.node_count
+        steps, graph = window.step_index[own] + self.step_count, summary.graph
+        self.hosts[row] = summary.header.host
+        self.present[row, steps] = True
+        self.lost_work[row, steps], self.device_ops[row, steps] = summary.lost_work, summary.device_ops
+        self.step_start[steps] = np.maximum(self.step_start[steps], summary.steps.start + shift)
+        self.nodes.append(Nodes(graph.nodes.end + shift, take(steps, graph.nodes.step, OUTSIDE), graph.nodes.slot))
+        self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
+        self.edges.append(edges(ORIGIN, np.array([first]), shift, Link.ORDER))
+        label = np.array([self.labels[label] for label in summary.labels], np.int32)
+        pieces = graph.pieces
+        self.pieces.append(pieces._replace(node=pieces.node + first, label=label[pieces.label], at=pieces.at + shift))
+        self.traces.append((row, len(graph.nodes.end), graph.host_nodes, summary.origin_ns - shift))
+        self.node_count += len(graph.nodes.end)
+        return first
+
+    def _count_absentees(self, matching: Matching, shares: Shares, collectives: Collectives, rows: Ints) -> None:
+        partial = np.flatnonzero((~collectives.matched & (collectives.step >= 0))[shares.collective])
+        expected = np.array([len(channel.expected) for channel in matching.channels], np.int64)
+        partial = partial[expected[matching.channel[shares.collective[partial]]] > 1]
+        for collective, positions in groups(shares.collective[partial]):
+            absent = np.setdiff1d(
+                matching.channels[matching.channel[collective]].expected, shares.row[partial[positions]]
+            )
+            self.lost_collectives[rows[absent], self.step_count + collectives.step[collective]] += 1
+
+    def finish(self) -> Job:
+        shares, collectives, pieces = _stacked(self.shares), _stacked(self.collectives), _stacked(self.pieces)
+        joins, join_edges = _joins(shares, collectives, self.node_count)
+        nodes = _stacked([*self.nodes, joins])
+        row, count, on_host, to_file = np.array([*self.traces, (-1, len(joins.end), 0, 0)], np.int64).T
+        trace = np.repeat(np.arange(len(row)), count)
+        summaries = [recording.summary for window in self.windows for recording in window.recordings]
+        steps = JobSteps(
+            number=np.concatenate([window.step_numbers for window in self.windows]),
+            opens=self.opens,
+            start=self.step_start,
+            marked=self.windows[0].marked,
+            present=self.present,
+            lost_collectives=(self.lost_collectives > 0) & self.present,
+            lost_kernels=(self.lost_work > self.lost_collectives) | self._short_of_kernels(),
+        )
+        # Where a collective's kernel was dropped, the wait in it is left as a gap. It must not hold the others back.
+        gap = np.array([cost is Cost.UNKNOWN for cost, *_ in self.labels], bool)[pieces.label]
+        step = nodes.step[pieces.node[gap]]
+        gap[gap] = (step >= 0) & steps.lost_collectives[row[trace[pieces.node[gap]]], step]
+        pieces.time[gap] = 0
+        work = sum_by(pieces.node, pieces.time, len(trace))
+        for first, summary in zip(np.cumsum(count).tolist(), summaries, strict=False):
+            work[summary.parts.node + first] = summary.parts.end - summary.parts.start
+        work[shares.node] = shares.transfer
+        return Job(
+            ranks=self.ranks,
+            hosts=self.hosts,
+            world_size=self.windows[0].world_size,
+            has_device=any(summary.has_device for summary in summaries),
+            has_launches=all(summary.has_launches for summary in summaries),
+            steps=steps,
+            nodes=nodes,
+            node_row=row[trace],
+            node_on_host=np.arange(len(trace)) >= (np.cumsum(count) - on_host)[trace],
+            node_to_file_ns=to_file,
+            node_trace=trace,
+            work=work,
+            edges=_stacked([*self.edges, *join_edges]),
+            pieces=pieces,
+            labels=list(self.labels),
+            groups=list(self.groups),
+            shares=shares,
+            collectives=collectives,
+        )
+
+    def _short_of_kernels(self) -> Mask:
+        """Where a rank runs the same number of kernels in most steps, a step with fewer has lost some."""
+        usual = median_along(self.device_ops, 1)[:, None]
+        regular = (self.device_ops == usual).sum(1, keepdims=True) > self.present.sum(1, keepdims=True) / 2
+        short = self.device_ops + self.lost_collectives < usual
+        # On every rank at once, it is the job that did less.
+        result: Mask = regular & short & ((short.sum(0) < self.present.sum(0)) & (len(self.ranks) > 1))
+        return result
+
+
+def _joins(shares: Shares, collectives: Collectives, first: int) -> tuple[Nodes, list[Edges]]:
+    """A node for each collective with several members, which ends when the last of them arrives."""
+    shared = np.bincount(shares.collective, minlength=len(collectives.kind)) > 1
+    node = (first + np.cumsum(shared) - 1)[shares.collective]
+    inside = shared[shares.collective]
+    pairwise = collectives.kind[shares.collective] == KINDS.index(Kind.SEND)
+    link = np.where(pairwise, Link.POINT_TO_POINT, Link.COLLECTIVE)
+    held = inside & shares.needs_all
+    partly = ~shares.needs_all & (shares.awaited != np.arange(len(node)))
+    count = int(shared.sum())
+    joins = Nodes(shares.start[collectives.last[shared]], np.full(count, OUTSIDE), np.zeros(count, np.int64))
+    return joins, [
+        edges(shares.node[inside] - 1, node[inside], 0, Link.ORDER),
+        edges(node[held], shares.node[held], 0, link[held]),
+        edges(shares.node[shares.awaited[partly]] - 1, shares.node[partly], 0, link[partly]),
+    ]

@@ -1,0 +1,111 @@
+"""A window's collectives on one clock, each part split into wait and transfer."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.job.channels import Group
+from rankwise.analysis.job.matching import Matching
+from rankwise.analysis.job.window import Window
+from rankwise.core.arrays import NEVER, Floats, Ints, Mask, argmax_by, groups, max_by, sum_by, take
+from rankwise.core.collectives import SYNCHRONISING, Kind
+
+KINDS = list(Kind)
+
+
+class Shares(NamedTuple):
+    """Every member's part in every collective."""
+
+    collective: Ints
+    row: Ints  # the rank's position in the job
+    kind: Ints
+    step: Ints
+    node: Ints
+    start: Ints
+    end: Ints
+    wait: Ints
+    transfer: Ints
+    awaited: Ints  # the share whose arrival it waited for last; itself, if it needs no other
+    needs_all: Mask
+
+
+class Collectives(NamedTuple):
+    kind: Ints  # index into KINDS; a send and its recv go as a send
+    group: Ints
+    step: Ints
+    size_bytes: Floats  # NaN where unknown
+    group_size: Ints
+    matched: Mask  # found on every member that has a trace, and those are several
+    partial: Mask  # missing from a member that has a trace
+    complete: Mask  # found on every member
+    last: Ints  # the share that arrived last
+    wait: Ints  # the longest of its members'
+    transfer: Floats  # the mean over its members
+
+
+def time_collectives(window: Window, matching: Matching, known: dict[Group, int]) -> tuple[Shares, Collectives]:
+    """Rows, steps and nodes are the window's and its recordings' own."""
+    rows = np.flatnonzero(matching.collective >= 0)
+    parts, own, collective = window.parts, window.owner[rows], matching.collective[rows]
+    count = len(matching.channel)
+    offset = matching.clocks.offset[own]
+    start, end = parts.start[rows] - offset, parts.end[rows] - offset
+    kind = np.array([KINDS.index(spec.kind) for spec in window.specs], np.int64)[parts.spec[rows]]
+    last = argmax_by(collective, start, count)
+
+    needs_all = window.has_kind(SYNCHRONISING | {Kind.RECV})[rows] | (end > start[last][collective])
+    sends = kind == KINDS.index(Kind.SEND)
+    if (sends & ~needs_all).sum() > 0.05 * sends.sum():  # these sends are buffered, so none waits for its recv
+        needs_all &= ~sends
+    awaited = np.where(needs_all, last[collective], np.arange(len(rows)))
+    early = ~needs_all & ~sends  # as from a broadcast, which a member can leave before the last has come
+    mixed = np.flatnonzero(np.isin(collective, collective[early]))
+    mixed = mixed[np.argsort(start[mixed], kind="stable")]
+    for _, positions in groups(collective[mixed]):
+        members = mixed[positions]
+        leaving = members[early[members]]
+        awaited[leaving] = members[np.maximum(np.searchsorted(start[members], end[leaving]) - 1, 0)]
+
+    # The members of a batch share a kernel, which runs until the last of their peers has come.
+    batch = np.unique(own * (int(parts.node.max(initial=0)) + 1) + parts.node[rows], return_inverse=True)[1]
+    released = np.clip(max_by(batch, start[awaited], len(rows))[batch], start, end)
+    watched = np.where(parts.watched_from[rows] > NEVER, parts.watched_from[rows] - offset, NEVER)
+    transfer = end - np.minimum(np.maximum(released, watched), end)
+    wait = np.clip(start[awaited], start, end) - start
+    shares = Shares(
+        collective, own, kind, parts.step[rows], parts.node[rows], start, end, wait, transfer, awaited, needs_all
+    )
+    return shares, _totals(window, matching, known, shares, parts.spec[rows], last)
+
+
+def _totals(
+    window: Window, matching: Matching, known: dict[Group, int], shares: Shares, spec: Ints, last: Ints
+) -> Collectives:
+    count, collective = len(last), shares.collective
+    found = np.bincount(collective, minlength=count)
+    channels = matching.channels
+    group = np.array([known.setdefault(channel.group, len(known)) for channel in channels], np.int64)[matching.channel]
+    expected = np.array([len(channel.expected) for channel in channels], np.int64)[matching.channel]
+    listed = [2 if channel.group.point_to_point else len(channel.group.members or ()) for channel in channels]
+    declared = np.array([each.group_size or window.world_size for each in window.specs], np.int64)[spec[last]]
+    group_size = np.array(listed, np.int64)[matching.channel]
+    group_size = np.where(group_size > 0, group_size, declared)
+
+    whole, shard = np.array([(each.size_bytes, each.shard_bytes) for each in window.specs], float).reshape(-1, 2).T
+    size = np.where(np.isnan(whole[spec]), shard[spec] * group_size[collective], whole[spec])
+    sized = ~np.isnan(size)
+    sizes = np.bincount(collective[sized], minlength=count)
+    kind = take(shares.kind, last, 0)
+    return Collectives(
+        kind=np.where(kind == KINDS.index(Kind.RECV), KINDS.index(Kind.SEND), kind),
+        group=group,
+        step=max_by(collective, shares.step, count),
+        size_bytes=np.where(sizes > 0, sum_by(collective[sized], size[sized], count) / np.maximum(sizes, 1), np.nan),
+        group_size=group_size,
+        matched=(found > 1) & (found >= expected),
+        partial=found < expected,
+        complete=found >= group_size,
+        last=last,
+        wait=max_by(collective, shares.wait, count),
+        transfer=sum_by(collective, shares.transfer, count) / np.maximum(found, 1),
+    )

@@ -1,0 +1,135 @@
+"""Infers from the traffic what each rank's job is: its pipeline stage, and what its groups are for."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwise.analysis.job.collectives import KINDS
+from rankwise.analysis.job.model import Job
+from rankwise.analysis.rank.labels import Cost
+from rankwise.analysis.results import GroupPurpose
+from rankwise.core.arrays import Ints, groups, median
+from rankwise.core.collectives import Kind
+
+_SEND, _RECV = KINDS.index(Kind.SEND), KINDS.index(Kind.RECV)
+
+
+@dataclass(frozen=True)
+class Layout:
+    stage: list[int] | None  # by row; None with no pipeline, or one whose order the traces do not give
+    role: list[int]  # by row: ranks with the same role do the same job
+    purposes: list[GroupPurpose]  # by group
+
+    @property
+    def peer_sets(self) -> list[Ints]:
+        return [rows for _, rows in groups(np.array(self.role))]
+
+
+def infer_layout(job: Job) -> Layout:
+    shares = job.shares
+    own_shares = {row: rows[shares.step[rows] >= 0] for row, rows in groups(shares.row)}
+    by_row = [own_shares.get(row, np.zeros(0, np.int64)) for row in range(len(job.ranks))]
+    habits = [_habits(job, row, rows) for row, rows in enumerate(by_row)]
+    pipelined = sum(bool({_SEND, _RECV} & habit.keys()) for habit in habits) > 0.75 * len(habits)
+    stage = _stages(job, by_row) if pipelined else None
+    roles: dict[object, int] = {}
+    role = []
+    for row, habit in enumerate(habits):
+        position = (
+            stage[row] if stage else (habit.get(_SEND), _opens_with_recv(job, by_row[row])) if pipelined else None
+        )
+        kinds = frozenset(habit) - {_SEND, _RECV, KINDS.index(Kind.UNKNOWN)}
+        role.append(roles.setdefault((position, kinds), len(roles)))
+    stage = stage if stage and len(set(stage)) > 1 else None
+    return Layout(stage, role, _purposes(job, stage))
+
+
+def _habits(job: Job, row: int, rows: Ints) -> dict[int, int]:
+    """The kinds of collective that a rank has in most steps, and the most of each in one step."""
+    counts = ((kind, np.bincount(job.shares.step[rows[own]])) for kind, own in groups(job.shares.kind[rows]))
+    return {kind: int(count.max()) for kind, count in counts if 2 * (count > 0).sum() >= job.steps.present[row].sum()}
+
+
+def _opening_recv(job: Job, rows: Ints) -> list[int | None]:
+    """For each step, the recv that finished before any send began. The first stage has none."""
+    shares, found = job.shares, []
+    for _, positions in groups(shares.step[rows]):
+        own = rows[positions]
+        sends, recvs = own[shares.kind[own] == _SEND], own[shares.kind[own] == _RECV]
+        first = int(recvs[shares.end[recvs].argmin()]) if len(recvs) else None
+        found.append(
+            first if first is not None and shares.end[first] <= shares.start[sends].min(initial=2**62) else None
+        )
+    return found
+
+
+def _opens_with_recv(job: Job, rows: Ints) -> bool:
+    found = _opening_recv(job, rows)
+    return 2 * sum(share is not None for share in found) > len(found)
+
+
+def _stages(job: Job, by_row: list[Ints]) -> list[int] | None:
+    upstream: dict[int, int | None] = {}
+    for rank, rows in zip(job.ranks, by_row, strict=True):
+        votes: Counter[int | None] = Counter()
+        for share in _opening_recv(job, rows):
+            ends = () if share is None else job.groups[job.collectives.group[job.shares.collective[share]]].members
+            if ends is None:
+                return None
+            votes[next((end for end in ends if end != rank), None)] += 1
+        upstream[rank] = votes.most_common(1)[0][0] if votes else None
+    stages = []
+    for rank in job.ranks:
+        depth = 0
+        while (previous := upstream[rank]) is not None and previous in upstream and depth <= len(upstream):
+            rank, depth = previous, depth + 1
+        if depth > len(upstream):
+            return None
+        # With the stage before missing, take it that stages are evenly spaced from the lowest ranks up.
+        stages.append(depth if previous is None else depth + max(rank // abs(rank - previous), 1))
+    return stages
+
+
+def _purposes(job: Job, stage: list[int] | None) -> list[GroupPurpose]:
+    collectives, shares = job.collectives, job.shares
+    purposes = [GroupPurpose.OTHER] * len(job.groups)
+    within_stage: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    early = set()
+    for group, rows in groups(collectives.group[shares.collective]):
+        kind = KINDS[np.bincount(shares.kind[rows]).argmax()]
+        members = np.unique(shares.row[rows]).tolist()
+        if job.groups[group].point_to_point or (stage and len({stage[row] for row in members}) > 1):
+            spans_all = len(job.groups[group].members or ()) == job.world_size and not job.groups[group].point_to_point
+            purposes[group] = GroupPurpose.PIPELINE if stage and not spans_all else GroupPurpose.OTHER
+        elif kind is Kind.ALL_TO_ALL:
+            purposes[group] = GroupPurpose.EXPERT
+        elif kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST):
+            purposes[group] = GroupPurpose.DATA
+            own = rows[shares.row[rows] == members[0]]
+            reduces = own[np.isin(shares.kind[own], [KINDS.index(Kind.ALL_REDUCE), KINDS.index(Kind.REDUCE_SCATTER)])]
+            within_stage[members[0]].append((len(reduces), group))
+            if _reduces_early(job, reduces):
+                early.add(group)
+    for candidates in within_stage.values():
+        if busiest := max((each for each in candidates if each[1] in early), default=None):
+            purposes[busiest[1]] = GroupPurpose.TENSOR
+    return purposes
+
+
+def _reduces_early(job: Job, reduces: Ints) -> bool:
+    """Gradients are reduced from the backward pass on. A group that reduces all through the step splits the layers."""
+    shares = job.shares
+    firsts = []
+    for step, positions in groups(shares.step[reduces]):
+        nodes = shares.node[reduces[positions]]
+        trace = job.node_trace[nodes[0]]
+        low, high = np.searchsorted(job.node_trace, [trace, trace + 1])
+        pieces = slice(*np.searchsorted(job.pieces.node, [low, high]))
+        node, time = job.pieces.node[pieces], job.pieces.time[pieces]
+        own = (job.piece_cost[pieces] == Cost.COMPUTE) & (job.nodes.step[node] == step)
+        before = time[own & (job.nodes.end[node] <= shares.start[reduces[positions]].min())].sum()
+        firsts.append(before / max(time[own].sum(), 1) if len(nodes) >= 4 else 1.0)
+        if len(firsts) == 3:
+            break
+    return median(np.array(firsts), 1.0) < 0.25

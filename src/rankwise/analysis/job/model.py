@@ -1,0 +1,87 @@
+"""The matched job: every compared rank and window in one set of tables."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rankwise.analysis.job.channels import Group
+from rankwise.analysis.job.collectives import KINDS, Collectives, Shares
+from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
+from rankwise.analysis.rank.labels import Cost, Label
+from rankwise.core.arrays import Floats, Ints, Mask, sum_by
+from rankwise.core.collectives import Kind
+
+
+@dataclass(frozen=True)
+class JobSteps:
+    number: Ints
+    opens: Mask  # the first of a window, which carries the ranks' different start times
+    start: Ints  # when the last rank began it
+    marked: bool
+    present: Mask  # by row and step
+    lost_collectives: Mask  # by row and step
+    lost_kernels: Mask  # by row and step
+
+
+@dataclass(frozen=True)
+class Job:
+    """Ranks go by row, their position in `ranks`. Times are nanoseconds on the first rank's clock."""
+
+    ranks: list[int]
+    hosts: list[str | None]
+    world_size: int
+    has_device: bool
+    has_launches: bool
+    steps: JobSteps
+    nodes: Nodes
+    node_row: Ints  # -1 for the nodes that join ranks
+    node_on_host: Mask
+    node_to_file_ns: Ints  # by node's trace: added to a time, gives the timestamp in the file
+    node_trace: Ints
+    work: Floats  # by node
+    edges: Edges
+    pieces: Pieces
+    labels: list[Label]
+    groups: list[Group]
+    shares: Shares
+    collectives: Collectives
+
+    @cached_property
+    def piece_cost(self) -> Ints:
+        return np.array([cost for cost, *_ in self.labels], np.int8)[self.pieces.label]
+
+    def costing(self, *costs: Cost) -> Mask:
+        """By piece."""
+        wanted = np.zeros(len(Cost), bool)
+        wanted[list(costs)] = True
+        return wanted[self.piece_cost]
+
+    def of_kind(self, *kinds: Kind) -> Mask:
+        """By collective."""
+        return np.isin(self.collectives.kind, [KINDS.index(kind) for kind in kinds])
+
+    @property
+    def per_step(self) -> str:
+        return "a step" if self.steps.marked else "over the trace"
+
+    def step_number(self, step: int) -> int | None:
+        return int(self.steps.number[step]) if step >= 0 and self.steps.marked else None
+
+    def node_totals(self, by_piece: Floats) -> Floats:
+        return sum_by(self.pieces.node, by_piece, len(self.work))
+
+    def transfers(self, collectives: Mask, share: Floats | float = 1.0) -> Floats:
+        """By node: a share of the time that the chosen collectives spend in transfer."""
+        portion = np.where(collectives, share, 0.0)[self.shares.collective]
+        result = np.zeros(len(self.work))
+        np.maximum.at(result, self.shares.node, self.shares.transfer * portion)
+        return result
+
+    def file_time_us(self, node: int, time_ns: float) -> float:
+        return (int(self.node_to_file_ns[self.node_trace[node]]) + round(time_ns)) / 1000
+
+    def by_row_and_step(self, row: Ints, step: Ints, values: Ints | Floats) -> Floats:
+        inside = (step >= 0) & (row >= 0)
+        shape = (len(self.ranks), len(self.steps.number))
+        return sum_by(row[inside] * shape[1] + step[inside], values[inside], shape[0] * shape[1]).reshape(shape)

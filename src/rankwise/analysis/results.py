@@ -1,0 +1,267 @@
+"""What an analysis returns. `--json` prints these same fields under the same names."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+SCHEMA = 1
+
+
+class FindingKind(StrEnum):
+    STRAGGLER = "straggler"
+    ROTATING_STRAGGLER = "rotating_straggler"
+    SLOW_STAGE = "slow_stage"
+    SLOW_LINK = "slow_link"
+    EXPOSED_COMMUNICATION = "exposed_communication"
+    INPUT_BOUND = "input_bound"
+    LAUNCH_BOUND = "launch_bound"
+    HOST_SYNC = "host_sync"
+    PIPELINE_BUBBLE = "pipeline_bubble"
+    SMALL_COLLECTIVES = "small_collectives"
+    RECOMPILE = "recompile"
+    CHECKPOINT_STALL = "checkpoint_stall"
+
+
+class Cause(StrEnum):
+    COMPUTE = "compute"
+    DATA_LOADING = "data_loading"
+    GC = "gc"
+    CHECKPOINT = "checkpoint"
+    COMPILE = "compile"
+    HOST = "host"
+
+
+class Confidence(StrEnum):
+    HIGH = "high"
+    MEDIUM = "medium"
+    LOW = "low"
+
+
+class GroupPurpose(StrEnum):
+    DATA = "data"
+    TENSOR = "tensor"
+    PIPELINE = "pipeline"
+    EXPERT = "expert"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A place to look. `time_us` is a `ts` in that rank's own file: the event is there or begins soon after."""
+
+    rank: int
+    step: int | None
+    event: str
+    time_us: float
+    duration_us: float
+    note: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Time per step in one kernel, operator or pause, beside the peers' time in it."""
+
+    name: str
+    own_us: float
+    peers_us: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`gain_us` is the time saved per step by this fix alone, or over the whole trace if it has no steps."""
+
+    kind: FindingKind
+    ranks: tuple[int, ...]
+    cause: Cause | None
+    gain_us: float
+    confidence: Confidence
+    summary: str
+    advice: str
+    gain_share: float
+    upper_bound: bool
+    gain_after_others_us: float | None  # set where other findings hide part of this one
+    evidence: tuple[Evidence, ...]
+    differences: tuple[Difference, ...]
+    caveats: tuple[str, ...]  # why the confidence is not high
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Compute, exposed communication, exposed memory operations and idle time add up to the span."""
+
+    span_us: float
+    compute_us: float
+    exposed_comm_us: float
+    exposed_memory_us: float
+    idle_us: float
+    comm_us: float
+    overlap: float | None  # the share of `comm_us` hidden behind compute
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    duration_us: float
+    breakdown: Breakdown
+    wait_us: float  # in collectives, for other ranks
+    caused_wait_us: float  # the others' waiting that leads back to this rank
+
+
+@dataclass(frozen=True)
+class Total:
+    """One kernel's or operator's time over the whole trace."""
+
+    name: str
+    count: int
+    total_us: float
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    clock_offset_us: float
+    device: Breakdown | None
+    cpu: Breakdown | None  # stands in for `device` on a CPU-only job
+    host: str | None
+    files: tuple[str, ...]
+    clock_aligned: bool  # false where no collective ties its clock to the lowest rank's
+    stage: int | None
+    wait_us: float
+    caused_wait_us: float
+    steps: tuple[Step, ...]
+    top_kernels: tuple[Total, ...]
+    top_operators: tuple[Total, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: tuple[int, ...] | None
+    name: str | None
+    purpose: GroupPurpose
+    collectives: int
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    """Collectives of one kind, group and size. Times are medians."""
+
+    kind: str
+    group: int  # position in `Collectives.groups`
+    size_bytes: int | None
+    count: int
+    wait_us: float
+    transfer_us: float
+    algorithm_gb_per_s: float | None
+    bus_gb_per_s: float | None
+    lower_bound: bool  # members are missing, so the transfer may hold waiting
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    group: int
+    step: int | None
+    size_bytes: int | None
+    wait_us: float  # the longest of its members'
+    transfer_us: float
+    last_rank: int
+    blamed_rank: int  # the last rank, or the one that made it late
+
+
+@dataclass(frozen=True)
+class Collectives:
+    matched: int
+    unmatched: int
+    groups: tuple[Group, ...]
+    bandwidth: tuple[Bandwidth, ...]
+    longest_waits: tuple[Collective, ...]  # up to 200 matched ones, in order of time
+
+
+@dataclass(frozen=True)
+class PathSegment:
+    """A stretch of the critical path that stays on one rank."""
+
+    rank: int
+    duration_us: float
+    mostly: str
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    by_rank: dict[int, float]
+    by_kind: dict[str, float]
+    step: int | None
+    segments: tuple[PathSegment, ...]  # through that one step, which is of typical length
+
+
+@dataclass(frozen=True)
+class Analysis:
+    schema: int
+    world_size: int
+    steps: int
+    step_us: float | None
+    verdict: str
+    conclusive: bool  # whether the traces hold enough to name a late rank or to rule one out
+    findings: tuple[Finding, ...]
+    warnings: tuple[str, ...]
+    missing_ranks: tuple[int, ...]
+    replay_error: float
+    profiler_overhead_us: float | None  # the time of an operator that does no work
+    critical_path: CriticalPath
+    collectives: Collectives
+    ranks: tuple[Rank, ...]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """With no steps in the traces, a step is the whole trace."""
+
+    schema: int
+    question: str
+    step_us: float
+    predicted_step_us: float
+    gain_us: float
+    gain_share: float
+    confidence: Confidence
+    caveats: tuple[str, ...]
+    matched: tuple[str, ...]  # the kernels and operators that the patterns chose
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Time and calls per step on the average rank."""
+
+    name: str
+    before_us: float
+    after_us: float
+    change_us: float
+    before_count: float
+    after_count: float
+    status: str  # "new", "gone" or "both"
+
+
+@dataclass(frozen=True)
+class Run:
+    world_size: int
+    ranks: int
+    steps: int
+    step_us: float
+    step_noise_us: float | None  # the standard deviation of its steps
+
+
+@dataclass(frozen=True)
+class Diff:
+    schema: int
+    verdict: str
+    before: Run
+    after: Run
+    change_us: float
+    change_share: float
+    noise_us: float | None  # the change that the steps' scatter could explain, at 95%
+    significant: bool | None  # None with too few steps to tell
+    kinds: tuple[Delta, ...]
+    kernels: tuple[Delta, ...]
+    operators: tuple[Delta, ...]
+    collectives: tuple[Delta, ...]
+    ranks: tuple[Delta, ...]  # each rank's own work, without waits and transfers
+    warnings: tuple[str, ...]

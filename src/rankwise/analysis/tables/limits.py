@@ -1,0 +1,83 @@
+"""Warnings about what the traces lack, what that does to the answer, and how to record it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankwise.analysis.rank.labels import Cost
+from rankwise.analysis.study import Study
+from rankwise.core.text import capitalised, count, duration, numbered, percent
+
+_FAR_CLOCK_NS = 10**10
+
+
+def missing_ranks(study: Study) -> list[int]:
+    present = {recording.rank for window in study.recordings for recording in window}
+    return [rank for rank in range(study.job.world_size) if rank not in present]
+
+
+def limits(study: Study) -> list[str]:
+    return [*study.warnings, *_ranks(study), *_events(study), *_clocks(study)]
+
+
+def _ranks(study: Study) -> Iterator[str]:
+    if missing := missing_ranks(study):
+        yield (
+            f"No trace for {numbered('rank', missing)} of {study.job.world_size}. A missing rank may be the late one, "
+            "and bandwidths in its groups are lower bounds."
+        )
+    reasons: dict[str, list[int]] = defaultdict(list)
+    for recording, reason in study.set_aside:
+        reasons[reason].append(recording.rank)
+    for reason, ranks in reasons.items():
+        yield f"The trace of {numbered('rank', ranks)} is not compared with the others: {reason}."
+    if not study.job.steps.marked:
+        yield "No steps are marked, so figures cover the whole trace. Call profiler.step() after each step."
+
+
+def _events(study: Study) -> Iterator[str]:
+    job, steps = study.job, study.job.steps
+    if partial := int(job.collectives.partial.sum()):
+        yield f"{capitalised(count(partial, 'collective'))} could not be found on every member that has a trace."
+    lost = steps.lost_collectives | steps.lost_kernels
+    if lost.any():
+        text = f"Kernels or collectives are missing on {numbered('rank', np.array(job.ranks)[lost.any(1)].tolist())}"
+        left_out = steps.number[lost.any(0) & ~study.replay.sound_steps].tolist()
+        yield (
+            f"{text}, so gains leave out {numbered('step', left_out)}."
+            if left_out
+            else f"{text}, so gains are rougher."
+        )
+    unknown = np.flatnonzero(job.costing(Cost.UNKNOWN))
+    node = job.pieces.node[unknown]
+    sides = (job.node_on_host[node], ~job.node_on_host[node])
+    worst = max(
+        job.by_row_and_step(job.node_row[node], job.nodes.step[node], job.pieces.time[unknown] * side).mean(1).max()
+        for side in sides
+    )
+    if worst > 0.05 * study.period_ns:
+        yield (
+            f"For {duration(worst / 1000)} {job.per_step}, launched work waits behind work that was not recorded. "
+            "That time is unknown and yields no gain. Synchronise the device before the profiler starts."
+        )
+    if study.heavy_profiler:
+        yield (
+            f"The profiler's overhead is high: an operator that does no work takes "
+            f"{duration((study.trivial_operator_ns or 0) / 1000)}, where under 2 us is normal. Host times are "
+            "inflated. Before acting on them, record again without with_stack, record_shapes, profile_memory or an "
+            "execution trace."
+        )
+    if study.replay.error > 0.02:
+        yield f"The replay of the unchanged job is off by {percent(study.replay.error)}, so gains may be as far off."
+
+
+def _clocks(study: Study) -> Iterator[str]:
+    adrift, far = set(), 0
+    for window, matching in zip(study.windows, study.matchings, strict=True):
+        adrift |= {rank for rank, aligned in zip(window.ranks, matching.clocks.aligned, strict=True) if not aligned}
+        far = max(far, int(np.abs(matching.clocks.offset).max()))
+    if adrift:
+        yield f"No collective ties the clock of {numbered('rank', adrift)} to the lowest rank's, so its offset reads 0."
+    if far > _FAR_CLOCK_NS:
+        yield f"The ranks' clocks differ by up to {duration(far / 1000)}. Check that the traces are all from one run."

@@ -1,0 +1,53 @@
+"""`rankwise diff`"""
+
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+import rankwise
+from rankwise.cli.options import Job, Json, Verbose, Workers, progress_bar
+from rankwise.core.errors import RankwiseError
+
+_FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help="The earlier run: a folder, file or quoted glob.")],
+    after: Annotated[str, typer.Argument(metavar="AFTER", help="The later run.")],
+    fail_above: Annotated[str | None, typer.Option(metavar="PERCENT", help=_FAIL_ABOVE)] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    before_job: Job = None,
+    after_job: Job = None,
+    workers: Workers = None,
+) -> None:
+    """Say whether the step time changed between two runs, and where."""
+    from rankwise.report.diff import render
+    from rankwise.report.output import show
+
+    limit = None if fail_above is None else _share(fail_above)
+    with progress_bar() as progress:
+        result = rankwise.diff(
+            before, after, before_job=before_job, after_job=after_job, workers=workers, progress=progress
+        )
+    show(result, None if as_json else render(result, verbose))
+    if limit is None or result.change_share <= limit:
+        return
+    over = f"The step is {result.change_share:.1%} slower, above the limit of {limit * 100:g}%"
+    if result.significant is False:
+        print(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.", file=sys.stderr)
+    else:
+        print(f"{over}.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text, re.ASCII)
+    if not found:
+        raise RankwiseError(f"--fail-above takes a percentage such as 5%, not {text!r}.")
+    value = float(found[1])
+    if not found[2] and 0 < value < 1:
+        raise RankwiseError(f"--fail-above {text} could mean {value:g}% or {value * 100:g}%. Write it with the % sign.")
+    return value / 100

@@ -1,0 +1,43 @@
+"""`rankwise what-if`"""
+
+from typing import Annotated
+
+import typer
+
+import rankwise
+from rankwise.cli.options import Job, Json, Traces, Workers, parse_ranks, progress_bar
+
+_KERNELS = "Speed up the kernels whose names hold this. * and ? are wildcards. May be repeated."
+_GROUP = "Speed up a group's transfers: its ranks (0-3), its name, data, tensor, pipeline, expert or all."
+
+
+def what_if(
+    traces: Traces,
+    like_peers: Annotated[
+        str, typer.Option(metavar="RANKS", help="Make these ranks (2 or 0-3,8) like their peers.")
+    ] = "",
+    kernels: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_KERNELS)] = None,
+    group: Annotated[str, typer.Option("--group", metavar="GROUP", help=_GROUP)] = "",
+    speedup: Annotated[float, typer.Option(metavar="TIMES", help="How many times as fast those become.")] = 2.0,
+    as_json: Json = False,
+    job: Job = None,
+    workers: Workers = None,
+) -> None:
+    """Predict the step time after a change of your choice."""
+    from rankwise.report.output import show
+    from rankwise.report.what_if import render
+
+    # PyTorch names groups with single numbers, and no group has a single rank.
+    lists_ranks = not group.strip("0123456789,-[] ") and any(mark in group for mark in ",- ")
+    with progress_bar() as progress:
+        result = rankwise.what_if(
+            traces,
+            like_peers=parse_ranks(like_peers, "--like-peers") if like_peers else (),
+            kernels=kernels or (),
+            group=parse_ranks(group, "--group") if lists_ranks else group,
+            speedup=speedup,
+            job=job,
+            workers=workers,
+            progress=progress,
+        )
+    show(result, None if as_json else render(result))

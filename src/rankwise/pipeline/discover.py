@@ -1,0 +1,78 @@
+"""From what the user named to the files that may be traces."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwise.core.errors import RankwiseError
+from rankwise.traces.filenames import is_companion, looks_like_trace
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+MOST_FILES = 200_000
+
+
+class Candidate(NamedTuple):
+    path: Path
+    size_bytes: int
+    expected: bool  # named by the user or like a trace, so that failing to read it is worth a warning
+
+
+def listed(paths: Paths) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def discover(names: list[str]) -> tuple[list[Candidate], list[str]]:
+    """The files, each once however it was reached, and warnings about what could not be listed."""
+    if not names:
+        raise RankwiseError("No traces were given. Name a folder, files or a glob.")
+    found: dict[tuple[int, int] | Path, Candidate] = {}
+    warnings: list[str] = []
+    for name in names:
+        for path, named in _expand(name, warnings):
+            expected = (named and (len(names) == 1 or ".json" in path.name.lower())) or looks_like_trace(path)
+            try:
+                status = path.stat()
+            except OSError as error:
+                warnings += [f"{path} cannot be read: {error.strerror}."] * expected
+                continue
+            if path.is_file():
+                identity = (status.st_dev, status.st_ino) if status.st_ino else path
+                found.setdefault(identity, Candidate(path, status.st_size, expected))
+            elif named:
+                warnings.append(f"{path} is not a regular file. Save it to one first.")
+            if len(found) > MOST_FILES:
+                raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the traces.")
+    candidates = sorted(found.values())
+    return [each for each in candidates if not is_companion(each.path)] or candidates, warnings
+
+
+def _expand(name: str, warnings: list[str]) -> Iterator[tuple[Path, bool]]:
+    whole = os.path.expanduser(name)  # noqa: PTH111 (Path raises for an unknown user)
+    literal = os.path.lexists(whole)
+    matches = [whole] if literal else sorted(glob.glob(whole, recursive=True))  # noqa: PTH207 (may be absolute)
+    if not matches:
+        problem = "matches no files" if any(mark in name for mark in "*?[") else "does not exist"
+        raise RankwiseError(f"{name or 'An empty path'} {problem}. Name a folder of traces, the files or a glob.")
+    for match in matches:
+        if os.path.isdir(match):  # noqa: PTH112 (Path raises where access is denied)
+            yield from ((path, False) for path in _walk(match, warnings))
+        else:
+            yield Path(match), literal
+
+
+def _walk(top: str, warnings: list[str]) -> Iterator[Path]:
+    def refused(error: OSError) -> None:
+        warnings.append(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    seen = set()
+    for folder, folders, files in os.walk(top, onerror=refused, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(folder, name) for name in files if not name.startswith("."))

@@ -1,0 +1,112 @@
+"""From paths to one job's study, with a warning for all that was lost or repaired on the way."""
+
+import os
+import shlex
+from collections import Counter
+from pathlib import Path
+
+from rankwise.analysis.rank.summary import RankSummary
+from rankwise.analysis.study import Study, study
+from rankwise.core.errors import MixedJobsError, RankwiseError
+from rankwise.core.text import count, listing, numbered
+from rankwise.pipeline.discover import Paths, discover, listed
+from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
+from rankwise.pipeline.workers import Failure, Progress, summarise_all
+from rankwise.traces.reader import BAD_TIME
+from rankwise.traces.repair import LOST
+
+_MOST_LISTED = 20
+
+
+def load(
+    paths: Paths, job: int | None, workers: int | None, progress: Progress | None, job_flag: str = "--job"
+) -> Study:
+    names = listed(paths)
+    candidates, warnings = discover(names)
+    results = summarise_all(candidates, workers, progress)
+    summaries: dict[Path, RankSummary] = {}
+    for candidate, result in zip(candidates, results, strict=True):
+        if not isinstance(result, Failure):
+            summaries[candidate.path] = result
+        elif result.is_trace or candidate.expected:
+            warnings.append(f"{candidate.path} cannot be read: {result.reason}.")
+    if not summaries:
+        raise RankwiseError(_nothing_usable(names, len(candidates), warnings))
+    traces, copies = locate(summaries)
+    chosen = _choose(sort_into_jobs(traces), job, names, job_flag)
+    used = {trace.path for trace in chosen.traces}
+    warnings += [
+        f"{copy} is a copy of {original}, and is passed over." for copy, original in copies if original in used
+    ]
+    for trace in chosen.traces:
+        warnings += _damage(trace, trace.path.name if len(chosen.windows) == 1 else str(trace.path))
+    recordings = [[trace.recording for trace in window] for window in chosen.windows]
+    return study(recordings, chosen.world_size, tuple(warnings))
+
+
+def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:
+    found = " ".join(warnings[:3]) + (f" So it goes for {len(warnings) - 3:,} more." if len(warnings) > 3 else "")
+    found = found or (
+        f"None of the {count(files, 'file')} there is a profiler trace." if files else "It holds no files."
+    )
+    return (
+        f"No usable trace in {listing(names, 3)}. {found} Record with torch.profiler and save each rank's trace with "
+        "export_chrome_trace or tensorboard_trace_handler."
+    )
+
+
+def _choose(jobs: list[JobFiles], job: int | None, names: list[str], flag: str) -> JobFiles:
+    if job is not None and not 1 <= job <= len(jobs):
+        raise RankwiseError(
+            f"There is no job {job}: {listing(names, 3)} holds {count(len(jobs), 'job')}, counted from 1."
+        )
+    if job is not None or len(jobs) == 1:
+        return jobs[(job or 1) - 1]
+    inside = Counter(folder for each in jobs for folder in {up for trace in each.traces for up in trace.path.parents})
+    lines = [f"{listing(names, 3)} holds {len(jobs)} different jobs. Choose one:"]
+    for number, each in enumerate(jobs[:_MOST_LISTED], 1):
+        paths = [trace.path for trace in each.traces]
+        common = Path(os.path.commonpath(paths)) if len({path.is_absolute() for path in paths}) == 1 else None
+        alone = common is not None and (len(paths) == 1 or inside[common] == 1)
+        where = shlex.quote(str(common)) if alone else f"{paths[0]} and {count(len(paths) - 1, 'more file')}"
+        lines.append(f"  {flag} {number}  {where} ({_describe(each)})")
+    if len(jobs) > _MOST_LISTED:
+        lines.append(f"  and {len(jobs) - _MOST_LISTED:,} more")
+    lines.append(f"Add that {flag} option, or name that job's files or folder alone.")
+    if sum(trace.rank is None for each in jobs for trace in each.traces) > 1:
+        lines.append("Some traces state no rank. If they are one job's, put it in their names, as in rank3.json.")
+    files = tuple(tuple(str(trace.path) for trace in each.traces) for each in jobs)
+    raise MixedJobsError("\n".join(lines), files)
+
+
+def _describe(job: JobFiles) -> str:
+    ranks = {trace.rank for trace in job.traces if trace.rank is not None}
+    steps = [trace.summary.steps for trace in job.traces if trace.summary.steps.marked]
+    numbers = {number for own in steps for number in own.number.tolist()}
+    who = f"{numbered('rank', ranks)} of {job.world_size}" if ranks else "no rank"
+    return f"{who}, {numbered('step', numbers) if numbers else 'no steps'}"
+
+
+def _damage(trace: Located, name: str) -> list[str]:
+    summary = trace.summary
+    repairs = dict(summary.damage.repairs)
+    lost, untimely = repairs.pop(LOST, 0), repairs.pop(BAD_TIME, 0)
+    notes = []
+    if repairs:
+        faults = listing([f"{number:,} with {fault}" for fault, number in sorted(repairs.items())])
+        notes.append(f"repaired {count(sum(repairs.values()), 'event')} ({faults})")
+    if lost:
+        notes.append(f"left out {count(lost, 'event')} beyond repair")
+    if untimely:
+        notes.append(f"left out {count(untimely, 'event')} with an impossible time")
+    if summary.clipped:
+        notes.append(f"cut short {count(summary.clipped, 'kernel')} that ran far past the next on the stream")
+    warnings = [f"{name}: {'; '.join(notes)}."] if notes else []
+    if stopped := summary.damage.stopped:
+        text = f"{name} is truncated: {stopped}, after {count(summary.damage.event_count, 'event')}."
+        if summary.steps.marked:
+            text += f" Whole: {numbered('step', summary.steps.number.tolist())}."
+        if summary.cut_steps:
+            text += f" Left out: {numbered('step', summary.cut_steps)}."
+        warnings.append(text)
+    return warnings

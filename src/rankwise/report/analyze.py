@@ -1,0 +1,83 @@
+"""An analysis for the terminal: the verdict, the evidence, what to do, and on request the tables."""
+
+from collections.abc import Iterator
+
+from rankwise.analysis.results import Analysis, Evidence, Finding
+from rankwise.core.text import count, duration, percent, short_name
+from rankwise.report.output import Block, Table, Text, warning_blocks
+from rankwise.report.tables import tables
+
+_IN_FULL, _IN_BRIEF, _WARNINGS = 2, 2, 3
+
+
+def render(result: Analysis, verbose: bool) -> Iterator[Block]:
+    findings = result.findings
+    leads = bool(findings) and findings[0].summary == result.verdict
+    yield Text(result.verdict, bold=True)
+    for index, finding in enumerate(findings if verbose else findings[: _IN_FULL + _IN_BRIEF]):
+        if index or not leads:
+            yield from [Text()] * (verbose or index <= _IN_FULL)
+            yield Text(finding.summary, f"{index + 1}. ")
+        if verbose or index < _IN_FULL:
+            yield from _details(finding, verbose, with_evidence=verbose or not index)
+    if not verbose and (rest := findings[_IN_FULL + _IN_BRIEF :]):
+        yield Text(f"{count(len(rest), 'more finding')} with --verbose.")
+    yield Text()
+    yield from _overview(result)
+    yield from warning_blocks(
+        [each for each in result.warnings if each != result.verdict], None if verbose else _WARNINGS
+    )
+    if verbose:
+        yield from tables(result)
+
+
+def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[Block]:
+    if with_evidence:
+        shown = finding.evidence if verbose else finding.evidence[:1] + finding.evidence[1:][-1:]
+        for index, evidence in enumerate(shown):
+            yield Text(_evidence(evidence), "   Evidence:   " if not index else " " * 15)
+    yield Text(finding.advice, "   Do:         ")
+    yield Text(" ".join([f"{finding.confidence}.", *finding.caveats]), "   Confidence: ")
+    if verbose and finding.differences:
+        rows = [
+            (short_name(each.name, 100), duration(each.own_us), duration(each.peers_us)) for each in finding.differences
+        ]
+        yield Table("   Where it differs", ("<Work", "Here", "Peers"), rows)
+
+
+def _evidence(evidence: Evidence) -> str:
+    place = f"rank {evidence.rank}" + ("" if evidence.step is None else f", step {evidence.step}")
+    event = f"{short_name(evidence.event, 70)} for {duration(evidence.duration_us)}"
+    return f"{place}, ts {evidence.time_us:.0f}: {event}; {evidence.note}"
+
+
+def _overview(result: Analysis) -> Iterator[Block]:
+    ranks = (
+        count(result.world_size, "rank")
+        if not result.missing_ranks
+        else f"{len(result.ranks):,} of {result.world_size:,} ranks"
+    )
+    steps = f"{count(result.steps, 'step')} of {duration(result.step_us)}" if result.step_us else "no steps"
+    matched, unmatched = result.collectives.matched, result.collectives.unmatched
+    traffic = (
+        f"{matched:,} of {count(matched + unmatched, 'collective')} matched"
+        if matched + unmatched
+        else "no collectives"
+    )
+    yield Text(f"{ranks}, {steps}, {traffic}; replay error {percent(result.replay_error)}", "Job:           ")
+    on_device = any(rank.device for rank in result.ranks)
+    splits = [split for rank in result.ranks if (split := rank.device if on_device else rank.cpu)]
+    if span := sum(split.span_us for split in splits):
+        parts = {
+            "compute": sum(split.compute_us for split in splits),
+            "exposed communication": sum(split.exposed_comm_us for split in splits),
+            "exposed memory operations": sum(split.exposed_memory_us for split in splits),
+            "idle" if on_device else "outside operators": sum(split.idle_us for split in splits),
+        }
+        text = ", ".join(f"{percent(time / span)} {name}" for name, time in parts.items() if time >= 0.0005 * span)
+        yield Text(text, "Device time:   " if on_device else "CPU time:      ")
+    path = result.critical_path
+    kinds = ", ".join(f"{percent(share)} {kind.replace('_', ' ')}" for kind, share in list(path.by_kind.items())[:3])
+    on = ", ".join(f"{percent(share)} on rank {rank}" for rank, share in list(path.by_rank.items())[:2])
+    if kinds:
+        yield Text(f"{kinds}; {on}" if result.conclusive else kinds, "Critical path: ")
