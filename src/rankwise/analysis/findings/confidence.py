@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.results import Confidence
 from rankwise.analysis.study import Study
+from rankwise.core.collectives import Kind
 from rankwise.core.text import count, percent
 
 
@@ -21,6 +24,11 @@ def why_not_comparable(study: Study) -> str | None:
         return f"only rank {job.ranks[0]} has a usable trace. Record every rank over the same steps"
     if not len(collectives.kind):
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
+    if any(summary.adrift for summary in study.summaries):
+        return "the device lags behind the steps, and no launches tie the two. Record both CPU and device activity"
+    guessed = np.array([group.name is None and group.members != range(job.world_size) for group in job.groups])
+    if job.has_device and not job.has_launches and (guessed[collectives.group] & job.of_kind(Kind.UNKNOWN)).any():
+        return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
     testable = collectives.matched | collectives.partial
     if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
         return "too few collectives could be matched across the ranks. Record every rank over the same steps"

@@ -46,7 +46,7 @@ def persistent(matrix: Floats, opens: Mask) -> Persistent:
     effect = np.nan_to_num(level - typical)
     rows = int(usable.sum())
     chance = t_quantile(_FALSE_ALARM / rows, freedom) * noise * np.sqrt((1 + 1 / (rows - 1)) / np.maximum(steps, 1))
-    natural = 5 * quantile(np.abs(effect[usable]), 0.5) if rows > 4 else 0.0
+    natural = 5 * median(-effect[effect < 0]) if rows > 4 else 0.0
     # With few steps the t test wants the impossible. A gap that dwarfs the noise in every step is enough.
     high = (effect > np.minimum(chance, 25 * noise)) & (effect > max(noise, natural)) & (steps > 1)
     others = median_along(matrix[usable & ~high], 0)

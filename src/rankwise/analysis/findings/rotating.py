@@ -12,7 +12,8 @@ from rankwise.analysis.findings.stragglers import straggler
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.findings.uneven import level_out
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Ints, Mask, median_along
+from rankwise.core.arrays import Floats, Ints, Mask, median, median_along
+from rankwise.core.statistics import spread
 from rankwise.core.text import count, duration, numbered, short_name
 
 # With more ranks than cores, the scheduler alone gave healthy gloo ranks unnamed delays of up to a fifth of a step.
@@ -35,9 +36,12 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
         sets = ledger.peer_sets(cause)
         for rows in sets:
             struck[rows], excess[rows], _ = _spikes(ledger, cause, matrix[rows], rows)
+        floors = [np.fmin.reduce(matrix[rows], 0) for rows in sets]
+        wander = max((spread(floor[~np.isnan(floor)]) for floor in floors), default=0.0)
         alone = [rows for rows in ledger.study.layout.peer_sets if len(rows) == 1 and cause is Cause.COMPUTE]
-        levelled = [relief for rows in [*sets, *alone] if (relief := level_out(ledger, cause, rows))]
-        stands_out = excess[struck].sum() > 0.7 * np.maximum(excess, 0).sum()
+        levelled = level_out(ledger, cause, [*sets, *alone])
+        # Pauses stand on a steady floor. Where the floor moves as much, all the work is uneven.
+        stands_out = excess[struck].sum() > 0.7 * np.maximum(excess, 0).sum() and median(excess[struck]) > 3 * wander
         if levelled and not stands_out:
             relief = combined(levelled)
             yield _uneven(ledger, cause, relief)
@@ -103,7 +107,7 @@ def _sporadic(
             evidence=worst_pieces(ledger, relief) + worst_wait(ledger.study, rows),
             differences=found,
             caveats=(few,) if steps.sum() < 4 else (),
-            sporadic=cause is not Cause.HOST,
+            sporadic=True,
         )
 
 

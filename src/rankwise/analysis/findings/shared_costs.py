@@ -122,7 +122,7 @@ def _communication(study: Study, explained: Change) -> Iterator[Suspect]:
         claim=(
             f"Communication is exposed for {percent(exposed_ns / max(span_ns, 1))} of the time, waits included. "
             f"Transfers take {duration(everything.sum() / cells / 1000)} {job.per_step}"
-            + ("." if kind is Kind.UNKNOWN else f", {'all' if chief.sum() == inside.sum() else 'led by'} {kind}.")
+            + ("." if kind is Kind.UNKNOWN else f", {'all in' if chief.sum() == inside.sum() else 'led by'} {kind}.")
         ),
         advice=advice.BY_KIND[FindingKind.EXPOSED_COMMUNICATION],
         evidence=evidence,

@@ -6,13 +6,13 @@ import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger, Relief
 from rankwise.analysis.results import Cause
-from rankwise.core.arrays import Floats, Ints, Mask, median, median_along, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, sum_by
 from rankwise.core.statistics import mean_along
 
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
 # cores differed by up to 20%, and loaders vary as much.
 _UNEVEN_ON_DEVICE, _UNEVEN_ON_CPU = 0.065, 0.3
-# Work that varies this much, and several times more than other work in the same steps, is not varying by chance.
+# Work that varies this much, and twice as much as other work in the same steps, is not varying by chance.
 _VARYING_ON_DEVICE, _VARYING_ON_CPU = 0.03, 0.3
 
 
@@ -21,34 +21,45 @@ class _Table(NamedTuple):
 
     time: Floats  # by cell and key
     calls: Floats  # by key
-    label: Ints  # by key
+    label: Ints  # by key, numbered from 0
+    column: Ints  # by cell
     entry: Ints  # by piece: its position in `time`, or -1
 
 
-def level_out(ledger: Ledger, cause: Cause, rows: Ints) -> Relief | None:
-    """If these peers' work is uneven, what gives each the usual amount. Some amounts are negative."""
+def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> list[Relief]:
+    """If work is uneven within these sets of peers, what gives each rank the usual amount. Some amounts are negative."""
     matrix = ledger.matrix(cause)
-    cells = ledger.cells(rows) & ~np.isnan(matrix)
-    pieces = ledger.pieces(cause, cells)
-    if cause not in (Cause.COMPUTE, Cause.DATA_LOADING) or cells.sum() < 6 or not len(pieces):
-        return None
     on_device = ledger.job.has_device and cause is Cause.COMPUTE
-    table = _recurring(ledger, pieces, cells)
-    if _variation(matrix[rows]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
-        chosen, others_too = np.ones(len(table.label), bool), True
-    else:
-        chosen, others_too = _varying(table, len(rows), _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU), False
-    if not chosen.any() and not others_too:
-        return None
-    usual = median_along(table.time, 0)
-    share = np.append(np.where(chosen, 1 - usual / np.maximum(table.time, 1), 0).ravel(), 0)[table.entry]
-    if others_too:
+    found = []
+    for rows in sets if cause in (Cause.COMPUTE, Cause.DATA_LOADING) else ():
+        cells = ledger.cells(rows) & ~np.isnan(matrix) & ~ledger.job.steps.lost_collectives  # which shift the places
+        pieces = ledger.pieces(cause, cells)
+        if cells.sum() >= 6 and len(pieces):
+            table = _recurring(ledger, pieces, cells)
+            if _variation(matrix[rows]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
+                varying = None
+            else:
+                varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)
+            found.append((pieces, cells, table, varying))
+    # A long sequence is long on every stage, whether or not each stage shows it clearly.
+    everything = any(varying is None for *_, varying in found)
+    labels = [
+        ledger.job.pieces.label[pieces[(table.entry >= 0) & np.append(varying, False)[table.entry % max(len(varying), 1)]]]
+        for pieces, _, table, varying in found
+        if varying is not None and len(varying)
+    ]
+    if not everything and not any(map(len, labels)):
+        return []
+    reliefs = []
+    for pieces, cells, table, _ in found:
+        share = np.append((1 - _usual(table) / np.maximum(table.time, 1)).ravel(), 0)[table.entry]
         rest = table.entry < 0
         totals = ledger.totals(pieces[rest], ledger.left[pieces[rest]])
-        share[rest] = np.clip(1 - median(totals[cells]) / np.maximum(totals, 1), -3, 1).ravel()[
-            ledger.cell[pieces[rest]]
-        ]
-    return Relief(pieces, share * ledger.left[pieces])
+        share[rest] = np.clip(1 - totals[cells].mean() / np.maximum(totals, 1), -3, 1).ravel()[ledger.cell[pieces[rest]]]
+        if not everything:
+            share[~np.isin(ledger.job.pieces.label[pieces], np.concatenate(labels))] = 0
+        reliefs.append(Relief(pieces, share * ledger.left[pieces]))
+    return reliefs
 
 
 def _variation(matrix: Floats) -> float:
@@ -76,23 +87,42 @@ def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
     time = sum_by(position[position >= 0], ledger.left[pieces[position >= 0]], count * width).reshape(count, width)
     label = np.zeros(keys, np.int64)
     label[key] = job.pieces.label[pieces]
-    return _Table(time, np.maximum(total[recurs] / count, 1), label[recurs], position)
+    label = np.unique(label[recurs], return_inverse=True)[1]
+    return _Table(time, np.maximum(total[recurs] / count, 1), label, np.nonzero(cells)[1], position)
 
 
-def _varying(table: _Table, ranks: int, least: float) -> Mask:
+def _varying(table: _Table, least: float) -> Mask:
     """By key: whether its kernel varies far more than the steadiest one. Jitter would strike them all alike."""
     if not len(table.label):
         return np.zeros(0, bool)
-    _, label = np.unique(table.label, return_inverse=True)
-    mean = np.maximum(table.time.mean(0), 1)
-    deviation = np.abs(table.time - median_along(table.time, 0)).mean(0) * 1.2533
-    weight = sum_by(label, mean, 0)
+    kernels = int(table.label.max()) + 1
+    by_kernel = np.stack([sum_by(table.label, times, kernels) for times in table.time])
+    whole = table._replace(time=by_kernel, calls=sum_by(table.label, table.calls, kernels), label=np.arange(kernels))
+    return (_stands_out(table, least) | _stands_out(whole, least))[table.label]
+
+
+def _stands_out(table: _Table, least: float) -> Mask:
+    """By label. What all ranks share in a step does not count, unless there is only one."""
+    time, label = table.time, table.label
+    steps = list(groups(table.column if len(set(table.column.tolist())) < len(time) else table.column * 0))
+    freedom = len(time) - len(steps)
+    deviation = sum(np.abs(time[cells] - time[cells].mean(0)).sum(0) for _, cells in steps)
+    deviation = deviation * 1.2533 / np.sqrt(freedom * len(time))
+    weight = sum_by(label, np.maximum(time.mean(0), 1), 0)
     raw, per_call = (sum_by(label, deviation * scale, 0) / weight for scale in (1, np.sqrt(table.calls)))
-    freedom = np.bincount(label) * (len(table.time) - ranks)
-    doubt = 1 + 3 / np.sqrt(np.maximum(freedom, 1))
+    doubt = 1 + 2 / np.sqrt(np.bincount(label) * freedom)
     sizeable = weight >= min(0.003 * weight.sum(), weight.max())
-    varies = (
-        (raw > least) & (raw > 2 * (raw * doubt)[sizeable].min()) & (per_call > 2 * (per_call * doubt)[sizeable].min())
-    )
-    result: Mask = varies[label]
-    return result
+    steady_raw, steady_per_call = ((each * doubt)[sizeable].min() for each in (raw, per_call))
+    return (raw > least) & (raw > 1.7 * steady_raw) & (per_call > 2.5 * steady_per_call)
+
+
+def _usual(table: _Table) -> Floats:
+    """By key: its mean without outliers, drawn toward its kernel's mean as far as chance explains the difference."""
+    per_call = table.time / table.calls
+    middle = median_along(per_call, 0)
+    scatter = 1.4826 * median_along(np.abs(per_call - middle), 0)
+    mean = mean_along(np.where(per_call <= middle + 5 * scatter, per_call, np.nan), 0)
+    keys = np.bincount(table.label)
+    pooled = (sum_by(table.label, mean, 0) / keys)[table.label]
+    chance, seen = (sum_by(table.label, each**2, 0) for each in (scatter / np.sqrt(len(per_call)), mean - pooled))
+    return (mean + np.minimum(1.5 * chance / np.maximum(seen, 1e-9), 1)[table.label] * (pooled - mean)) * table.calls

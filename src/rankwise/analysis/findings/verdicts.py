@@ -51,6 +51,8 @@ def find_all(study: Study) -> tuple[list[Finding], list[str]]:
 def _gain(study: Study, suspect: Suspect, given: Change | None = None) -> float:
     replay = study.replay
     steps = replay.sound_steps if suspect.sporadic else replay.steady_steps
+    if suspect.cause is Cause.HOST and (later := steps & ~study.job.steps.opens).any():
+        steps = later
     if given is None:
         return float((replay.step_ns - replay.step_lengths(suspect.change))[steps].mean())
     return float((replay.step_lengths(given) - replay.step_lengths(given + suspect.change))[steps].mean())

@@ -9,7 +9,7 @@ from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import GroupPurpose
-from rankwise.core.arrays import Ints, groups, median
+from rankwise.core.arrays import Ints, groups, median, min_by
 from rankwise.core.collectives import Kind
 
 _SEND, _RECV = KINDS.index(Kind.SEND), KINDS.index(Kind.RECV)
@@ -28,7 +28,10 @@ class Layout:
 
 def infer_layout(job: Job) -> Layout:
     shares = job.shares
-    own_shares = {row: rows[shares.step[rows] >= 0] for row, rows in groups(shares.row)}
+    # A send that spills over from the step before says nothing about this one.
+    spilt = shares.step > min_by(shares.collective, shares.step, len(job.collectives.kind))[shares.collective]
+    telling = (shares.step >= 0) & ~(spilt & (shares.kind == _SEND))
+    own_shares = {row: rows[telling[rows]] for row, rows in groups(shares.row)}
     by_row = [own_shares.get(row, np.zeros(0, np.int64)) for row in range(len(job.ranks))]
     habits = [_habits(job, row, rows) for row, rows in enumerate(by_row)]
     pipelined = sum(bool({_SEND, _RECV} & habit.keys()) for habit in habits) > 0.75 * len(habits)

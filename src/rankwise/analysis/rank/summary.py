@@ -52,6 +52,7 @@ class RankSummary:
     device_end: Ints  # by step
     has_device: bool
     has_launches: bool
+    adrift: bool  # with no launches to go by, its device work cannot be given to its steps
     clipped: int
     trivial_operator_ns: float | None
     split: Split
@@ -98,6 +99,7 @@ def summarise(trace: Trace) -> RankSummary:
         device_end=device_ends(work, steps),
         has_device=has_device,
         has_launches=_has_launches(work),
+        adrift=steps.marked and not _has_launches(work) and _adrift(work, steps),
         clipped=work.clipped,
         trivial_operator_ns=_trivial_operator_ns(events),
         split=device_split(work, steps) if has_device else host_split(stretches, work, steps, labels),
@@ -110,6 +112,15 @@ def summarise(trace: Trace) -> RankSummary:
 
 def _has_launches(work: Work) -> bool:
     return bool((work.launched & work.on_device).any())
+
+
+def _adrift(work: Work, steps: Steps) -> bool:
+    """Whether the device runs on through the steps' ends, with different work in each."""
+    compute = work.role == Role.COMPUTE
+    counts = _count_by_step(work.step[compute], steps)
+    straddling = work.on_device & (work.step >= 0) & (work.end > steps.end[work.step])
+    irregular = 2 * (counts != median(counts)).sum() >= len(steps)
+    return bool(irregular and (2 * straddling.sum() > len(steps) or counts.sum() < 0.9 * compute.sum()))
 
 
 def _whole_steps(trace: Trace, steps: Steps) -> Mask:

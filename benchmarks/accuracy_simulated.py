@@ -1,0 +1,33 @@
+"""How often `analyze` is right on simulated jobs, and how close its gains come to a rerun without the fault.
+
+python -m benchmarks.accuracy_simulated [--faulty 400] [--healthy 200] [--first-seed 900000]
+"""
+
+import argparse
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.scoring import Outcome, outcome_of, report
+from tests.simulator import write_traces
+from tests.simulator.cases import faulty_case, healthy_case
+
+
+def run(seed: int, faulty: bool) -> Outcome:
+    case = faulty_case(seed) if faulty else healthy_case(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        return outcome_of(f"seed {seed}", case, write_traces(case.job, folder, case.style))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faulty", type=int, default=400)
+    parser.add_argument("--healthy", type=int, default=200)
+    parser.add_argument("--first-seed", type=int, default=900_000, help="tune on seeds below 100000 only")
+    options = parser.parse_args()
+    faulty = [True] * options.faulty + [False] * options.healthy
+    with ProcessPoolExecutor() as pool:
+        report(list(pool.map(run, range(options.first_seed, options.first_seed + len(faulty)), faulty)))
+
+
+if __name__ == "__main__":
+    main()

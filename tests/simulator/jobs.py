@@ -1,0 +1,78 @@
+"""Descriptions of jobs and faults. Times are microseconds."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Standard deviations, as shares."""
+
+    kernel: float = 0.02
+    rank_step: float = 0.005  # all of one rank's kernels in one step
+    rank: float = 0.002  # all of one rank's kernels, always
+    step: float = 0.01  # all ranks' kernels in one step
+    host: float = 0.1
+    transfer: float = 0.03
+
+
+@dataclass(frozen=True)
+class Fault:
+    """
+    compute: `ranks` run kernels whose names hold `kernel` slower by the share `size`; stage: the same, as more work
+    data_loading, gc, checkpoint, compile, host: `ranks` pause for `size` in `steps`, or in every step
+    rotating_gc, rotating_host, rotating_data_loading: one rank, chosen anew in each step, pauses for `size`
+    lengths: each replica's micro-batch varies in work by the share `size`; experts: so does each rank's expert
+    link: transfers among exactly `ranks` are slower by the share `size`; nic: so are all that leave those ranks' host
+    """
+
+    kind: str
+    size: float
+    ranks: tuple[int, ...] = ()
+    kernel: str = ""
+    steps: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    dp: int = 4
+    tp: int = 1
+    pp: int = 1
+    fsdp: bool = False
+    experts: bool = False
+    schedule: str = "1f1b"  # or "gpipe"
+    microbatches: int = 1
+    layers: int = 4  # in each stage
+    steps: int = 6
+    kernel_us: float = 800
+    launch_us: float = 12
+    loader_us: float = 300
+    gradient_bytes: int = 40_000_000  # of one layer
+    activation_bytes: int = 8_000_000
+    bytes_per_us: float = 40_000  # between hosts; five times that within one
+    ranks_per_host: int = 4
+    syncs: str = "step"  # "step", "layer" or "never"
+    metric_reductions: int = 0
+    start_skew_us: float = 0
+    noise: Noise = field(default_factory=Noise)
+    faults: tuple[Fault, ...] = ()
+    seed: int = 0
+
+    @property
+    def world_size(self):
+        return self.dp * self.tp * self.pp
+
+    def place(self, rank):
+        """Its stage, replica and shard."""
+        return rank // (self.dp * self.tp), rank // self.tp % self.dp, rank % self.tp
+
+    def host_of(self, rank):
+        return rank // self.ranks_per_host
+
+    def group(self, rank, axis):
+        """The ranks that differ from this one only along one axis: 0 pipeline, 1 data, 2 tensor."""
+        own = self.place(rank)
+        others = [index for index in range(3) if index != axis]
+        return tuple(peer for peer in range(self.world_size) if all(self.place(peer)[i] == own[i] for i in others))
+
+    def stage_ranks(self, stage):
+        return tuple(rank for rank in range(self.world_size) if self.place(rank)[0] == stage)
