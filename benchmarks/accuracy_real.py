@@ -8,6 +8,7 @@ import gzip
 import json
 import statistics
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,21 +17,15 @@ from examples.gloo_job import Recipe, record
 from tests.simulator.cases import Case
 
 LAYOUTS = [
-    Recipe("ddp", ranks=2, steps=10),
-    Recipe("ddp", ranks=4, steps=10, layer_ms=20),
-    Recipe("fsdp", ranks=2, steps=10, layer_ms=15),
-    Recipe("fsdp", ranks=3, steps=10, layer_ms=30),
-    Recipe("pipeline", ranks=4, steps=10, layer_ms=12),
-    Recipe("ddp", ranks=2, steps=10, layer_ms=0, batch=8192),  # all of its time is real arithmetic
+    Recipe("ddp", ranks=2, steps=8, layer_ms=25),
+    Recipe("ddp", ranks=4, steps=8, layer_ms=25),
+    Recipe("fsdp", ranks=2, steps=8, layer_ms=25),
+    Recipe("fsdp", ranks=3, steps=8, layer_ms=25),
+    Recipe("pipeline", ranks=4, steps=8, layer_ms=12),
+    Recipe("ddp", ranks=2, steps=8, layer_ms=0, batch=1024, width=512),  # all of its time is real arithmetic
 ]
+TURNS = 5
 FAULTS = {"data_loading": 15, "compute": 25, "host": 50, "gc": 20, "checkpoint": 80, "rotating_gc": 40}
-
-
-def recorded(recipe: Recipe, root: Path) -> Path:
-    folder = root / "-".join(map(str, vars(recipe).values()))
-    if not folder.exists():
-        record(recipe, folder)
-    return folder
 
 
 def step_us(folder: Path) -> float:
@@ -43,21 +38,29 @@ def step_us(folder: Path) -> float:
     return statistics.fmean(lengths)
 
 
-def run(base: Recipe, root: Path) -> list[Outcome]:
-    name = f"{base.layout}, {base.ranks} ranks" + ", arithmetic" * (not base.layer_ms)
-    healthy = [recorded(replace(base, seed=seed), root) for seed in range(3)]
-    outcomes = [outcome_of(each.name, Case(name, None, None, step_us(each)), each) for each in healthy]
-    rerun_us = statistics.median(map(step_us, healthy))
+def run(base: Recipe, root: Path) -> Iterator[Outcome]:
+    """Each job runs with and without its fault in turns, as a shared machine's speed drifts. The first turn is judged."""
+    layout = f"{base.layout}, {base.ranks} ranks" + ", arithmetic" * (not base.layer_ms)
+    piped = base.layout == "pipeline"
     for index, (fault, delay_ms) in enumerate(FAULTS.items()):
-        piped = base.layout == "pipeline"
         on = (3 if fault == "compute" else index % 2) if piped else index % base.ranks  # else the bubble hides it
         recipe = replace(base, fault=fault, on=on, delay_ms=delay_ms * (2 if piped and "rotating" in fault else 1))
-        folder = recorded(recipe, root)
-        kind = "rotating_straggler" if "rotating" in fault else "slow_stage" if piped and fault == "compute" else "straggler"
+        pairs = [
+            [root / f"{layout}, {fault}" / f"{name} {turn}" for name in ("faulty", "rerun")] for turn in range(TURNS)
+        ]
+        faulty, rerun = pairs[0]
+        if not rerun.exists():
+            record({folder: each for pair in pairs for folder, each in zip(pair, (recipe, base), strict=True)})
+        kind = "slow_stage" if piped and fault == "compute" else "rotating_" * ("rotating" in fault) + "straggler"
         ranks = tuple(sorted({rank for step in range(recipe.steps) for rank in recipe.victims(step)}))
-        answer = (kind, ranks, fault.removeprefix("rotating_"), step_us(folder) - rerun_us)
-        outcomes.append(outcome_of(folder.name, Case(name, None, None, step_us(folder), *answer), folder))
-    return outcomes
+        answer = (
+            kind,
+            ranks,
+            fault.removeprefix("rotating_"),
+            statistics.median(step_us(a) - step_us(b) for a, b in pairs),
+        )
+        yield outcome_of(fault, Case(layout, None, None, step_us(faulty), *answer), faulty)
+        yield outcome_of(f"rerun of {fault}", Case(layout, None, None, step_us(rerun)), rerun)
 
 
 def main() -> None:

@@ -45,5 +45,7 @@ def report(outcomes: list[Outcome]) -> None:
     for each in outcomes:
         case = each.case
         if not each.right or (each.gain_error or 0) > 0.03:
-            planted = f"{case.kind} {case.ranks} {case.cause} {case.gain_us / case.step_us:.1%}" if case.kind else "none"
+            planted = (
+                f"{case.kind} {case.ranks} {case.cause} {case.gain_us / case.step_us:.1%}" if case.kind else "none"
+            )
             print(f"{'Gain off' if each.right else 'Wrong'}: {each.name}, {case.layout}: {planted}; said {each.said}")

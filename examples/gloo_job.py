@@ -20,7 +20,6 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
 FAULTS = ("none", "data_loading", "compute", "host", "gc", "checkpoint", "rotating_gc")
-WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Recipe:
     # Each layer sleeps this long, as if waiting for an accelerator, so that ranks need not compete for cores.
     layer_ms: float = 8.0
     batch: int = 64
+    width: int = 128
     seed: int = 0
 
     def stage(self, rank: int) -> int:
@@ -57,22 +57,22 @@ attention.register_autograd(lambda _, gradient: (gradient, None))
 
 
 class Layer(nn.Module):
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, width: int, seconds: float) -> None:
         super().__init__()
-        self.linear, self.seconds = nn.Linear(WIDTH, WIDTH), seconds
+        self.linear, self.seconds = nn.Linear(width, width), seconds
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return attention(self.linear(values), self.seconds).relu()
 
 
 class Batches(torch.utils.data.IterableDataset):
-    def __init__(self, size: int, seconds: float) -> None:
-        self.size, self.seconds = size, seconds
+    def __init__(self, recipe: Recipe, seconds: float) -> None:
+        self.shape, self.seconds = (recipe.batch, recipe.width), seconds
 
     def __iter__(self):
         while True:
             time.sleep(self.seconds)
-            yield torch.randn(self.size, WIDTH)
+            yield torch.randn(self.shape)
 
 
 def pipeline_step(model: nn.Module, batch: torch.Tensor, rank: int, recipe: Recipe, replicas) -> None:
@@ -98,7 +98,7 @@ def pipeline_step(model: nn.Module, batch: torch.Tensor, rank: int, recipe: Reci
 
 
 def build_model(recipe: Recipe, seconds: float) -> nn.Module:
-    model = nn.Sequential(*(Layer(seconds) for _ in range(4)))
+    model = nn.Sequential(*(Layer(recipe.width, seconds) for _ in range(4)))
     if recipe.layout == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
@@ -108,20 +108,20 @@ def build_model(recipe: Recipe, seconds: float) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1) if recipe.layout == "ddp" else model
 
 
-def run_rank(rank: int, recipe: Recipe, folder: Path, rendezvous: str) -> None:
-    torch.set_num_threads(1)
-    gc.disable()
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=recipe.ranks)
-
+def train(rank: int, recipe: Recipe, folder: Path) -> None:
     def delay(fault: str, step: int = 0) -> float:
-        return recipe.delay_ms / 1000 * (recipe.fault.removeprefix("rotating_") == fault and rank in recipe.victims(step))
+        return (
+            recipe.delay_ms / 1000 * (recipe.fault.removeprefix("rotating_") == fault and rank in recipe.victims(step))
+        )
 
     replicas = dist.new_subgroups(recipe.ranks // 2)[0] if recipe.layout == "pipeline" else None
     model = build_model(recipe, recipe.layer_ms / 1000 + delay("compute") / 4)
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
-    batches = iter(torch.utils.data.DataLoader(Batches(recipe.batch, delay("data_loading")), batch_size=None))
+    batches = iter(torch.utils.data.DataLoader(Batches(recipe, delay("data_loading")), batch_size=None))
     plan = schedule(wait=2, warmup=1, active=recipe.steps, repeat=1)
-    with profile(activities=[ProfilerActivity.CPU], schedule=plan, record_shapes=True) as profiler:
+    # Shapes give gloo's sizes and peers. They also keep every tensor alive, which slows a job with large ones.
+    shapes = recipe.batch * recipe.width < 100_000
+    with profile(activities=[ProfilerActivity.CPU], schedule=plan, record_shapes=shapes) as profiler:
         for step in range(recipe.steps + 3):
             batch = next(batches)
             for fault, name in (("gc", "gc.collect"), ("checkpoint", "save_checkpoint")):
@@ -138,16 +138,26 @@ def run_rank(rank: int, recipe: Recipe, folder: Path, rendezvous: str) -> None:
             profiler.step()
     dist.barrier()
     profiler.export_chrome_trace(str(folder / f"rank{rank}_trace.json.gz"))
+
+
+def run_rank(rank: int, world_size: int, runs: dict[Path, Recipe], rendezvous: str) -> None:
+    torch.set_num_threads(1)
+    gc.disable()
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=world_size)
+    for folder, recipe in runs.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        train(rank, recipe, folder)
     dist.destroy_process_group()
 
 
-def record(recipe: Recipe, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def record(runs: dict[Path, Recipe]) -> None:
+    """Runs the recipes one after another in the same processes, so they must have the same number of ranks."""
+    (world_size,) = {recipe.ranks for recipe in runs.values()}
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (recipe, folder, f"file://{scratch}/rendezvous")
+        arguments = (world_size, runs, f"file://{scratch}/rendezvous")
         context = multiprocessing.get_context("fork")
-        ranks = [context.Process(target=run_rank, args=(rank, *arguments)) for rank in range(recipe.ranks)]
+        ranks = [context.Process(target=run_rank, args=(rank, *arguments)) for rank in range(world_size)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + 180
@@ -167,7 +177,7 @@ def main() -> None:
         parser.add_argument(flag, type=type(field.default), default=field.default, choices=choices.get(field.name))
     options = vars(parser.parse_args())
     folder = options.pop("folder")
-    record(Recipe(**options), folder)
+    record({folder: Recipe(**options)})
 
 
 if __name__ == "__main__":

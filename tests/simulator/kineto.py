@@ -69,14 +69,18 @@ class _Writer:
         pid, tid = (4000 + self.rank,) * 2 if stream is None else (self.rank % 8, stream)
         start, end = round(start + self.shift, 3), round(end + self.shift, 3)
         event = {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, "ts": start}
-        (self.host if stream is None else self.device).append(event | {"dur": round(end - start, 3), "args": args or {}})
+        (self.host if stream is None else self.device).append(
+            event | {"dur": round(end - start, 3), "args": args or {}}
+        )
 
     def run(self, tasks, dropped):
         for correlation, task in enumerate(tasks, 1):
             if task.stream is not None:
                 self.launch(task, correlation, task in dropped)
             elif task.what == "host" and task.name and not self.style.device_only:
-                self.span("python_function" if "GC" in task.name else "user_annotation", task.name, task.start, task.end)
+                self.span(
+                    "python_function" if "GC" in task.name else "user_annotation", task.name, task.start, task.end
+                )
             elif task.what == "sync" and not self.style.device_only:
                 self.span("cpu_op", "aten::item", task.start, task.end)
                 self.span("cuda_runtime", task.name, task.start + 1, task.end - 1, {"correlation": correlation})

@@ -182,12 +182,16 @@ class _Rank:
         comm = {"purpose": "pipeline", "members": members, "seq": self.counts["pipeline"], "peer": peer}
         stream = 44 + 2 * direction + (kind == "send")
         key = (ends, self.counts[ends])
-        return self.communicate(key, stream, tuple(sorted(ends)), size_bytes, comm | {"kind": kind, "bytes": size_bytes})
+        return self.communicate(
+            key, stream, tuple(sorted(ends)), size_bytes, comm | {"kind": kind, "bytes": size_bytes}
+        )
 
     def communicate(self, key, stream, members, moved_bytes, comm):
         job = self.job
         remote = len({job.host_of(member) for member in members}) > 1
-        transfer = (25 + moved_bytes / job.bytes_per_us / (1 if remote else 5)) * shared_draw(job, key).lognormvariate(0, job.noise.transfer)
+        transfer = (25 + moved_bytes / job.bytes_per_us / (1 if remote else 5)) * shared_draw(job, key).lognormvariate(
+            0, job.noise.transfer
+        )
         for fault in job.faults:
             crosses = fault.kind == "nic" and remote and set(fault.ranks) & set(members)
             if crosses or (fault.kind == "link" and fault.ranks == members):

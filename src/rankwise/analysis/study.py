@@ -16,7 +16,8 @@ from rankwise.analysis.rank.summary import RankSummary
 from rankwise.core.arrays import NEVER, Floats, Ints, median
 from rankwise.core.statistics import mean_along
 
-# aten::view takes 0.35 to 2 us in ordinary traces, 3 to 5 on ranks that share cores, 16 to 23 under a heavy profiler.
+# aten::view takes 0.35 to 2 us in ordinary traces, and 16 to 23 under a heavy profiler. On the CPU, where other
+# operators empty the cache before it, it takes 3 to 9.
 _HEAVY_PROFILER_NS = 8_000
 
 
@@ -75,7 +76,7 @@ class Study:
 
     @property
     def heavy_profiler(self) -> bool:
-        return (self.trivial_operator_ns or 0) >= _HEAVY_PROFILER_NS
+        return (self.trivial_operator_ns or 0) >= _HEAVY_PROFILER_NS * (1 if self.job.has_device else 2)
 
 
 def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[str, ...] = ()) -> Study:

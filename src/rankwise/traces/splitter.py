@@ -153,7 +153,8 @@ def _event_end(buffer: bytes, characters: str, position: int, finished: bool) ->
         pass
     boundary = _BOUNDARY.search(buffer, position)
     closing = _CLOSING.search(buffer, position, boundary.end() + 1 if boundary else len(buffer))
-    if closing and (boundary is None or not _inside_args(buffer, position, closing)):
+    last = closing and boundary is None and buffer[closing.end() :].strip()
+    if closing and (last or not _inside_args(buffer, position, closing)):
         return closing.start() + 1 if boundary or finished else None
     return boundary.start() + 1 if boundary else None
 

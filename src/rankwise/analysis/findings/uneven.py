@@ -12,7 +12,7 @@ from rankwise.core.statistics import mean_along
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
 # cores differed by up to 20%, and loaders vary as much.
 _UNEVEN_ON_DEVICE, _UNEVEN_ON_CPU = 0.065, 0.3
-# Work that varies this much, and twice as much as other work in the same steps, is not varying by chance.
+# Work that varies this much, and far more than other work in the same steps, is not varying by chance.
 _VARYING_ON_DEVICE, _VARYING_ON_CPU = 0.03, 0.3
 
 
@@ -40,11 +40,15 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> list[Relief]:
                 varying = None
             else:
                 varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)
+                if not on_device and table.time[:, varying].sum() < 0.5 * table.time.sum():
+                    varying[:] = False  # page faults and time slices strike some small operators and spare others
             found.append((pieces, cells, table, varying))
     # A long sequence is long on every stage, whether or not each stage shows it clearly.
     everything = any(varying is None for *_, varying in found)
     labels = [
-        ledger.job.pieces.label[pieces[(table.entry >= 0) & np.append(varying, False)[table.entry % max(len(varying), 1)]]]
+        ledger.job.pieces.label[
+            pieces[(table.entry >= 0) & np.append(varying, False)[table.entry % max(len(varying), 1)]]
+        ]
         for pieces, _, table, varying in found
         if varying is not None and len(varying)
     ]
@@ -55,7 +59,9 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> list[Relief]:
         share = np.append((1 - _usual(table) / np.maximum(table.time, 1)).ravel(), 0)[table.entry]
         rest = table.entry < 0
         totals = ledger.totals(pieces[rest], ledger.left[pieces[rest]])
-        share[rest] = np.clip(1 - totals[cells].mean() / np.maximum(totals, 1), -3, 1).ravel()[ledger.cell[pieces[rest]]]
+        share[rest] = np.clip(1 - totals[cells].mean() / np.maximum(totals, 1), -3, 1).ravel()[
+            ledger.cell[pieces[rest]]
+        ]
         if not everything:
             share[~np.isin(ledger.job.pieces.label[pieces], np.concatenate(labels))] = 0
         reliefs.append(Relief(pieces, share * ledger.left[pieces]))
@@ -113,7 +119,7 @@ def _stands_out(table: _Table, least: float) -> Mask:
     doubt = 1 + 2 / np.sqrt(np.bincount(label) * freedom)
     sizeable = weight >= min(0.003 * weight.sum(), weight.max())
     steady_raw, steady_per_call = ((each * doubt)[sizeable].min() for each in (raw, per_call))
-    return (raw > least) & (raw > 1.7 * steady_raw) & (per_call > 2.5 * steady_per_call)
+    return (raw > least) & (raw > 1.7 * steady_raw) & (per_call > 1.7 * steady_per_call)
 
 
 def _usual(table: _Table) -> Floats:

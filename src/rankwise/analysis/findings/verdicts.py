@@ -65,20 +65,19 @@ def _particular(study: Study, suspects: list[Suspect], notes: list[str]) -> Iter
     mended = replay.step_lengths(sum((each.change for each in suspects), Change()))[replay.steady_steps]
     least = max(LEAST_SHARE * study.period_ns, spread(mended) / len(mended) ** 0.5 if len(mended) > 2 else 0)
     # Whoever holds the others back waits less than they do.
-    stragglers = [each for each in suspects if (each.wait_deficit_ns or 0) > least / 4]
+    suspects = [each for each in suspects if each.wait_deficit_ns is None or each.wait_deficit_ns > least / 4]
     for suspect in suspects:
-        is_straggler = suspect.kind is FindingKind.STRAGGLER
-        if is_straggler and not any(suspect is each for each in stragglers):
-            continue
         gain = max(_gain(study, suspect), 0)
-        rivals = [each.change for each in stragglers if each is not suspect and each.rows != suspect.rows]
-        after = _gain(study, suspect, sum(rivals, Change())) if is_straggler and rivals else gain
+        # One fault can hide another. What hides in the bubble of an uneven pipeline is no fault.
+        rivals = [each.change for each in suspects if each is not suspect and each.kind is not FindingKind.SLOW_STAGE]
+        after = _gain(study, suspect, sum(rivals, Change())) if rivals else gain
         if max(gain, after) >= least:
             yield _Worth(suspect, gain, after if after > gain + least / 2 else None)
-        elif is_straggler and (suspect.wait_deficit_ns or 0) > least:
+        elif (suspect.wait_deficit_ns or 0) > 2 * least:
             ranks = numbered("rank", (study.job.ranks[row] for row in suspect.rows))
+            cause = str(suspect.cause).replace("_", " ")
             notes.append(
-                f"The time in {suspect.cause} is longer on {ranks} than on its peers, but costs the job nothing yet."
+                f"There is more {cause} time on {ranks} than on like ranks, but it is hidden, and costs little."
             )
 
 
@@ -110,7 +109,7 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
     outlook = f"At most {saving} can be saved." if upper_bound else f"Fixing it would save {saving}."
     if worth.after_others_ns is not None:
         later = duration(worth.after_others_ns / 1000)
-        outlook = f"Fixing it alone would save {saving}, and {later} once the other late ranks are fixed."
+        outlook = f"Fixing it alone would save {saving}, and {later} once the other faults are fixed."
     return Finding(
         kind=suspect.kind,
         ranks=tuple(job.ranks[row] for row in suspect.rows),

@@ -111,7 +111,11 @@ def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
     source = take(device[latest], np.searchsorted(work.launch[device], begin, "right") - 1, -1)
     dry = take(work.end, source, NEVER)
     syncs = union(*(side[events.has_role(Role.SYNC, Role.COPY_CALL)] for side in (events.start, events.end)))
-    fits = (dry - begin > _WAKE_NS) & (dry <= end + _AHEAD_NS) & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
+    fits = (
+        (dry - begin > _WAKE_NS)
+        & (dry <= end + _AHEAD_NS)
+        & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
+    )
     return _waits(begin, end, np.where(fits & (covering(*syncs, dry) < 0), source, -1), work, is_sync=True)
 
 

@@ -1,0 +1,179 @@
+from dataclasses import replace
+
+import pytest
+
+import rankwise
+from tests.handmade import finding, load, save, verdicts
+from tests.simulator import Fault, Job, Noise, Style, true_gain_us, write_traces
+from tests.simulator.cases import faulty_case, healthy_case, is_right
+from tests.simulator.training import rotating_victim
+
+PIPELINE = Job(dp=2, pp=4, microbatches=4, layers=2, steps=5)
+
+
+def analyse(folder, job, *faults, style=None):
+    """Also holds the gain of each planted fault to a rerun without it."""
+    job = replace(job, faults=faults)
+    result = rankwise.analyze(write_traces(job, folder, style))
+    if result.steps:
+        gains = sorted(each.gain_us for each in result.findings if not each.upper_bound)
+        truths = sorted(true_gain_us(job, fault) for fault in faults)
+        assert [0] * (len(truths) - len(gains)) + gains == pytest.approx(truths, abs=0.025 * result.step_us)
+    return result
+
+
+@pytest.mark.parametrize("cause", ["data_loading", "gc", "checkpoint", "compile", "host"])
+def test_a_pausing_rank_and_its_cause(tmp_path, cause):
+    result = analyse(tmp_path, Job(), Fault(cause, 8000, (1,)))
+    assert verdicts(result) == [("straggler", (1,), cause)]
+    assert result.findings[0].confidence == "high"
+    assert result.verdict == result.findings[0].summary
+
+
+@pytest.mark.parametrize("job", [Job(dp=2), Job(fsdp=True), Job(dp=2, tp=4), Job(syncs="never"), PIPELINE])
+def test_a_slow_kernel_is_named(tmp_path, job):
+    result = analyse(tmp_path, job, Fault("compute", 0.8, (1,), "flash_attention"))
+    assert verdicts(result) == [("straggler", (1,), "compute")]
+    assert {each.name for each in result.findings[0].differences} == {"flash_attention", "flash_attention_backward"}
+
+
+def test_the_evidence_is_in_the_trace(tmp_path):
+    result = analyse(tmp_path, Job(dp=8), Fault("compute", 0.5, (5,), "gemm"), style=Style(clock_skew_us=30_000))
+    assert len({each.rank for each in result.findings[0].evidence}) == 2
+    for evidence in result.findings[0].evidence:
+        (event,) = (each for each in load(tmp_path, evidence.rank)["traceEvents"] if each["ts"] == evidence.time_us)
+        assert event["dur"] == evidence.duration_us
+        assert event["name"] == evidence.event or "AllReduce" in event["name"]
+
+
+@pytest.mark.parametrize("host_names", [True, False])
+def test_a_slow_host_is_one_finding(tmp_path, host_names):
+    result = analyse(tmp_path, Job(dp=8), Fault("compute", 0.2, (4, 5, 6, 7)), style=Style(host_names=host_names))
+    assert verdicts(result) == [("straggler", (4, 5, 6, 7), "compute")]
+    assert ("node1" in result.verdict) == host_names
+
+
+def test_a_rank_that_is_late_in_some_steps(tmp_path):
+    result = analyse(tmp_path, Job(steps=9), Fault("data_loading", 20_000, (3,), steps=(2, 5, 8)))
+    assert verdicts(result) == [("straggler", (3,), "data_loading")]
+    assert "3 of 9 steps" in result.verdict
+
+
+@pytest.mark.parametrize("cause", ["gc", "host", "data_loading"])
+def test_a_pause_that_moves_from_rank_to_rank(tmp_path, cause):
+    job, fault = Job(dp=8, steps=8), Fault(f"rotating_{cause}", 9000)
+    ((kind, ranks, found),) = verdicts(analyse(tmp_path, job, fault))
+    assert (kind, found) == ("rotating_straggler", cause)
+    victims = [rotating_victim(job, fault, step) for step in range(1, 9)]
+    assert set(victims[1:]) <= set(ranks) <= set(victims)
+
+
+@pytest.mark.parametrize("fault", [Fault("lengths", 0.1), Fault("experts", 0.3)])
+def test_uneven_work(tmp_path, fault):
+    ((kind, _, cause),) = verdicts(analyse(tmp_path, Job(dp=8, steps=8, experts=fault.kind == "experts"), fault))
+    assert (kind, cause) == ("rotating_straggler", "compute")
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize("style", [Style(), Style("none"), Style(device_only=True)], ids=["new", "old", "device only"])
+def test_a_slow_stage(tmp_path, schedule, style):
+    result = analyse(tmp_path, replace(PIPELINE, schedule=schedule), Fault("stage", 0.4, (4, 5)), style=style)
+    assert verdicts(result) == [("slow_stage", (4, 5), "compute")]
+
+
+def test_a_slow_group(tmp_path):
+    assert verdicts(analyse(tmp_path, Job(dp=2, tp=4), Fault("link", 5, (4, 5, 6, 7)))) == [
+        ("slow_link", (4, 5, 6, 7), None)
+    ]
+
+
+def test_a_bad_nic_is_narrowed_to_the_rank_that_the_slow_groups_share(tmp_path):
+    result = analyse(tmp_path, Job(dp=4, tp=2, ranks_per_host=1), Fault("nic", 2, (5,)))
+    assert verdicts(result) == [("slow_link", (5,), None)]
+
+
+@pytest.mark.parametrize("host_names", [True, False])
+def test_a_link_between_hosts_is_not_set_against_links_within_one(tmp_path, host_names):
+    job = replace(PIPELINE, activation_bytes=200_000_000)
+    assert verdicts(analyse(tmp_path, job, style=Style(host_names=host_names))) == []
+
+
+def test_two_faults_give_two_findings(tmp_path):
+    result = analyse(tmp_path, Job(dp=4, tp=2), Fault("data_loading", 15_000, (0,)), Fault("link", 20, (6, 7)))
+    assert sorted(verdicts(result)) == [("slow_link", (6, 7), None), ("straggler", (0,), "data_loading")]
+
+
+def test_a_straggler_hidden_by_another_is_given_with_both_gains(tmp_path):
+    result = analyse(tmp_path, Job(), Fault("data_loading", 20_000, (0,)), Fault("gc", 9000, (2,)))
+    assert verdicts(result) == [("straggler", (0,), "data_loading"), ("straggler", (2,), "gc")]
+    assert result.findings[1].gain_us < 500
+    assert result.findings[1].gain_after_others_us == pytest.approx(6000, abs=3000)
+
+
+def test_a_delay_hidden_in_the_bubble_is_no_finding(tmp_path):
+    assert verdicts(analyse(tmp_path, PIPELINE, Fault("gc", 4000, (7,)))) == []
+
+
+def test_a_host_delay_hidden_behind_the_device_is_no_finding(tmp_path):
+    assert verdicts(analyse(tmp_path, Job(syncs="never"), Fault("data_loading", 8000, (1,)))) == []
+
+
+def test_start_up_skew_and_one_hiccup_convict_nobody(tmp_path):
+    job = Job(
+        start_skew_us=80_000, faults=(Fault("host", 60_000, (2,), steps=(1,)), Fault("host", 30_000, (1,), steps=(4,)))
+    )
+    result = rankwise.analyze(write_traces(job, tmp_path))
+    assert verdicts(result) == []
+    assert any("rank" in warning and "recurs" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_heavy_jitter_is_not_a_fault(tmp_path, seed):
+    job = Job(dp=2 ** (seed + 1), noise=Noise(0.1, 0.03, 0.004, 0.05, 0.4, 0.2), seed=seed)
+    assert verdicts(analyse(tmp_path, job)) == []
+
+
+def test_a_straggler_without_steps(tmp_path):
+    result = analyse(
+        tmp_path,
+        Job(dp=1, tp=4),
+        Fault("compute", 0.3, (2,)),
+        style=Style("none", marks_steps=False, clock_skew_us=9000),
+    )
+    assert verdicts(result) == [("straggler", (2,), "compute")]
+    assert result.findings[0].confidence == "medium"
+
+
+def test_one_step_with_few_collectives_is_too_little(tmp_path):
+    result = rankwise.analyze(write_traces(Job(steps=1, start_skew_us=30_000), tmp_path))
+    assert (result.conclusive, verdicts(result)) == (False, [])
+    assert "Record 5 steps" in result.verdict
+
+
+def test_steps_that_the_device_does_not_follow_are_too_little_without_launches(tmp_path):
+    result = rankwise.analyze(write_traces(Job(syncs="never", steps=10, layers=6), tmp_path, Style(device_only=True)))
+    assert (result.conclusive, verdicts(result)) == (False, [])
+
+
+def test_without_the_culprits_trace_nobody_else_is_blamed(slow_loader, tmp_path):
+    for rank in (0, 1, 3):
+        save(tmp_path / f"rank{rank}.json", load(slow_loader, rank))
+    result = rankwise.analyze(tmp_path)
+    assert (verdicts(result), result.missing_ranks) == ([], (2,))
+    assert "rank 2" in result.verdict
+    assert finding(result, "exposed_communication").confidence != "high"
+
+
+@pytest.mark.parametrize("seed", range(500, 516))
+def test_random_faults(tmp_path, seed):
+    case = faulty_case(seed)
+    first = rankwise.analyze(write_traces(case.job, tmp_path, case.style)).findings[0]
+    assert is_right(case, vars(first))
+
+
+@pytest.mark.parametrize("seed", range(500, 510))
+def test_random_healthy_jobs(tmp_path, seed):
+    case = healthy_case(seed)
+    result = rankwise.analyze(write_traces(case.job, tmp_path, case.style))
+    assert (result.conclusive, verdicts(result)) == (True, [])
+    assert result.replay_error < 0.005

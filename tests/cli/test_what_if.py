@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+
+def test_a_question_in_text_and_in_json(cli, slow_loader):
+    assert cli("what-if", slow_loader, "--like-peers", "2").stdout.startswith("With rank 2 like the peers")
+    printed = json.loads(cli("what-if", slow_loader, "--like-peers", "1-2", "--json").stdout)
+    assert printed["gain_us"] == pytest.approx(10_000, rel=0.1)
+
+
+def test_a_group_goes_by_its_ranks_name_or_purpose(cli, healthy):
+    gains = {
+        json.loads(cli("what-if", healthy, "--group", group, "--json").stdout)["gain_us"]
+        for group in ("0-3", "1", "data")
+    }
+    assert len(gains) == 1
+    assert gains.pop() > 0
+
+
+def test_bad_ranks_get_an_example(cli, healthy):
+    result = cli("what-if", healthy, "--like-peers", "3-1")
+    assert (result.returncode, "0-3,8" in result.stderr) == (2, True)

@@ -1,0 +1,32 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.simulator import Fault, Job, write_traces
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def slow_loader(tmp_path_factory):
+    """Four ranks and six steps, in which rank 2's loader takes 10 ms too long."""
+    return write_traces(Job(faults=(Fault("data_loading", 10_000, (2,)),)), tmp_path_factory.mktemp("slow_loader"))
+
+
+@pytest.fixture(scope="session")
+def healthy(tmp_path_factory):
+    return write_traces(Job(), tmp_path_factory.mktemp("healthy"))
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, **options):
+        command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "rankwise", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
+
+    return run

@@ -1,0 +1,31 @@
+"""Real gloo ranks under the real profiler. The faults are large, so that a busy machine cannot hide them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rankwise
+from tests.handmade import verdicts
+
+SCRIPT = Path(__file__).parents[1] / "examples" / "gloo_job.py"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--layout ddp --ranks 3 --fault data_loading --on 2", ("straggler", (2,), "data_loading")),
+        ("--layout ddp --ranks 3 --fault rotating_gc", ("rotating_straggler", (0, 1, 2), "gc")),
+        ("--layout fsdp --ranks 2 --fault compute --on 0", ("straggler", (0,), "compute")),
+        ("--layout pipeline --ranks 4 --fault compute --on 2", ("slow_stage", (2, 3), "compute")),
+    ],
+)
+def test_a_planted_fault_is_found(tmp_path, options, expected):
+    command = [sys.executable, SCRIPT, tmp_path, "--delay-ms", "200", "--layer-ms", "20", *options.split()]
+    subprocess.run(command, check=True, timeout=300)
+    result = rankwise.analyze(tmp_path)
+    assert verdicts(result)[0] == expected
+    assert (result.steps, result.collectives.unmatched) == (6, 0)
+    assert result.findings[0].gain_share > 0.25
+    assert result.replay_error < 0.013
