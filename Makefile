@@ -25,4 +25,5 @@ lint: install
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
 	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[torch,dev]'
+	.venv/bin/python -m compileall -q src
 	touch $@

@@ -39,7 +39,7 @@ def step_us(folder: Path) -> float:
 
 
 def run(base: Recipe, root: Path) -> Iterator[Outcome]:
-    """Each job runs with and without its fault in turns, as a shared machine's speed drifts. The first turn is judged."""
+    """Each job runs with and without its fault in turns, as a machine's speed drifts. The first turn is judged."""
     layout = f"{base.layout}, {base.ranks} ranks" + ", arithmetic" * (not base.layer_ms)
     piped = base.layout == "pipeline"
     for index, (fault, delay_ms) in enumerate(FAULTS.items()):

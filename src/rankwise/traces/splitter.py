@@ -147,14 +147,13 @@ def _event_end(buffer: bytes, characters: str, position: int, finished: bool) ->
             return end
     except json.JSONDecodeError as error:
         ran_out = error.pos >= len(buffer) - 16 or error.msg.startswith("Unterminated")
-        if ran_out and not finished:
+        if (ran_out and not finished) or error.pos >= len(buffer):
             return None
     except RecursionError:
         pass
     boundary = _BOUNDARY.search(buffer, position)
     closing = _CLOSING.search(buffer, position, boundary.end() + 1 if boundary else len(buffer))
-    last = closing and boundary is None and buffer[closing.end() :].strip()
-    if closing and (last or not _inside_args(buffer, position, closing)):
+    if closing and (boundary is None or not _inside_args(buffer, position, closing)):
         return closing.start() + 1 if boundary or finished else None
     return boundary.start() + 1 if boundary else None
 

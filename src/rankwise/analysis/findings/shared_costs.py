@@ -153,7 +153,7 @@ def _launch_bound(ledger: Ledger, others: Change) -> Iterator[Suspect]:
         kind=FindingKind.LAUNCH_BOUND,
         rows=list(range(len(job.ranks))),
         cause=Cause.HOST,
-        change=ledger.change(relief),
+        change=ledger.change(relief) + Change(instant_launches=True),
         claim=(
             f"The device waits for the host, which takes {duration(relief.amount.sum() / cells / 1000)} {job.per_step} "
             f"to launch {count(calls // cells, 'kernel')} worth {duration(device_ns / cells / 1000)}"

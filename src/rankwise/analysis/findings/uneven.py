@@ -27,7 +27,7 @@ class _Table(NamedTuple):
 
 
 def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> list[Relief]:
-    """If work is uneven within these sets of peers, what gives each rank the usual amount. Some amounts are negative."""
+    """If work is uneven within these sets of peers, what gives each rank the usual amount, up or down."""
     matrix = ledger.matrix(cause)
     on_device = ledger.job.has_device and cause is Cause.COMPUTE
     found = []

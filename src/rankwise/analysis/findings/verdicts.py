@@ -59,13 +59,13 @@ def _gain(study: Study, suspect: Suspect, given: Change | None = None) -> float:
 
 
 def _particular(study: Study, suspects: list[Suspect], notes: list[str]) -> Iterator[_Worth]:
-    if not suspects:
-        return
-    replay = study.replay
-    mended = replay.step_lengths(sum((each.change for each in suspects), Change()))[replay.steady_steps]
-    least = max(LEAST_SHARE * study.period_ns, spread(mended) / len(mended) ** 0.5 if len(mended) > 2 else 0)
+    replay, least = study.replay, LEAST_SHARE * study.period_ns
     # Whoever holds the others back waits less than they do.
     suspects = [each for each in suspects if each.wait_deficit_ns is None or each.wait_deficit_ns > least / 4]
+    if not suspects:
+        return
+    mended = replay.step_lengths(sum((each.change for each in suspects), Change()))[replay.steady_steps]
+    least = max(least, spread(mended) / len(mended) ** 0.5 if len(mended) > 2 else 0)  # above the job's own jitter
     for suspect in suspects:
         gain = max(_gain(study, suspect), 0)
         # One fault can hide another. What hides in the bubble of an uneven pipeline is no fault.

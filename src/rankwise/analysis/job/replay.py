@@ -19,9 +19,12 @@ class Change:
 
     saved: Floats | float = 0.0
     dropped: frozenset[Link] = frozenset()
+    instant_launches: bool = False
 
     def __add__(self, other: "Change") -> "Change":
-        return Change(self.saved + other.saved, self.dropped | other.dropped)
+        return Change(
+            self.saved + other.saved, self.dropped | other.dropped, self.instant_launches or other.instant_launches
+        )
 
 
 class Replay:
@@ -90,6 +93,8 @@ class Replay:
     def could_gain(self, change: Change, least_ns: float) -> bool:
         """A quick refusal: no change gains more than it takes off the critical path."""
         path = self.critical_edges
+        if change.instant_launches:
+            return bool((path.link == Link.LAUNCH).any()) or not self._job.has_launches
         if change.dropped:
             return bool(np.isin(path.link, list(change.dropped)).any())
         saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]
@@ -104,7 +109,7 @@ class Replay:
     def _run(self, change: Change) -> Ints:
         edges = self._edges
         work = np.rint(np.maximum(self._job.work - change.saved, 0)).astype(np.int64)
-        weight = edges.delay + work[edges.target]
+        weight = work[edges.target] + edges.delay * ((edges.link != Link.LAUNCH) if change.instant_launches else 1)
         if change.dropped:
             weight[np.isin(edges.link, list(change.dropped))] = NEVER // 2
         times = [NEVER] * len(work)

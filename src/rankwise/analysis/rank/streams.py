@@ -42,6 +42,7 @@ def explain_starts(work: Work, receives: Ints) -> Starts:
     released_by = np.full(len(work), -1)
     earliest = np.maximum(previous, work.launch + usual_latency // 2)
     released_by[held] = _releasers(work, held, begin[held], earliest[held], prompt[held])
+    released_by[prompt & (begin - take(finish, released_by, NEVER) > 5 * usual_gap)] = -1  # a slow launch came last
     launch_bound = prompt & (released_by < 0) & (gap > usual_gap)
 
     ready = np.maximum.reduce([previous, work.launch + usual_latency, take(finish, released_by, NEVER)])
