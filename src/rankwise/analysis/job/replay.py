@@ -93,8 +93,6 @@ class Replay:
     def could_gain(self, change: Change, least_ns: float) -> bool:
         """A quick refusal: no change gains more than it takes off the critical path."""
         path = self.critical_edges
-        if change.instant_launches:
-            return bool((path.link == Link.LAUNCH).any()) or not self._job.has_launches
         if change.dropped:
             return bool(np.isin(path.link, list(change.dropped)).any())
         saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]

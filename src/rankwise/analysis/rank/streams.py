@@ -42,7 +42,10 @@ def explain_starts(work: Work, receives: Ints) -> Starts:
     released_by = np.full(len(work), -1)
     earliest = np.maximum(previous, work.launch + usual_latency // 2)
     released_by[held] = _releasers(work, held, begin[held], earliest[held], prompt[held])
-    released_by[prompt & (begin - take(finish, released_by, NEVER) > 5 * usual_gap)] = -1  # a slow launch came last
+    # Another stream's end is a coincidence if the launch returned after it, or is followed by the usual delay.
+    after_return = begin - work.launch_end
+    as_usual = after_return <= min(quantile(after_return[on_idle_stream], 0.25), _USUAL_LATENCY_NS) + 1_000
+    released_by[prompt & (as_usual | (begin - take(finish, released_by, NEVER) > 5 * usual_gap))] = -1
     launch_bound = prompt & (released_by < 0) & (gap > usual_gap)
 
     ready = np.maximum.reduce([previous, work.launch + usual_latency, take(finish, released_by, NEVER)])
