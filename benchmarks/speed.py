@@ -14,7 +14,9 @@ from pathlib import Path
 
 HTA = ("holistictraceanalysis==0.5.0", "pandas<3")
 RANKWISE = str(Path(sys.executable).with_name("rankwise"))
-SIMULATE = "import sys; from tests.simulator import *; write_traces(Job(dp=8, layers=60, steps=40), sys.argv[1], Style('none'))"
+SIMULATE = (
+    "import sys, tests.simulator as s; s.write_traces(s.Job(8, layers=60, steps=40), sys.argv[1], s.Style('none'))"
+)
 
 
 def measure(command: list[str]) -> tuple[float, float]:

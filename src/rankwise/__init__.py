@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from rankwise.core.errors import MixedJobsError, RankwiseError
 
 if TYPE_CHECKING:
+    from rankwise.analysis.ops.results import OperatorProfile
     from rankwise.analysis.results import Analysis, Diff, Finding, Prediction
-    from rankwise.pipeline.api import analyze, diff, what_if
+    from rankwise.pipeline.api import analyze, diff, ops, what_if
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,11 +16,13 @@ __all__ = [
     "Diff",
     "Finding",
     "MixedJobsError",
+    "OperatorProfile",
     "Prediction",
     "RankwiseError",
     "__version__",
     "analyze",
     "diff",
+    "ops",
     "what_if",
 ]
 
@@ -28,7 +31,14 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
-    return getattr(import_module("rankwise.analysis.results" if name[0].isupper() else "rankwise.pipeline.api"), name)
+    module = (
+        "analysis.ops.results"
+        if name == "OperatorProfile"
+        else "analysis.results"
+        if name[0].isupper()
+        else "pipeline.api"
+    )
+    return getattr(import_module(f"rankwise.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ from rankwise.analysis.results import SCHEMA, Analysis, Finding
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.critical_path import critical_path
 from rankwise.analysis.tables.limits import limits, missing_ranks
-from rankwise.analysis.tables.ranks import rank_results
+from rankwise.analysis.tables.ranks import rank_results, step_kinds
 from rankwise.analysis.tables.traffic import traffic
 from rankwise.core.text import count, numbered
 
@@ -23,6 +23,7 @@ def diagnose(study: Study) -> Analysis:
         world_size=job.world_size,
         steps=steps,
         step_us=round(study.step_ns) / 1000 if steps else None,
+        step_kinds=step_kinds(study.first_summaries),
         verdict=verdict,
         conclusive=obstacle is None,
         findings=tuple(findings),

@@ -10,6 +10,7 @@ from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import SCHEMA, Delta, Diff, Run
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
+from rankwise.analysis.tables.ranks import step_kinds
 from rankwise.core.arrays import Floats, groups, sum_by
 from rankwise.core.errors import RankwiseError
 from rankwise.core.statistics import t_quantile
@@ -68,7 +69,8 @@ def _step_times_us(study: Study) -> Floats:
 def _run(study: Study, times: Floats) -> Run:
     noise = round(float(times.std(ddof=1)), 3) if len(times) > 1 else None
     steps = len(times) * study.job.steps.marked
-    return Run(study.job.world_size, len(study.job.ranks), steps, max(round(study.step_ns), 1) / 1000, noise)
+    step_us = max(round(study.step_ns), 1) / 1000
+    return Run(study.job.world_size, len(study.job.ranks), steps, step_us, noise, step_kinds(study.first_summaries))
 
 
 def _noise(before: Floats, after: Floats) -> float | None:

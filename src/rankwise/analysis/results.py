@@ -19,6 +19,10 @@ class FindingKind(StrEnum):
     SMALL_COLLECTIVES = "small_collectives"
     RECOMPILE = "recompile"
     CHECKPOINT_STALL = "checkpoint_stall"
+    SLOW_GEMM = "slow_gemm"
+    LAYOUT_CHANGES = "layout_changes"
+    TINY_KERNELS = "tiny_kernels"
+    STRAY_FP32 = "stray_fp32"
 
 
 class Cause(StrEnum):
@@ -98,8 +102,18 @@ class Breakdown:
 
 
 @dataclass(frozen=True)
+class StepKind:
+    """An inference server's prefill, decode or mixed steps."""
+
+    name: str
+    steps: int
+    step_us: float
+
+
+@dataclass(frozen=True)
 class Step:
     number: int
+    kind: str | None
     duration_us: float
     breakdown: Breakdown
     wait_us: float  # in collectives, for other ranks
@@ -199,6 +213,7 @@ class Analysis:
     world_size: int
     steps: int
     step_us: float | None
+    step_kinds: tuple[StepKind, ...]
     verdict: str
     conclusive: bool  # whether the traces hold enough to name a late rank or to rule one out
     findings: tuple[Finding, ...]
@@ -247,6 +262,7 @@ class Run:
     steps: int
     step_us: float
     step_noise_us: float | None  # the standard deviation of its steps
+    step_kinds: tuple[StepKind, ...]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class Study:
     def summaries(self) -> list[RankSummary]:
         return [recording.summary for window in self.windows for recording in window.recordings]
 
+    @property
+    def first_summaries(self) -> list[RankSummary]:
+        """The lowest compared rank's, window by window."""
+        return [window.recordings[0].summary for window in self.windows]
+
     @cached_property
     def step_times_ns(self) -> list[Floats]:
         """By window: each step's length, averaged over the ranks that have it."""

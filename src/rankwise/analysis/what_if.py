@@ -1,8 +1,6 @@
 """Answers a user's own question with the replay."""
 
-import fnmatch
 import math
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +17,7 @@ from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
 from rankwise.core.arrays import Mask, median_along, sum_by
 from rankwise.core.errors import RankwiseError
-from rankwise.core.text import listing, numbered, short_name
+from rankwise.core.text import listing, name_matcher, numbered, short_name
 
 
 @dataclass(frozen=True)
@@ -101,9 +99,9 @@ def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
 
 def _matching(job: Job, patterns: tuple[str, ...]) -> tuple[Mask, list[str]]:
     """The pieces whose names hold any of the patterns, and those names by their time."""
-    glob = re.compile("|".join(fnmatch.translate(f"*{each.replace('[', '[[]')}*") for each in patterns), re.IGNORECASE)
+    matches = name_matcher(patterns)
     is_work = np.array([cost <= Cost.MEMORY for cost, *_ in job.labels], bool)
-    wanted = is_work & np.array([bool(glob.match(name)) for _, name, _ in job.labels], bool)
+    wanted = is_work & np.array([matches(name) for _, name, _ in job.labels], bool)
     by_time = np.argsort(-sum_by(job.pieces.label, job.pieces.time, len(job.labels)), kind="stable")
     if not wanted.any():
         top = [short_name(job.labels[label][1], 40) for label in by_time[is_work[by_time]][:3].tolist()]

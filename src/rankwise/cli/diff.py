@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, Json, Verbose, Workers, progress_bar
+from rankwise.cli.options import Job, Json, StepMarker, Verbose, Workers, progress_bar
 from rankwise.core.errors import RankwiseError
 
 _FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
@@ -21,6 +21,7 @@ def diff(
     verbose: Verbose = False,
     before_job: Job = None,
     after_job: Job = None,
+    step_marker: StepMarker = None,
     workers: Workers = None,
 ) -> None:
     """Say whether the step time changed between two runs, and where."""
@@ -30,7 +31,13 @@ def diff(
     limit = None if fail_above is None else _share(fail_above)
     with progress_bar() as progress:
         result = rankwise.diff(
-            before, after, before_job=before_job, after_job=after_job, workers=workers, progress=progress
+            before,
+            after,
+            before_job=before_job,
+            after_job=after_job,
+            step_marker=step_marker,
+            workers=workers,
+            progress=progress,
         )
     show(result, None if as_json else render(result, verbose))
     if limit is None or result.change_share <= limit:

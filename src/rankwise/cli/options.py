@@ -14,6 +14,9 @@ Traces = Annotated[list[str], typer.Argument(metavar="TRACES...", help="Folders,
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print the full tables too.")]
 Job = Annotated[int | None, typer.Option(metavar="N", help="Which job to take, where the traces hold several.")]
+StepMarker = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The annotation that spans each step, if not ProfilerStep.")
+]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Files to read at once. Default: one per core.")]
 
 _RANKS = re.compile(r"(\d{1,6})(?:-(\d{1,6}))?", re.ASCII)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, Json, Traces, Workers, parse_ranks, progress_bar
+from rankwise.cli.options import Job, Json, StepMarker, Traces, Workers, parse_ranks, progress_bar
 
 _KERNELS = "Speed up the kernels whose names hold this. * and ? are wildcards. May be repeated."
 _GROUP = "Speed up a group's transfers: its ranks (0-3), its name, data, tensor, pipeline, expert or all."
@@ -21,6 +21,7 @@ def what_if(
     speedup: Annotated[float, typer.Option(metavar="TIMES", help="How many times as fast those become.")] = 2.0,
     as_json: Json = False,
     job: Job = None,
+    step_marker: StepMarker = None,
     workers: Workers = None,
 ) -> None:
     """Predict the step time after a change of your choice."""
@@ -37,6 +38,7 @@ def what_if(
             group=parse_ranks(group, "--group") if lists_ranks else group,
             speedup=speedup,
             job=job,
+            step_marker=step_marker,
             workers=workers,
             progress=progress,
         )

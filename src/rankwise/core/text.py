@@ -1,7 +1,8 @@
 """Numbers, ranks and names as a person would write them."""
 
+import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -21,6 +22,11 @@ def size(size_bytes: float) -> str:
         if size_bytes >= scale:
             return f"{_figure(size_bytes / scale)} {unit}"
     return f"{size_bytes:.0f} B"
+
+
+def dimensions(shape: Sequence[object]) -> str:
+    """`15360x4096`, or `[3 tensors]` for a list of shapes."""
+    return f"[{count(len(shape), 'tensor')}]" if shape and isinstance(shape[0], tuple) else "x".join(map(str, shape))
 
 
 def percent(share: float) -> str:
@@ -59,6 +65,12 @@ def capitalised(text: str) -> str:
 def printable(text: str) -> str:
     """Text from a file, with nothing left in it that a terminal would act on."""
     return _UNPRINTABLE.sub("?", text)
+
+
+def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """Tests whether a name holds any of the patterns, in any case. Only `*` and `?` are special."""
+    glob = re.compile("|".join(fnmatch.translate(f"*{each.replace('[', '[[]')}*") for each in patterns), re.IGNORECASE)
+    return lambda name: bool(glob.match(name))
 
 
 def short_name(name: str, most: int = 60) -> str:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from rankwise.analysis.rank.summary import RankSummary
@@ -11,25 +12,28 @@ from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
-from rankwise.pipeline.workers import Failure, Progress, summarise_all
-from rankwise.traces.reader import BAD_TIME
+from rankwise.pipeline.workers import Failure, Reading, summarise_all
+from rankwise.traces.columns import Trace
+from rankwise.traces.markers import with_markers
+from rankwise.traces.reader import BAD_TIME, read_trace
 from rankwise.traces.repair import LOST
+from rankwise.traces.splitter import NotATraceError
 
 _MOST_LISTED = 20
 
 
-def load(
-    paths: Paths, job: int | None, workers: int | None, progress: Progress | None, job_flag: str = "--job"
-) -> Study:
+def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job") -> Study:
     names = listed(paths)
     candidates, warnings = discover(names)
-    results = summarise_all(candidates, workers, progress)
+    results = summarise_all(candidates, reading)
     summaries: dict[Path, RankSummary] = {}
     for candidate, result in zip(candidates, results, strict=True):
         if not isinstance(result, Failure):
             summaries[candidate.path] = result
         elif result.is_trace or candidate.expected:
             warnings.append(f"{candidate.path} cannot be read: {result.reason}.")
+    if not summaries and (unmarked := [each for each in warnings if "step marker" in each]):
+        raise RankwiseError(unmarked[0].replace(" cannot be read", ""))
     if not summaries:
         raise RankwiseError(_nothing_usable(names, len(candidates), warnings))
     traces, copies = locate(summaries)
@@ -42,6 +46,19 @@ def load(
         warnings += _damage(trace, trace.path.name if len(chosen.windows) == 1 else str(trace.path))
     recordings = [[trace.recording for trace in window] for window in chosen.windows]
     return study(recordings, chosen.world_size, tuple(warnings))
+
+
+def reread(study: Study, rank: int, step_marker: str | None) -> Iterator[tuple[RankSummary, Trace]]:
+    """One rank's traces again, this time with every operator's inputs."""
+    recordings = [recording for window in study.recordings for recording in window]
+    if not (own := [recording for recording in recordings if recording.rank == rank]):
+        ranks = numbered("rank", (recording.rank for recording in recordings))
+        raise RankwiseError(f"There is no usable trace for rank {rank}. Choose among {ranks}.")
+    for recording in own:
+        try:
+            yield recording.summary, with_markers(read_trace(Path(recording.path), every_input=True), step_marker)
+        except (OSError, NotATraceError):
+            raise RankwiseError(f"{recording.path} changed while it was being read. Try again.") from None
 
 
 def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Analysis, Evidence, Finding
-from rankwise.core.text import count, duration, percent, short_name
+from rankwise.analysis.results import Analysis, Evidence, Finding, StepKind
+from rankwise.core.text import count, duration, listing, percent, short_name
 from rankwise.report.output import Block, Table, Text, warning_blocks
 from rankwise.report.tables import tables
 
@@ -51,13 +51,19 @@ def _evidence(evidence: Evidence) -> str:
     return f"{place}, ts {evidence.time_us:.0f}: {event}; {evidence.note}"
 
 
+def step_summary(steps: int, step_us: float | None, kinds: tuple[StepKind, ...]) -> str:
+    if kinds and sum(kind.steps for kind in kinds) == steps:
+        return listing([f"{count(kind.steps, f'{kind.name} step')} of {duration(kind.step_us)}" for kind in kinds])
+    return f"{count(steps, 'step')} of {duration(step_us)}" if step_us else "no steps"
+
+
 def _overview(result: Analysis) -> Iterator[Block]:
     ranks = (
         count(result.world_size, "rank")
         if not result.missing_ranks
         else f"{len(result.ranks):,} of {result.world_size:,} ranks"
     )
-    steps = f"{count(result.steps, 'step')} of {duration(result.step_us)}" if result.step_us else "no steps"
+    steps = step_summary(result.steps, result.step_us, result.step_kinds)
     matched, unmatched = result.collectives.matched, result.collectives.unmatched
     traffic = (
         f"{matched:,} of {count(matched + unmatched, 'collective')} matched"

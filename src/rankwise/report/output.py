@@ -74,9 +74,15 @@ def _text(block: Text, width: int) -> list[str]:
 def _table(table: Table, width: int) -> list[str]:
     left = [heading.startswith("<") for heading in table.headings]
     rows = [[heading.removeprefix("<") for heading in table.headings], *([*map(printable, row)] for row in table.rows)]
+    filled = [index for index in range(len(left)) if any(row[index] not in ("", "-") for row in rows[1:])]
+    left, rows = [left[index] for index in filled], [[row[index] for index in filled] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widest = max(range(len(widths)), key=lambda index: (left[index], widths[index]))
-    widths[widest] = min(widths[widest], max(width - sum(widths) - 2 * len(widths) + widths[widest], 20))
+    widths = [min(each, width) for each in widths]
+    while sum(widths) + 2 * len(widths) > width:
+        widest = max(range(len(widths)), key=lambda index: (left[index], widths[index]))
+        if not left[widest] or widths[widest] <= 20:
+            break
+        widths[widest] -= 1
 
     def cell(text: str, index: int) -> str:
         text = text if len(text) <= widths[index] else text[: widths[index] - 3] + "..."

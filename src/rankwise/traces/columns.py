@@ -8,6 +8,7 @@ import numpy as np
 from rankwise.core.arrays import Ints, Mask
 from rankwise.core.collectives import Kind, Members
 from rankwise.traces.header import Header
+from rankwise.traces.inputs import Inputs
 
 
 class Role(IntEnum):
@@ -55,6 +56,8 @@ class Events:
     lane: Ints  # index into `lanes`
     launch: Ints  # for device work, the row of the call that launched it, or -1
     correlation: Ints  # rises in launch order; -1 where there is none
+    inputs: Ints  # index into the trace's `inputs`; 0 where there are none, or they were not read
+    sequence: Ints  # the number that ties a backward node to its forward operator, or -1
     names: list[str]
     lanes: list[tuple[int | str, int | str]]  # process and thread, or device and stream
 
@@ -110,7 +113,8 @@ class Trace:
     header: Header
     origin_ns: int  # the file's own timestamp at time 0, without the header's base
     events: Events
+    inputs: list[Inputs]
     comms: Comms
     activities: list[Activity | None]  # by name
-    step_numbers: dict[int, int]  # by name
+    step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage

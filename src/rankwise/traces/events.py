@@ -1,8 +1,10 @@
 """The typed form of a trace event, and the decoders that make it."""
 
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 
 import msgspec
+
+_Item = TypeVar("_Item")
 
 NO_ARGS = msgspec.Raw(b"{}")
 DECODE_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
@@ -41,3 +43,16 @@ def _decoder(span: type) -> msgspec.json.Decoder[list[Any]]:
 
 decode_events = _decoder(Span).decode
 decode_times = _decoder(SpanText).decode
+
+
+def decode_each(decoder: msgspec.json.Decoder[list[_Item]], texts: list[msgspec.Raw], default: _Item) -> list[_Item]:
+    """Decodes many events' args in one call. Those that do not fit get the default."""
+    try:
+        return decoder.decode(b"[" + b",".join(texts) + b"]")
+    except DECODE_ERRORS:
+        half = len(texts) // 2
+        return (
+            decode_each(decoder, texts[:half], default) + decode_each(decoder, texts[half:], default)
+            if half
+            else [default]
+        )

@@ -21,7 +21,7 @@ class Header:
     host: str | None = None
     base_ns: int | None = None
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
-    device_names: tuple[str, ...] = ()
+    device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
 
 
 def parse_header(before: bytes, after: bytes) -> Header:
@@ -30,6 +30,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
     info = values.get("distributedInfo")
     info = info if isinstance(info, dict) else {}
     world_size = whole_number(info.get("world_size"), MOST_RANKS) or None
+    device = next(iter(_objects(values.get("deviceProperties"))), {})
     return Header(
         rank=whole_number(info.get("rank"), MOST_RANKS),
         world_size=world_size,
@@ -37,7 +38,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
         host=_text(values.get("host_name")),
         base_ns=whole_number(values.get("baseTimeNanoseconds"), 2**62),
         groups=tuple(filter(None, (_group(entry, world_size) for entry in _objects(info.get("pg_config"))))),
-        device_names=tuple(_text(device.get("name")) or "" for device in _objects(values.get("deviceProperties"))),
+        device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
     )
 
 

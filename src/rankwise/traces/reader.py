@@ -11,12 +11,14 @@ import numpy as np
 
 from rankwise.core.arrays import NEVER, Ints, median, take
 from rankwise.traces import vocabulary
+from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Activity, Damage, Events, Role, Trace
 from rankwise.traces.comm_args import CommArgs, decode_comm_args
 from rankwise.traces.comms import find_comms
 from rankwise.traces.compression import text_chunks
-from rankwise.traces.events import DECODE_ERRORS, Span
+from rankwise.traces.events import Span, decode_each
 from rankwise.traces.header import parse_header, whole_number
+from rankwise.traces.inputs import InputTable
 from rankwise.traces.splitter import Batch, EventStream
 from rankwise.traces.times import Clock
 
@@ -30,7 +32,7 @@ class _Link(msgspec.Struct, gc=False):
     collective: Any = msgspec.field(default=None, name="Collective name")
 
 
-_decode_links = msgspec.json.Decoder(list[_Link]).decode
+_links = msgspec.json.Decoder(list[_Link])
 
 
 class _Kinds(dict[_SpanKey, int]):
@@ -39,6 +41,7 @@ class _Kinds(dict[_SpanKey, int]):
     def __init__(self) -> None:
         super().__init__()
         self.roles = bytearray()
+        self.is_product = bytearray()
         self.name_ids: list[int] = []
         self.lane_ids: list[int] = []
         self.names: dict[str, int] = {}
@@ -54,6 +57,7 @@ class _Kinds(dict[_SpanKey, int]):
             if activity := vocabulary.activity_of(role, name):
                 self.activities[name_id] = activity
         self.roles.append(role)
+        self.is_product.append(role is Role.OPERATOR and name in PRODUCTS)
         self.name_ids.append(name_id)
         self.lane_ids.append(self.lanes.setdefault((pid, tid), len(self.lanes)))
         self[key] = len(self)
@@ -61,7 +65,10 @@ class _Kinds(dict[_SpanKey, int]):
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, every_input: bool) -> None:
+        self.every_input = every_input
+        self.inputs = InputTable()
+        self.input_columns: list[Ints] = [np.zeros((3, 0), np.int64)]  # position in the file, inputs, sequence number
         self.kinds = _Kinds()
         self.clock = Clock()
         self.batches: list[tuple[Ints, Ints, Ints, Ints, Ints]] = []
@@ -80,20 +87,29 @@ class _Builder:
         role = np.frombuffer(kinds.roles, np.int8)[kind]
         correlation = np.full(len(spans), -1)
         if linked := np.flatnonzero(role >= Role.LAUNCH).tolist():
-            links = _links([spans[row].args for row in linked])
+            links = decode_each(_links, [spans[row].args for row in linked], _Link())
             correlation[linked] = _correlations(links)
             if any(link.collective for link in links):  # a kernel that names its collective is one, whatever its name
                 named = np.array([row for row, link in zip(linked, links, strict=True) if link.collective])
                 role[named[role[named] == Role.COMPUTE]] = Role.COMM
         for row in np.flatnonzero((role == Role.COMM) | ((role >= Role.COMM_CALL) & (role <= Role.HOST_COMM))).tolist():
             self.comm_args[self.span_count + row] = decode_comm_args(spans[row].args)
+        shaped = np.frombuffer(kinds.is_product, bool)[kind]
+        if rows := np.flatnonzero(
+            (role == Role.OPERATOR) | (role == Role.WRAPPER) if self.every_input else shaped
+        ).tolist():
+            columns = self.inputs.read([spans[row].args for row in rows])
+            self.input_columns.append(np.array([np.add(rows, self.span_count), *columns]))
         self.batches.append((*self.clock.read(spans, batch.text), kind, role, correlation))
         self.span_count += len(spans)
 
 
-def read_trace(path: Path) -> Trace:
-    """Raises NotATraceError for a file of another kind, and OSError for one that cannot be opened."""
-    builder = _Builder()
+def read_trace(path: Path, every_input: bool = False) -> Trace:
+    """Keeps the inputs of matrix products and convolutions, or of every operator.
+
+    Raises NotATraceError for a file of another kind, and OSError for one that cannot be opened.
+    """
+    builder = _Builder(every_input)
     with path.open("rb") as file:
         stream = EventStream(text_chunks(file))
         for batch in stream:
@@ -113,19 +129,12 @@ def read_trace(path: Path) -> Trace:
         header=header,
         origin_ns=origin_ns,
         events=events,
+        inputs=builder.inputs.inputs,
         comms=find_comms(events, args, header),
         activities=[builder.kinds.activities.get(name) for name in range(len(events.names))],
         step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
         damage=damage,
     )
-
-
-def _links(args: list[msgspec.Raw]) -> list[_Link]:
-    try:
-        return _decode_links(b"[" + b",".join(args) + b"]")
-    except DECODE_ERRORS:
-        half = len(args) // 2
-        return _links(args[:half]) + _links(args[half:]) if half else [_Link()]
 
 
 def _correlations(links: list[_Link]) -> Ints:
@@ -153,6 +162,9 @@ def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, In
     origin_ns = int(start[rows[0]]) if len(rows) else 0
     start, kind, role, correlation = start[rows] - origin_ns, kind[rows], role[rows], correlation[rows]
     kinds = builder.kinds
+    described, *columns = np.concatenate(builder.input_columns, 1)
+    inputs, sequence = np.zeros(len(sane), np.int32), np.full(len(sane), -1, np.int32)
+    inputs[described], sequence[described] = columns[0], np.where(columns[1] < 0, -1, columns[1] % 2**31)
     events = Events(
         start=start,
         end=start + length[rows],
@@ -161,6 +173,8 @@ def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, In
         lane=np.array(kinds.lane_ids, np.int32)[kind],
         launch=np.full(len(rows), -1, np.int32),
         correlation=correlation,
+        inputs=inputs[rows],
+        sequence=sequence[rows],
         names=list(kinds.names),
         lanes=list(kinds.lanes),
     )

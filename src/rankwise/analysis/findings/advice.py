@@ -91,7 +91,28 @@ BY_KIND = {
         "Use torch.distributed.checkpoint.async_save, so that training waits only for the copy to host memory, or "
         "save less often."
     ),
+    FindingKind.SLOW_GEMM: (
+        'Let PyTorch search for a better kernel: torch.compile(mode="max-autotune"), or TunableOp '
+        "(PYTORCH_TUNABLEOP_ENABLED=1). Failing that, pad its sizes to multiples of 128, or split it in two."
+    ),
+    FindingKind.LAYOUT_CHANGES: (
+        "Let torch.compile fold them into their neighbours, or keep the tensors in the layout that their consumers "
+        "want and drop the .contiguous() calls."
+    ),
+    FindingKind.TINY_KERNELS: (
+        'Fuse them with torch.compile, or replay them as CUDA graphs (mode="reduce-overhead"). In an optimiser, '
+        "pass fused=True."
+    ),
+    FindingKind.STRAY_FP32: (
+        "Bring that code under torch.autocast, and look for .float() calls before it. Where it needs fp32's range, "
+        'allow TF32 with torch.set_float32_matmul_precision("high").'
+    ),
 }
+CHANNELS_LAST = (
+    "Use channels_last: call .to(memory_format=torch.channels_last) on the model and on its input, so that "
+    "convolutions get the layout they want. On ROCm, also set PYTORCH_MIOPEN_SUGGEST_NHWC=1."
+)
+RECORD_LIGHTLY = "Suspect the profiler's overhead first: record again more lightly before acting. If it remains,"
 ONE_PAUSE = (
     "Find the code behind that pause: record again with with_stack=True, or wrap the suspects in "
     "torch.profiler.record_function. Then move it off the training thread, or run it less often."

@@ -66,8 +66,3 @@ def comparison_caveats(study: Study) -> list[Caveat]:
     if 1 < len(job.steps.number) < 4:
         caveats.append(Caveat(Confidence.MEDIUM, f"There are only {len(job.steps.number)} steps to go by."))
     return caveats
-
-
-def overhead_caveats(study: Study, at_most: Confidence) -> list[Caveat]:
-    text = "The profiler's own overhead slows the host here. Record again more lightly before acting."
-    return [Caveat(at_most, text)] if study.heavy_profiler else []

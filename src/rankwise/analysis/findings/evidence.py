@@ -5,20 +5,23 @@ import numpy as np
 from rankwise.analysis.findings.ledger import Ledger, Relief
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
+from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.results import Difference, Evidence
 from rankwise.analysis.study import Study
 from rankwise.core.arrays import Ints, Mask, changes, sum_by
 from rankwise.core.text import count, duration, short_name, size
 
 
-def piece_evidence(job: Job, piece: int, note: str) -> Evidence:
-    node = int(job.pieces.node[piece])
+def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None, event: str = "") -> Evidence:
+    """Of one of the job's pieces, or of one from another table, which then needs a name."""
+    pieces = pieces or job.pieces
+    node = int(pieces.node[piece])
     return Evidence(
         rank=job.ranks[job.node_row[node]],
         step=job.step_number(int(job.nodes.step[node])),
-        event=job.labels[job.pieces.label[piece]][1],
-        time_us=job.file_time_us(node, job.pieces.at[piece]),
-        duration_us=int(job.pieces.longest[piece]) / 1000,
+        event=event or job.labels[pieces.label[piece]][1],
+        time_us=job.file_time_us(node, pieces.at[piece]),
+        duration_us=int(pieces.longest[piece]) / 1000,
         note=note,
     )
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rankwise.analysis.findings.advice import RECORD_LIGHTLY
 from rankwise.analysis.findings.confidence import (
     comparison_caveats,
     confidence_of,
-    overhead_caveats,
     replay_caveats,
     why_not_comparable,
 )
+from rankwise.analysis.findings.kernels import find_kernel_costs
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.links import find_slow_links
 from rankwise.analysis.findings.rotating import find_rotating
@@ -43,7 +44,10 @@ def find_all(study: Study) -> tuple[list[Finding], list[str]]:
     )
     claimed = Change(study.job.node_totals(study.job.pieces.time - ledger.left))
     explained = sum((each.change for each in suspects if each.kind is FindingKind.SLOW_LINK), claimed)
-    shared = sorted(_shared(study, list(find_shared_costs(ledger, explained))), key=lambda each: -each.gain_ns)
+    shared = sorted(
+        _shared(study, [*find_shared_costs(ledger, explained), *find_kernel_costs(ledger)]),
+        key=lambda each: -each.gain_ns,
+    )
     findings = [_finding(study, each, upper_bound=False) for each in particular]
     return findings + [_finding(study, each, upper_bound=True) for each in shared], notes
 
@@ -102,8 +106,11 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
     caveats: list[Caveat] = [*suspect.caveats, *replay_caveats(study)]
     if not upper_bound:
         caveats += comparison_caveats(study)
-    if suspect.cause is Cause.HOST:
-        caveats += overhead_caveats(study, Confidence.LOW if upper_bound else Confidence.MEDIUM)
+    advice = suspect.advice
+    if suspect.cause is Cause.HOST and study.heavy_profiler:
+        text = "The profiler's own overhead slows the host here."
+        caveats.append(Caveat(Confidence.LOW if upper_bound else Confidence.MEDIUM, text))
+        advice = f"{RECORD_LIGHTLY} {advice[0].lower()}{advice[1:]}"
     share = worth.gain_ns / study.period_ns
     saving = f"{duration(worth.gain_ns / 1000)} {job.per_step} ({percent(share)})"
     outlook = f"At most {saving} can be saved." if upper_bound else f"Fixing it would save {saving}."
@@ -117,7 +124,7 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
         gain_us=round(worth.gain_ns) / 1000,
         confidence=confidence_of(caveats),
         summary=f"{suspect.claim} {outlook}",
-        advice=suspect.advice,
+        advice=advice,
         gain_share=round(share, 5),
         upper_bound=upper_bound,
         gain_after_others_us=None if worth.after_others_ns is None else round(worth.after_others_ns) / 1000,

@@ -12,6 +12,7 @@ from rankwise.analysis.job.window import Window
 from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edges
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
+from rankwise.analysis.rank.tuning import Product, Tuning
 from rankwise.core.arrays import NEVER, Ints, Mask, groups, median_along, sum_by, take
 from rankwise.core.collectives import Kind
 
@@ -45,6 +46,8 @@ class _Builder:
         self.traces = [(-1, 1, 0, 0)]  # each one's row, number of nodes, number of host nodes and shift to file time
         self.edges: list[Edges] = []
         self.pieces: list[Pieces] = []
+        self.products: dict[Product, int] = {}
+        self.tunings: list[Tuning] = []
         self.shares: list[Shares] = []
         self.collectives: list[Collectives] = []
         self.node_count, self.step_count = 1, 0
@@ -89,8 +92,15 @@ class _Builder:
         self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
         self.edges.append(edges(ORIGIN, np.array([first]), shift, Link.ORDER))
         label = np.array([self.labels[label] for label in summary.labels], np.int32)
-        pieces = graph.pieces
-        self.pieces.append(pieces._replace(node=pieces.node + first, label=label[pieces.label], at=pieces.at + shift))
+        tuning = summary.tuning
+        product = np.array([self.products.setdefault(each, len(self.products)) for each in tuning.products], np.int32)
+
+        def moved(pieces: Pieces, labels: Ints) -> Pieces:
+            return pieces._replace(node=pieces.node + first, label=labels[pieces.label], at=pieces.at + shift)
+
+        self.pieces.append(moved(graph.pieces, label))
+        saved = (tuning.tiny_saved[0] + first, tuning.tiny_saved[1])
+        self.tunings.append(Tuning([], moved(tuning.product_pieces, product), moved(tuning.tiny_runs, label), saved))
         self.traces.append((row, len(graph.nodes.end), graph.host_nodes, summary.origin_ns - shift))
         self.node_count += len(graph.nodes.end)
         return first
@@ -146,10 +156,16 @@ class _Builder:
             edges=_stacked([*self.edges, *join_edges]),
             pieces=pieces,
             labels=list(self.labels),
+            tuning=self._tuning(),
             groups=list(self.groups),
             shares=shares,
             collectives=collectives,
         )
+
+    def _tuning(self) -> Tuning:
+        _, products, runs, saved = zip(*self.tunings, strict=True)
+        node, time = (np.concatenate(column) for column in zip(*saved, strict=True))
+        return Tuning(list(self.products), _stacked(list(products)), _stacked(list(runs)), (node, time))
 
     def _short_of_kernels(self) -> Mask:
         """Where a rank runs the same number of kernels in most steps, a step with fewer has lost some."""

@@ -9,6 +9,7 @@ from rankwise.analysis.job.channels import Group
 from rankwise.analysis.job.collectives import KINDS, Collectives, Shares
 from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
 from rankwise.analysis.rank.labels import Cost, Label
+from rankwise.analysis.rank.tuning import Tuning
 from rankwise.core.arrays import Floats, Ints, Mask, sum_by
 from rankwise.core.collectives import Kind
 
@@ -43,6 +44,7 @@ class Job:
     edges: Edges
     pieces: Pieces
     labels: list[Label]
+    tuning: Tuning
     groups: list[Group]
     shares: Shares
     collectives: Collectives

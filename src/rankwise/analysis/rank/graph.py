@@ -121,7 +121,7 @@ class GraphBuilder:
             links += self._host_edges(count, cuts, launching, entry, blocking, anchor)
             node = count + np.searchsorted(cuts, stretches.start, "right")
             pieces.append(_host_pieces(node, stretches))
-        return Graph(nodes, joined(links), _summed(pieces, len(self._labels)), len(cuts) * uses_host), stretches
+        return Graph(nodes, joined(links), summed(pieces, len(self._labels)), len(cuts) * uses_host), stretches
 
     def _slots(self, times: Ints, step: Ints) -> Ints:
         earlier = np.searchsorted(self._comm_order, self._steps.reach)
@@ -234,7 +234,7 @@ def _host_pieces(node: Ints, stretches: Stretches) -> Pieces:
     return Pieces(node[first], stretches.label[first], time, calls, stretches.start[first], time)
 
 
-def _summed(tables: list[Pieces], label_count: int) -> Pieces:
+def summed(tables: list[Pieces], label_count: int) -> Pieces:
     node, label, time, calls, at, _ = (np.concatenate(column) for column in zip(*tables, strict=True))
     key = node * label_count + label
     order = np.argsort(key, kind="stable")

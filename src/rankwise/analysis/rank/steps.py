@@ -1,13 +1,18 @@
 """A trace's steps, and which step a moment belongs to."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from rankwise.core.arrays import Ints, Mask, median, take
 from rankwise.traces.columns import Role, Trace
+from rankwise.traces.markers import step_kind
 
 OUTSIDE = -1
+
+# A server that stands this long between two steps is waiting for requests.
+_BREAK_NS = 10**9
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Steps:
     start: Ints
     end: Ints
     marked: bool
+    kinds: tuple[str | None, ...] = (None,)  # prefill, decode or mixed
 
     def __len__(self) -> int:
         return len(self.number)
@@ -41,7 +47,9 @@ class Steps:
         return np.where(times >= np.append(self.reach, 2**62)[index], index, OUTSIDE)
 
     def select(self, keep: Mask) -> "Steps":
-        return Steps(self.number[keep], self.start[keep], self.end[keep], self.marked)
+        return Steps(
+            self.number[keep], self.start[keep], self.end[keep], self.marked, tuple(compress(self.kinds, keep))
+        )
 
 
 def find_steps(trace: Trace) -> Steps:
@@ -51,12 +59,16 @@ def find_steps(trace: Trace) -> Steps:
         return Steps(np.zeros(1, np.int64), np.zeros(1, np.int64), np.array([events.end.max() + 1]), marked=False)
     rows = rows[events.lane[rows] == np.bincount(events.lane[rows]).argmax()]
     rows = rows[np.append(True, events.end[rows[1:]] > np.maximum.accumulate(events.end[rows])[:-1])]
-    number = np.array([trace.step_numbers[name] for name in events.name[rows].tolist()])
+    names, start = events.name[rows].tolist(), events.start[rows]
+    end = np.minimum(events.end[rows], take(start, np.r_[1 : len(rows), -1], 2**62))
+    kinds = tuple(step_kind(events.names[name]) for name in names)
+    if not trace.step_numbers:
+        breaks = np.append(False, start[1:] - end[:-1] > _BREAK_NS) & any(kinds)
+        return Steps(np.arange(len(rows)) + np.cumsum(breaks), start, end, True, kinds)
+    number = np.array([trace.step_numbers[name] for name in names])
     if (np.diff(number) <= 0).any():
         number = number[0] + np.arange(len(rows))
-    start = events.start[rows]
-    steps = Steps(number, start, np.minimum(events.end[rows], take(start, np.r_[1 : len(rows), -1], 2**62)), True)
-    return _without_stub(steps)
+    return _without_stub(Steps(number, start, end, True, kinds))
 
 
 def _without_stub(steps: Steps) -> Steps:

@@ -12,6 +12,7 @@ from rankwise.analysis.rank.host import read_host
 from rankwise.analysis.rank.labels import Label, Labels
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
+from rankwise.analysis.rank.tuning import Tuning, find_tuning
 from rankwise.analysis.rank.work import Work, find_work
 from rankwise.core.arrays import Ints, Mask, median
 from rankwise.core.collectives import Kind
@@ -58,6 +59,7 @@ class RankSummary:
     split: Split
     labels: list[Label]
     graph: Graph
+    tuning: Tuning
     specs: list[CommSpec]
     parts: Parts
 
@@ -83,6 +85,7 @@ def summarise(trace: Trace) -> RankSummary:
     blocking = find_blocking(events, host, work, steps)
     builder = GraphBuilder(events, steps, work, starts, labels)
     graph, stretches = builder.build(host, blocking)
+    tuning = find_tuning(trace, work, starts, builder.node, graph, stretches, labels)
     called = np.where(work.launched, work.launch, work.start)
     times = (work.step, called, starts.begin, starts.finish, blocking.watched_from, builder.node)
     driving = np.flatnonzero(host.on_lane)
@@ -105,6 +108,7 @@ def summarise(trace: Trace) -> RankSummary:
         split=device_split(work, steps) if has_device else host_split(stretches, work, steps, labels),
         labels=list(labels),
         graph=graph,
+        tuning=tuning,
         specs=comms.specs,
         parts=Parts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
     )

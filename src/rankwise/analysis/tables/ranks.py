@@ -8,7 +8,7 @@ import numpy as np
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.rank.summary import RankSummary
-from rankwise.analysis.results import Breakdown, Rank, Step, Total
+from rankwise.analysis.results import Breakdown, Rank, Step, StepKind, Total
 from rankwise.analysis.study import Study, step_lengths_ns
 from rankwise.core.arrays import Floats, sum_by
 
@@ -62,6 +62,16 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
     return tuple(results)
 
 
+def step_kinds(summaries: list[RankSummary]) -> tuple[StepKind, ...]:
+    """Over the traces of one rank."""
+    lengths: dict[str, list[float]] = defaultdict(list)
+    for summary in summaries:
+        for kind, length in zip(summary.steps.kinds, step_lengths_ns(summary).tolist(), strict=True):
+            if kind:
+                lengths[kind].append(length)
+    return tuple(StepKind(kind, len(own), round(sum(own) / len(own)) / 1000) for kind, own in lengths.items())
+
+
 def _breakdown(row: list[float]) -> Breakdown:
     span, compute, exposed, memory, idle, comm = (value / 1000 for value in row)
     return Breakdown(span, compute, exposed, memory, idle, comm, round(1 - exposed / comm, 4) if comm else None)
@@ -72,8 +82,10 @@ def _steps(summary: RankSummary, waiting: tuple[Floats, Floats] | None) -> Itera
         return
     waits, caused = waiting or np.zeros((2, len(summary.steps)))
     columns = (summary.steps.number, step_lengths_ns(summary).round(), summary.split.by_step, waits, caused)
-    for number, length, row, wait, blame in zip(*(column.tolist() for column in columns), strict=True):
-        yield Step(number, length / 1000, _breakdown(row), wait / 1000, blame / 1000)
+    for kind, number, length, row, wait, blame in zip(
+        summary.steps.kinds, *(column.tolist() for column in columns), strict=True
+    ):
+        yield Step(number, kind, length / 1000, _breakdown(row), wait / 1000, blame / 1000)
 
 
 def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, ...]:

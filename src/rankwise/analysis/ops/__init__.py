@@ -1,0 +1,1 @@
+"""Where one rank's time goes, operator by operator."""

@@ -1,0 +1,70 @@
+"""Devices' published peaks: dense TFLOP/s by dtype, and memory bandwidth in GB/s."""
+
+import math
+import re
+from dataclasses import replace
+
+from rankwise.analysis.ops.results import Peaks
+from rankwise.core.errors import RankwiseError
+from rankwise.core.text import listing
+
+ANY_DTYPE = "any"
+
+_TORCH = "the maker's data sheet, as tabulated in PyTorch 2.13 (torch/_inductor/analysis/device_info.py)"
+_SHEETS = "the maker's data sheet, as tabulated in github.com/astroC86/gpu-datasheet"
+_VIEWER = "the maker's data sheet, as tabulated in github.com/hahnyuan/LLM-Viewer"
+_PROF = "the maker's figures, as tabulated in github.com/citsjtu2020/LLM-Prof"
+
+_A100 = {"bf16": 312, "fp16": 312, "tf32": 156, "fp32": 19.5, "fp64": 19.5, "int8": 624}
+_H100 = {"bf16": 989.5, "fp16": 989.5, "tf32": 494.5, "fp32": 67, "fp64": 67, "fp8": 1979, "int8": 1979}
+
+
+def _instinct(half: float, single: float, tf32: float | None, double: float) -> dict[str, float]:
+    rates = {"bf16": half, "fp16": half, "fp8": 2 * half, "int8": 2 * half, "fp32": single, "fp64": double}
+    return rates | ({"tf32": tf32} if tf32 else {})
+
+
+# The first pattern that matches a device's name wins. A variant with other peaks must not match.
+_DEVICES = [
+    (r"\bv100\b.*pcie", Peaks("V100 PCIe", {"fp16": 112, "fp32": 14}, 900, _VIEWER)),
+    (r"\bv100\b", Peaks("V100 SXM2", {"fp16": 125, "fp32": 15.7, "fp64": 7.8}, 900, "the maker's data sheet")),
+    (r"\ba100\b.*40 ?gb", Peaks("A100 40GB", dict(_A100), 1555, _VIEWER)),
+    (r"\ba100\b.*pcie", Peaks("A100 80GB PCIe", dict(_A100), 1940, _SHEETS)),
+    (r"\ba100\b", Peaks("A100 80GB SXM", dict(_A100), 2039, _TORCH)),
+    (r"\bh100\b.*pcie", Peaks("H100 PCIe", {"bf16": 756.5, "fp16": 756.5, "int8": 1513}, 2048, _VIEWER)),
+    (r"\bh[18]00\b(?!.*(?:nvl|pcie))", Peaks("H100 SXM", dict(_H100), 3350, _TORCH)),
+    (r"\bh200\b(?!.*nvl)", Peaks("H200 SXM", dict(_H100), 4800, _SHEETS)),
+    (r"\bb200\b", Peaks("B200", {"bf16": 2250, "fp16": 2250, "fp8": 4500, "int8": 4500}, 8000, _PROF)),
+    (r"mi210", Peaks("MI210", {"bf16": 181, "fp16": 181, "fp32": 45.3, "fp64": 45.3, "int8": 181}, 1600, _TORCH)),
+    (r"mi300a", Peaks("MI300A", _instinct(980.6, 122.6, 490.3, 122.6), 5300, _TORCH)),
+    (r"mi300x", Peaks("MI300X", _instinct(1307.4, 163.4, 653.7, 163.4), 5300, _TORCH)),
+    (r"mi350x", Peaks("MI350X", _instinct(2309.6, 144.2, None, 72.1), 8000, _TORCH)),
+]
+
+
+def _published(name: str) -> Peaks | None:
+    whole = "mig" not in name.lower()  # a slice of a device has a slice of its peaks
+    return next((peaks for pattern, peaks in _DEVICES if whole and re.search(pattern, name[:200], re.IGNORECASE)), None)
+
+
+def choose_peaks(
+    recorded: str, memory_bytes: int, device: str | None, tflops: float | None, gb_per_s: float | None
+) -> Peaks | None:
+    """For the device that the user names, or else the trace, with the user's own figures on top."""
+    for what, value in (("TFLOP/s", tflops), ("GB/s", gb_per_s)):
+        if value is not None and not (math.isfinite(value) and value >= 1e-6):
+            raise RankwiseError(f"The peak {what} must be a positive number, not {value}.")
+    peaks = _published(device or f"{recorded} {memory_bytes / 2**30:.0f}GB".replace(" 39GB", " 40GB"))
+    if device and peaks is None:
+        known = listing([each.device for _, each in _DEVICES], len(_DEVICES))
+        raise RankwiseError(f"No peaks are known for {device}. Give --peak-tflops and --peak-gbps, or one of {known}.")
+    if tflops is None and gb_per_s is None:
+        return peaks
+    source = f"your figures, and otherwise {peaks.source}" if peaks else "your figures"
+    peaks = peaks or Peaks(recorded or "this device", {}, None, "")
+    rates = {ANY_DTYPE: tflops} if tflops else peaks.tflops
+    return replace(peaks, tflops=rates, gb_per_s=gb_per_s or peaks.gb_per_s, source=source)
+
+
+def peak_tflops(peaks: Peaks | None, dtype: str | None) -> float | None:
+    return None if peaks is None else peaks.tflops.get(ANY_DTYPE) or peaks.tflops.get(dtype or "")

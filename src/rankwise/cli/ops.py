@@ -1,0 +1,52 @@
+"""`rankwise ops`"""
+
+from typing import Annotated
+
+import typer
+
+import rankwise
+from rankwise.cli.options import Job, Json, StepMarker, Traces, Verbose, Workers, progress_bar
+
+_MATCH = "Keep operators whose name, kernel, module or source holds this. * and ? are wildcards. May be repeated."
+_FAMILY = "Keep one family: gemm, attention, convolution, norm, elementwise, layout_change, copy, communication, other."
+_PHASE = "Keep one phase: forward, backward, recompute, optimizer, prefill, decode or mixed."
+
+
+def ops(
+    traces: Traces,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Whose trace to explain. Default: the lowest.")] = None,
+    sort: Annotated[str, typer.Option(metavar="BY", help="time, count, tflops, gbps, peak or name.")] = "time",
+    match: Annotated[list[str] | None, typer.Option("--match", "--filter", metavar="PATTERN", help=_MATCH)] = None,
+    family: Annotated[str | None, typer.Option(metavar="NAME", help=_FAMILY)] = None,
+    phase: Annotated[str | None, typer.Option(metavar="NAME", help=_PHASE)] = None,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="Operators to print. JSON has them all.")] = 12,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Use this device's published peaks.")] = None,
+    peak_tflops: Annotated[float | None, typer.Option(metavar="RATE", help="Use this peak, for every dtype.")] = None,
+    peak_gbps: Annotated[float | None, typer.Option(metavar="RATE", help="Use this memory bandwidth, in GB/s.")] = None,
+    step_marker: StepMarker = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    job: Job = None,
+    workers: Workers = None,
+) -> None:
+    """Split one rank's time by operator, shape, phase and module."""
+    from rankwise.report.ops import render
+    from rankwise.report.output import show
+
+    with progress_bar() as progress:
+        result = rankwise.ops(
+            traces,
+            rank=rank,
+            sort=sort,
+            match=match or (),
+            family=family,
+            phase=phase,
+            device=device,
+            peak_tflops=peak_tflops,
+            peak_gb_per_s=peak_gbps,
+            step_marker=step_marker,
+            job=job,
+            workers=workers,
+            progress=progress,
+        )
+    show(result, None if as_json else render(result, top, verbose))

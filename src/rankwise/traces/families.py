@@ -1,0 +1,57 @@
+"""Sorts kernels and operators into families, by name."""
+
+import re
+from enum import StrEnum
+from functools import lru_cache
+
+from rankwise.traces.vocabulary import function_name
+
+
+class Family(StrEnum):
+    GEMM = "gemm"
+    ATTENTION = "attention"
+    CONVOLUTION = "convolution"
+    NORM = "norm"
+    ELEMENTWISE = "elementwise"
+    LAYOUT = "layout_change"
+    COPY = "copy"
+    COMMUNICATION = "communication"
+    OTHER = "other"
+
+
+ARITHMETIC = (Family.GEMM, Family.ATTENTION, Family.CONVOLUTION)
+
+# The first match wins. A convolution may be an implicit GEMM, and a transposed convolution changes no layout.
+_PATTERNS = [
+    (family, re.compile(pattern, re.IGNORECASE))
+    for family, pattern in (
+        (
+            Family.LAYOUT,
+            r"^(?!.*(?:conv|gemm|triton_)).*(?:transpose|permute)|nc(?:d?hw)to|n(?:d?hw)cto|tensortransform",
+        ),
+        (Family.ELEMENTWISE, r"^triton_poi|elementwise_kernel|multi_tensor_apply"),
+        (Family.ATTENTION, r"attention|attn|fmha|flash_?(?:fwd|bwd)|sdpa|mha_|_mla_|batch(?:prefill|decode)"),
+        (
+            Family.CONVOLUTION,
+            r"conv(?!er)|[dw]grad|fprop|winograd|igemm_(?:fwd|bwd|wrw)|scudnn|im2col|col2im|bwd_weight",
+        ),
+        (Family.NORM, r"(?:layer|rms|batch|group|instance)_?norm|::bn_[fb]w|gammabeta|rowwisemoments"),
+        (
+            Family.GEMM,
+            r"gemm|gemv|^cijk_|nvjet|matmul|(?:^|_|::)(?:add|b|badd?b)?mm(?:_|$)|splitkreduce|marlin|linear$",
+        ),
+        (Family.COPY, r"copy|memcpy|memset|fillbuffer|::cat$|::clone$"),
+        (Family.ELEMENTWISE, r"elementwise|act_and_mul|silu|gelu|relu|swiglu|rotary|dropout|subtensorop"),
+    )
+]
+
+
+@lru_cache(maxsize=1 << 14)
+def family_of(name: str) -> Family:
+    if "direct_copy" in name:
+        return Family.COPY
+    # What a generic launcher such as `cutlass::Kernel<...>` runs is in its template arguments.
+    for text in (function_name(name)[:300], name[:300]):
+        if family := next((family for family, pattern in _PATTERNS if pattern.search(text)), None):
+            return family
+    return Family.OTHER

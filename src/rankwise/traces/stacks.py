@@ -1,0 +1,39 @@
+"""What the Python frames and annotations above an operator say about it."""
+
+import re
+import sys
+
+_FRAME = re.compile(r"(.+?)\.py\(\d+\): ")
+_PLUMBING = sys.stdlib_module_names | {"torch", "triton", "typing_extensions"}
+_OPTIMIZER = re.compile(
+    r"^Optimizer\.|^torch/optim/|^aten::_fused_(?:adam|sgd|adagrad)|clip_grad"
+    r"|^[#\W]*optim(?:i[sz]er)?(?:[._ ]step)?[#\W]*$",
+    re.IGNORECASE,
+)
+_BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd)(?:[_ ]pass)?[#\W]*$")
+
+
+def module_class(name: str) -> str | None:
+    """`Linear` from `nn.Module: Linear_12`."""
+    return re.sub(r"_\d+$", "", name.removeprefix("nn.Module: ")) if name.startswith("nn.Module: ") else None
+
+
+def is_user_frame(name: str) -> bool:
+    """Whether a frame is outside PyTorch and the standard library."""
+    found = _FRAME.match(name[:500])
+    if not found or name.startswith("<"):
+        return False
+    path = re.split(r"(?:site|dist)-packages/|/lib/python3\.\d+/(?!site|dist)", found[1])[-1]
+    return path.partition("/")[0] not in _PLUMBING
+
+
+def is_optimizer(name: str) -> bool:
+    return bool(_OPTIMIZER.search(name[:500]))
+
+
+def is_backward(name: str) -> bool:
+    return not name.startswith("nn.Module") and bool(_BACKWARD.search(name[:500]))
+
+
+def is_graph_launch(name: str) -> bool:
+    return "GraphLaunch" in name
