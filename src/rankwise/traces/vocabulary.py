@@ -143,5 +143,9 @@ def is_autograd_node(name: str) -> bool:
     return name.startswith("autograd::engine::")
 
 
+def is_send_recv(kernel: str) -> bool:
+    return "SendRecv" in kernel
+
+
 def copies_to_host(name: str) -> bool:
     return "DtoH" in name or "D2H" in name or "D2M" in name

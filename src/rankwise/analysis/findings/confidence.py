@@ -9,6 +9,7 @@ from rankwise.analysis.results import Confidence
 from rankwise.analysis.study import Study
 from rankwise.core.collectives import Kind
 from rankwise.core.text import count, percent
+from rankwise.traces.vocabulary import is_send_recv
 
 
 def confidence_of(caveats: Iterable[Caveat]) -> Confidence:
@@ -27,7 +28,10 @@ def why_not_comparable(study: Study) -> str | None:
     if any(summary.adrift for summary in study.summaries):
         return "the device lags behind the steps, and no launches tie the two. Record both CPU and device activity"
     guessed = np.array([group.name is None and group.members != range(job.world_size) for group in job.groups])
-    if job.has_device and not job.has_launches and (guessed[collectives.group] & job.of_kind(Kind.UNKNOWN)).any():
+    nameless = any(
+        spec.kind is Kind.UNKNOWN and is_send_recv(spec.kernel) for each in study.windows for spec in each.specs
+    )
+    if nameless and (guessed[collectives.group] & job.of_kind(Kind.UNKNOWN)).any():
         return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
     testable = collectives.matched | collectives.partial
     if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():

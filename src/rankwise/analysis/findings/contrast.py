@@ -8,7 +8,7 @@ from rankwise.core.arrays import Floats, Mask, median, median_along, quantile
 from rankwise.core.statistics import mean_along, t_quantile
 
 # The chance that noise alone marks some row of one matrix.
-_FALSE_ALARM = 0.001
+_FALSE_ALARM = 0.002
 
 
 class Persistent(NamedTuple):
@@ -58,7 +58,7 @@ def persistent(matrix: Floats, opens: Mask) -> Persistent:
 
 def spikes(matrix: Floats) -> Spikes:
     """Cells far above the rest of their step. The noise is read from the low side, where the spikes are not."""
-    floor = median_along(matrix, 0, lower=True)
+    floor = np.where((~np.isnan(matrix)).sum(0) > 1, median_along(matrix, 0, lower=True), np.nan)
     excess = np.nan_to_num(matrix - floor)
     if len(matrix) > 2:
         ordered = np.sort(matrix, 0)
@@ -69,4 +69,12 @@ def spikes(matrix: Floats) -> Spikes:
         over_time = 1.3 * float(lows.std(ddof=1)) if len(lows) > 1 else np.inf
         noise, freedom = min(over_time, 1.5 * median(gaps[~np.isnan(gaps)])), len(lows) - 1
     noise = max(noise, 0.002 * median(floor[~np.isnan(floor)]))
-    return Spikes(excess > max(6, t_quantile(_FALSE_ALARM, max(freedom, 3))) * noise, excess, noise)
+    threshold = max(6, t_quantile(_FALSE_ALARM / 2, max(freedom, 3))) * noise
+    # Smaller spikes show when step after step has one, beyond the largest that so many rows would draw by chance.
+    tops = excess.max(0)[~np.isnan(floor)]
+    if (
+        len(tops) >= 4
+        and median(tops) > (np.sqrt(2 * np.log(len(matrix))) + 1) * (1 + 2 / np.sqrt(max(freedom, 1))) * noise
+    ):
+        threshold = min(threshold, 0.55 * median(tops))
+    return Spikes(excess > threshold, excess, noise)

@@ -8,7 +8,7 @@ from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, max_by, sum_by
 from rankwise.core.statistics import mean_along
 
 COSTS = {
@@ -91,14 +91,17 @@ class Ledger:
         return np.where(steps.present & ~lost, self.totals(own, self.left[own]), np.nan)
 
     def waits(self) -> Floats:
-        """By row: its mean wait for other ranks in a column."""
-        job, shares = self.job, self.job.shares
-        column = self.node_column[shares.node]
-        inside = column >= 0
-        cell = (shares.row * self.width + column)[inside]
-        waits = sum_by(cell, shares.wait[inside], self.shape[0] * self.width).reshape(self.shape)
-        usable = job.steps.present & ~job.steps.lost_collectives & (~self.opens | self.opens.all())
-        return np.nan_to_num(mean_along(np.where(usable, waits, np.nan), 1))
+        """By row: its mean wait for other ranks in a column. The sends and recvs of one batch wait together."""
+        job = self.job
+        by_node = max_by(job.shares.node, job.shares.wait, len(job.work), 0)
+        node = np.flatnonzero((by_node > 0) & (self.node_column >= 0))
+        cell = job.node_row[node] * self.width + self.node_column[node]
+        waits = sum_by(cell, by_node[node], self.shape[0] * self.width).reshape(self.shape)
+        usable = job.steps.present & (~self.opens | self.opens.all())
+        whole = usable & ~job.steps.lost_collectives
+        return np.nan_to_num(
+            mean_along(np.where(np.where(whole.any(1, keepdims=True), whole, usable), waits, np.nan), 1)
+        )
 
     def peer_sets(self, cause: Cause) -> list[Ints]:
         """The sets of rows that should spend the same time on this."""

@@ -48,8 +48,25 @@ def find_slow_links(study: Study) -> Iterator[Suspect]:
         else:
             shared[0].intersection_update(members)
             shared[1].append(each)
-    for ranks, parts in clusters[:8]:
+    # Slow hops along one pipeline that no single rank explains are that whole group's.
+    chains: list[tuple[set[int], list[_Slow]]] = []
+    for ranks, parts in clusters:
+        hops = _hops(job, parts)
+        if chain := next((each for each in chains if hops & _hops(job, each[1])), None):
+            chain[1].extend(parts)
+            chain[0].update(_hops(job, chain[1]))
+        else:
+            chains.append((ranks, parts))
+    for ranks, parts in chains[:8]:
         yield _suspect(job, sorted(ranks), parts)
+
+
+def _hops(job: Job, parts: list[_Slow]) -> set[int]:
+    """The ranks of these transfers, if they are all sends."""
+    pairs = [job.groups[part.group] for part in parts]
+    return (
+        {rank for pair in pairs for rank in pair.members or ()} if all(pair.point_to_point for pair in pairs) else set()
+    )
 
 
 def _like_transfers(study: Study) -> Iterator[tuple[Ints, bool]]:

@@ -8,7 +8,7 @@ from rankwise.analysis.findings import advice
 from rankwise.analysis.findings.contrast import Spikes, spikes
 from rankwise.analysis.findings.evidence import differences, mostly_in, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger, Relief, combined
-from rankwise.analysis.findings.stragglers import straggler
+from rankwise.analysis.findings.stragglers import like_peers, straggler
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.findings.uneven import level_out
 from rankwise.analysis.results import Cause, Confidence, FindingKind
@@ -36,15 +36,19 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
         sets = ledger.peer_sets(cause)
         for rows in sets:
             struck[rows], excess[rows], _ = _spikes(ledger, cause, matrix[rows], rows)
-        floors = [np.fmin.reduce(matrix[rows], 0) for rows in sets]
-        wander = max((spread(floor[~np.isnan(floor)]) for floor in floors), default=0.0)
+        floors = [np.fmin.reduce(matrix[rows], 0)[(~np.isnan(matrix[rows])).sum(0) > 1] for rows in sets]
+        wander = max((spread(floor) for floor in floors), default=0.0)
         alone = [rows for rows in ledger.study.layout.peer_sets if len(rows) == 1 and cause is Cause.COMPUTE]
         levelled = level_out(ledger, cause, [*sets, *alone])
         # Pauses stand on a steady floor. Where the floor moves as much, all the work is uneven.
         stands_out = excess[struck].sum() > 0.7 * np.maximum(excess, 0).sum() and median(excess[struck]) > 3 * wander
         if levelled and not stands_out:
             relief = combined(levelled)
-            yield _uneven(ledger, cause, relief)
+            suspect = _uneven(ledger, cause, relief)
+            if len(suspect.rows) == 1 and sets:  # it is always the same rank, by an amount that varies
+                relief, reference = like_peers(ledger, cause, suspect.rows, ledger.cells(suspect.rows)[:, 0])
+                suspect = straggler(ledger, cause, suspect.rows, relief, reference) if len(relief.pieces) else suspect
+            yield suspect
         elif struck.any():
             calm = ~struck & ~np.isnan(matrix)
             own = np.where(struck, excess, 0)
@@ -107,6 +111,7 @@ def _sporadic(
             evidence=worst_pieces(ledger, relief) + worst_wait(ledger.study, rows),
             differences=found,
             caveats=(few,) if steps.sum() < 4 else (),
+            burden=1 if named or 2 * steps.sum() > ledger.width else 2,  # any job has the odd slow kernel
             sporadic=True,
         )
 

@@ -99,6 +99,9 @@ def straggler(
     peers = f"{duration(peers_us)} on" if peers_us else "none on"
     detail = mostly_in(found, own_us - peers_us) if cause in (Cause.COMPUTE, Cause.HOST) else ""
     waits, peer_rows = ledger.waits(), reference.any(1) & ~ledger.cells(rows).any(1)
+    deficit = median(waits[peer_rows]) - float(mean_along(waits[rows], 0))
+    # A wait that went unnoticed looks like host time, and on shared cores a victim's operators run slower.
+    in_doubt = cause is Cause.HOST or (cause is Cause.COMPUTE and not job.has_device)
     caveats = () if struck is None else (Caveat(Confidence.MEDIUM, "It is late in some steps only."),)
     return Suspect(
         kind=FindingKind.STRAGGLER,
@@ -114,7 +117,7 @@ def straggler(
         differences=found,
         caveats=caveats,
         sporadic=struck is not None,
-        wait_deficit_ns=(median(waits[peer_rows]) - float(mean_along(waits[rows], 0))) * ledger.columns_per_step,
+        wait_deficit_ns=deficit * ledger.columns_per_step if in_doubt else None,
     )
 
 

@@ -27,6 +27,7 @@ class Suspect:
     differences: tuple[Difference, ...] = ()
     caveats: tuple[Caveat, ...] = ()
     sporadic: bool = False  # it strikes some steps only, so a window's first step counts too
+    burden: float = 1  # how many times the usual gain it must show
     wait_deficit_ns: float | None = None  # how much less than its peers it waits, per step
     given: Change | None = None  # it counts only for what it still gains once this is done
     worth_if: Change | None = None  # it is reported only if it would still matter once this is done

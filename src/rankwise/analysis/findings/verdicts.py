@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from rankwise.analysis.findings.advice import RECORD_LIGHTLY
 from rankwise.analysis.findings.confidence import (
     comparison_caveats,
@@ -75,14 +77,18 @@ def _particular(study: Study, suspects: list[Suspect], notes: list[str]) -> Iter
         # One fault can hide another. What hides in the bubble of an uneven pipeline is no fault.
         rivals = [each.change for each in suspects if each is not suspect and each.kind is not FindingKind.SLOW_STAGE]
         after = _gain(study, suspect, sum(rivals, Change())) if rivals else gain
-        if max(gain, after) >= least:
+        if max(gain, after) >= least * suspect.burden:
             yield _Worth(suspect, gain, after if after > gain + least / 2 else None)
-        elif (suspect.wait_deficit_ns or 0) > 2 * least:
+        elif suspect.kind is FindingKind.STRAGGLER and _excess_ns(study, suspect) > 2 * least:
             ranks = numbered("rank", (study.job.ranks[row] for row in suspect.rows))
             cause = str(suspect.cause).replace("_", " ")
             notes.append(
                 f"There is more {cause} time on {ranks} than on like ranks, but it is hidden, and costs little."
             )
+
+
+def _excess_ns(study: Study, suspect: Suspect) -> float:
+    return float(np.sum(suspect.change.saved)) / int(study.job.steps.present[suspect.rows].sum())
 
 
 def _shared(study: Study, suspects: list[Suspect]) -> Iterator[_Worth]:

@@ -18,13 +18,15 @@ from rankwise.traces.columns import CommSpec
 Sides = dict[int, Ints]  # by recording: its parts, in the order they were called
 Partition = dict[int, Members]  # by recording: its group
 
-# Members of one NCCL collective end 1 to 7 us apart on V100s. Anything this close needs no second opinion.
-_TOGETHER_NS = 20_000
+# Members of one NCCL collective end 1 to 7 us apart on V100s. Ends that stray this little need no second opinion.
+_TOGETHER_NS = 4_000
+_SLACK_NS = 20_000
 
 
 class _Fit(NamedTuple):
     groups: dict[Members, list[int]]
     scatter_ns: float  # how far the members' ends stray from a constant clock offset
+    start_scatter_ns: float
     impossible: float  # the share of cases in which one member ended before another began
 
 
@@ -83,7 +85,9 @@ class Membership:
                     break
         possible = [fit for fit in fits if fit.impossible <= 0.1] or sorted(fits, key=lambda fit: fit.impossible)[:1]
         least = min((fit.scatter_ns for fit in possible), default=0)
-        return next((fit for fit in possible if fit.scatter_ns <= 4 * least + _TOGETHER_NS / 2), None)
+        # The largest groups win that end about as closely as any, or far more closely than they begin.
+        closest = 2 * least + _TOGETHER_NS
+        return next((fit for fit in possible if fit.scatter_ns <= max(closest, fit.start_scatter_ns / 8)), None)
 
     def _matrices(self, sides: Sides) -> tuple[dict[int, int], Floats, Floats]:
         """Each rank's usual count in a step, and its starts and ends by position, NaN in steps with another count."""
@@ -154,9 +158,10 @@ def _measure(groups: dict[Members, list[int]], start: Floats, end: Floats) -> _F
     apart = end[others] - end[leaders]
     known = ~np.isnan(apart)
     if not known.any():
-        return _Fit(groups, 0.0, 0.0)
+        return _Fit(groups, 0.0, 0.0, 0.0)
     offset = median_along(apart, 1)[:, None]
     late = np.maximum(start[others] - offset - end[leaders], start[leaders] - end[others] + offset)
-    stray = np.sort(np.abs(apart - offset)[known])
-    trimmed = stray[: max(int(0.95 * len(stray)), 1)]
-    return _Fit(groups, float(trimmed.mean()), float((late[known] > _TOGETHER_NS + median(stray)).mean()))
+    began = start[others] - start[leaders]
+    strays = [np.sort(np.abs(gap - median_along(gap, 1)[:, None])[known]) for gap in (apart, began)]
+    scatter, start_scatter = (float(stray[: max(int(0.95 * len(stray)), 1)].mean()) for stray in strays)
+    return _Fit(groups, scatter, start_scatter, float((late[known] > _SLACK_NS + median(strays[0])).mean()))

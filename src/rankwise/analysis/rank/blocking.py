@@ -104,19 +104,18 @@ def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
     quiet = np.flatnonzero(~host.busy & (np.diff(host.bounds) > _WAKE_NS))
     quiet = quiet[take(events.role, host.row[quiet], Role.STEP) <= Role.ANNOTATION]
     begin, end = host.bounds[quiet], host.bounds[quiet + 1]
-    device = np.flatnonzero(work.launched & work.on_device)
-    device = device[np.argsort(work.launch[device], kind="stable")]
-    reach = np.maximum.accumulate(work.end[device])
-    latest = np.maximum.accumulate(np.where(work.end[device] == reach, np.arange(len(device)), 0))
-    source = take(device[latest], np.searchsorted(work.launch[device], begin, "right") - 1, -1)
-    dry = take(work.end, source, NEVER)
     syncs = union(*(side[events.has_role(Role.SYNC, Role.COPY_CALL)] for side in (events.start, events.end)))
-    fits = (
-        (dry - begin > _WAKE_NS)
-        & (dry <= end + _AHEAD_NS)
-        & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
-    )
-    return _waits(begin, end, np.where(fits & (covering(*syncs, dry) < 0), source, -1), work, is_sync=True)
+    awaited = np.full(len(quiet), -1)
+    for waited_for in (work.on_device & ~work.is_comm, work.on_device):  # a stream's sync leaves sends in flight
+        device = np.flatnonzero(work.launched & waited_for)
+        device = device[np.argsort(work.launch[device], kind="stable")]
+        reach = np.maximum.accumulate(work.end[device])
+        latest = np.maximum.accumulate(np.where(work.end[device] == reach, np.arange(len(device)), 0))
+        source = take(device[latest], np.searchsorted(work.launch[device], begin, "right") - 1, -1)
+        dry = take(work.end, source, NEVER)
+        prompt = (dry <= end + _AHEAD_NS) & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
+        awaited = np.where((dry - begin > _WAKE_NS) & prompt & (covering(*syncs, dry) < 0), source, awaited)
+    return _waits(begin, end, awaited, work, is_sync=True)
 
 
 def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> tuple[Waits, Ints]:
