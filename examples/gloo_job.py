@@ -24,7 +24,7 @@ FAULTS = ("none", "data_loading", "compute", "host", "gc", "checkpoint", "rotati
 
 @dataclass(frozen=True)
 class Recipe:
-    layout: str = "ddp"  # ddp, fsdp, or pipeline (two stages)
+    layout: str = "ddp"  # ddp, fsdp, pipeline (two stages), or ring (each rank sends to the next)
     ranks: int = 4
     steps: int = 6
     fault: str = "none"
@@ -97,6 +97,13 @@ def pipeline_step(model: nn.Module, batch: torch.Tensor, rank: int, recipe: Reci
     dist.all_reduce(torch.ones(1))
 
 
+def ring_step(model: nn.Module, batch: torch.Tensor, rank: int, recipe: Recipe) -> None:
+    send = dist.P2POp(dist.isend, model(batch).detach(), (rank + 1) % recipe.ranks)
+    recv = dist.P2POp(dist.irecv, torch.empty_like(batch), (rank - 1) % recipe.ranks)
+    for request in dist.batch_isend_irecv([send, recv]):
+        request.wait()
+
+
 def build_model(recipe: Recipe, seconds: float) -> nn.Module:
     model = nn.Sequential(*(Layer(recipe.width, seconds) for _ in range(4)))
     if recipe.layout == "fsdp":
@@ -131,6 +138,8 @@ def train(rank: int, recipe: Recipe, folder: Path) -> None:
             time.sleep(delay("host"))
             if recipe.layout == "pipeline":
                 pipeline_step(model, batch, rank, recipe, replicas)
+            elif recipe.layout == "ring":
+                ring_step(model, batch, rank, recipe)
             else:
                 model(batch).square().mean().backward()
             optimiser.step()
@@ -171,7 +180,7 @@ def record(runs: dict[Path, Recipe]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    choices = {"layout": ("ddp", "fsdp", "pipeline"), "fault": FAULTS}
+    choices = {"layout": ("ddp", "fsdp", "pipeline", "ring"), "fault": FAULTS}
     for field in fields(Recipe):
         flag = "--" + field.name.replace("_", "-")
         parser.add_argument(flag, type=type(field.default), default=field.default, choices=choices.get(field.name))

@@ -68,6 +68,21 @@ def test_breakdowns_agree_with_tracelens(pattern, milliseconds):
     assert "sglang" not in pattern or not (finding(result, "host_sync") or finding(result, "launch_bound"))
 
 
+def test_one_gemm_shape_is_slow():
+    result = rankwise.ops(TRACES / "*/sglang*_prefilldecode*")
+    assert (result.families[0].name, round(result.families[0].compute_share, 2)) == ("gemm", 0.85)
+    assert result.operators[0].shapes == ((15360, 4096), (4096, 24576))
+    assert [round(each.tflops) for each in result.operators[:3]] == [457, 583, 543]
+    assert finding(result, "slow_gemm").gain_us / result.device_us == pytest.approx(0.11, abs=0.005)
+
+
+def test_layout_changes_and_recomputation():
+    result = rankwise.ops(TRACES / "tracelens-ddp-mi300")
+    assert {each.name: round(each.compute_share, 2) for each in result.families}["layout_change"] == 0.22
+    assert "channels_last" in finding(result, "layout_changes").advice
+    assert "recompute" in [each.name for each in result.phases]
+
+
 def test_single_ranks():
     assert analyse("tracelens-ddp-mi300").findings[0].kind == "exposed_communication"
     assert analyse("aorta-mi350").ranks[0].device.comm_us == 0
@@ -82,3 +97,5 @@ def test_unrelated_files_are_told_apart_and_each_can_be_analysed(name):
     for files in caught.value.jobs:
         assert len(files) == 1
         assert rankwise.analyze(files).replay_error < 0.013
+        profile = rankwise.ops(files)
+        assert sum(each.device_us for each in profile.operators) == pytest.approx(profile.device_us)

@@ -18,6 +18,8 @@ SCRIPT = Path(__file__).parents[1] / "examples" / "gloo_job.py"
         ("--layout ddp --ranks 3 --fault data_loading --on 2", ("straggler", (2,), "data_loading")),
         ("--layout ddp --ranks 3 --fault rotating_gc", ("rotating_straggler", (0, 1, 2), "gc")),
         ("--layout fsdp --ranks 2 --fault compute --on 0", ("straggler", (0,), "compute")),
+        ("--layout ring --ranks 4 --fault compute --on 3", ("straggler", (3,), "compute")),
+        ("--layout pipeline --ranks 4 --fault gc --on 3", ("straggler", (3,), "gc")),
         ("--layout pipeline --ranks 4 --fault compute --on 2", ("slow_stage", (2, 3), "compute")),
     ],
 )

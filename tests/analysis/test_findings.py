@@ -164,6 +164,49 @@ def test_without_the_culprits_trace_nobody_else_is_blamed(slow_loader, tmp_path)
     assert finding(result, "exposed_communication").confidence != "high"
 
 
+@pytest.mark.parametrize("missing", [2, 7])
+def test_a_slow_stage_is_found_with_a_rank_missing(tmp_path, missing):
+    job = replace(PIPELINE, faults=(Fault("stage", 0.5, (6, 7)),))
+    (write_traces(job, tmp_path) / f"rank{missing}_trace.json.gz").unlink()
+    result = rankwise.analyze(tmp_path)
+    assert verdicts(result) == [("slow_stage", tuple({6, 7} - {missing}), "compute")]
+    assert result.findings[0].gain_us == pytest.approx(true_gain_us(job, job.faults[0]), rel=0.1)
+
+
+def test_slow_hops_along_one_pipeline_are_one_finding(tmp_path):
+    job = replace(PIPELINE, ranks_per_host=1, faults=tuple(Fault("link", 20, (rank, rank + 2)) for rank in (1, 3, 5)))
+    assert verdicts(rankwise.analyze(write_traces(job, tmp_path))) == [("slow_link", (1, 3, 5, 7), None)]
+
+
+def test_one_loader_for_each_tensor_group_is_no_straggler(tmp_path):
+    write_traces(Job(dp=2, tp=2, loader_us=0, faults=(Fault("data_loading", 9000, (0, 2)),)), tmp_path)
+    result = rankwise.analyze(tmp_path)
+    assert (verdicts(result), finding(result, "input_bound").ranks) == ([], (0, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("cudaLaunchKernel", {"ph": "i"}),
+        ("sm90_gemm_qkv", {"dur": 2e6}),
+        ("ncclDevKernel", {"dur": 2e6}),
+        ("ProfilerStep", {"dur": 2**31}),
+    ],
+)
+@pytest.mark.parametrize("position", [0.4, 0.99])
+def test_one_bad_event_leaves_the_gain_as_it_was(slow_loader, tmp_path, name, edit, position):
+    for rank in range(4):
+        content = load(slow_loader, rank)
+        chosen = [event for event in content["traceEvents"] if event["name"].startswith(name)]
+        chosen[int(position * (len(chosen) - ("Kernel" in name or "gemm" in name)))].update(edit if rank == 1 else {})
+        save(tmp_path / f"rank{rank}.json", content)
+    result, clean = rankwise.analyze(tmp_path), rankwise.analyze(slow_loader)
+    assert verdicts(result) == verdicts(clean)
+    assert (result.step_us, result.findings[0].gain_us) == pytest.approx(
+        (clean.step_us, clean.findings[0].gain_us), rel=0.1
+    )
+
+
 @pytest.mark.parametrize("seed", range(500, 516))
 def test_random_faults(tmp_path, seed):
     case = faulty_case(seed)

@@ -2,6 +2,7 @@ import gzip
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -51,8 +52,10 @@ def test_the_header_outranks_the_name_and_the_name_stands_in_for_it(slow_loader,
         save(tmp_path / "misnamed" / f"rank{3 - rank}.json", content)
         del content["distributedInfo"]
         save(tmp_path / "headless" / f"rank{rank}.json", content)
+        save(tmp_path / "counted" / f"run7_{rank}.json", content)
     assert verdicts(rankwise.analyze(tmp_path / "misnamed")) == CULPRIT
     assert verdicts(rankwise.analyze(tmp_path / "headless")) == CULPRIT
+    assert verdicts(rankwise.analyze(tmp_path / "counted")) == CULPRIT
 
 
 @pytest.mark.parametrize("folders", [("iteration_10", "iteration_50"), ("early", "late")])
@@ -113,6 +116,16 @@ def test_a_rank_cut_anywhere_is_never_blamed(healthy, tmp_path, share):
     result = rankwise.analyze(folder)
     assert verdicts(result) == []
     assert any("rank3_trace.json.gz" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("cut_ranks", [(1,), (0, 1, 2, 3)])
+@pytest.mark.parametrize("share", [0.2, 0.35, 0.5, 0.65, 0.8, 0.97])
+def test_a_cut_gloo_trace_gives_the_culprit_or_no_verdict(tmp_path, cut_ranks, share):
+    for rank in range(4):
+        text = text_of(Path(__file__).parents[2] / "examples" / "slow_loader", rank)
+        save(tmp_path / f"rank{rank}.json", text[: int(share * len(text))] if rank in cut_ranks else text)
+    result = rankwise.analyze(tmp_path)
+    assert verdicts(result) == CULPRIT or (len(cut_ranks) == 4 and not result.conclusive and not verdicts(result))
 
 
 def test_repairs_are_counted(copy):

@@ -25,7 +25,8 @@ def diagnose(study: Study) -> Analysis:
         step_us=round(study.step_ns) / 1000 if steps else None,
         step_kinds=step_kinds(study.first_summaries),
         verdict=verdict,
-        conclusive=obstacle is None,
+        conclusive=obstacle is None
+        and (len(job.ranks) == job.world_size or any(not each.upper_bound for each in findings)),
         findings=tuple(findings),
         warnings=tuple([verdict, *warnings] if obstacle and job.world_size > 1 else warnings),
         missing_ranks=tuple(missing_ranks(study)),
@@ -47,7 +48,7 @@ def _verdict(study: Study, findings: list[Finding], obstacle: str | None) -> str
         return f"Too little evidence to name a late rank: {obstacle}."
     if len(job.ranks) < job.world_size:
         others = numbered("rank", set(range(job.world_size)) - set(job.ranks))
-        return f"None of the {len(job.ranks):,} ranks compared holds the job back. That leaves {others}, unseen."
+        return f"No rank holds the job back among those compared. Nothing can be said of {others}."
     if len(job.steps.number) < 3:
         seen = count(len(job.steps.number), "step") if job.steps.marked else "a trace without steps"
         return f"No rank stands out in {seen}. Record 5 steps or more to rule one out."

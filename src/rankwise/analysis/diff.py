@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.job.collectives import KINDS
+from rankwise.analysis.job.collectives import KINDS, separate_waits
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import SCHEMA, Delta, Diff, Run
 from rankwise.analysis.study import Study
@@ -43,7 +43,12 @@ def compare(before: Study, after: Study) -> Diff:
         warnings.insert(
             0, f"The runs have {runs[0].world_size} and {runs[1].world_size} ranks, so a step may not be the same work."
         )
-    kinds, kernels, operators, collectives, ranks = map(_deltas, _tables(before), _tables(after))
+    if not before.job.steps.marked:
+        warnings.insert(
+            0, "With no steps, the recordings are compared whole. That is fair only if both hold the same work."
+        )
+    sized = not any(np.isnan(study.job.collectives.size_bytes).all() for study in (before, after))
+    kinds, kernels, operators, collectives, ranks = map(_deltas, _tables(before, sized), _tables(after, sized))
     return Diff(
         schema=SCHEMA,
         verdict=_verdict(runs[0].step_us, runs[1].step_us, noise, before.job.steps.marked),
@@ -74,14 +79,18 @@ def _run(study: Study, times: Floats) -> Run:
 
 
 def _noise(before: Floats, after: Floats) -> float | None:
-    """Half the width of Welch's 95% interval for the difference of the means."""
+    """Half the width of Welch's 95% interval for the difference of the means.
+
+    A regression that strikes only some steps must not pass as its own noise, so the earlier run's scatter is a cap.
+    """
     if min(len(before), len(after)) < 2:
         return None
     errors = [float(times.var(ddof=1)) / len(times) for times in (before, after)]
     if not sum(errors):
         return 0.0
     freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(before) - 1) + errors[1] ** 2 / (len(after) - 1))
-    return t_quantile(0.025, freedom) * float(np.sqrt(sum(errors)))
+    as_before = t_quantile(0.01, len(before) - 1) * float(np.sqrt(errors[0] * (1 + len(before) / len(after))))
+    return min(t_quantile(0.025, freedom) * float(np.sqrt(sum(errors))), as_before)
 
 
 def _verdict(before_us: float, after_us: float, noise_us: float | None, marked: bool) -> str:
@@ -98,7 +107,7 @@ def _verdict(before_us: float, after_us: float, noise_us: float | None, marked: 
     return f"A step is {moved}: {times}, beyond the steps' own noise of {duration(noise_us)}."
 
 
-def _tables(study: Study) -> _Tables:
+def _tables(study: Study, sized: bool) -> _Tables:
     job, pieces, shares = study.job, study.job.pieces, study.job.shares
     empty: list[_Table] = [defaultdict(lambda: np.zeros(2)) for _ in _Tables._fields]
     tables = _Tables(*empty)
@@ -113,14 +122,14 @@ def _tables(study: Study) -> _Tables:
             if is_event:
                 (tables.kernels if job.has_device and cost <= Cost.MEMORY else tables.operators)[name] += total
 
-    counted = np.flatnonzero(shares.step >= 0)
+    counted, waits = np.flatnonzero(shares.step >= 0), separate_waits(shares)
     sizes = np.nan_to_num(job.collectives.size_bytes[shares.collective[counted]], nan=-1).astype(np.int64)
     for kind, own in groups(shares.kind[counted]):
-        by_size = len(set(sizes[own].tolist())) <= _MOST_SIZES
+        by_size = sized and len(set(sizes[own].tolist())) <= _MOST_SIZES
         for size_bytes, alike in groups(sizes[own] if by_size else np.full(len(own), -1)):
             chosen = counted[own[alike]]
             transfer, wait = (
-                np.array([column[chosen].sum(), len(chosen)]) * scale for column in (shares.transfer, shares.wait)
+                np.array([column[chosen].sum(), len(chosen)]) * scale for column in (shares.transfer, waits)
             )
             tables.collectives[f"{KINDS[kind]} of {size(size_bytes)}" if size_bytes >= 0 else str(KINDS[kind])] += (
                 transfer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats
+from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats, why_not_comparable
 from rankwise.analysis.findings.ledger import COSTS, Ledger, Relief
 from rankwise.analysis.findings.stragglers import like_peers
 from rankwise.analysis.findings.suspect import Caveat
@@ -38,7 +38,12 @@ def predict(study: Study, question: Question) -> Prediction:
     job, replay, ledger = study.job, study.replay, Ledger(study)
     caveats, asked = replay_caveats(study), []
     matched: list[str] = []
-    saved_share, faster = 1 - 1 / question.speedup, f"{question.speedup:g} times as fast"
+    saved_share, faster = (
+        1 - 1 / question.speedup,
+        "taking no time" if math.isinf(question.speedup) else f"{question.speedup:g} times as fast",
+    )
+    if len(job.ranks) > 1 and (obstacle := why_not_comparable(study)):
+        caveats.append(Caveat(Confidence.LOW, f"Too little evidence: {obstacle}."))
     change = Change()
     if question.like_peers:
         change += _like_peers(ledger, question.like_peers)
@@ -55,9 +60,8 @@ def predict(study: Study, question: Question) -> Prediction:
             text = "Without every member's trace, some of that transfer time may be waiting."
             caveats.append(Caveat(Confidence.MEDIUM, text))
         name = question.group
-        asked.append(
-            f"the transfers of {f'group {name}' if isinstance(name, str) else numbered('rank', name)} {faster}"
-        )
+        name = "every group" if name == "all" else f"group {name}" if isinstance(name, str) else numbered("rank", name)
+        asked.append(f"the transfers of {name} {faster}")
     gain_ns = float((replay.step_ns - replay.step_lengths(change))[replay.steady_steps].mean())
     return Prediction(
         schema=SCHEMA,

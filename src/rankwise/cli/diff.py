@@ -42,7 +42,8 @@ def diff(
     show(result, None if as_json else render(result, verbose))
     if limit is None or result.change_share <= limit:
         return
-    over = f"The step is {result.change_share:.1%} slower, above the limit of {limit * 100:g}%"
+    over = f"The {'step' if result.before.steps else 'trace'} is {result.change_share:.1%} slower"
+    over += f", above the limit of {limit * 100:g}%"
     if result.significant is False:
         print(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.", file=sys.stderr)
     else:

@@ -71,6 +71,15 @@ def argmax_by(keys: Ints, values: NDArray[Any], size: int) -> Ints:
     return take(order, rank, -1)
 
 
+def running_max(values: Ints, key: Ints) -> Ints:
+    """The largest value so far within each run of a sorted key."""
+    result = values.copy()
+    for inner in np.unique(key[1:][(values[1:] < values[:-1]) & (key[1:] == key[:-1])]).tolist():
+        span = slice(*np.searchsorted(key, [inner, inner + 1]))
+        result[span] = np.maximum.accumulate(values[span])
+    return result
+
+
 def union(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     """The same time as sorted, disjoint intervals."""
     if not len(start):

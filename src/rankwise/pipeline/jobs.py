@@ -44,6 +44,7 @@ class JobFiles:
 def locate(summaries: dict[Path, RankSummary]) -> tuple[list[Located], list[tuple[Path, Path]]]:
     """Each trace with its rank and time, and apart from them each copy with its original."""
     named = {path: rank_in_name(path) for path in summaries}
+    named |= _counted_off({path: own for path, own in summaries.items() if own.header.rank is None and not named[path]})
     width: Counter[Path] = Counter()
     bases: dict[Path, int] = {}
     for path, summary in summaries.items():
@@ -64,6 +65,21 @@ def locate(summaries: dict[Path, RankSummary]) -> tuple[list[Located], list[tupl
         if original is not trace:
             copies.append((path, original.path))
     return list(kept.values()), copies
+
+
+def _counted_off(summaries: dict[Path, RankSummary]) -> dict[Path, tuple[int, int]]:
+    """Files such as trace_0 to trace_7 are ranks, if they were all recorded at once."""
+    series: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    for path in summaries:
+        series[path.parent, _pattern(path)].append(path)
+    found: dict[Path, tuple[int, int]] = {}
+    for paths in series.values():
+        starts = [(summaries[path].header.base_ns or 0) + summaries[path].origin_ns for path in paths]
+        ends = [start + summaries[path].length_ns for start, path in zip(starts, paths, strict=True)]
+        for numbers in zip(*(map(int, re.findall(r"[0-9]+", path.name)) for path in paths), strict=False):
+            if len(paths) > 1 and sorted(numbers) == list(range(len(paths))) and max(starts) < min(ends):
+                found |= {path: (0, number) for path, number in zip(paths, numbers, strict=True)}
+    return found
 
 
 def sort_into_jobs(traces: list[Located]) -> list[JobFiles]:

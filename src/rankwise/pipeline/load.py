@@ -113,9 +113,11 @@ def _damage(trace: Located, name: str) -> list[str]:
         faults = listing([f"{number:,} with {fault}" for fault, number in sorted(repairs.items())])
         notes.append(f"repaired {count(sum(repairs.values()), 'event')} ({faults})")
     if lost:
-        notes.append(f"left out {count(lost, 'event')} beyond repair")
+        notes.append(f"left out {count(lost, 'damaged passage')}, each of one event or more")
     if untimely:
         notes.append(f"left out {count(untimely, 'event')} with an impossible time")
+    if summary.damage.doubled:
+        notes.append("a second trace follows the first and was not read. Give each rank a file of its own")
     if summary.clipped:
         notes.append(f"cut short {count(summary.clipped, 'kernel')} that ran far past the next on the stream")
     warnings = [f"{name}: {'; '.join(notes)}."] if notes else []

@@ -7,7 +7,7 @@ from rankwise.core.text import count, duration, listing, percent, short_name
 from rankwise.report.output import Block, Table, Text, warning_blocks
 from rankwise.report.tables import tables
 
-_IN_FULL, _IN_BRIEF, _WARNINGS = 2, 2, 3
+_IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3
 
 
 def render(result: Analysis, verbose: bool) -> Iterator[Block]:

@@ -25,7 +25,7 @@ def render(result: Diff, verbose: bool) -> Iterator[Block]:
     )
     for name, deltas in sections:
         changed = [delta for delta in deltas if abs(delta.change_us) > least_us]
-        shown = changed[: 40 if verbose else 4]
+        shown = changed[: 40 if verbose else 3]
         shown += [delta for delta in deltas if delta.status != "both" and delta not in shown][: 40 if verbose else 2]
         if shown:
             title = f"By {name.lower()}" + "".join(
@@ -34,7 +34,7 @@ def render(result: Diff, verbose: bool) -> Iterator[Block]:
                 if (number := sum(each.status == status for each in deltas))
             )
             yield Table(title, (f"<{name}", "Before", "After", "Change", "<Calls"), [_row(delta) for delta in shown])
-    yield from warning_blocks(result.warnings, None if verbose else 3)
+    yield from warning_blocks(result.warnings, None if verbose else 2)
 
 
 def _row(delta: Delta) -> tuple[str, ...]:

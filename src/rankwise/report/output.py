@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -44,6 +45,8 @@ def to_json(result: object) -> str:
 
 def show(result: object, blocks: Iterable[Block] | None) -> None:
     """With no blocks, prints the result as JSON."""
+    if hasattr(signal, "SIGPIPE"):  # so that `| head` does not look like a failed check
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if blocks is None:
         print(to_json(result), flush=True)
         return

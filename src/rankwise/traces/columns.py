@@ -106,6 +106,7 @@ class Damage:
     event_count: int
     stopped: str | None = None  # why the file could not be read to its end
     whole_until_ns: int | None = None  # in such a file, the time up to which nothing is known to be missing
+    doubled: bool = False  # a second trace follows in the same file
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ class _Part(NamedTuple):
     channel: int
 
 
-def find_comms(events: Events, args: dict[int, CommArgs], header: Header) -> Comms:
-    host_parts, lost_calls = _host_parts(events, args, header)
+def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole: bool) -> Comms:
+    host_parts, lost_calls = _host_parts(events, args, header, whole)
     parts = [*_device_parts(events, args, header), *host_parts]
     parts, twins = _join_batches(events, parts)
     specs: dict[CommSpec, int] = {}
@@ -64,7 +64,13 @@ def _device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> 
             yield _Part(row, launch, shaped_spec(kind_of(label), label, args[at], NO_COMM_ARGS), -1, channel)
         if not notes:
             shapes = (args.get(note, NO_COMM_ARGS), args.get(call, NO_COMM_ARGS))
-            yield _Part(row, launch, shaped_spec(kind, note_name, *shapes, kernel if note < 0 else ""), -1, channel)
+            yield _Part(
+                row,
+                launch,
+                shaped_spec(kind, note_name, *shapes, kernel if note < 0 or kind is Kind.UNKNOWN else ""),
+                -1,
+                channel,
+            )
 
 
 class _Batches:
@@ -102,14 +108,16 @@ class _Batches:
         return [row for row in between.tolist() if events.lane[row] == events.lane[closing] and row not in self._used]
 
 
-def _host_parts(events: Events, args: dict[int, CommArgs], header: Header) -> tuple[list[_Part], list[int]]:
+def _host_parts(
+    events: Events, args: dict[int, CommArgs], header: Header, whole: bool
+) -> tuple[list[_Part], list[int]]:
     """Gloo's collectives, and the calls that should have started one and did not."""
     rows = events.rows(Role.HOST_COMM).tolist()
     if not rows and (header.backend != "gloo" or header.world_size == 1):
         return [], []
     calls = events.rows(Role.COMM_CALL)
     calls = calls[~np.isin(calls, _enclosing(events, Role.COMM_CALL, events.rows(Role.COMM_NOTE)))]
-    caller = _pair_calls(events, rows, calls.tolist())
+    caller = _pair_calls(events, rows, calls.tolist(), whole)
     pools = _thread_pools(events, rows, set(events.lane[calls].tolist()))
     own_groups = [(name, members) for name, members in header.groups if header.rank in members]
     # Each group makes its threads when it is made, so with a pool for every group the two lists line up.
@@ -127,7 +135,7 @@ def _host_parts(events: Events, args: dict[int, CommArgs], header: Header) -> tu
     return parts, lost if rows or header.backend == "gloo" else []
 
 
-def _pair_calls(events: Events, rows: list[int], calls: list[int]) -> dict[int, int]:
+def _pair_calls(events: Events, rows: list[int], calls: list[int], whole: bool) -> dict[int, int]:
     """Nothing links a gloo annotation to its call but order: the worker threads take calls first in, first out."""
 
     def queue(row: int) -> Kind:
@@ -140,7 +148,7 @@ def _pair_calls(events: Events, rows: list[int], calls: list[int]) -> dict[int, 
             queues.setdefault(queue(row), ([], []))[side].append(row)
     caller: dict[int, int] = {}
     for started, called in queues.values():
-        if len(started) == len(called) and (events.start[called] <= events.start[started]).all():
+        if whole and len(started) == len(called) and (events.start[called] <= events.start[started]).all():
             caller.update(zip(started, called, strict=True))
         else:
             latest = np.searchsorted(events.start[called], events.start[started], "right") - 1

@@ -121,7 +121,7 @@ def read_trace(path: Path, every_input: bool = False) -> Trace:
     args = {
         row: builder.comm_args[at] for row, at in zip(described.tolist(), file_rows[described].tolist(), strict=True)
     }
-    damage = Damage(dict(+repairs), builder.event_count, stream.broken)
+    damage = Damage(dict(+repairs), builder.event_count, stream.broken, doubled=b'"traceEvents"' in stream.after)
     if not stream.closed:
         damage = replace(damage, stopped=stream.broken or "it ends early", whole_until_ns=_reached(events, file_rows))
     step_names = set(events.name[events.role == Role.STEP].tolist())
@@ -130,7 +130,7 @@ def read_trace(path: Path, every_input: bool = False) -> Trace:
         origin_ns=origin_ns,
         events=events,
         inputs=builder.inputs.inputs,
-        comms=find_comms(events, args, header),
+        comms=find_comms(events, args, header, stream.closed),
         activities=[builder.kinds.activities.get(name) for name in range(len(events.names))],
         step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
         damage=damage,
@@ -202,9 +202,11 @@ def _link_launches(events: Events) -> None:
 def _reached(events: Events, file_rows: Ints) -> int:
     """How far a file that ends early got: the time of the last event in it, or of that event's launch.
 
-    Kineto writes operators first and device work last, each in order of time.
+    Kineto writes operators, then Python frames, then device work, each in order of time.
     """
     if not len(file_rows):
         return 0
     last = int(file_rows.argmax())
+    if events.role[last] == Role.PYTHON and len(events.rows(Role.OPERATOR)) and not len(events.rows(*DEVICE_ROLES)):
+        last = int(np.where(events.role == Role.PYTHON, -1, file_rows).argmax())
     return int(events.start[events.launch[last] if events.launch[last] >= 0 else last])

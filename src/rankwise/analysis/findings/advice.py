@@ -108,6 +108,10 @@ BY_KIND = {
         'allow TF32 with torch.set_float32_matmul_precision("high").'
     ),
 }
+EXPOSED_SENDS = (
+    "Post the sends and recvs early with batch_isend_irecv and compute meanwhile, or send less: bf16 activations, "
+    "split across the tensor-parallel ranks."
+)
 CHANNELS_LAST = (
     "Use channels_last: call .to(memory_format=torch.channels_last) on the model and on its input, so that "
     "convolutions get the layout they want. On ROCm, also set PYTORCH_MIOPEN_SUGGEST_NHWC=1."

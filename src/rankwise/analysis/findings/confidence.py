@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rankwise.analysis.findings.ledger import LEAST_COLLECTIVES_TO_SLICE
 from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.results import Confidence
 from rankwise.analysis.study import Study
@@ -22,7 +23,7 @@ def why_not_comparable(study: Study) -> str | None:
     if len(job.ranks) == 1:
         if job.world_size == 1 and not len(collectives.kind):
             return "this is one process's trace"
-        return f"only rank {job.ranks[0]} has a usable trace. Record every rank over the same steps"
+        return f"only rank {job.ranks[0]} has a trace fit to compare. Record every rank over the same steps"
     if not len(collectives.kind):
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
     if any(summary.adrift for summary in study.summaries):
@@ -33,10 +34,13 @@ def why_not_comparable(study: Study) -> str | None:
     )
     if nameless and (guessed[collectives.group] & job.of_kind(Kind.UNKNOWN)).any():
         return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
+    peerless = np.array([group.point_to_point and group.members is None for group in job.groups])
+    if peerless[collectives.group].mean() > 0.2:
+        return "the sends and recvs name no peers. Record with record_shapes=True"
     testable = collectives.matched | collectives.partial
     if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
         return "too few collectives could be matched across the ranks. Record every rank over the same steps"
-    if len(job.steps.number) == 1 and collectives.matched.sum() < 16:
+    if len(job.steps.number) == 1 and collectives.matched.sum() < LEAST_COLLECTIVES_TO_SLICE:
         return (
             f"{'one step' if job.steps.marked else 'a trace'} with "
             f"{count(int(collectives.matched.sum()), 'collective')} cannot tell a late rank from start-up skew. "

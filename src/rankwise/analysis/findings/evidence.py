@@ -77,7 +77,8 @@ def worst_wait(study: Study, rows: list[int]) -> tuple[Evidence, ...]:
 def longest_transfers(job: Job, collectives: Mask, note: str, most: int = 2) -> tuple[Evidence, ...]:
     shares = job.shares
     chosen = np.flatnonzero(collectives[shares.collective] & (shares.step >= 0))
-    chosen = chosen[np.argsort(-job.collectives.transfer[shares.collective[chosen]], kind="stable")]
+    own = shares.collective[chosen]
+    chosen = chosen[np.lexsort((-shares.transfer[chosen], own, -job.collectives.transfer[own]))]
     chosen = chosen[changes(shares.collective[chosen])][:most].tolist()
     return tuple(share_evidence(job, own, f"{duration(shares.transfer[own] / 1000)} {note}") for own in chosen)
 

@@ -169,7 +169,7 @@ def _tiny_kernels(job: Job) -> Iterator[Suspect]:
     yield Suspect(
         kind=FindingKind.TINY_KERNELS,
         rows=np.unique(job.node_row[runs.node]).tolist(),
-        cause=Cause.HOST if job.has_launches else Cause.COMPUTE,
+        cause=Cause.COMPUTE,
         change=Change(sum_by(*job.tuning.tiny_saved, len(job.work))),
         claim=(
             f"{count(max(int(runs.calls.sum()) // cells, 1), 'kernel')} {job.per_step} last under "

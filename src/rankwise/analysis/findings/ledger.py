@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, max_by, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, sum_by
 from rankwise.core.statistics import mean_along
 
 COSTS = {
@@ -21,7 +22,7 @@ COSTS = {
 }
 
 _SLICES = 5
-_LEAST_COLLECTIVES_TO_SLICE = 16
+LEAST_COLLECTIVES_TO_SLICE = 2 * _SLICES + 1
 
 
 class Relief(NamedTuple):
@@ -60,7 +61,7 @@ class Ledger:
         """What comes before the first collective ends is start-up skew, and is in no slice."""
         job = self.job
         ends = np.sort(job.shares.end[job.collectives.last[job.collectives.matched]])
-        if len(ends) < _LEAST_COLLECTIVES_TO_SLICE:
+        if len(ends) < LEAST_COLLECTIVES_TO_SLICE:
             return np.full(len(job.work), -1)
         bounds = ends[np.linspace(0, len(ends) - 1, _SLICES + 1).astype(int)]
         column = np.searchsorted(bounds, job.nodes.end) - 1
@@ -75,7 +76,7 @@ class Ledger:
         wanted[rows] = True
         return wanted
 
-    def totals(self, pieces: Ints, values: Floats) -> Floats:
+    def totals(self, pieces: Ints, values: Floats | Ints) -> Floats:
         return sum_by(self.cell[pieces], values, self.shape[0] * self.width).reshape(self.shape)
 
     def matrix(self, cause: Cause) -> Floats:
@@ -91,12 +92,10 @@ class Ledger:
         return np.where(steps.present & ~lost, self.totals(own, self.left[own]), np.nan)
 
     def waits(self) -> Floats:
-        """By row: its mean wait for other ranks in a column. The sends and recvs of one batch wait together."""
-        job = self.job
-        by_node = max_by(job.shares.node, job.shares.wait, len(job.work), 0)
-        node = np.flatnonzero((by_node > 0) & (self.node_column >= 0))
-        cell = job.node_row[node] * self.width + self.node_column[node]
-        waits = sum_by(cell, by_node[node], self.shape[0] * self.width).reshape(self.shape)
+        """By row: its mean wait for other ranks in a column."""
+        job, column = self.job, self.node_column[self.job.shares.node]
+        cell = (job.shares.row * self.width + column)[column >= 0]
+        waits = sum_by(cell, separate_waits(job.shares)[column >= 0], self.shape[0] * self.width).reshape(self.shape)
         usable = job.steps.present & (~self.opens | self.opens.all())
         whole = usable & ~job.steps.lost_collectives
         return np.nan_to_num(
@@ -111,7 +110,16 @@ class Ledger:
             sets = self.study.layout.peer_sets
             if cause is Cause.HOST and all(len(rows) == 1 for rows in sets):  # stages differ little on the host
                 sets = [np.arange(self.shape[0])]
+        if cause is Cause.DATA_LOADING:
+            sets = [self._loaders(rows) for rows in sets]
         return [rows for rows in sets if len(rows) > 1]
+
+    def _loaders(self, rows: Ints) -> Ints:
+        """Often one rank in each tensor group loads the batch for all of it."""
+        own = self._pieces[Cause.DATA_LOADING]
+        loading = rows[self.totals(own, self.job.pieces.time[own])[rows].any(1)]
+        strides = set(np.diff(loading).tolist())
+        return loading if len(strides) == 1 and len(loading) * strides.pop() == len(rows) else rows
 
     def keys(self, pieces: Ints, by_place: bool) -> Ints:
         """Numbers the pieces so that the same work has the same number on every rank and in every step."""

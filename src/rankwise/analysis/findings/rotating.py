@@ -12,7 +12,7 @@ from rankwise.analysis.findings.stragglers import like_peers, straggler
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.findings.uneven import level_out
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Ints, Mask, median, median_along
+from rankwise.core.arrays import Floats, Ints, Mask, median, median_along, quantile
 from rankwise.core.statistics import spread
 from rankwise.core.text import count, duration, numbered, short_name
 
@@ -45,10 +45,12 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
         if levelled and not stands_out:
             relief = combined(levelled)
             suspect = _uneven(ledger, cause, relief)
-            if len(suspect.rows) == 1 and sets:  # it is always the same rank, by an amount that varies
+            if len(suspect.rows) > 1:
+                yield suspect
+            elif (ledger.totals(*relief)[suspect.rows] > 0).all() and ledger.width > 3:  # late by a varying amount
                 relief, reference = like_peers(ledger, cause, suspect.rows, ledger.cells(suspect.rows)[:, 0])
-                suspect = straggler(ledger, cause, suspect.rows, relief, reference) if len(relief.pieces) else suspect
-            yield suspect
+                if len(relief.pieces):
+                    yield straggler(ledger, cause, suspect.rows, relief, reference)
         elif struck.any():
             calm = ~struck & ~np.isnan(matrix)
             own = np.where(struck, excess, 0)
@@ -60,6 +62,19 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
         else:
             continue
         ledger.claim(relief)
+    notes += _common_pauses(ledger)
+
+
+def _common_pauses(ledger: Ledger) -> Iterator[str]:
+    """Steps in which every rank stops for something that the traces do not name, or to collect garbage."""
+    for cause, remedy in ((Cause.HOST, "Record with with_stack=True to name it."), (Cause.GC, "Collect less often.")):
+        shortest = np.nan_to_num(np.fmin.reduce(ledger.matrix(cause), 0))
+        extra = np.where(ledger.opens, 0, shortest - quantile(shortest, 0.5) * (cause is Cause.HOST))
+        long = extra > (0.25 if cause is Cause.HOST else 0.05) * ledger.study.period_ns
+        if long.any():
+            steps = numbered("step", ledger.job.steps.number[long].tolist())
+            lost = duration(extra[long].mean() / 1000)
+            yield f"In {steps}, every rank loses about {lost} to {_PAUSES[cause]}. {remedy}"
 
 
 def _spikes(ledger: Ledger, cause: Cause, matrix: Floats, rows: Ints) -> Spikes:

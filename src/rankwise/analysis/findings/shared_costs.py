@@ -112,6 +112,7 @@ def _communication(study: Study, explained: Change) -> Iterator[Suspect]:
     by_kind = sum_by(collectives.kind[inside], collectives.transfer[inside], 0)
     chief = inside & (collectives.kind == by_kind.argmax())
     kind = KINDS[int(by_kind.argmax())]
+    name = "sends and recvs" if kind is Kind.SEND else kind
     span_ns, _, exposed_ns, *_ = np.sum([summary.split.whole for summary in study.summaries], 0)
     evidence = longest_transfers(job, chief, "of transfer, or of waiting" if partial else "of transfer")
     yield Suspect(
@@ -122,9 +123,9 @@ def _communication(study: Study, explained: Change) -> Iterator[Suspect]:
         claim=(
             f"Communication is exposed for {percent(exposed_ns / max(span_ns, 1))} of the time, waits included. "
             f"Transfers take {duration(everything.sum() / cells / 1000)} {job.per_step}"
-            + ("." if kind is Kind.UNKNOWN else f", {'all in' if chief.sum() == inside.sum() else 'led by'} {kind}.")
+            + ("." if kind is Kind.UNKNOWN else f", {'all in' if chief.sum() == inside.sum() else 'led by'} {name}.")
         ),
-        advice=advice.BY_KIND[FindingKind.EXPOSED_COMMUNICATION],
+        advice=advice.EXPOSED_SENDS if kind is Kind.SEND else advice.BY_KIND[FindingKind.EXPOSED_COMMUNICATION],
         evidence=evidence,
         caveats=caveats,
     )

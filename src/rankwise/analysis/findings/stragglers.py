@@ -39,9 +39,18 @@ def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
         late = np.isin(np.arange(len(matrix)), [row for rows in clusters for row in rows])
         for rows in clusters:
             relief, reference = like_peers(ledger, cause, rows, late)
-            if len(relief.pieces):
+            if len(relief.pieces) and not _stage_has_more_to_launch(ledger, cause, rows, relief):
                 yield straggler(ledger, cause, rows, relief, reference)
                 ledger.claim(relief)
+
+
+def _stage_has_more_to_launch(ledger: Ledger, cause: Cause, rows: list[int], relief: Relief) -> bool:
+    """Between ranks with different jobs, only host time outside operators is a fault."""
+    role, job = ledger.study.layout.role, ledger.job
+    if cause is not Cause.HOST or role.count(role[rows[0]]) > 1:
+        return False
+    is_pause = np.array([not is_event for *_, is_event in job.labels], bool)[job.pieces.label[relief.pieces]]
+    return bool(relief.amount[is_pause].sum() < 0.75 * relief.amount.sum())
 
 
 def like_peers(ledger: Ledger, cause: Cause, rows: list[int], late: Mask) -> tuple[Relief, Mask]:

@@ -13,7 +13,7 @@ from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edg
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.tuning import Product, Tuning
-from rankwise.core.arrays import NEVER, Ints, Mask, groups, median_along, sum_by, take
+from rankwise.core.arrays import NEVER, Floats, Ints, Mask, groups, median_along, quantile, sum_by, take
 from rankwise.core.collectives import Kind
 
 _Table = TypeVar("_Table", bound=tuple[Any, ...])
@@ -139,7 +139,7 @@ class _Builder:
         work = sum_by(pieces.node, pieces.time, len(trace))
         for first, summary in zip(np.cumsum(count).tolist(), summaries, strict=False):
             work[summary.parts.node + first] = summary.parts.end - summary.parts.start
-        work[shares.node] = shares.transfer
+        work[shares.node] = np.minimum(shares.transfer, _longest_transfers(collectives)[shares.collective])
         return Job(
             ranks=self.ranks,
             hosts=self.hosts,
@@ -175,6 +175,21 @@ class _Builder:
         # On every rank at once, it is the job that did less.
         result: Mask = regular & short & ((short.sum(0) < self.present.sum(0)) & (len(self.ranks) > 1))
         return result
+
+
+def _longest_transfers(collectives: Collectives) -> Floats:
+    """Where a member has no trace, what exceeds the transfers of like, complete collectives is waiting for it."""
+    limit = np.full(len(collectives.kind), np.inf)
+    if collectives.complete.any() and not (collectives.complete | collectives.partial).all():
+        sizes = np.unique(np.nan_to_num(collectives.size_bytes), return_inverse=True)[1]
+        stride = int(collectives.group_size.max()) + 1
+        for _, like in groups((sizes * len(KINDS) + collectives.kind) * stride + collectives.group_size):
+            complete = collectives.complete[like]
+            if complete.any():
+                limit[like[~complete & ~collectives.partial[like]]] = quantile(
+                    collectives.transfer[like[complete]], 0.9
+                )
+    return limit
 
 
 def _joins(shares: Shares, collectives: Collectives, first: int) -> tuple[Nodes, list[Edges]]:

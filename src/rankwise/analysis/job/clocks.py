@@ -86,7 +86,11 @@ def _pair_offset(window: Window, first: Ints, second: Ints, synchronising: bool)
     least, most = (parts.start[second] - parts.end[first]).max(), (parts.end[second] - parts.start[first]).min()
     hosts = [window.recordings[window.owner[side[0]]].summary.header.host for side in (first, second)]
     # Gloo's members end up to milliseconds apart. On one host, that is no reason to believe in two clocks.
-    if hosts[0] is not None and hosts[0] == hosts[1] and abs(offset) <= 4 * scatter:
+    if (
+        hosts[0] is not None
+        and hosts[0] == hosts[1]
+        and (abs(offset) <= 4 * scatter or (not synchronising and least <= 0 <= most))
+    ):
         return 0.0, scatter
     return float(np.clip(offset, least, most)) if synchronising and least <= most else offset, scatter
 

@@ -7,7 +7,20 @@ import numpy as np
 from rankwise.analysis.job.channels import Group
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.window import Window
-from rankwise.core.arrays import NEVER, Floats, Ints, Mask, argmax_by, groups, max_by, sum_by, take
+from rankwise.core.arrays import (
+    NEVER,
+    Floats,
+    Ints,
+    Mask,
+    argmax_by,
+    changes,
+    groups,
+    max_by,
+    median,
+    running_max,
+    sum_by,
+    take,
+)
 from rankwise.core.collectives import SYNCHRONISING, Kind
 
 KINDS = list(Kind)
@@ -55,8 +68,9 @@ def time_collectives(window: Window, matching: Matching, known: dict[Group, int]
 
     needs_all = window.has_kind(SYNCHRONISING | {Kind.RECV})[rows] | (end > start[last][collective])
     sends = kind == KINDS.index(Kind.SEND)
-    if (sends & ~needs_all).sum() > 0.05 * sends.sum():  # these sends are buffered, so none waits for its recv
-        needs_all &= ~sends
+    if (buffered := sends & ~needs_all).sum() > 0.05 * sends.sum():
+        # Sends that can finish before their recv begins wait for it only where they took far longer than those.
+        needs_all &= ~sends | (start[last][collective] - start > 3 * median((end - start)[buffered]))
     awaited = np.where(needs_all, last[collective], np.arange(len(rows)))
     early = ~needs_all & ~sends  # as from a broadcast, which a member can leave before the last has come
     mixed = np.flatnonzero(np.isin(collective, collective[early]))
@@ -76,6 +90,17 @@ def time_collectives(window: Window, matching: Matching, known: dict[Group, int]
         collective, own, kind, parts.step[rows], parts.node[rows], start, end, wait, transfer, awaited, needs_all
     )
     return shares, _totals(window, matching, known, shares, parts.spec[rows], last)
+
+
+def separate_waits(shares: Shares) -> Ints:
+    """Each share's wait, less what overlaps an earlier one of the same rank and step."""
+    cell = shares.row * (int(shares.step.max(initial=0)) + 2) + shares.step
+    order = np.lexsort((shares.start, cell))
+    start, end = shares.start[order], (shares.start + shares.wait)[order]
+    before = np.where(changes(cell[order]), NEVER, np.roll(running_max(end, cell[order]), 1))
+    waits = np.empty(len(order), np.int64)
+    waits[order] = np.maximum(end - np.maximum(start, before), 0)
+    return waits
 
 
 def _totals(

@@ -76,9 +76,7 @@ def _aligned(window: Window, clocks: Clocks, rows: Ints) -> tuple[Ints, Ints, In
     """Starts and ends on the first rank's clock, and how far off they may be."""
     own = window.owner[rows]
     slack = SLACK_NS + 4 * clocks.scatter[own].astype(np.int64)
-    # Gloo opens a send's annotation after the data has left, so only the call is sure to come before the recv's end.
-    start = window.parts.start if window.recordings[0].summary.has_device else window.parts.called
-    return start[rows] - clocks.offset[own], window.parts.end[rows] - clocks.offset[own], slack
+    return window.parts.start[rows] - clocks.offset[own], window.parts.end[rows] - clocks.offset[own], slack
 
 
 def _impossible(window: Window, clocks: Clocks, leader: Ints) -> Mask:

@@ -79,15 +79,17 @@ def comparable(recordings: list[Recording]) -> tuple[list[Recording], list[tuple
 
     def flaw(summary: RankSummary) -> str | None:
         if with_device and not summary.has_device:
-            return "it has no device events"
+            return "no device events"
         if with_parts and not len(summary.parts.spec):
-            return "it has no collectives"
+            return "no collectives"
         if summary.steps.marked != (marked[True] >= marked[False]):
-            return "it has step annotations and they have none" if summary.steps.marked else "it has no steps"
-        if len(summary.steps) < min(2, usual_steps) and len(summaries) > 2:
-            return "it has only one whole step"
+            return "steps, where the others have none" if summary.steps.marked else "no steps"
+        if len(summary.steps) < min(3, usual_steps - 1) and len(summaries) > 2:
+            return "too few whole steps"
+        if summary.damage.stopped and 2 * (summary.lost_work > 0).sum() >= len(summary.steps):
+            return "kernels or collectives lost with the end of the file"
         if summary.lost_work.sum() > (summary.device_ops.sum() + len(summary.parts.spec)) / 3:
-            return "over a quarter of its kernels or collectives are missing"
+            return "over a quarter of the kernels or collectives missing"
         return None
 
     flaws = [flaw(summary) for summary in summaries]

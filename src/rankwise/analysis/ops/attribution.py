@@ -31,6 +31,7 @@ class Attribution:
     phase: Ints  # position in PHASES
     in_graph: Mask
     operator: Ints
+    delegates: Mask  # its operator leaves the arithmetic to one that it calls, as aten::linear does
     forward: Ints  # for backward work, the operator whose gradient it computes
     module: Ints
     annotation: Ints
@@ -56,13 +57,17 @@ def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
     module = enclosing(events, is_module, origin)
     is_annotation = events.role == Role.ANNOTATION
     annotation = enclosing(events, is_annotation, anchor)
+    heavy = (events.role == Role.OPERATOR) & named(events, HEAVY.__contains__)
+    innermost = leaves(events, heavy)
+    operator = np.where(in_graph, -1, _operators(events, innermost, anchor))
     return Attribution(
         row=row,
         time=time,
         step=step,
         phase=phase,
         in_graph=in_graph,
-        operator=np.where(in_graph, -1, _operators(events, anchor)),
+        operator=operator,
+        delegates=np.append(heavy & ~innermost, False)[operator],
         forward=forward,
         module=module,
         annotation=np.where(annotation >= 0, annotation, enclosing(events, is_annotation, forward)),
@@ -93,12 +98,12 @@ def _own_times(events: Events) -> tuple[Ints, Ints]:
     return np.append(rows, comms), np.append(np.maximum(length - inner, 0), (events.end - events.start)[comms])
 
 
-def _operators(events: Events, anchor: Ints) -> Ints:
+def _operators(events: Events, heavy: Mask, anchor: Ints) -> Ints:
     """The innermost operator, except that a GEMM, convolution or attention owns the helpers that it calls."""
     is_node = named(events, is_autograd_node)
     choices = (
         events.role == Role.HOST_COMM,
-        leaves(events, (events.role == Role.OPERATOR) & named(events, HEAVY.__contains__)),
+        heavy,
         events.has_role(Role.OPERATOR, Role.WRAPPER, Role.COMM_CALL) & ~is_node,
         (events.role == Role.COMM_NOTE) | is_node,
     )

@@ -60,7 +60,13 @@ class Tally:
         def name_at(rows: Ints) -> Ints:
             return take(events.name, rows, -1)
 
-        identity = (name_at(found.operator), take(events.inputs, found.operator, 0), found.in_graph, kind)
+        identity = (
+            name_at(found.operator),
+            take(events.inputs, found.operator, 0),
+            found.delegates,
+            found.in_graph,
+            kind,
+        )
         place = (take(path, found.module, -1), name_at(found.annotation), name_at(found.source), name_at(found.forward))
         columns = (*identity, found.phase, found.step >= 0, events.role[found.row], name_at(found.row), *place)
         table, entry = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
@@ -68,12 +74,12 @@ class Tally:
         kind_names, path_names, texts = list(kinds), [*paths, ""], [*names, ""]
         models: dict[tuple[int, int], Arithmetic | None] = {}
         for line, time, calls in zip(table.tolist(), *totals, strict=True):
-            operator, inputs, in_graph, step_kind, phase, in_step, role, kernel, module, *above = line
+            operator, inputs, delegates, in_graph, step_kind, phase, in_step, role, kernel, module, *above = line
             if only not in (None, PHASES[phase], kind_names[step_kind]):
                 continue
             if (operator, inputs) not in models:
                 models[operator, inputs] = arithmetic_of(texts[operator], trace.inputs[inputs])
-            model = models[operator, inputs]
+            model = None if delegates else models[operator, inputs]
             origin = "graph" if in_graph else "operator" if operator >= 0 else "unattributed"
             dtype = model.dtype if model else _first_dtype(trace.inputs[inputs])
             name = names[operator if operator >= 0 else kernel]

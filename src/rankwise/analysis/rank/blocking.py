@@ -120,12 +120,14 @@ def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
 
 def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> tuple[Waits, Ints]:
     watched_from = np.full(len(work), NEVER)
-    found = []
-    for index in np.flatnonzero(~work.on_device).tolist():
+    found, returned = [], NEVER
+    queued = np.flatnonzero(~work.on_device)
+    for index in queued[np.argsort(work.end[queued], kind="stable")].tolist():
         on_caller = bool(host.on_lane[work.row[index]])
         if (stretch := _waiting_stretch(host, work, index, on_caller)) is not None:
             found.append((host.bounds[stretch], host.bounds[stretch + 1], index))
-            watched_from[index] = host.bounds[stretch] if on_caller else NEVER
+            if on_caller:  # the members of a batch are waited for one after another
+                watched_from[index], returned = max(host.bounds[stretch], returned), work.end[index]
         elif work.step[index] >= 0 and work.end[index] < (closing := steps.end[work.step[index]] - 1):
             found.append((closing, closing, index))  # it ran in the background, but its step needs it
     begin, limit, source = np.array(found, np.int64).reshape(-1, 3).T
@@ -136,7 +138,8 @@ def _waiting_stretch(host: Host, work: Work, index: int, on_caller: bool) -> int
     """The stretch in which the host waited for one gloo collective, if it did."""
     launch, called, finish = int(work.launch[index]), int(work.launch_end[index]), int(work.end[index])
     first, last = np.searchsorted(host.bounds, [max(launch, finish - _SLICE_NS), finish - 1], "right") - 1
-    if first < 0 or last >= len(host.row) or last < first:
+    last = min(last, len(host.row) - 1)
+    if first < 0 or last < first:
         return None
     if on_caller:  # the annotation of a send or recv closes when `wait()` returns
         return int(last) if host.bounds[last] >= launch else None

@@ -213,6 +213,8 @@ class GraphBuilder:
         unknown = covering(*blocking.unknown, start) >= 0
         label[unknown] = self._labels[UNRECORDED]
         calls = take(self._events.start, take(host.row, stretch, -1), NEVER) == start
+        is_activity = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in self._labels], bool)
+        calls = np.where(is_activity[label], changes(label), calls)
         keep = covering(*sides, start) < 0
         return Stretches(start[keep], end[keep], label[keep], calls[keep])
 

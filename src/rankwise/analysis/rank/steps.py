@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from rankwise.core.arrays import Ints, Mask, median, take
+from rankwise.core.arrays import Ints, Mask, changes, median, take
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.markers import step_kind
 
@@ -58,9 +58,14 @@ def find_steps(trace: Trace) -> Steps:
     if not len(rows):
         return Steps(np.zeros(1, np.int64), np.zeros(1, np.int64), np.array([events.end.max() + 1]), marked=False)
     rows = rows[events.lane[rows] == np.bincount(events.lane[rows]).argmax()]
-    rows = rows[np.append(True, events.end[rows[1:]] > np.maximum.accumulate(events.end[rows])[:-1])]
+    if trace.step_numbers:  # these never nest, so one that runs past the next has a bad duration, and is cut below
+        rows = rows[changes(events.name[rows]) | (events.start[rows] >= np.roll(events.end[rows], 1))]
+    else:
+        rows = rows[np.append(True, events.end[rows[1:]] > np.maximum.accumulate(events.end[rows])[:-1])]
     names, start = events.name[rows].tolist(), events.start[rows]
     end = np.minimum(events.end[rows], take(start, np.r_[1 : len(rows), -1], 2**62))
+    if len(rows) > 2 and end[-1] - start[-1] > 100 * (end - start)[:-1].max():
+        end[-1] = min(end[-1], max(events.end[events.role != Role.STEP].max(initial=0), start[-1] + 1))
     kinds = tuple(step_kind(events.names[name]) for name in names)
     if not trace.step_numbers:
         breaks = np.append(False, start[1:] - end[:-1] > _BREAK_NS) & any(kinds)

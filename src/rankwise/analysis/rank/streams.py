@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.analysis.rank.work import OVERLAP_NS, Work, running_max
-from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, changes, median, quantile, take
+from rankwise.analysis.rank.work import OVERLAP_NS, Work
+from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, changes, median, quantile, running_max, take
 
 # From launch to start on an idle stream, real traces show 5 to 40 us.
 _USUAL_LATENCY_NS, _MOST_LATENCY_NS = 10_000, 50_000

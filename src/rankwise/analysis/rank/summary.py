@@ -52,6 +52,7 @@ class RankSummary:
     device_ops: Ints  # by step
     device_end: Ints  # by step
     has_device: bool
+    lost_device: bool  # it used a device, and no event of that is in the trace
     has_launches: bool
     adrift: bool  # with no launches to go by, its device work cannot be given to its steps
     clipped: int
@@ -73,7 +74,7 @@ def summarise(trace: Trace) -> RankSummary:
     all_steps = find_steps(trace)
     whole = _whole_steps(trace, all_steps)
     if not whole.any():
-        raise UnusableTraceError(f"{trace.damage.stopped}, before the end of its first step")
+        raise UnusableTraceError(f"{trace.damage.stopped}, before all of its first step is written")
     steps = all_steps.select(whole)
     work = find_work(trace, steps)
     has_device = bool(work.on_device.any())
@@ -85,7 +86,7 @@ def summarise(trace: Trace) -> RankSummary:
     blocking = find_blocking(events, host, work, steps)
     builder = GraphBuilder(events, steps, work, starts, labels)
     graph, stretches = builder.build(host, blocking)
-    tuning = find_tuning(trace, work, starts, builder.node, graph, stretches, labels)
+    tuning = find_tuning(trace, work, starts, builder.node, labels)
     called = np.where(work.launched, work.launch, work.start)
     times = (work.step, called, starts.begin, starts.finish, blocking.watched_from, builder.node)
     driving = np.flatnonzero(host.on_lane)
@@ -101,6 +102,7 @@ def summarise(trace: Trace) -> RankSummary:
         device_ops=_count_by_step(work.step[work.on_device], steps),
         device_end=device_ends(work, steps),
         has_device=has_device,
+        lost_device=not has_device and bool(len(events.rows(Role.LAUNCH, Role.COMM_NOTE))),
         has_launches=_has_launches(work),
         adrift=steps.marked and not _has_launches(work) and _adrift(work, steps),
         clipped=work.clipped,

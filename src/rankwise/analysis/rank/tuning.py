@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.enclosing import enclosing, leaves, named
-from rankwise.analysis.rank.graph import Graph, Pieces, Stretches, summed
+from rankwise.analysis.rank.graph import Pieces, summed
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import Ints, changes, covering, sum_by, union
+from rankwise.core.arrays import Ints, changes, sum_by
 from rankwise.traces.arithmetic import PRODUCTS, Arithmetic, arithmetic_of
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.families import ARITHMETIC, Family, family_of
@@ -32,10 +32,8 @@ class Tuning(NamedTuple):
     tiny_saved: tuple[Ints, Ints]  # nodes, and what one kernel for each run would take off them
 
 
-def find_tuning(
-    trace: Trace, work: Work, starts: Starts, node: Ints, graph: Graph, stretches: Stretches, labels: Labels
-) -> Tuning:
-    runs, saved = _tiny_runs(trace, work, starts, node, graph, stretches, labels)
+def find_tuning(trace: Trace, work: Work, starts: Starts, node: Ints, labels: Labels) -> Tuning:
+    runs, saved = _tiny_runs(trace, work, starts, node, labels)
     return Tuning(*_products(trace, work, node), runs, saved)
 
 
@@ -67,7 +65,7 @@ def _names(trace: Trace, rows: Ints) -> list[str]:
 
 
 def _tiny_runs(
-    trace: Trace, work: Work, starts: Starts, node: Ints, graph: Graph, stretches: Stretches, labels: Labels
+    trace: Trace, work: Work, starts: Starts, node: Ints, labels: Labels
 ) -> tuple[Pieces, tuple[Ints, Ints]]:
     events = trace.events
     tiny = (work.role == Role.COMPUTE) & (work.end - work.start < TINY_NS) & (work.step >= 0)
@@ -84,14 +82,5 @@ def _tiny_runs(
     runs = Pieces(node[first], label, time, last - first + 1, work.start[first], work.end[last] - work.start[first])
 
     on_device = (starts.finish - starts.begin + np.minimum(starts.begin - starts.ready, int(starts.usual_gap_ns)))[rest]
-    launched = work.launched[first] & work.launched[last] & (work.launch[first] < work.launch[last])
-    launching = covering(*union(work.launch[first[launched]], work.launch[last[launched]]), stretches.start) >= 0
-    launching &= np.array([cost is Cost.HOST and "pause" not in text for cost, text, _ in labels], bool)[
-        stretches.label
-    ]
-    host_first = len(graph.nodes.end) - graph.host_nodes
-    host_node = host_first + np.searchsorted(graph.nodes.end[host_first:], stretches.start[launching], "right")
-    saved = sum_by(
-        np.append(node[rest], host_node), np.append(on_device, (stretches.end - stretches.start)[launching]), 0
-    )
+    saved = sum_by(node[rest], on_device, 0)
     return runs, (np.flatnonzero(saved), saved[saved != 0].astype(np.int64))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
-from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, take
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, running_max, take
 from rankwise.traces.columns import DEVICE_ROLES, Role, Trace
 
 # Dependent operations in real traces overlap by tens of microseconds.
@@ -87,18 +87,11 @@ def find_work(trace: Trace, steps: Steps) -> Work:
     start, role, call = events.start[rows], events.role[rows], calls[rows]
     launch = np.minimum(take(events.start, call, NEVER), start)  # the device's clock can run a little behind
     launch = np.where((role == Role.HOST_COMM) & (call < 0), start, launch)
+    # Gloo opens the annotation of a send or recv only after posting it, by when the peer may be done.
+    start = np.where((role == Role.HOST_COMM) & np.isin(rows, comms.row[comms.channel < 0]), launch, start)
     launch_end = np.maximum(take(events.end, call, NEVER), launch)
     step = _launching_steps(steps, start, stream, launch, events.correlation[rows])
     return Work(rows, start, end, stream, role, launch, launch_end, step, clipped)
-
-
-def running_max(values: Ints, stream: Ints) -> Ints:
-    """The largest value so far within each stream."""
-    result = values.copy()
-    for inner in np.unique(stream[1:][(values[1:] < values[:-1]) & (stream[1:] == stream[:-1])]).tolist():
-        span = slice(*np.searchsorted(stream, [inner, inner + 1]))
-        result[span] = np.maximum.accumulate(values[span])
-    return result
 
 
 def _plausible_ends(trace: Trace, rows: Ints, stream: Ints) -> tuple[Ints, int]:
@@ -108,20 +101,23 @@ def _plausible_ends(trace: Trace, rows: Ints, stream: Ints) -> tuple[Ints, int]:
     """
     events = trace.events
     start, end, name = events.start[rows], events.end[rows], events.name[rows]
-    swallows = (stream[:-1] == stream[1:]) & (end[:-1] > end[1:]) & (events.role[rows[:-1]] == Role.COMPUTE)
+    swallows = (stream[:-1] == stream[1:]) & (end[:-1] > end[1:]) & (events.role[rows[:-1]] != Role.HOST_COMM)
     suspects = np.flatnonzero(swallows & (end[:-1] - start[1:] > OVERLAP_NS))
     bad = np.zeros(len(rows), bool)
     for name_id, positions in groups(name[suspects]):
         own = suspects[positions]
         far = np.minimum(own + 20, len(rows) - 1)
         bad[own] = (end[own] - start[own] > 10 * median((end - start)[name == name_id])) | (
-            (far == own + 20) & (stream[far] == stream[own]) & (end[far] < end[own])
+            (far == own + 20)
+            & (stream[far] == stream[own])
+            & (end[far] < end[own])
+            & (events.role[rows[own]] != Role.COMM)
         )
     return np.where(bad, np.roll(start, -1), end), int(bad.sum())
 
 
 def _launching_steps(steps: Steps, start: Ints, stream: Ints, launch: Ints, correlation: Ints) -> Ints:
-    """Work with no launch goes with the launched work before it on its stream, and failing that by its start."""
+    """Work with no launch goes by its start, but stays between the launched work before and after it on its stream."""
     launched = launch > NEVER
     step = steps.locate(np.where(launched, launch, start))
     if not launched.any() or not steps.marked:
@@ -129,4 +125,7 @@ def _launching_steps(steps: Steps, start: Ints, stream: Ints, launch: Ints, corr
     previous = np.maximum.accumulate(np.where(launched, np.arange(len(start)), -1))
     follows = take(stream, previous, -1) == stream
     before_recording = ~follows & np.isin(stream, stream[launched]) & (correlation < correlation[launched].min())
-    return np.where(follows, step[previous], np.where(before_recording, OUTSIDE, step))
+    following = np.minimum.accumulate(np.where(launched, np.arange(len(start)), len(start))[::-1])[::-1]
+    latest = np.where(np.append(stream, -1)[following] == stream, np.append(step, OUTSIDE)[following], OUTSIDE)
+    between = np.maximum(step[previous], np.minimum(step, latest))
+    return np.where(follows, between, np.where(before_recording, OUTSIDE, step))

@@ -31,7 +31,12 @@ def _ranks(study: Study) -> Iterator[str]:
     for recording, reason in study.set_aside:
         reasons[reason].append(recording.rank)
     for reason, ranks in reasons.items():
-        yield f"The trace of {numbered('rank', ranks)} is not compared with the others: {reason}."
+        yield f"Left out of the comparison: {numbered('rank', ranks)}, with {reason}."
+    if blind := [each.rank for window in study.recordings for each in window if each.summary.lost_device]:
+        yield (
+            f"On {numbered('rank', blind)} the job used a device, but no device event is in the trace, so the figures "
+            "describe the host alone. Record again, with device activity."
+        )
     if not study.job.steps.marked:
         yield "No steps are marked, so figures cover the whole trace. Call profiler.step() after each step."
 
@@ -73,11 +78,20 @@ def _events(study: Study) -> Iterator[str]:
 
 
 def _clocks(study: Study) -> Iterator[str]:
+    offsets, window = study.matchings[0].clocks.offset, study.windows[0]
+    hosts = [recording.summary.header.host for recording in window.recordings]
+    a_step_apart = np.abs(np.abs(offsets) / study.step_ns - 1) < 0.03
+    if ranks := [
+        rank
+        for rank, host, apart in zip(window.ranks, hosts, a_step_apart, strict=True)
+        if apart and host and host == hosts[0]
+    ]:
+        yield f"The steps of {numbered('rank', ranks)} seem numbered one apart from the rest, which falsifies waits."
     adrift, far = set(), 0
     for window, matching in zip(study.windows, study.matchings, strict=True):
         adrift |= {rank for rank, aligned in zip(window.ranks, matching.clocks.aligned, strict=True) if not aligned}
         far = max(far, int(np.abs(matching.clocks.offset).max()))
     if adrift:
-        yield f"No collective ties the clock of {numbered('rank', adrift)} to the lowest rank's, so its offset reads 0."
+        yield f"No collective ties {numbered('rank', adrift)} to the lowest rank's clock, so the offset reads 0."
     if far > _FAR_CLOCK_NS:
         yield f"The ranks' clocks differ by up to {duration(far / 1000)}. Check that the traces are all from one run."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.rank.summary import RankSummary
@@ -17,9 +18,9 @@ _TOP = 10
 
 def rank_results(study: Study) -> tuple[Rank, ...]:
     job, shares = study.job, study.job.shares
-    blamed = study.roots[shares.collective]
-    waits = job.by_row_and_step(shares.row, shares.step, shares.wait)
-    caused = job.by_row_and_step(blamed, shares.step, np.where(blamed != shares.row, shares.wait, 0))
+    blamed, wait = study.roots[shares.collective], separate_waits(shares)
+    waits = job.by_row_and_step(shares.row, shares.step, wait)
+    caused = job.by_row_and_step(blamed, shares.step, np.where(blamed != shares.row, wait, 0))
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
     clocks: dict[int, int] = {}
     waiting: dict[str, tuple[Floats, Floats]] = {}
