@@ -20,7 +20,7 @@ class Outcome:
 
 
 def outcome_of(name: str, case: Case, traces: Path) -> Outcome:
-    result = rankwise.analyze(traces, workers=1)
+    result = rankwise.analyze(traces, workers=1, cache=False)
     first = next((asdict(each) for each in result.findings[:1] if each.kind in FOUR_KINDS), None)
     said = f"{first['kind']} {first['ranks']} {first['cause']} {first['gain_share']:.1%}" if first else result.verdict
     if case.kind is None:

@@ -51,7 +51,7 @@ def main() -> None:
         python = options.hta_python or install_hta(Path(scratch, "hta"))
         commands = {
             "HTA": [python, str(Path(__file__).with_name("hta_peer.py")), traces],
-            "rankwise analyze": [RANKWISE, "analyze", traces, "--json"],
+            "rankwise analyze": [RANKWISE, "analyze", traces, "--json", "--no-cache"],
             "rankwise --help": [RANKWISE, "--help"],
         }
         turns = [[measure(command) for command in commands.values()] for _ in range(options.turns)]

@@ -7,8 +7,9 @@ from rankwise.core.errors import MixedJobsError, RankwiseError
 
 if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
-    from rankwise.analysis.results import Analysis, Diff, Finding, Prediction
+    from rankwise.analysis.results import Finding, Prediction
     from rankwise.pipeline.api import analyze, diff, ops, what_if
+    from rankwise.pipeline.results import Analysis, Diff
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,13 +32,7 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
-    module = (
-        "analysis.ops.results"
-        if name == "OperatorProfile"
-        else "analysis.results"
-        if name[0].isupper()
-        else "pipeline.api"
-    )
+    module = "analysis.results" if name == "Finding" else "pipeline.api"
     return getattr(import_module(f"rankwise.{module}"), name)
 
 

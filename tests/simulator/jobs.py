@@ -70,9 +70,9 @@ class Job:
 
     def group(self, rank, axis):
         """The ranks that differ from this one only along one axis: 0 pipeline, 1 data, 2 tensor."""
-        own = self.place(rank)
-        others = [index for index in range(3) if index != axis]
-        return tuple(peer for peer in range(self.world_size) if all(self.place(peer)[i] == own[i] for i in others))
+        size, stride = ((self.pp, self.dp * self.tp), (self.dp, self.tp), (self.tp, 1))[axis]
+        first = rank - self.place(rank)[axis] * stride
+        return tuple(range(first, first + size * stride, stride))
 
     def stage_ranks(self, stage):
         return tuple(rank for rank in range(self.world_size) if self.place(rank)[0] == stage)

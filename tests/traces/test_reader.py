@@ -6,8 +6,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.traces import compression, splitter
-from rankwise.traces.reader import read_trace
+from rankwise.traces import compression, reader, splitter
 from rankwise.traces.splitter import NotATraceError
 from tests.handmade import kernel, save, span, trace
 
@@ -17,6 +16,11 @@ EVENTS = [
 ]
 DOCUMENT = trace(EVENTS, 3, 8)
 TEXT = json.dumps(DOCUMENT).encode()
+
+
+def read_trace(path):
+    with path.open("rb") as file:
+        return reader.read_trace(file)
 
 
 def spans(read):

@@ -141,6 +141,8 @@ class Rank:
     stage: int | None
     wait_us: float
     caused_wait_us: float
+    peak_memory_bytes: int | None  # allocated; on the device if there is one
+    peak_reserved_bytes: int | None
     steps: tuple[Step, ...]
     top_kernels: tuple[Total, ...]
     top_operators: tuple[Total, ...]

@@ -1,21 +1,48 @@
 """`rankwise analyze`"""
 
+import sys
+from typing import Annotated
+
+import typer
+
 import rankwise
-from rankwise.cli.options import Job, Json, StepMarker, Traces, Verbose, Workers, progress_bar
+from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Traces, Verbose, Workers, reading
+
+_EXPORT = "Write the tables of events, collectives, steps and kernels into this folder."
 
 
 def analyze(
     traces: Traces,
     as_json: Json = False,
     verbose: Verbose = False,
+    html: Html = None,
+    export: Annotated[str | None, typer.Option(metavar="DIR", help=_EXPORT)] = None,
+    export_format: Annotated[
+        str, typer.Option("--export-format", "--format", metavar="FORMAT", help="parquet or csv.")
+    ] = "parquet",
     job: Job = None,
     step_marker: StepMarker = None,
     workers: Workers = None,
+    no_cache: NoCache = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Name the ranks that hold a job back, why, and the gain."""
     from rankwise.report.analyze import render
     from rankwise.report.output import show
 
-    with progress_bar() as progress:
-        result = rankwise.analyze(traces, job=job, step_marker=step_marker, workers=workers, progress=progress)
-    show(result, None if as_json else render(result, verbose))
+    if export is not None:
+        from rankwise.report.export import writer_for
+
+        writer_for(export_format)  # fails now, and not after a long analysis
+    with reading(step_marker, workers, no_cache, scheduler) as options:
+        result = rankwise.analyze(traces, job=job, **options)
+    try:
+        if html is not None:
+            result.write_html(html)
+        if export is not None:
+            result.export(export, export_format)
+    finally:
+        show(result, None if as_json else render(result, verbose))
+    for written in (html, export):
+        if written is not None:
+            print(f"Wrote {written}", file=sys.stderr)

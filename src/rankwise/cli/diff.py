@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, Json, StepMarker, Verbose, Workers, progress_bar
+from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Verbose, Workers, reading
 from rankwise.core.errors import RankwiseError
 
 _FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
@@ -19,26 +19,29 @@ def diff(
     fail_above: Annotated[str | None, typer.Option(metavar="PERCENT", help=_FAIL_ABOVE)] = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    html: Html = None,
     before_job: Job = None,
     after_job: Job = None,
     step_marker: StepMarker = None,
     workers: Workers = None,
+    no_cache: NoCache = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Say whether the step time changed between two runs, and where."""
     from rankwise.report.diff import render
     from rankwise.report.output import show
 
     limit = None if fail_above is None else _share(fail_above)
-    with progress_bar() as progress:
+    with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.diff(
             before,
             after,
             before_job=before_job,
             after_job=after_job,
-            step_marker=step_marker,
-            workers=workers,
-            progress=progress,
+            **options,
         )
+    if html is not None:
+        result.write_html(html)
     show(result, None if as_json else render(result, verbose))
     if limit is None or result.change_share <= limit:
         return

@@ -12,6 +12,7 @@ import rankwise
 from rankwise.cli.analyze import analyze
 from rankwise.cli.diff import diff
 from rankwise.cli.ops import ops
+from rankwise.cli.timeline import timeline
 from rankwise.cli.what_if import what_if
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import printable
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (analyze, ops, what_if, diff):
+for command in (analyze, ops, what_if, diff, timeline):
     app.command()(command)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, Json, StepMarker, Traces, Verbose, Workers, progress_bar
+from rankwise.cli.options import Job, Json, NoCache, Scheduler, StepMarker, Traces, Verbose, Workers, reading
 
 _MATCH = "Keep operators whose name, kernel, module or source holds this. * and ? are wildcards. May be repeated."
 _FAMILY = "Keep one family: gemm, attention, convolution, norm, elementwise, layout_change, copy, communication, other."
@@ -28,12 +28,14 @@ def ops(
     verbose: Verbose = False,
     job: Job = None,
     workers: Workers = None,
+    no_cache: NoCache = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Split one rank's time by operator, shape, phase and module."""
     from rankwise.report.ops import render
     from rankwise.report.output import show
 
-    with progress_bar() as progress:
+    with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.ops(
             traces,
             rank=rank,
@@ -44,9 +46,7 @@ def ops(
             device=device,
             peak_tflops=peak_tflops,
             peak_gb_per_s=peak_gbps,
-            step_marker=step_marker,
             job=job,
-            workers=workers,
-            progress=progress,
+            **options,
         )
     show(result, None if as_json else render(result, top, verbose))

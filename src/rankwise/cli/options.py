@@ -2,15 +2,20 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rankwise.core.errors import RankwiseError
 
-Traces = Annotated[list[str], typer.Argument(metavar="TRACES...", help="Folders, files or globs of profiler traces.")]
+if TYPE_CHECKING:
+    from rankwise.pipeline.api import ReadingOptions
+
+Traces = Annotated[
+    list[str], typer.Argument(metavar="TRACES...", help="Folders, files, globs or URLs of profiler traces.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print the full tables too.")]
 Job = Annotated[int | None, typer.Option(metavar="N", help="Which job to take, where the traces hold several.")]
@@ -19,23 +24,37 @@ StepMarker = Annotated[
 ]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Files to read at once. Default: one per core.")]
 
-_RANKS = re.compile(r"(\d{1,6})(?:-(\d{1,6}))?", re.ASCII)
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page that works offline.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse nor keep rank summaries.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Read the files on this Dask cluster.")]
+
+_RANGE = re.compile(r"(\d{1,15})(?:-(\d{1,15}))?", re.ASCII)
+_LONGEST_RANGE = 1 << 20
 
 
-def parse_ranks(text: str, option: str) -> list[int]:
-    ranks: set[int] = set()
+def parse_numbers(text: str, option: str) -> list[int]:
+    numbers: set[int] = set()
     for item in re.split(r"[,\s]+", text.strip(" ,[]")):
-        found = _RANKS.fullmatch(item)
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise RankwiseError(f"{option} takes ranks such as 3 or 0-3,8, not {text!r}.")
-        ranks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(ranks)
+        found = _RANGE.fullmatch(item)
+        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < _LONGEST_RANGE:
+            raise RankwiseError(f"{option} takes numbers such as 3 or 0-3,8, not {text!r}.")
+        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(numbers)
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+def reading(
+    step_marker: str | None, workers: int | None, no_cache: bool, scheduler: str | None
+) -> Iterator["ReadingOptions"]:
+    """The options for reading traces, with a progress bar on a terminal."""
+    options: ReadingOptions = {
+        "step_marker": step_marker,
+        "workers": workers,
+        "cache": not no_cache,
+        "scheduler": scheduler,
+    }
     if not sys.stderr.isatty():
-        yield None
+        yield options
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -44,4 +63,5 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     # No refresh thread: the workers are forked while this runs.
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
+        options["progress"] = lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
+        yield options

@@ -5,7 +5,17 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, Json, StepMarker, Traces, Workers, parse_ranks, progress_bar
+from rankwise.cli.options import (
+    Job,
+    Json,
+    NoCache,
+    Scheduler,
+    StepMarker,
+    Traces,
+    Workers,
+    parse_numbers,
+    reading,
+)
 
 _KERNELS = "Speed up the kernels whose names hold this. * and ? are wildcards. May be repeated."
 _GROUP = "Speed up a group's transfers: its ranks (0-3), its name, data, tensor, pipeline, expert or all."
@@ -23,6 +33,8 @@ def what_if(
     job: Job = None,
     step_marker: StepMarker = None,
     workers: Workers = None,
+    no_cache: NoCache = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Predict the step time after a change of your choice."""
     from rankwise.report.output import show
@@ -30,16 +42,14 @@ def what_if(
 
     # PyTorch names groups with single numbers, and no group has a single rank.
     lists_ranks = not group.strip("0123456789,-[] ") and any(mark in group for mark in ",- ")
-    with progress_bar() as progress:
+    with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.what_if(
             traces,
-            like_peers=parse_ranks(like_peers, "--like-peers") if like_peers else (),
+            like_peers=parse_numbers(like_peers, "--like-peers") if like_peers else (),
             kernels=kernels or (),
-            group=parse_ranks(group, "--group") if lists_ranks else group,
+            group=parse_numbers(group, "--group") if lists_ranks else group,
             speedup=speedup,
             job=job,
-            step_marker=step_marker,
-            workers=workers,
-            progress=progress,
+            **options,
         )
     show(result, None if as_json else render(result))

@@ -1,30 +1,35 @@
 """The functions that `rankwise` exports."""
 
 from collections.abc import Iterable
+from typing import TypedDict, Unpack
 
 from rankwise.analysis.diagnose import diagnose
+from rankwise.analysis.findings.verdicts import find_all
 from rankwise.analysis.ops.results import OperatorProfile
-from rankwise.analysis.results import Analysis, Diff, Prediction
+from rankwise.analysis.results import Prediction
 from rankwise.pipeline.discover import Paths
-from rankwise.pipeline.load import load, reread
+from rankwise.pipeline.load import load
+from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, Reading
 
 
-def analyze(
-    path: Paths,
-    *,
-    job: int | None = None,
-    step_marker: str | None = None,
-    workers: int | None = None,
-    progress: Progress | None = None,
-) -> Analysis:
+class ReadingOptions(TypedDict, total=False):
+    step_marker: str | None  # the annotation that spans each step, where that is not `ProfilerStep`
+    workers: int | None  # how many files to read at once; by default one for each core
+    progress: Progress | None  # called with the number of files read and their total
+    cache: bool  # whether to keep and reuse rank summaries; by default true
+    scheduler: str | None  # the address of a Dask scheduler whose workers are to read the files
+
+
+def analyze(path: Paths, *, job: int | None = None, **reading: Unpack[ReadingOptions]) -> Analysis:
     """Say which ranks hold a job back, why, and what each fix would gain.
 
-    `path` is a folder, a file or a glob, or several. Where they hold several jobs, `job` picks one, counting from 1.
-    `step_marker` names the annotation that spans each step, where that is not `ProfilerStep`.
-    `progress` is called with the number of files read and their total. Raises `RankwiseError` if nothing is usable.
+    `path` is a folder, a file, a glob or an fsspec URL, or several. Where they hold several jobs, `job` picks one,
+    counting from 1. The reading options are `step_marker`, `workers`, `progress`, `cache` and `scheduler`. Raises
+    `RankwiseError` if nothing is usable.
     """
-    return diagnose(load(path, job, Reading(step_marker, workers, progress)))
+    loaded = load(path, job, Reading(**reading))
+    return Analysis._of(diagnose(loaded.study), loaded)
 
 
 def ops(
@@ -39,9 +44,7 @@ def ops(
     peak_tflops: float | None = None,
     peak_gb_per_s: float | None = None,
     job: int | None = None,
-    step_marker: str | None = None,
-    workers: int | None = None,
-    progress: Progress | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> OperatorProfile:
     """Split one rank's time by operator, shape, phase and module. The default rank is the lowest.
 
@@ -51,13 +54,11 @@ def ops(
     from rankwise.analysis.ops.profile import Request, profile
 
     patterns = (match,) if isinstance(match, str) else tuple(match)
-    family, phase = (
-        each and each.lower().replace("-", "_").replace("optimiser", "optimizer") for each in (family, phase)
-    )
+    family, phase = (each and each.lower().replace("-", "_").replace("iser", "izer") for each in (family, phase))
     request = Request(patterns, family, phase, sort.lower(), device, peak_tflops, peak_gb_per_s)
-    study = load(path, job, Reading(step_marker, workers, progress))
-    rank = study.job.ranks[0] if rank is None else rank
-    return profile(study, rank, reread(study, rank, step_marker), request)
+    loaded = load(path, job, Reading(**reading))
+    rank = loaded.study.job.ranks[0] if rank is None else rank
+    return profile(loaded.study, rank, loaded.traces([rank]), request, find_all(loaded.study)[0])
 
 
 def what_if(
@@ -68,9 +69,7 @@ def what_if(
     group: str | Iterable[int] | None = None,
     speedup: float = 2.0,
     job: int | None = None,
-    step_marker: str | None = None,
-    workers: int | None = None,
-    progress: Progress | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Prediction:
     """Predict the step time with all of the given changes made at once.
 
@@ -86,7 +85,7 @@ def what_if(
         group=group if group is None or isinstance(group, str) else tuple(group),
         speedup=speedup,
     )
-    return predict(load(path, job, Reading(step_marker, workers, progress)), question)
+    return predict(load(path, job, Reading(**reading)).study, question)
 
 
 def diff(
@@ -95,12 +94,10 @@ def diff(
     *,
     before_job: int | None = None,
     after_job: int | None = None,
-    step_marker: str | None = None,
-    workers: int | None = None,
-    progress: Progress | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Diff:
     """Say whether the step time changed between two runs by more than their noise, and where."""
     from rankwise.analysis.diff import compare
 
-    old = load(before, before_job, Reading(step_marker, workers, progress), "--before-job")
-    return compare(old, load(after, after_job, Reading(step_marker, workers, progress), "--after-job"))
+    old = load(before, before_job, Reading(**reading), "--before-job").study
+    return Diff(**vars(compare(old, load(after, after_job, Reading(**reading), "--after-job").study)))

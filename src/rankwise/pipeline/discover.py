@@ -4,9 +4,10 @@ import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from rankwise.core.errors import RankwiseError
+from rankwise.pipeline.remote import remote_sources
+from rankwise.pipeline.sources import Source
 from rankwise.traces.filenames import is_companion, looks_like_trace
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -14,23 +15,20 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 MOST_FILES = 200_000
 
 
-class Candidate(NamedTuple):
-    path: Path
-    size_bytes: int
-    expected: bool  # named by the user or like a trace, so that failing to read it is worth a warning
-
-
 def listed(paths: Paths) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
-def discover(names: list[str]) -> tuple[list[Candidate], list[str]]:
+def discover(names: list[str]) -> tuple[list[Source], list[str]]:
     """The files, each once however it was reached, and warnings about what could not be listed."""
     if not names:
         raise RankwiseError("No traces were given. Name a folder, files or a glob.")
-    found: dict[tuple[int, int] | Path, Candidate] = {}
+    found: dict[tuple[int, int] | Path, Source] = {}
     warnings: list[str] = []
     for name in names:
+        if "://" in name and not os.path.lexists(name):
+            found |= {source.path: source for source in remote_sources(name)}
+            continue
         for path, named in _expand(name, warnings):
             expected = (named and (len(names) == 1 or ".json" in path.name.lower())) or looks_like_trace(path)
             try:
@@ -40,12 +38,15 @@ def discover(names: list[str]) -> tuple[list[Candidate], list[str]]:
                 continue
             if path.is_file():
                 identity = (status.st_dev, status.st_ino) if status.st_ino else path
-                found.setdefault(identity, Candidate(path, status.st_size, expected))
+                stamp = f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+                found.setdefault(
+                    identity, Source(path, str(path), str(path.absolute()), status.st_size, stamp, expected)
+                )
             elif named:
                 warnings.append(f"{path} is not a regular file. Save it to one first.")
             if len(found) > MOST_FILES:
                 raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the traces.")
-    candidates = sorted(found.values())
+    candidates = sorted(found.values(), key=lambda source: source.path)
     return [each for each in candidates if not is_companion(each.path)] or candidates, warnings
 
 

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.traces.filenames import in_window_folder, rank_in_name, run_folder
 
@@ -19,10 +18,6 @@ class Located:
     summary: RankSummary
     rank: int | None
     epoch_ns: int
-
-    @property
-    def recording(self) -> Recording:
-        return Recording(str(self.path), self.rank or 0, self.epoch_ns, self.summary)
 
 
 _Window = dict[int, Located]  # by rank

@@ -3,62 +3,84 @@
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.study import Study, study
 from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
-from rankwise.pipeline.workers import Failure, Reading, summarise_all
+from rankwise.pipeline.remote import without_secrets
+from rankwise.pipeline.sources import Source
+from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
 from rankwise.traces.columns import Trace
-from rankwise.traces.markers import with_markers
-from rankwise.traces.reader import BAD_TIME, read_trace
+from rankwise.traces.reader import BAD_TIME
 from rankwise.traces.repair import LOST
-from rankwise.traces.splitter import NotATraceError
 
 _MOST_LISTED = 20
 
 
-def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job") -> Study:
-    names = listed(paths)
-    candidates, warnings = discover(names)
-    results = summarise_all(candidates, reading)
+@dataclass(frozen=True)
+class Loaded:
+    """A study, and the way back to its traces for whatever needs single events."""
+
+    study: Study
+    sources: dict[str, Source]  # by name
+    step_marker: str | None
+
+    def traces(self, ranks: Iterable[int] | None = None) -> Iterator[tuple[Recording, Trace]]:
+        """Reads these ranks' traces again, one at a time, with every operator's inputs."""
+        recordings = [recording for window in self.study.recordings for recording in window]
+        present = {recording.rank for recording in recordings}
+        wanted = present if ranks is None else set(ranks)
+        if absent := wanted - present:
+            raise RankwiseError(
+                f"There is no usable trace for {numbered('rank', absent)}. Choose among {numbered('rank', present)}."
+            )
+        return (self._reread(recording) for recording in recordings if recording.rank in wanted)
+
+    def _reread(self, recording: Recording) -> tuple[Recording, Trace]:
+        trace, summary = (
+            read_source(self.sources[recording.path], self.step_marker, every_input=True),
+            recording.summary,
+        )
+        if isinstance(trace, Failure) or (trace.origin_ns, trace.damage) != (summary.origin_ns, summary.damage):
+            raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")
+        return recording, trace
+
+
+def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job") -> Loaded:
+    sources, warnings = discover(listed(paths))
+    names = [without_secrets(name) for name in listed(paths)]
+    shown = {source.path: source.name for source in sources}
     summaries: dict[Path, RankSummary] = {}
-    for candidate, result in zip(candidates, results, strict=True):
+    for source, result in zip(sources, summarise_all(sources, reading), strict=True):
         if not isinstance(result, Failure):
-            summaries[candidate.path] = result
-        elif result.is_trace or candidate.expected:
-            warnings.append(f"{candidate.path} cannot be read: {result.reason}.")
+            summaries[source.path] = result
+        elif result.is_trace or source.expected:
+            warnings.append(f"{source.name} cannot be read: {result.reason}.")
     if not summaries and (unmarked := [each for each in warnings if "step marker" in each]):
         raise RankwiseError(unmarked[0].replace(" cannot be read", ""))
     if not summaries:
-        raise RankwiseError(_nothing_usable(names, len(candidates), warnings))
+        raise RankwiseError(_nothing_usable(names, len(sources), warnings))
     traces, copies = locate(summaries)
-    chosen = _choose(sort_into_jobs(traces), job, names, job_flag)
+    chosen = _choose(sort_into_jobs(traces), job, names, shown, job_flag)
     used = {trace.path for trace in chosen.traces}
     warnings += [
-        f"{copy} is a copy of {original}, and is passed over." for copy, original in copies if original in used
+        f"{shown[copy]} is a copy of {shown[first]}, and is passed over." for copy, first in copies if first in used
     ]
     for trace in chosen.traces:
-        warnings += _damage(trace, trace.path.name if len(chosen.windows) == 1 else str(trace.path))
-    recordings = [[trace.recording for trace in window] for window in chosen.windows]
-    return study(recordings, chosen.world_size, tuple(warnings))
-
-
-def reread(study: Study, rank: int, step_marker: str | None) -> Iterator[tuple[RankSummary, Trace]]:
-    """One rank's traces again, this time with every operator's inputs."""
-    recordings = [recording for window in study.recordings for recording in window]
-    if not (own := [recording for recording in recordings if recording.rank == rank]):
-        ranks = numbered("rank", (recording.rank for recording in recordings))
-        raise RankwiseError(f"There is no usable trace for rank {rank}. Choose among {ranks}.")
-    for recording in own:
-        try:
-            yield recording.summary, with_markers(read_trace(Path(recording.path), every_input=True), step_marker)
-        except (OSError, NotATraceError):
-            raise RankwiseError(f"{recording.path} changed while it was being read. Try again.") from None
+        warnings += _damage(trace, trace.path.name if len(chosen.windows) == 1 else shown[trace.path])
+    recordings = [
+        [Recording(shown[each.path], each.rank or 0, each.epoch_ns, each.summary) for each in window]
+        for window in chosen.windows
+    ]
+    by_name = {source.name: source for source in sources}
+    return Loaded(study(recordings, chosen.world_size, tuple(warnings)), by_name, reading.step_marker)
 
 
 def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:
@@ -72,7 +94,7 @@ def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:
     )
 
 
-def _choose(jobs: list[JobFiles], job: int | None, names: list[str], flag: str) -> JobFiles:
+def _choose(jobs: list[JobFiles], job: int | None, names: list[str], shown: dict[Path, str], flag: str) -> JobFiles:
     if job is not None and not 1 <= job <= len(jobs):
         raise RankwiseError(
             f"There is no job {job}: {listing(names, 3)} holds {count(len(jobs), 'job')}, counted from 1."
@@ -85,14 +107,16 @@ def _choose(jobs: list[JobFiles], job: int | None, names: list[str], flag: str) 
         paths = [trace.path for trace in each.traces]
         common = Path(os.path.commonpath(paths)) if len({path.is_absolute() for path in paths}) == 1 else None
         alone = common is not None and (len(paths) == 1 or inside[common] == 1)
-        where = shlex.quote(str(common)) if alone else f"{paths[0]} and {count(len(paths) - 1, 'more file')}"
+        first = shown[paths[0]]
+        folder = first[: len(first) - len(str(paths[0])) + len(str(common))]
+        where = shlex.quote(folder) if alone else f"{first} and {count(len(paths) - 1, 'more file')}"
         lines.append(f"  {flag} {number}  {where} ({_describe(each)})")
     if len(jobs) > _MOST_LISTED:
         lines.append(f"  and {len(jobs) - _MOST_LISTED:,} more")
     lines.append(f"Add that {flag} option, or name that job's files or folder alone.")
     if sum(trace.rank is None for each in jobs for trace in each.traces) > 1:
         lines.append("Some traces state no rank. If they are one job's, put it in their names, as in rank3.json.")
-    files = tuple(tuple(str(trace.path) for trace in each.traces) for each in jobs)
+    files = tuple(tuple(shown[trace.path] for trace in each.traces) for each in jobs)
     raise MixedJobsError("\n".join(lines), files)
 
 

@@ -1,27 +1,26 @@
-"""Reads and summarises files, several at a time."""
+"""Summarises files: from the cache, in local processes or on a cluster."""
 
 import multiprocessing
 import os
-import signal
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing, short_name
-from rankwise.pipeline.discover import Candidate
-from rankwise.traces.columns import Role
+from rankwise.pipeline.cache import Cache
+from rankwise.pipeline.pool import in_pool
+from rankwise.pipeline.sources import Source
+from rankwise.traces.columns import Role, Trace
 from rankwise.traces.markers import common_annotations, with_markers
 from rankwise.traces.reader import read_trace
 from rankwise.traces.splitter import NotATraceError
 
 Progress = Callable[[int, int], None]
 
-# Starting a pool costs about 80 ms, in which one process reads this much gzip.
-_WORTH_A_POOL_BYTES = 500_000
+# Starting a pool costs about 30 ms, in which one process reads this much gzip.
+_WORTH_A_POOL_BYTES = 200_000
 _MOST_WORKERS = 32
 
 
@@ -31,6 +30,8 @@ class Reading(NamedTuple):
     step_marker: str | None = None
     workers: int | None = None
     progress: Progress | None = None
+    cache: bool = True
+    scheduler: str | None = None
 
 
 class Failure(NamedTuple):
@@ -38,62 +39,75 @@ class Failure(NamedTuple):
     is_trace: bool
 
 
-def summarise_file(path: Path, step_marker: str | None) -> RankSummary | Failure:
+_Results = Iterator[tuple[int, RankSummary | Failure]]
+
+
+def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | Failure:
     try:
-        trace = with_markers(read_trace(path), step_marker)
-        if step_marker is not None and not len(trace.events.rows(Role.STEP)):
-            common = [short_name(name) for name in common_annotations(trace)]
-            hint = f"its commonest annotations are {listing(common)}" if common else "it has no annotations"
-            return Failure(f"no event matches the step marker {step_marker!r}; {hint}", is_trace=True)
-        return summarise(trace)
+        with source.open() as file:
+            return with_markers(read_trace(file, every_input), step_marker)
     except NotATraceError as error:
         return Failure(str(error), is_trace=False)
-    except UnusableTraceError as error:
-        return Failure(str(error), is_trace=True)
     except OSError as error:
-        return Failure((error.strerror or str(error)).lower(), is_trace=False)
+        return Failure((error.strerror or type(error).__name__).lower(), is_trace=False)
     except MemoryError:
         return Failure("there is not enough memory to read it", is_trace=True)
+    except Exception as error:
+        if source.filesystem is None:
+            raise
+        return Failure(f"its store gave {type(error).__name__}", is_trace=False)  # each store has errors of its own
 
 
-def summarise_all(candidates: list[Candidate], reading: Reading) -> list[RankSummary | Failure]:
-    step_marker, workers, progress = reading
-    if step_marker is not None and not step_marker.strip():
+def summarise_source(source: Source, step_marker: str | None) -> RankSummary | Failure:
+    trace = read_source(source, step_marker)
+    if isinstance(trace, Failure):
+        return trace
+    if step_marker is not None and not len(trace.events.rows(Role.STEP)):
+        common = [short_name(name) for name in common_annotations(trace)]
+        hint = f"its commonest annotations are {listing(common)}" if common else "it has no annotations"
+        return Failure(f"no event matches the step marker {step_marker!r}; {hint}", is_trace=True)
+    try:
+        return summarise(trace)
+    except UnusableTraceError as error:
+        return Failure(str(error), is_trace=True)
+    except MemoryError:
+        return Failure("there is not enough memory to analyse it", is_trace=True)
+
+
+def summarise_all(sources: list[Source], reading: Reading) -> list[RankSummary | Failure]:
+    if reading.step_marker is not None and not reading.step_marker.strip():
         raise RankwiseError("The step marker is empty. Give the name of the annotation that spans each step.")
-    if workers is not None and workers < 1:
-        raise RankwiseError(f"The number of workers must be 1 or more, not {workers}.")
-    if workers is None:
-        small = sum(candidate.size_bytes for candidate in candidates) < _WORTH_A_POOL_BYTES
-        workers = 1 if small else min(_usable_cores(), _MOST_WORKERS)
-    paths = [candidate.path for candidate in candidates]
-    workers = 1 if multiprocessing.current_process().daemon else min(workers, len(paths))
-    results = []
-    read = partial(summarise_file, step_marker=step_marker)
-    for result in _in_pool(read, paths, workers) if workers > 1 else map(read, paths):
-        results.append(result)
-        if progress:
-            progress(len(results), len(paths))
-    return results
+    if reading.workers is not None and reading.workers < 1:
+        raise RankwiseError(f"The number of workers must be 1 or more, not {reading.workers}.")
+    cache = Cache(reading.step_marker) if reading.cache else None
+    results: dict[int, RankSummary | Failure] = {}
+    for position, source in enumerate(sources):
+        if cache and (summary := cache.get(source)):
+            results[position] = summary
+    missing = [position for position in range(len(sources)) if position not in results]
+    for index, result in _run([sources[position] for position in missing], reading):
+        results[missing[index]] = result
+        if cache and isinstance(result, RankSummary):
+            cache.put(sources[missing[index]], result)
+        if reading.progress:
+            reading.progress(len(results), len(sources))
+    if cache:
+        cache.prune()
+    return [results[position] for position in range(len(sources))]
+
+
+def _run(sources: list[Source], reading: Reading) -> _Results:
+    read = partial(summarise_source, step_marker=reading.step_marker)
+    if reading.scheduler:
+        from rankwise.pipeline.cluster import on_cluster
+
+        return on_cluster(read, sources, reading.scheduler)
+    small = sum(source.size_bytes for source in sources) < _WORTH_A_POOL_BYTES and len(sources) < 50
+    workers = min(reading.workers or (1 if small else min(_usable_cores(), _MOST_WORKERS)), len(sources))
+    if workers <= 1 or multiprocessing.current_process().daemon:
+        return enumerate(map(read, sources))
+    return in_pool(read, sources, workers)
 
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _in_pool(
-    read: Callable[[Path], RankSummary | Failure], paths: list[Path], workers: int
-) -> Iterator[RankSummary | Failure]:
-    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-
-    # Forked workers start at once and need no `__main__` guard. They use nothing that a parent's threads may hold.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    # On Ctrl-C the workers die silently, and the parent alone reports it.
-    pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
-    try:
-        yield from pool.map(read, paths)
-    except BrokenProcessPool:
-        raise RankwiseError(
-            "A worker process died while reading the traces, most likely for lack of memory. Try --workers 1."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -30,17 +30,17 @@ class Table(NamedTuple):
 Block = Text | Table
 
 
-def to_json(result: object) -> str:
+def to_json(result: object, compact: bool = False) -> str:
     plain = msgspec.to_builtins(result, str_keys=True)
     try:
-        text = msgspec.json.format(msgspec.json.encode(plain), indent=1)
+        text = msgspec.json.format(msgspec.json.encode(plain), indent=-1 if compact else 1)
         if text.isascii():
             return text.decode()
     except UnicodeEncodeError:  # a file name that is not UTF-8
         pass
-    import json
+    import json  # escapes the rest, so that the output is right in any encoding
 
-    return json.dumps(plain, indent=1)  # escapes the rest, so that the output is right in any encoding
+    return json.dumps(plain, separators=(",", ":")) if compact else json.dumps(plain, indent=1)
 
 
 def show(result: object, blocks: Iterable[Block] | None) -> None:

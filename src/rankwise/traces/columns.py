@@ -9,6 +9,7 @@ from rankwise.core.arrays import Ints, Mask
 from rankwise.core.collectives import Kind, Members
 from rankwise.traces.header import Header
 from rankwise.traces.inputs import Inputs
+from rankwise.traces.memory import PeakMemory
 
 
 class Role(IntEnum):
@@ -119,3 +120,4 @@ class Trace:
     activities: list[Activity | None]  # by name
     step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage
+    peak_memory: PeakMemory | None

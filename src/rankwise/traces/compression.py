@@ -3,31 +3,55 @@
 import codecs
 from collections.abc import Iterator
 from itertools import chain
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from isal import igzip_lib
 
 # Small enough that a chunk and the objects decoded from it stay in the processor's cache.
 CHUNK_BYTES = 1 << 18
+# Real traces expand 8 to 40 times.
+MOST_EXPANSION = 500
 
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
 
 
 class BrokenStreamError(Exception):
-    """The compressed data is corrupt from here on. The chunks before it were delivered."""
+    """The compressed data is corrupt, or past the limit, from here on. The chunks before it were delivered."""
 
 
-def text_chunks(file: BinaryIO) -> Iterator[bytes]:
-    magic = file.read(4)
-    file.seek(0)
-    if magic.startswith(_GZIP):
-        return _as_utf8(_gunzip(file))
-    if magic == _ZSTD or magic[1:] == _ZSTD_SKIPPABLE:
-        return _as_utf8(_unzstd(file))
+class _Input:
+    """A file that is read straight through, as a web server may allow nothing else."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.magic = self._unread = file.read(4)
+        self.count = len(self.magic)
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(max(size - len(self._unread), 0))
+        self.count += len(data)
+        data, self._unread = self._unread + data, b""
+        return data
+
+
+def text_chunks(raw: BinaryIO) -> Iterator[bytes]:
+    file = _Input(raw)
+    if file.magic.startswith(_GZIP):
+        return _as_utf8(_bounded(_gunzip(file), file))
+    if file.magic == _ZSTD or file.magic[1:] == _ZSTD_SKIPPABLE:
+        return _as_utf8(_bounded(_unzstd(file), file))
     return _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
-def _gunzip(file: BinaryIO) -> Iterator[bytes]:
+def _bounded(chunks: Iterator[bytes], file: _Input) -> Iterator[bytes]:
+    total = 0
+    for chunk in chunks:
+        if (total := total + len(chunk)) > MOST_EXPANSION * file.count:
+            raise BrokenStreamError(f"it expands past the limit of {MOST_EXPANSION} times its size")
+        yield chunk
+
+
+def _gunzip(file: _Input) -> Iterator[bytes]:
     pending = file.read(CHUNK_BYTES)
     while pending.startswith(_GZIP):  # pigz and `cat` write several members
         member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
@@ -45,10 +69,12 @@ def _gunzip(file: BinaryIO) -> Iterator[bytes]:
         pending = member.unused_data + file.read(2)
 
 
-def _unzstd(file: BinaryIO) -> Iterator[bytes]:
+def _unzstd(file: _Input) -> Iterator[bytes]:
     import zstandard
 
-    reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(file, read_across_frames=True)
+    reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(
+        cast(BinaryIO, file), read_across_frames=True
+    )
     try:
         while text := reader.read(CHUNK_BYTES):
             yield text

@@ -39,4 +39,4 @@ def looks_like_trace(path: Path) -> bool:
 
 def is_companion(path: Path) -> bool:
     """vLLM's front end and SGLang's merged copy write traces that are no rank's."""
-    return ".async_llm." in path.name or path.name.startswith("merged-")
+    return ".async_llm." in path.name or path.name.startswith(("merged-", "merged."))

@@ -3,8 +3,7 @@
 import struct
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -19,6 +18,7 @@ from rankwise.traces.compression import text_chunks
 from rankwise.traces.events import Span, decode_each
 from rankwise.traces.header import parse_header, whole_number
 from rankwise.traces.inputs import InputTable
+from rankwise.traces.memory import MemoryWatch
 from rankwise.traces.splitter import Batch, EventStream
 from rankwise.traces.times import Clock
 
@@ -104,16 +104,16 @@ class _Builder:
         self.span_count += len(spans)
 
 
-def read_trace(path: Path, every_input: bool = False) -> Trace:
+def read_trace(file: BinaryIO, every_input: bool = False) -> Trace:
     """Keeps the inputs of matrix products and convolutions, or of every operator.
 
-    Raises NotATraceError for a file of another kind, and OSError for one that cannot be opened.
+    Raises NotATraceError for a file of another kind.
     """
     builder = _Builder(every_input)
-    with path.open("rb") as file:
-        stream = EventStream(text_chunks(file))
-        for batch in stream:
-            builder.add(batch)
+    stream, memory = EventStream(text_chunks(file)), MemoryWatch()
+    for batch in stream:
+        builder.add(batch)
+        memory.add(batch.text)
     repairs = Counter(stream.repairs)
     events, file_rows, origin_ns = _sorted_events(builder, repairs)
     header = parse_header(stream.before, stream.after)
@@ -134,6 +134,7 @@ def read_trace(path: Path, every_input: bool = False) -> Trace:
         activities=[builder.kinds.activities.get(name) for name in range(len(events.names))],
         step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
         damage=damage,
+        peak_memory=memory.peak,
     )
 
 

@@ -16,6 +16,7 @@ from rankwise.traces.repair import mend
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20
+MERGED_MARK = b'"rankwiseTimeline":1'  # so that a merged timeline is not later taken for a rank
 
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_ARRAY = re.compile(rb'\s*\[\s*\{.{0,4000}?"ph"\s*:', re.DOTALL)
@@ -81,6 +82,8 @@ class EventStream:
                 raise NotATraceError("it is not a JSON trace")
             if first == b"{" and (opening := _OPENING.search(text, searched)):
                 self.before = bytes(text[: opening.start()])
+                if MERGED_MARK in self.before:
+                    raise NotATraceError("it is a merged timeline")
                 return bytes(text[opening.end() :])
         raise NotATraceError(self.broken or ('it has no "traceEvents"' if text.strip() else "it is empty"))
 

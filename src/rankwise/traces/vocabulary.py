@@ -149,3 +149,16 @@ def is_send_recv(kernel: str) -> bool:
 
 def copies_to_host(name: str) -> bool:
     return "DtoH" in name or "D2H" in name or "D2M" in name
+
+
+# By role: today's category, for writing events out again.
+CATEGORIES = [
+    {
+        **dict.fromkeys((Role.STEP, Role.ANNOTATION, Role.COMM_NOTE, Role.HOST_COMM), "user_annotation"),
+        **dict.fromkeys((Role.RUNTIME, Role.SYNC, Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH), "cuda_runtime"),
+        **dict.fromkeys((Role.COMPUTE, Role.COMM), "kernel"),
+        Role.PYTHON: "python_function",
+        Role.MEMORY: "gpu_memcpy",
+    }.get(role, "cpu_op")
+    for role in Role
+]

@@ -9,7 +9,7 @@ from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, median, sum_by
 from rankwise.core.statistics import mean_along
 
 COSTS = {
@@ -91,16 +91,19 @@ class Ledger:
             lost = lost & False
         return np.where(steps.present & ~lost, self.totals(own, self.left[own]), np.nan)
 
-    def waits(self) -> Floats:
-        """By row: its mean wait for other ranks in a column."""
+    def wait_deficit(self, rows: list[int], peers: Mask) -> float:
+        """How much less these rows wait in a step than their peers, whether or not overlapping waits each count."""
         job, column = self.job, self.node_column[self.job.shares.node]
         cell = (job.shares.row * self.width + column)[column >= 0]
-        waits = sum_by(cell, separate_waits(job.shares)[column >= 0], self.shape[0] * self.width).reshape(self.shape)
         usable = job.steps.present & (~self.opens | self.opens.all())
         whole = usable & ~job.steps.lost_collectives
-        return np.nan_to_num(
-            mean_along(np.where(np.where(whole.any(1, keepdims=True), whole, usable), waits, np.nan), 1)
-        )
+        usable = np.where(whole.any(1, keepdims=True), whole, usable)
+        deficits = []
+        for wait in (job.shares.wait, separate_waits(job.shares)):
+            waits = sum_by(cell, wait[column >= 0], self.shape[0] * self.width).reshape(self.shape)
+            by_row = np.nan_to_num(mean_along(np.where(usable, waits, np.nan), 1))
+            deficits.append(median(by_row[peers]) - float(by_row[rows].mean()))
+        return max(deficits) * self.columns_per_step
 
     def peer_sets(self, cause: Cause) -> list[Ints]:
         """The sets of rows that should spend the same time on this."""

@@ -13,7 +13,6 @@ from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
 from rankwise.core.arrays import Floats, Mask, median, median_along
-from rankwise.core.statistics import mean_along
 from rankwise.core.text import capitalised, duration, numbered, printable
 
 _MOST_APART = 4  # more sets of late ranks than this, with one cause, are told as one
@@ -107,8 +106,7 @@ def straggler(
     when = job.per_step if struck is None else f"in {struck.any(0).sum()} of {ledger.width} steps"
     peers = f"{duration(peers_us)} on" if peers_us else "none on"
     detail = mostly_in(found, own_us - peers_us) if cause in (Cause.COMPUTE, Cause.HOST) else ""
-    waits, peer_rows = ledger.waits(), reference.any(1) & ~ledger.cells(rows).any(1)
-    deficit = median(waits[peer_rows]) - float(mean_along(waits[rows], 0))
+    peer_rows = (reference & ~ledger.cells(rows)).sum(1) > 0
     # A wait that went unnoticed looks like host time, and on shared cores a victim's operators run slower.
     in_doubt = cause is Cause.HOST or (cause is Cause.COMPUTE and not job.has_device)
     caveats = () if struck is None else (Caveat(Confidence.MEDIUM, "It is late in some steps only."),)
@@ -126,7 +124,7 @@ def straggler(
         differences=found,
         caveats=caveats,
         sporadic=struck is not None,
-        wait_deficit_ns=deficit * ledger.columns_per_step if in_doubt else None,
+        wait_deficit_ns=ledger.wait_deficit(rows, peer_rows) if in_doubt else None,
     )
 
 

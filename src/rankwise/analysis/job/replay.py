@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rankwise.core.arrays import NEVER, Floats, Ints, Mask, changes, max_by
 
 _EDGES_AT_ONCE = 1 << 16
 _MOST_ORDERING_PASSES = 200
+_WIDE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Replay:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._edges = _in_order(job)
+        self._levels: list[int] | None = None
+        if len(job.ranks) >= _WIDE:
+            # Edges whose targets are equally deep do not depend on each other, and can be taken together.
+            edges = self._edges
+            depth = _longest_paths(edges, np.ones_like(edges.delay), len(job.work), start=0)[edges.target]
+            order = np.argsort(depth, kind="stable")
+            self._edges = Edges(*(column[order] for column in edges))
+            self._levels = [*np.flatnonzero(changes(depth[order])).tolist(), len(order)]
         self._inside = np.flatnonzero(job.nodes.step >= 0)
         self.times = self._run(Change())
         self.step_ns = self._step_lengths(self.times)
@@ -76,9 +86,8 @@ class Replay:
         edges, job = self._edges, self._job
         arrival = self.times[edges.source] + edges.delay
         binding = np.flatnonzero(arrival == max_by(edges.target, arrival, len(job.work))[edges.target])
-        binding = binding[changes(edges.target[binding])]
         parent = np.full(len(job.work), -1)
-        parent[edges.target[binding]] = binding
+        parent[edges.target[binding[::-1]]] = binding[::-1]
         edge_of, source = parent.data, np.ascontiguousarray(edges.source).data
         window = np.cumsum(job.steps.opens)[job.nodes.step[self._inside]]
         chain = []
@@ -110,14 +119,13 @@ class Replay:
         weight = work[edges.target] + edges.delay * ((edges.link != Link.LAUNCH) if change.instant_launches else 1)
         if change.dropped:
             weight[np.isin(edges.link, list(change.dropped))] = NEVER // 2
-        times = [NEVER] * len(work)
+        if self._levels is None:
+            return _longest_paths(edges, weight, len(work))
+        times = np.full(len(work), NEVER)
         times[ORIGIN] = 0
-        for first in range(0, len(weight), _EDGES_AT_ONCE):
-            batch = (column[first : first + _EDGES_AT_ONCE].tolist() for column in (edges.source, edges.target, weight))
-            for source, target, length in zip(*batch, strict=True):
-                if (time := times[source] + length) > times[target]:
-                    times[target] = time
-        return np.array(times)
+        for low, high in pairwise(self._levels):
+            np.maximum.at(times, edges.target[low:high], times[edges.source[low:high]] + weight[low:high])
+        return times
 
     def _step_lengths(self, times: Ints) -> Floats:
         """A step ends when the last rank has finished all of it, on the host and on the device."""
@@ -126,6 +134,17 @@ class Replay:
         known = np.maximum.accumulate(np.where((end > NEVER // 4) | steps.opens, np.arange(len(end)), 0))
         end = np.where(end > NEVER // 4, end, steps.start)[known]
         return (end - np.where(steps.opens, steps.start, np.roll(end, 1))).astype(np.float64)
+
+
+def _longest_paths(edges: Edges, weight: Ints, nodes: int, start: int = NEVER) -> Ints:
+    times = [start] * nodes
+    times[ORIGIN] = 0
+    for first in range(0, len(weight), _EDGES_AT_ONCE):
+        batch = (column[first : first + _EDGES_AT_ONCE].tolist() for column in (edges.source, edges.target, weight))
+        for source, target, length in zip(*batch, strict=True):
+            if (time := times[source] + length) > times[target]:
+                times[target] = time
+    return np.array(times)
 
 
 def _in_order(job: Job) -> Edges:

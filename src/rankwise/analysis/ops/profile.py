@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rankwise.analysis.findings.verdicts import find_all
+from rankwise.analysis.job.window import Recording
 from rankwise.analysis.ops.attribution import PHASES, attribute
 from rankwise.analysis.ops.host_side import HostTally
 from rankwise.analysis.ops.peaks import choose_peaks, peak_tflops
 from rankwise.analysis.ops.results import Operator, OperatorProfile, Peaks, Share, Utilization
 from rankwise.analysis.ops.tally import Key, Row, Tally
-from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.rank.work import find_work
-from rankwise.analysis.results import SCHEMA
+from rankwise.analysis.results import SCHEMA, Finding
 from rankwise.analysis.study import Study, step_lengths_ns
 from rankwise.analysis.tables.limits import limits
 from rankwise.analysis.tables.ranks import step_kinds
@@ -34,13 +33,13 @@ _CHOICES = {"sort": [*_SORTS], "family": [*map(str, Family)], "phase": [*PHASES,
 
 @dataclass(frozen=True)
 class Request:
-    match: tuple[str, ...]
-    family: str | None
-    phase: str | None
-    sort: str
-    device: str | None
-    peak_tflops: float | None
-    peak_gb_per_s: float | None
+    match: tuple[str, ...] = ()
+    family: str | None = None
+    phase: str | None = None
+    sort: str = "time"
+    device: str | None = None
+    peak_tflops: float | None = None
+    peak_gb_per_s: float | None = None
 
     def __post_init__(self) -> None:
         for option, choices in _CHOICES.items():
@@ -52,9 +51,12 @@ class Request:
         return choose_peaks(recorded, memory_bytes, self.device, self.peak_tflops, self.peak_gb_per_s)
 
 
-def profile(study: Study, rank: int, traces: Iterable[tuple[RankSummary, Trace]], request: Request) -> OperatorProfile:
+def profile(
+    study: Study, rank: int, traces: Iterable[tuple[Recording, Trace]], request: Request, findings: Iterable[Finding]
+) -> OperatorProfile:
     tally, host, summaries = Tally(), HostTally(), []
-    for summary, trace in traces:
+    for recording, trace in traces:
+        summary = recording.summary
         work = find_work(trace, summary.steps)
         tally.add(trace, summary.steps, attribute(trace, summary.steps, work), request.phase)
         host.add(trace, work)
@@ -89,7 +91,7 @@ def profile(study: Study, rank: int, traces: Iterable[tuple[RankSummary, Trace]]
         peaks=peaks,
         utilization=utilization,
         host=host.result(),
-        findings=tuple(find_all(study)[0]),
+        findings=tuple(findings),
         warnings=(*_gaps(tally, total_ns, peaks, header.device[0] if has_device else None), *limits(study)),
     )
 

@@ -18,6 +18,7 @@ from rankwise.core.arrays import Ints, Mask, median
 from rankwise.core.collectives import Kind
 from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
 from rankwise.traces.header import Header
+from rankwise.traces.memory import PeakMemory
 from rankwise.traces.vocabulary import TRIVIAL_OPERATORS
 
 
@@ -57,6 +58,7 @@ class RankSummary:
     adrift: bool  # with no launches to go by, its device work cannot be given to its steps
     clipped: int
     trivial_operator_ns: float | None
+    peak_memory: PeakMemory | None
     split: Split
     labels: list[Label]
     graph: Graph
@@ -107,6 +109,7 @@ def summarise(trace: Trace) -> RankSummary:
         adrift=steps.marked and not _has_launches(work) and _adrift(work, steps),
         clipped=work.clipped,
         trivial_operator_ns=_trivial_operator_ns(events),
+        peak_memory=trace.peak_memory,
         split=device_split(work, steps) if has_device else host_split(stretches, work, steps, labels),
         labels=list(labels),
         graph=graph,

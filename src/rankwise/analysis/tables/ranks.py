@@ -42,6 +42,7 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
         has_device = any(recording.summary.has_device for recording in recordings)
         summaries = [recording.summary for recording in recordings if recording.summary.has_device == has_device]
         whole = _breakdown(np.sum([summary.split.whole for summary in summaries], 0).tolist())
+        peaks = [summary.peak_memory for summary in summaries if summary.peak_memory]
         row, stage = row_of.get(rank), study.layout.stage
         results.append(
             Rank(
@@ -55,6 +56,8 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
                 stage=stage[row] if stage and row is not None else None,
                 wait_us=0.0 if row is None else float(waits[row].sum()) / 1000,
                 caused_wait_us=0.0 if row is None else float(caused[row].sum()) / 1000,
+                peak_memory_bytes=max((peak.allocated_bytes for peak in peaks), default=None),
+                peak_reserved_bytes=max((peak.reserved_bytes for peak in peaks), default=None) or None,
                 steps=tuple(step for each in recordings for step in _steps(each.summary, waiting.get(each.path))),
                 top_kernels=_top(summaries, (Cost.COMPUTE, Cost.MEMORY)) if has_device else (),
                 top_operators=_top(summaries, (Cost.HOST,) if has_device else (Cost.COMPUTE, Cost.MEMORY, Cost.HOST)),

@@ -1,0 +1,30 @@
+"""Writes files whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from rankwise.core.errors import RankwiseError
+
+
+@contextmanager
+def atomic(target: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the target's place once the block ends without an error."""
+    path = Path(os.path.realpath(os.path.expanduser(target)))  # noqa: PTH111 (Path raises for an unknown user)
+    partial = path.parent / f".{path.name[:100]}.{os.urandom(4).hex()}.partial"
+    try:
+        if Path(target).exists() and not Path(target).is_file():  # such as /dev/stdout, which must not be replaced
+            with Path(target).open("wb") as file:
+                yield file
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise RankwiseError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,136 @@
+"""The results as users get them: the typed fields, and methods that write them out."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
+
+from rankwise.analysis import results
+from rankwise.core.errors import RankwiseError
+from rankwise.core.files import atomic
+from rankwise.pipeline.load import Loaded
+
+if TYPE_CHECKING:
+    from rankwise.analysis.tables.columns import Columns
+
+Target = str | os.PathLike[str]
+
+
+class Timeline(NamedTuple):
+    """What a merged timeline holds. `steps` is None where it has the whole of each trace."""
+
+    path: str
+    ranks: tuple[int, ...]
+    steps: tuple[int, ...] | None
+    slices: int
+
+
+class Analysis(results.Analysis):
+    """Methods that need single events read the traces again, so those must still be in place."""
+
+    _loaded: Loaded
+
+    @classmethod
+    def _of(cls, fields: results.Analysis, loaded: Loaded) -> "Analysis":
+        result = cls(**vars(fields))
+        object.__setattr__(result, "_loaded", loaded)
+        return result
+
+    def table(self, name: str) -> Any:
+        """`events`, `collectives`, `steps` or `kernels` as a `pyarrow.Table`, for pandas, Polars or DuckDB."""
+        from rankwise.report.export import to_arrow
+
+        return to_arrow(self._columns(name))
+
+    def export(self, folder: Target, format: str = "parquet") -> list[Path]:
+        """Writes the four tables into a folder, as `parquet` or `csv`."""
+        from rankwise.analysis.tables.columns import TABLES
+        from rankwise.report.export import writer_for
+
+        write = writer_for(format)
+        paths = [Path(folder, f"{name}.{format.lower()}") for name in TABLES]
+        for name, path in zip(TABLES, paths, strict=True):
+            with atomic(path) as file:
+                write(self._columns(name), file)
+        return paths
+
+    def write_html(self, path: Target) -> None:
+        """Writes the report as one page that needs no network."""
+        from rankwise.analysis.ops.profile import Request, profile
+        from rankwise.report.html.analyze import analysis_page
+
+        loaded = self._loaded
+        rank = next((each.ranks[0] for each in self.findings if not each.upper_bound), loaded.study.job.ranks[0])
+        with atomic(self._not_a_trace(path)) as file:
+            operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings)
+            file.write(analysis_page(self, loaded.study, operators))
+
+    def write_timeline(
+        self, path: Target, *, ranks: Iterable[int] | None = None, steps: Iterable[int] | None = None
+    ) -> Timeline:
+        """Writes one trace for Perfetto, gzipped if its name ends in .gz. By default a large job is cut down."""
+        from gzip import GzipFile
+
+        from rankwise.pipeline.selection import select
+        from rankwise.report.timeline import write_timeline
+
+        chosen = select(self._loaded.study, self, ranks, steps)
+        traces = self._loaded.traces(chosen.ranks)
+        packed = os.fspath(path).lower().endswith(".gz")
+        with (
+            atomic(self._not_a_trace(path)) as file,
+            GzipFile("", "wb", 3, file, 0) if packed else nullcontext(file) as out,
+        ):
+            slices = write_timeline(self._loaded.study, self, traces, chosen.steps, cast(BinaryIO, out))
+        return Timeline(
+            os.fspath(path), tuple(chosen.ranks), None if chosen.steps is None else tuple(sorted(chosen.steps)), slices
+        )
+
+    def _not_a_trace(self, path: Target) -> Target:
+        real = os.path.realpath(path)
+        if any(
+            os.path.realpath(self._loaded.sources[name].address) == real for rank in self.ranks for name in rank.files
+        ):
+            raise RankwiseError(f"{path} is one of the traces. Choose another name for the output.")
+        return path
+
+    def _columns(self, name: str) -> Iterator["Columns"]:
+        from rankwise.analysis.tables import columns
+        from rankwise.analysis.tables.placement import Placement
+
+        study = self._loaded.study
+        if name not in columns.TABLES:
+            raise RankwiseError(f"There is no table {name!r}. Choose from {', '.join(columns.TABLES)}.")
+        if name == "events":
+            placement = Placement(study)
+            for recording, trace in self._loaded.traces():
+                yield from columns.event_columns(study, recording, trace, placement.place(recording, trace))
+        elif name == "steps":
+            yield columns.step_columns(self)
+        else:
+            yield columns.collective_columns(study) if name == "collectives" else columns.kernel_columns(study)
+
+    def __repr__(self) -> str:
+        return f"<rankwise.Analysis: {self.verdict}>"
+
+    def _repr_html_(self) -> str:
+        from rankwise.report.analyze import render
+        from rankwise.report.html.notebook import fragment
+
+        return fragment(render(self, verbose=True))
+
+
+class Diff(results.Diff):
+    def write_html(self, path: Target) -> None:
+        """Writes the comparison as one page that needs no network."""
+        from rankwise.report.html.diff import diff_page
+
+        with atomic(path) as file:
+            file.write(diff_page(self))
+
+    def _repr_html_(self) -> str:
+        from rankwise.report.diff import render
+        from rankwise.report.html.notebook import fragment
+
+        return fragment(render(self, verbose=False))

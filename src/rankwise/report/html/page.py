@@ -1,0 +1,54 @@
+"""Puts styles, scripts, data and a body into one file."""
+
+import base64
+import hashlib
+from html import escape
+from importlib.resources import files
+
+from rankwise.core.text import printable
+from rankwise.report.output import to_json
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:; \
+script-src 'sha256-{digest}'">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style}</style>
+</head>
+<body>
+<header><span class="brand">rankwise</span><nav id="contents"></nav><button id="theme">Light or dark</button></header>
+<main id="main">
+<h1>{headline}</h1>
+<p class="lead">{lead}</p>
+<noscript><p>The charts and tables of this page need JavaScript.</p></noscript>
+</main>
+<div id="tip" role="tooltip" hidden></div>
+<script id="data" type="application/json">{data}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def page(verdict: str, data: object, scripts: tuple[str, ...]) -> bytes:
+    """Text from traces reaches the page only escaped or as JSON, which the scripts insert as text."""
+    script = "\n".join(['"use strict";', *map(_asset, ("common.js", "table.js", *scripts))])
+    cut = min((at for mark in (": ", ". ") if (at := verdict.find(mark)) > 0), default=len(verdict))
+    headline, lead = printable(verdict[:cut].rstrip(".")), printable(verdict[cut + 2 :])
+    return _PAGE.format(
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        title=escape(f"rankwise: {headline}"),
+        style=_asset("page.css"),
+        headline=escape(headline),
+        lead=escape(lead[:1].upper() + lead[1:]),
+        data=to_json(data, compact=True).replace("<", "\\u003c"),
+        script=script,
+    ).encode()
