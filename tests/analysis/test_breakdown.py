@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import rankwise
@@ -51,6 +53,15 @@ def test_a_cpu_job_is_split_by_its_threads(tmp_path):
     assert rank.device is None
     assert parts(rank.cpu) == (1000, 400, 300, 0, 300)
     assert rank.top_operators[0].name == "aten::mm"
+
+
+def test_working_in_small_blocks_changes_nothing(slow_loader, monkeypatch):
+    for traces in (slow_loader, Path(__file__).parents[2] / "examples" / "slow_loader"):
+        with monkeypatch.context() as patch:
+            expected = rankwise.analyze(traces, cache=False)
+            patch.setattr("rankwise.core.arrays.BLOCK", 37)
+            result = rankwise.analyze(traces, cache=False)
+        assert (result.ranks, result.verdict) == (expected.ranks, expected.verdict)
 
 
 def test_an_impossible_duration_is_cut_and_reported(tmp_path):

@@ -116,6 +116,20 @@ def test_an_event_past_the_limit_stops_the_reading_and_keeps_what_came_before(tm
     assert "limit" in result.damage.stopped
 
 
+def test_a_file_that_expands_past_the_limit_is_stopped_early(read):
+    event = json.dumps(EVENTS[0]).encode() + b","
+    result = read(zstandard.compress(b'{"traceEvents": [' + event * 1_000_000))
+    assert "expands past the limit" in result.damage.stopped
+    assert result.damage.event_count < 200_000
+
+
+@pytest.mark.parametrize("splinter", [b"1}]}", b"1}]", b'{"a":[ {"ph": "i"}, ', b"[["])
+def test_a_stray_bracket_neither_ends_nor_swallows_the_events(read, splinter):
+    result = read(TEXT.replace(b'"op20", "pid": ', b'"op20", "pid": ' + splinter))
+    assert [row for row in spans(result) if row[1] != EXPECTED[20][1]] == EXPECTED[:20] + EXPECTED[21:]
+    assert result.damage.repairs
+
+
 def test_deep_nesting_costs_one_event(read):
     result = read(TEXT.replace(b'"op20"', b'"op20", "deep": ' + b"[" * 5000 + b"]" * 5000))
     assert [row for row in spans(result) if row[1] != EXPECTED[20][1]] == EXPECTED[:20] + EXPECTED[21:]

@@ -13,11 +13,19 @@ Mask = NDArray[np.bool_]
 
 # Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
 NEVER = -(2**61)
+BLOCK = 1 << 16
 
 
 def take(values: Ints, index: Ints, missing: int) -> Ints:
     """`values[index]`, with `missing` wherever the index is -1."""
-    return np.append(values, missing)[index]
+    if len(values) <= len(index):
+        return np.append(values, missing)[index]
+    return np.where(index < 0, np.int64(missing), values[index])
+
+
+def blocks(length: int) -> Iterator[slice]:
+    """Slices that cover a long array, so that what is computed from it on the way stays small."""
+    return (slice(first, first + BLOCK) for first in range(0, max(length, 1), BLOCK))
 
 
 def changes(values: NDArray[Any]) -> Mask:
@@ -113,12 +121,15 @@ def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
     The intervals need not nest.
     """
     parent, reach = parents(end), np.append(end, -NEVER)
-    index = np.searchsorted(start, times, "right") - 1
-    climbing = np.flatnonzero(reach[index] <= times)
-    while len(climbing):
-        index[climbing] = parent[index[climbing]]
-        climbing = climbing[reach[index[climbing]] <= times[climbing]]
-    return index
+    found = np.searchsorted(start, times, "right")
+    found -= 1
+    for block in blocks(len(times)):
+        index, own = found[block], times[block]
+        climbing = np.flatnonzero(reach[index] <= own)
+        while len(climbing):
+            index[climbing] = parent[index[climbing]]
+            climbing = climbing[reach[index[climbing]] <= own[climbing]]
+    return found
 
 
 def median(values: NDArray[Any], default: float = 0.0) -> float:

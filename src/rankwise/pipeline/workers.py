@@ -45,7 +45,7 @@ _Results = Iterator[tuple[int, RankSummary | Failure]]
 def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | Failure:
     try:
         with source.open() as file:
-            return with_markers(read_trace(file, every_input), step_marker)
+            return with_markers(read_trace(file, every_input, every_input or step_marker is not None), step_marker)
     except NotATraceError as error:
         return Failure(str(error), is_trace=False)
     except OSError as error:

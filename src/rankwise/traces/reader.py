@@ -3,12 +3,13 @@
 import struct
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 
-from rankwise.core.arrays import NEVER, Ints, median, take
+from rankwise.core.arrays import NEVER, Ints, changes, median, take
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Activity, Damage, Events, Role, Trace
@@ -24,6 +25,8 @@ from rankwise.traces.times import Clock
 
 BAD_TIME = "bad time"
 _DAY_NS = 86_400 * 10**9
+# Of the start, length, kind, role and correlation.
+_COLUMN_TYPES: tuple[Any, ...] = (np.int64, np.int64, np.int32, np.int8, np.int64)
 _SpanKey = tuple[str, str, int | str, int | str]
 
 
@@ -42,6 +45,7 @@ class _Kinds(dict[_SpanKey, int]):
         super().__init__()
         self.roles = bytearray()
         self.is_product = bytearray()
+        self.is_plain_frame = bytearray()
         self.name_ids: list[int] = []
         self.lane_ids: list[int] = []
         self.names: dict[str, int] = {}
@@ -58,6 +62,7 @@ class _Kinds(dict[_SpanKey, int]):
                 self.activities[name_id] = activity
         self.roles.append(role)
         self.is_product.append(role is Role.OPERATOR and name in PRODUCTS)
+        self.is_plain_frame.append(role is Role.PYTHON and name_id not in self.activities)
         self.name_ids.append(name_id)
         self.lane_ids.append(self.lanes.setdefault((pid, tid), len(self.lanes)))
         self[key] = len(self)
@@ -65,13 +70,13 @@ class _Kinds(dict[_SpanKey, int]):
 
 
 class _Builder:
-    def __init__(self, every_input: bool) -> None:
-        self.every_input = every_input
+    def __init__(self, every_input: bool, every_frame: bool) -> None:
+        self.every_input, self.every_frame = every_input, every_frame
         self.inputs = InputTable()
         self.input_columns: list[Ints] = [np.zeros((3, 0), np.int64)]  # position in the file, inputs, sequence number
         self.kinds = _Kinds()
         self.clock = Clock()
-        self.batches: list[tuple[Ints, Ints, Ints, Ints, Ints]] = []
+        self.columns = [bytearray() for _ in _COLUMN_TYPES]  # which grow in place
         self.comm_args: dict[int, CommArgs] = {}
         self.span_count = 0
         self.event_count = 0
@@ -85,6 +90,13 @@ class _Builder:
         numbers = [kinds[span.name, span.cat, span.pid, span.tid] for span in spans]
         kind = np.frombuffer(struct.pack(f"{len(spans)}i", *numbers), np.int32)
         role = np.frombuffer(kinds.roles, np.int8)[kind]
+        start, length = self.clock.read(spans, batch.text)
+        if not self.every_frame and (idle := np.frombuffer(kinds.is_plain_frame, bool)[kind] & (start != NEVER)).any():
+            # Those at the edges stay, so that the trace begins, ends and is cut off where it would with all of them.
+            idle[[np.where(idle & (start > 0), start, -NEVER).argmin(), (start + length).argmax(), -1]] = False
+            idle &= start > 0
+            spans = list(compress(spans, (~idle).tolist()))
+            kind, role, start, length = (column[~idle] for column in (kind, role, start, length))
         correlation = np.full(len(spans), -1)
         if linked := np.flatnonzero(role >= Role.LAUNCH).tolist():
             links = decode_each(_links, [spans[row].args for row in linked], _Link())
@@ -100,16 +112,19 @@ class _Builder:
         ).tolist():
             columns = self.inputs.read([spans[row].args for row in rows])
             self.input_columns.append(np.array([np.add(rows, self.span_count), *columns]))
-        self.batches.append((*self.clock.read(spans, batch.text), kind, role, correlation))
+        for column, own, dtype in zip(
+            self.columns, (start, length, kind, role, correlation), _COLUMN_TYPES, strict=True
+        ):
+            column += own.astype(dtype, copy=False).tobytes()
         self.span_count += len(spans)
 
 
-def read_trace(file: BinaryIO, every_input: bool = False) -> Trace:
-    """Keeps the inputs of matrix products and convolutions, or of every operator.
+def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = False) -> Trace:
+    """By default, keeps only the inputs of products and convolutions, and only the frames that name an activity.
 
     Raises NotATraceError for a file of another kind.
     """
-    builder = _Builder(every_input)
+    builder = _Builder(every_input, every_frame)
     stream, memory = EventStream(text_chunks(file)), MemoryWatch()
     for batch in stream:
         builder.add(batch)
@@ -149,33 +164,43 @@ def _correlations(links: list[_Link]) -> Ints:
 
 def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, Ints, int]:
     """The events, each one's position among the file's spans, and the timestamp that became time 0."""
-    batches = builder.batches or [(np.zeros(0, np.int64),) * 5]
-    start, length, kind, role, correlation = (np.concatenate(column) for column in zip(*batches, strict=True))
-    builder.batches.clear()
+    start, length, kind, role, correlation = (np.frombuffer(builder.columns.pop(0), dtype) for dtype in _COLUMN_TYPES)
     wanted = role != Role.IGNORED
     sane = wanted & (start != NEVER)
     middle = int(median(start[sane][:: max(len(start) // 1000, 1)]))
     # Some writers put 0 for a time that they failed to take.
-    sane &= (np.abs(start - middle) < 30 * _DAY_NS) & ((start != 0) | (middle < _DAY_NS // 24))
+    sane &= (
+        (middle - 30 * _DAY_NS < start) & (start < middle + 30 * _DAY_NS) & ((start != 0) | (middle < _DAY_NS // 24))
+    )
     repairs[BAD_TIME] += int(wanted.sum() - sane.sum())
-    rows = np.flatnonzero(sane)
-    rows = rows[_start_order(start[rows], length[rows])]
+    start[~sane] = -NEVER
+    rows = _start_order(start, length)[: sane.sum()].astype(np.int32 if len(sane) < 2**31 else np.int64)
     origin_ns = int(start[rows[0]]) if len(rows) else 0
-    start, kind, role, correlation = start[rows] - origin_ns, kind[rows], role[rows], correlation[rows]
-    kinds = builder.kinds
+    # One column at a time, so that each is freed before the next is copied.
+    start = start[rows]
+    start -= origin_ns
+    length = length[rows]
+    length += start
+    correlation = correlation[rows]
+    kind, role, kinds = kind[rows], role[rows], builder.kinds
     described, *columns = np.concatenate(builder.input_columns, 1)
-    inputs, sequence = np.zeros(len(sane), np.int32), np.full(len(sane), -1, np.int32)
-    inputs[described], sequence[described] = columns[0], np.where(columns[1] < 0, -1, columns[1] % 2**31)
+    inputs = np.zeros(len(sane), np.int16 if len(builder.inputs.inputs) < 2**15 else np.int32)
+    inputs[described] = columns[0]
+    sequence = np.broadcast_to(np.int32(-1), len(rows))
+    if builder.every_input:
+        sequence = np.full(len(sane), -1, np.int32)
+        sequence[described] = np.where(columns[1] < 0, -1, columns[1] % 2**31)
+        sequence = sequence[rows]
     events = Events(
         start=start,
-        end=start + length[rows],
+        end=length,
         role=role,
         name=np.array(kinds.name_ids, np.int32)[kind],
         lane=np.array(kinds.lane_ids, np.int32)[kind],
         launch=np.full(len(rows), -1, np.int32),
         correlation=correlation,
         inputs=inputs[rows],
-        sequence=sequence[rows],
+        sequence=sequence,
         names=list(kinds.names),
         lanes=list(kinds.lanes),
     )
@@ -186,7 +211,7 @@ def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, In
 def _start_order(start: Ints, length: Ints) -> Ints:
     """Sort by start, longest first. Files are runs of sorted events, so only the few ties need the second key."""
     order = np.argsort(start, kind="stable")
-    same = start[order[1:]] == start[order[:-1]]
+    same = ~changes(start[order])[1:]
     tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if same.any() else order[:0]
     order[tied] = order[tied][np.lexsort((-length[order[tied]], start[order[tied]]))]
     return order

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rankwise.traces.compression import BrokenStreamError
 from rankwise.traces.events import DECODE_ERRORS, decode_events
-from rankwise.traces.repair import mend
+from rankwise.traces.repair import LOST, mend
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20
@@ -22,6 +22,8 @@ _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_ARRAY = re.compile(rb'\s*\[\s*\{.{0,4000}?"ph"\s*:', re.DOTALL)
 _BOUNDARY = re.compile(rb'\}\s*,[\s,]*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp)"\s*:)')
 _CLOSING = re.compile(rb'\}[\s,]*\](?=\s*(?:,\s*"|,?\s*\}|\Z))')
+_PHASE = re.compile(rb'"ph"\s*:\s*"."')
+_LOOKAHEAD_BYTES = 1 << 16
 _SEPARATOR = re.compile(rb"[\s,]*")
 _FOLLOWED = re.compile(rb"\s*[,\]]")
 _ANY_JSON = json.JSONDecoder(strict=False, parse_int=lambda _: 0)
@@ -49,15 +51,20 @@ class EventStream:
 
     def __iter__(self) -> Iterator[Batch]:
         buffer = self._skip_header()
-        finished = False
-        while not (self.closed or finished):
-            chunk = self._read()
+        finished = resumed = False
+        while resumed or not (self.closed or finished):
+            chunk = None if finished else self._read()
             finished = chunk is None
             batch, buffer = self._take(buffer + (chunk or b""), finished)
             yield batch
             if len(buffer) > MOST_EVENT_BYTES:
                 self.broken = f"an event in it is over the limit of {MOST_EVENT_BYTES >> 20} MiB"
                 return
+            while self.closed and len(buffer) < _LOOKAHEAD_BYTES and (chunk := self._read()) is not None:
+                buffer += chunk
+            if resumed := self.closed and (position := _more_events(buffer)) is not None:
+                self.closed, buffer = False, buffer[position:]
+                self.repairs[LOST] += 1
         rest = bytearray(buffer)
         while len(rest) < MOST_HEADER_BYTES and (chunk := self._read()) is not None:
             rest += chunk
@@ -122,6 +129,15 @@ class EventStream:
         return Batch(decode_events(text), text), buffer[position:]
 
 
+def _more_events(rest: bytes) -> int | None:
+    """Where the events go on, if the bracket that seemed to end them was damage inside one."""
+    phase = _PHASE.search(rest, 0, _LOOKAHEAD_BYTES)
+    if not phase or _OPENING.search(rest, 0, phase.start()):
+        return None
+    boundary = _BOUNDARY.search(rest)
+    return boundary.end() if boundary else None
+
+
 def _decode(buffer: bytes, end: int) -> Batch | None:
     text = b"".join((b"[", memoryview(buffer)[:end], b"]"))
     try:
@@ -146,11 +162,13 @@ def _event_end(buffer: bytes, characters: str, position: int, finished: bool) ->
     """Where the event that starts here ends, or None if its end has not been read yet."""
     try:
         end = _ANY_JSON.raw_decode(characters, position)[1]
-        if _FOLLOWED.match(buffer, end) or (finished and not buffer[end:].strip()):
+        ends = _FOLLOWED.match(buffer, end) or (finished and not buffer[end:].strip())
+        if ends and not _swallows_events(buffer, position, end):
             return end
     except json.JSONDecodeError as error:
         ran_out = error.pos >= len(buffer) - 16 or error.msg.startswith("Unterminated")
-        if (ran_out and not finished) or error.pos >= len(buffer):
+        unfinished = (ran_out and not finished) or error.pos >= len(buffer)
+        if unfinished and not _swallows_events(buffer, position, len(buffer)):
             return None
     except RecursionError:
         pass
@@ -159,6 +177,11 @@ def _event_end(buffer: bytes, characters: str, position: int, finished: bool) ->
     if closing and (boundary is None or not _inside_args(buffer, position, closing)):
         return closing.start() + 1 if boundary or finished else None
     return boundary.start() + 1 if boundary else None
+
+
+def _swallows_events(buffer: bytes, start: int, end: int) -> bool:
+    """A stray opening bracket makes the events after it parse as part of one."""
+    return len(list(islice(_PHASE.finditer(buffer, start, end), 3))) == 3
 
 
 def _inside_args(buffer: bytes, position: int, closing: re.Match[bytes]) -> bool:

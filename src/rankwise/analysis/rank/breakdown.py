@@ -44,15 +44,19 @@ def device_split(work: Work, steps: Steps) -> Split:
     return _split(busy, int(busy.end.max() - busy.start.min()), np.maximum(last - begin, 0))
 
 
-def host_split(stretches: Stretches, work: Work, steps: Steps, labels: Labels) -> Split:
+def host_split(stretches: list[Stretches], work: Work, steps: Steps, labels: Labels) -> Split:
     """For a CPU-only job: operators are its compute, and gloo's threads its communication."""
-    cost = np.array([label[0] for label in labels])[stretches.label]
-    working = cost <= Cost.MEMORY
-    start = np.append(stretches.start[working], work.start)
-    end = np.append(stretches.end[working], work.end)
-    step = np.append(steps.locate(stretches.start[working]), work.step)
-    compute = np.append(cost[working] == Cost.COMPUTE, np.zeros(len(work), bool))
-    busy = _Busy(start, end, step, compute, np.arange(len(start)) >= working.sum())
+    costs = np.array([label[0] for label in labels], np.int8)
+    columns = []
+    for own in stretches:
+        for cost in (Cost.COMPUTE, Cost.MEMORY):
+            low, high = own.start[costs[own.label] == cost], own.end[costs[own.label] == cost]
+            columns.append(
+                (low, high, steps.locate(low), np.full(len(low), cost is Cost.COMPUTE), np.zeros(len(low), bool))
+            )
+    columns.append((work.start, work.end, work.step, np.zeros(len(work), bool), np.ones(len(work), bool)))
+    start, end, step, compute, comm = (np.concatenate(column) for column in zip(*columns, strict=True))
+    busy = _Busy(start, end, step, compute, comm)
     span = max(end.max(initial=0), steps.end[-1] - (not steps.marked)) - min(start.min(initial=-NEVER), steps.start[0])
     inside = step >= 0
     step_end = np.maximum(steps.end, max_by(step[inside], end[inside], len(steps)))

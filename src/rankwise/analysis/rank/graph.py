@@ -4,6 +4,7 @@ A node is a run of host or device work between two points where something else d
 else. It ends at `max(source's end + delay) + work` over its edges. Waiting is in no node: the replay produces it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from rankwise.analysis.rank.labels import IDLE_DEVICE, UNRECORDED, UNTRACED, Cos
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, Mask, changes, covering, distinct, take
+from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, distinct, take
 from rankwise.traces.columns import Events, Role
 
 ORIGIN = 0  # the node that ends at time 0, and holds in place whatever nothing else explains
@@ -91,7 +92,8 @@ class GraphBuilder:
         self._comm_order = np.sort(self._order[work.is_comm])
         self.node = np.zeros(0, np.int64)
 
-    def build(self, host: Host, blocking: Blocking) -> tuple[Graph, Stretches]:
+    def build(self, host: Host, blocking: Blocking) -> tuple[Graph, list[Stretches]]:
+        """The graph and, on a CPU-only job, the stretches."""
         work, starts = self._work, self._starts
         # Without launches nothing ties the host to the device, and the device's gaps stand for it.
         uses_host = bool(work.launched.any()) or not len(work)
@@ -110,18 +112,21 @@ class GraphBuilder:
             np.concatenate([work.launch[launching], self._steps.reach, self._steps.end, host.bounds[[0, -1]]])
         )
         cuts, anchor = _with_anchors(cuts, blocking)
-        stretches = self._stretches(host, blocking, cuts, anchor)
         links = self._stream_edges(opens, entry)
-        pieces = [self._kernel_pieces(), self._gap_pieces(entry, host, uses_host)]
+        pieces = [summed([self._kernel_pieces()], len(self._labels)), self._gap_pieces(entry, host, uses_host)]
+        kept = []
+        for stretches in self._stretches(host, blocking, cuts, anchor):
+            kept += [stretches] * (not work.on_device.any())
+            if uses_host:
+                node = count + np.searchsorted(cuts, stretches.start, "right")
+                pieces.append(summed([_host_pieces(node, stretches)], len(self._labels)))
         if uses_host:
             begin = np.append(cuts[0] - 1, cuts[:-1])
             step = self._steps.locate(begin)
             host_nodes = Nodes(cuts, step, self._slots(begin + 1, step))
             nodes = Nodes(*(np.append(*pair) for pair in zip(nodes, host_nodes, strict=True)))
             links += self._host_edges(count, cuts, launching, entry, blocking, anchor)
-            node = count + np.searchsorted(cuts, stretches.start, "right")
-            pieces.append(_host_pieces(node, stretches))
-        return Graph(nodes, joined(links), summed(pieces, len(self._labels)), len(cuts) * uses_host), stretches
+        return Graph(nodes, joined(links), summed(pieces, len(self._labels)), len(cuts) * uses_host), kept
 
     def _slots(self, times: Ints, step: Ints) -> Ints:
         earlier = np.searchsorted(self._comm_order, self._steps.reach)
@@ -202,21 +207,23 @@ class GraphBuilder:
             label = np.where(long & named[meanwhile], meanwhile, label)
         return Pieces(entry[index], label, gap, gap * 0, starts.ready[index], gap)
 
-    def _stretches(self, host: Host, blocking: Blocking, cuts: Ints, anchor: Ints) -> Stretches:
+    def _stretches(self, host: Host, blocking: Blocking, cuts: Ints, anchor: Ints) -> Iterator[Stretches]:
         waits = blocking.waits
         blocked = waits.end > anchor
         sides = (anchor[blocked], waits.end[blocked])
         bounds = distinct(np.concatenate([host.bounds, cuts, *sides, *blocking.unknown]))
-        start, end = bounds[:-1], bounds[1:]
-        stretch = covering(host.bounds[:-1], host.bounds[1:], start)
-        label = take(host.label, stretch, self._labels[UNTRACED])
-        unknown = covering(*blocking.unknown, start) >= 0
-        label[unknown] = self._labels[UNRECORDED]
-        calls = take(self._events.start, take(host.row, stretch, -1), NEVER) == start
+        untraced, unrecorded = self._labels[UNTRACED], self._labels[UNRECORDED]
         is_activity = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in self._labels], bool)
-        calls = np.where(is_activity[label], changes(label), calls)
-        keep = covering(*sides, start) < 0
-        return Stretches(start[keep], end[keep], label[keep], calls[keep])
+        previous = -1
+        for block in blocks(len(bounds) - 1):
+            start, end = bounds[:-1][block], bounds[1:][block]
+            stretch = covering(host.bounds[:-1], host.bounds[1:], start)
+            label = take(host.label, stretch, untraced)
+            label[covering(*blocking.unknown, start) >= 0] = unrecorded
+            calls = take(self._events.start, take(host.row, stretch, -1), NEVER) == start
+            calls = np.where(is_activity[label], np.diff(label, prepend=previous) != 0, calls)
+            keep, previous = covering(*sides, start) < 0, int(np.append(previous, label)[-1])
+            yield Stretches(start[keep], end[keep], label[keep], calls[keep])
 
 
 def _with_anchors(cuts: Ints, blocking: Blocking) -> tuple[Ints, Ints]:
@@ -237,15 +244,17 @@ def _host_pieces(node: Ints, stretches: Stretches) -> Pieces:
 
 
 def summed(tables: list[Pieces], label_count: int) -> Pieces:
-    node, label, time, calls, at, _ = (np.concatenate(column) for column in zip(*tables, strict=True))
-    key = node * label_count + label
-    order = np.argsort(key, kind="stable")
-    opens, time = changes(key[order]), time[order]
-    first, piece = np.flatnonzero(opens), np.cumsum(opens) - 1
-    longest = np.maximum.reduceat(time, first)
-    tops = np.flatnonzero(time == longest[piece])
+    def column(index: int) -> Ints:
+        return np.concatenate([table[index] for table in tables])
+
+    order = np.argsort(key := column(0).astype(np.int64) * label_count + column(1), kind="stable")
+    opens = changes(key[order])
+    del key
+    first, piece, single = np.flatnonzero(opens), np.cumsum(opens, dtype=np.int32) - 1, column(5)[order]
+    longest = np.maximum.reduceat(single, first)
+    tops = np.flatnonzero(single == longest[piece])
     top = order[tops[changes(piece[tops])]]
-    calls = np.add.reduceat(calls[order], first).astype(np.int32)
-    return Pieces(
-        node[top].astype(np.int32), label[top].astype(np.int32), np.add.reduceat(time, first), calls, at[top], longest
-    )
+    del single, piece, tops
+    time, calls = (np.add.reduceat(column(index)[order], first) for index in (2, 3))
+    node, label = (column(index)[top].astype(np.int32) for index in (0, 1))
+    return Pieces(node, label, time, calls.astype(np.int32), column(4)[top], longest)

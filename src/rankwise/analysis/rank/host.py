@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Labels
 from rankwise.analysis.rank.steps import Steps
-from rankwise.core.arrays import Ints, Mask, covering, distinct, innermost, take, union
+from rankwise.core.arrays import Ints, Mask, blocks, covering, distinct, innermost, take, union
 from rankwise.core.text import short_name
 from rankwise.traces.columns import LAUNCH_ROLES, Activity, Events, Role, Trace
 from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node
@@ -36,17 +36,22 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     on_lane = _driving_lanes(events)[events.lane]
     rows, calls_comm = _outer_events(events, on_lane)
     activities = list(_activities(trace, on_lane))
-    edges = [events.start[rows], events.end[rows], steps.start, steps.end]
-    bounds = distinct(np.concatenate([*edges, *(side for _, *sides in activities for side in sides)]))
-    index = innermost(events.start[rows], events.end[rows], bounds[:-1])
-    row, calls = take(rows, index, -1), np.append(calls_comm, True)[index]
-    role = take(events.role, row, Role.STEP)
+    start, end = events.start[rows], events.end[rows]
+    bounds = distinct(
+        np.concatenate([start, end, steps.start, steps.end, *(side for _, *sides in activities for side in sides)])
+    )
+    index = innermost(start, end, bounds[:-1])
+    row, calls = np.append(rows, -1).astype(np.int32)[index], np.append(calls_comm, True)[index]
+    del start, end, index, rows
+    role = np.append(events.role, np.int8(Role.STEP))[row]
 
-    label = _labels(events, row, role, calls, labels, has_device)
+    label = np.empty(len(row), np.int32)
+    for block in blocks(len(row)):
+        label[block] = _labels(events, row[block], role[block], calls[block], labels, has_device)
     busy = (role == Role.OPERATOR) & ~calls
     named = np.zeros(len(row), bool)
     for (cost, name), start, end in activities:
-        inside = covering(start, end, bounds[:-1]) >= 0
+        inside = np.concatenate([covering(start, end, bounds[:-1][block]) >= 0 for block in blocks(len(row))])
         label[inside] = labels[cost, name, True]
         named |= inside
     busy |= named & ~(calls & (role != Role.STEP))
@@ -54,8 +59,9 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     quiet = (role == Role.STEP) | (role == Role.ANNOTATION)
     pauses = np.flatnonzero(quiet & ~named & (np.diff(bounds) > max(0.02 * steps.typical_ns, 500_000)))
     label[pauses] = [labels[Cost.HOST, _pause_name(events, row, at), False] for at in pauses.tolist()]
-    waiting_names = np.array(["wait" in name.lower() for name in events.names] + [False])
-    return Host(bounds, row, label, busy, ~busy & (calls | waiting_names[take(events.name, row, -1)]), on_lane)
+    waiting_names = np.array(["wait" in name.lower() for name in events.names])
+    waits = np.append(waiting_names[events.name], False)[row]
+    return Host(bounds, row, label, busy, ~busy & (calls | waits), on_lane)
 
 
 def _driving_lanes(events: Events) -> Mask:
@@ -79,12 +85,15 @@ def _outer_events(events: Events, on_lane: Mask) -> tuple[Ints, Mask]:
     An operator that calls a collective may wait for it, so what is inside such an operator is kept.
     """
     rows = np.flatnonzero(events.has_role(*_WORKING, *_ENCLOSING) & on_lane)
-    start, end, role = events.start[rows], events.end[rows], events.role[rows]
-    calls = events.start[events.has_role(*_CALLING, Role.HOST_COMM) & on_lane]
-    calls_comm = (role == Role.STEP) | (np.append(calls, 2**62)[np.searchsorted(calls, start)] < end)
-    opaque = (events.has_role(*_WORKING)[rows] & ~calls_comm) | (role == Role.COMM_CALL)
-    reach = np.maximum.accumulate(np.where(opaque, end, -1))
-    outer = end > np.append(-1, reach[:-1])[: len(rows)]
+    calls = np.append(events.start[events.has_role(*_CALLING, Role.HOST_COMM) & on_lane], 2**62)
+    outer, calls_comm = np.zeros((2, len(rows)), bool)
+    working, reached = events.has_role(*_WORKING), -1
+    for block in blocks(len(rows)):
+        start, end, role = events.start[rows[block]], events.end[rows[block]], events.role[rows[block]]
+        calls_comm[block] = (role == Role.STEP) | (calls[np.searchsorted(calls, start)] < end)
+        opaque = (working[rows[block]] & ~calls_comm[block]) | (role == Role.COMM_CALL)
+        reach = np.maximum.accumulate(np.append(reached, np.where(opaque, end, -1)))
+        outer[block], reached = end > reach[:-1], reach[-1]
     return rows[outer], calls_comm[outer]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwise.analysis.rank.work import OVERLAP_NS, Work
-from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, changes, median, quantile, running_max, take
+from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, blocks, changes, median, quantile, running_max, take
 
 # From launch to start on an idle stream, real traces show 5 to 40 us.
 _USUAL_LATENCY_NS, _MOST_LATENCY_NS = 10_000, 50_000
@@ -41,7 +41,8 @@ def explain_starts(work: Work, receives: Ints) -> Starts:
     held = np.flatnonzero(work.on_device & (gap > usual_gap))
     released_by = np.full(len(work), -1)
     earliest = np.maximum(previous, work.launch + usual_latency // 2)
-    released_by[held] = _releasers(work, held, begin[held], earliest[held], prompt[held])
+    for own in (held[block] for block in blocks(len(held))):
+        released_by[own] = _releasers(work, own, begin[own], earliest[own], prompt[own])
     # Another stream's end is a coincidence if the launch returned after it, or is followed by the usual delay.
     after_return = begin - work.launch_end
     as_usual = after_return <= min(quantile(after_return[on_idle_stream], 0.25), _USUAL_LATENCY_NS) + 1_000

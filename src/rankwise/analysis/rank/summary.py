@@ -81,23 +81,24 @@ def summarise(trace: Trace) -> RankSummary:
     work = find_work(trace, steps)
     has_device = bool(work.on_device.any())
     labels = Labels()
-    host = read_host(trace, steps, labels, has_device)
     part = work.index_of(comms.row)
     receives = part[np.array([spec.kind is Kind.RECV for spec in comms.specs], bool)[comms.spec]]
     starts = explain_starts(work, receives)
+    host = read_host(trace, steps, labels, has_device)
     blocking = find_blocking(events, host, work, steps)
     builder = GraphBuilder(events, steps, work, starts, labels)
     graph, stretches = builder.build(host, blocking)
+    process = events.lanes[events.lane[host.on_lane.argmax()]][0] if host.on_lane.any() else None
+    del host
     tuning = find_tuning(trace, work, starts, builder.node, labels)
     called = np.where(work.launched, work.launch, work.start)
     times = (work.step, called, starts.begin, starts.finish, blocking.watched_from, builder.node)
-    driving = np.flatnonzero(host.on_lane)
     return RankSummary(
         header=trace.header,
         damage=trace.damage,
         origin_ns=trace.origin_ns,
         length_ns=int(events.end.max()),
-        process=events.lanes[events.lane[driving[0]]][0] if len(driving) else None,
+        process=process,
         steps=steps,
         cut_steps=tuple(all_steps.number[~whole].tolist()),
         lost_work=_lost_work(trace, steps),
@@ -154,5 +155,5 @@ def _count_by_step(step: Ints, steps: Steps) -> Ints:
 def _trivial_operator_ns(events: Events) -> float | None:
     """The usual time of the slowest kind of operator that does no work: a measure of the profiler's own cost."""
     names = [index for index, name in enumerate(events.names) if name in TRIVIAL_OPERATORS]
-    lengths = [(events.end - events.start)[events.name == name] for name in names]
+    lengths = [events.end[rows] - events.start[rows] for rows in (events.name == name for name in names)]
     return max((median(length) for length in lengths if len(length) >= 20), default=None)

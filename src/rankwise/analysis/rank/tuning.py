@@ -41,7 +41,7 @@ def _products(trace: Trace, work: Work, node: Ints) -> tuple[list[Product], Piec
     events = trace.events
     index = np.flatnonzero((work.role == Role.COMPUTE) & work.launched & (len(trace.inputs) > 1))
     operator = enclosing(events, leaves(events, named(events, PRODUCTS.__contains__)), events.launch[work.row[index]])
-    is_layout = np.array([family_of(name) is Family.LAYOUT for name in _names(trace, work.row[index])], bool)
+    is_layout = named(events, lambda name: family_of(name) is Family.LAYOUT)[work.row[index]]
     keep = (operator >= 0) & ~is_layout
     index, operator = index[keep], operator[keep]
     keys, key = np.unique(
