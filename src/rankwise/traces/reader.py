@@ -174,7 +174,7 @@ def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, In
     )
     repairs[BAD_TIME] += int(wanted.sum() - sane.sum())
     start[~sane] = -NEVER
-    rows = _start_order(start, length)[: sane.sum()].astype(np.int32 if len(sane) < 2**31 else np.int64)
+    rows = _start_order(start, length)[: sane.sum()].astype(np.int32)
     origin_ns = int(start[rows[0]]) if len(rows) else 0
     # One column at a time, so that each is freed before the next is copied.
     start = start[rows]

@@ -37,7 +37,8 @@ function findingCard(finding) {
     part("What to do", el("p", {}, finding.advice)),
     part("Why the confidence is not high", el("p", {}, finding.caveats.join(" "))),
   );
-  const summary = el("summary", {}, gain, el("span", {}, finding.summary, el("span", { className: "tags" }, tags)));
+  const text = finding.summary.replace(/(\d) us\b/g, "$1 µs");
+  const summary = el("summary", {}, gain, el("span", {}, text, el("span", { className: "tags" }, tags)));
   const node = el("details", { className: `card finding${finding.upper_bound ? "" : " blames"}` }, summary, detail);
   node.addEventListener("toggle", () => node.open && (markRanks(finding), repaintAll()));
   return node;

@@ -12,7 +12,7 @@ function el(tag, properties = {}, ...children) {
 function figure(value) {
   const size = Math.abs(value);
   const digits = size >= 99.95 || Number.isInteger(value) ? 0 : size >= 1 ? 1 : 2;
-  return size && size < 0.1 ? value.toPrecision(2) : value.toLocaleString("en", { maximumFractionDigits: digits });
+  return size && size < 0.1 ? `${+value.toPrecision(2)}` : value.toLocaleString("en", { maximumFractionDigits: digits });
 }
 
 function scaled(value, units) {

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from html import escape
 from importlib.resources import files
 
@@ -42,7 +43,7 @@ def page(verdict: str, data: object, scripts: tuple[str, ...]) -> bytes:
     """Text from traces reaches the page only escaped or as JSON, which the scripts insert as text."""
     script = "\n".join(['"use strict";', *map(_asset, ("common.js", "table.js", *scripts))])
     cut = min((at for mark in (": ", ". ") if (at := verdict.find(mark)) > 0), default=len(verdict))
-    headline, lead = printable(verdict[:cut].rstrip(".")), printable(verdict[cut + 2 :])
+    headline, lead = printable(verdict[:cut].rstrip(".")), re.sub(r"(?<=\d) us\b", " µs", printable(verdict[cut + 2 :]))
     return _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         title=escape(f"rankwise: {headline}"),

@@ -61,7 +61,7 @@ function heatMap() {
   }
 
   const ramp = "linear-gradient(90deg, var(--page), var(--blame)); width: 70px";
-  const key = legend([[most ? `0 to ${duration(most)}, summed over the waiting ranks` : "No rank waited for another", ramp]]);
+  const key = legend([[most ? `0 to ${duration(most)}, summed over the waiting ranks` : "No wait could be traced to a rank", ramp]]);
   return rankChart(data.has_steps ? "Who made others wait, by step" : "Who made others wait", paint, describe, key);
 }
 

@@ -1,4 +1,4 @@
-// A scatter plot on two logarithmic axes. Series differ in shape as well as in colour.
+// A scatter plot of the top four decades, on two logarithmic axes. Series differ in shape as well as in colour.
 
 const MARKS = [
   ["compute", "●", "M-1 0a1 1 0 1 0 2 0a1 1 0 1 0 -2 0"],
@@ -11,7 +11,9 @@ const MARKS = [
 
 // A point has x, y, series, size and text. A roof has a slope, a ceiling and a name.
 function scatter(title, points, [xName, xFormat], [yName, yFormat], roofs = []) {
-  const height = 320, left = 58, bottom = height - 38;
+  const height = 320, left = 66, bottom = height - 38;
+  const highest = Math.max(...points.map((point) => point.y));
+  points = points.filter((point) => point.y > highest / 1e4);
   const series = [...new Set(points.map((point) => point.series))];
   const mark = (name) => MARKS[Math.min(series.indexOf(name), MARKS.length - 1)];
   const decades = (values) => {

@@ -66,7 +66,7 @@ function stepTimeline() {
     pen.fillRect(0, 0, width, axis - 4);
     const rough = (toUs(to - from) * 110) / (width - left);
     const every = [1, 2, 5, 10].map((lead) => lead * 10 ** Math.floor(Math.log10(rough))).find((gap) => gap >= rough);
-    for (let mark = Math.ceil(toUs(from) / every); mark * every < toUs(to); mark++) {
+    for (let mark = Math.ceil(toUs(from) / every); mark * every < toUs(toTime(width - 50)); mark++) {
       const x = toX((mark * every * 1000) / step.tick_ns);
       Object.assign(pen, { fillStyle: paints.soft, textAlign: "left" }).fillRect(x, 2, 1, axis - 8);
       pen.fillText(every >= 1000 ? `${+((mark * every) / 1000).toPrecision(9)} ms` : `${+(mark * every).toPrecision(9)} µs`, x + 4, 8);
@@ -135,7 +135,7 @@ function stepTimeline() {
   const key = legend([
     ["compute", "var(--compute)"],
     ["copies", "var(--memory)"],
-    ["transfer", "var(--communication)"],
+    [data.matched[1] ? "transfer, or all of an unmatched collective" : "transfer", "var(--communication)"],
     ["waiting for another rank", stripes],
     ["host work", "var(--host)"],
     ["loader, collection, checkpoint, compile or pause", "var(--pause)"],
