@@ -31,7 +31,8 @@ def select(study: Study, result: Analysis, ranks: Iterable[int] | None, steps: I
             hint = f"Choose among {numbered('step', known)}." if known else "The traces mark no steps."
             raise RankwiseError(f"None of those steps is in the traces. {hint}")
         return Selection(chosen, wanted)
-    recordings = [each for window in study.recordings for each in window if each.rank in set(chosen)]
+    kept = set(chosen)
+    recordings = [each for window in study.recordings for each in window if each.rank in kept]
     fitting = max(len(known) * _MOST_EVENTS // max(sum(each.summary.damage.event_count for each in recordings), 1), 1)
     if fitting >= len(known):
         return Selection(chosen, None)

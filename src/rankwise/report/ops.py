@@ -1,6 +1,7 @@
 """One rank's operators for the terminal."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
 from rankwise.core.text import count, dimensions, duration, percent, short_name
@@ -27,14 +28,16 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
     most = 15 if verbose else 3
     yield from _shares("By module", "Module", _by_last_classes(result.modules)[:most])
     if verbose:
-        yield from _shares("By source line", "Function", result.sources[:most])
+        yield from _shares(
+            "By source line", "Function", [replace(each, name=_path_end(each.name)) for each in result.sources[:most]]
+        )
         yield from _shares("By annotation", "Annotation", result.annotations[:most])
         yield from _shares("Backward work", "Forward operator", result.backward_by_forward_operator[:most])
     if result.host and (syncs := [each for each in result.host.syncs[:most] if verbose or each.idle_after_us]):
         rows = [
             (
                 each.operator,
-                each.source or "-",
+                _path_end(each.source or "-"),
                 f"{each.count:,}",
                 duration(each.blocked_us),
                 duration(each.idle_after_us),
@@ -87,6 +90,10 @@ def _host(host: HostSide) -> Iterator[Block]:
     ]
     if reasons:
         yield Text(", ".join(reasons), "Device idle:  ")
+
+
+def _path_end(source: str) -> str:
+    return "/".join(source.split("/")[-2:])
 
 
 def _rate(value: float | None) -> str:

@@ -184,7 +184,7 @@ def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, In
     correlation = correlation[rows]
     kind, role, kinds = kind[rows], role[rows], builder.kinds
     described, *columns = np.concatenate(builder.input_columns, 1)
-    inputs = np.zeros(len(sane), np.int16 if len(builder.inputs.inputs) < 2**15 else np.int32)
+    inputs: Ints = np.zeros(len(sane), np.int16 if len(builder.inputs.inputs) < 2**15 else np.int32)
     inputs[described] = columns[0]
     sequence = np.broadcast_to(np.int32(-1), len(rows))
     if builder.every_input:

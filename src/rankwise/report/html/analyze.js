@@ -89,7 +89,11 @@ section("findings", "Findings", "What each fix alone would save. Click one for i
   data.findings.length ? data.findings.map(findingCard) : card("Nothing costs 2% of the step or more."),
 );
 const memory = peakMemory();
-section("ranks", "Ranks", memory ? "" : "For peak memory too, record with profile_memory=True.",
+const rankNotes = [
+  data.has_stages && "Even in a healthy pipeline, the first and last stages make the others wait while it fills and drains.",
+  !memory && "For peak memory too, record with profile_memory=True.",
+];
+section("ranks", "Ranks", rankNotes.filter(Boolean).join(" "),
   el("div", { className: "row" }, heatMap(), breakdown(), memory),
 );
 section("timeline", "Timeline", "All ranks on one clock. Drag to pan; double-click, or scroll with Ctrl held, to zoom.", timeline.node);

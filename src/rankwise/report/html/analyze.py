@@ -34,6 +34,7 @@ def analysis_page(result: Analysis, study: Study, operators: OperatorProfile) ->
     data = {
         "world_size": result.world_size,
         "steps": step_summary(result.steps, result.step_us, result.step_kinds),
+        "has_stages": bool(study.layout.stage),
         "has_steps": bool(result.steps),
         "matched": [collectives.matched, collectives.unmatched],
         "replay_error": result.replay_error,
