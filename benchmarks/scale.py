@@ -59,8 +59,8 @@ def main() -> None:
         runs = {
             "One trace of 3 GB": analyse(long, "--no-cache"),
             "64 ranks": analyse(small, "--no-cache"),
-            "1,024 ranks": analyse(large),
-            "1,024 ranks again, from the cache": analyse(large),
+            "1,024 ranks": analyse(large, "--json"),
+            "1,024 ranks again, from the cache": analyse(large, "--json"),
             "The same, with --html": analyse(large, "--html", root / "report.html"),
         }
         print("| Run | Seconds | All processes, MB |\n|---|---|---|")

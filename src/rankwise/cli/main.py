@@ -54,3 +54,5 @@ def main() -> None:
     except RankwiseError as error:
         print("rankwise: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # spares the interpreter a last collection over everything

@@ -34,6 +34,7 @@ _SKIPPED = [
     msgspec.defstruct(f"Phase{ord(phase)}", [], tag_field="ph", tag=phase, gc=False)
     for phase in "BEiICbnestfPNODMVvRc()STpF="
 ]
+INSTANT = next(phase for phase in _SKIPPED if phase.__struct_config__.tag == "i")
 
 
 def _decoder(span: type) -> msgspec.json.Decoder[list[Any]]:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rankwise.traces.events import DECODE_ERRORS, NO_ARGS, decode_each
+from rankwise.traces.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
 from rankwise.traces.header import whole_number
+from rankwise.traces.splitter import Batch
 
 
 class PeakMemory(NamedTuple):
@@ -31,11 +32,11 @@ class MemoryWatch:
     def __init__(self) -> None:
         self._peaks: dict[bool, PeakMemory] = {}  # by whether it is a device's
 
-    def add(self, text: bytes) -> None:
-        if b"[memory]" not in text:
+    def add(self, batch: Batch) -> None:
+        if INSTANT not in map(type, batch.events) or b"[memory]" not in batch.text:
             return
         try:
-            texts = [event.args for event in _events.decode(text) if event.name == "[memory]"]
+            texts = [event.args for event in _events.decode(batch.text) if event.name == "[memory]"]
         except DECODE_ERRORS:
             return
         for totals in decode_each(_totals, texts, _Totals()):

@@ -128,7 +128,7 @@ def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = Fa
     stream, memory = EventStream(text_chunks(file)), MemoryWatch()
     for batch in stream:
         builder.add(batch)
-        memory.add(batch.text)
+        memory.add(batch)
     repairs = Counter(stream.repairs)
     events, file_rows, origin_ns = _sorted_events(builder, repairs)
     header = parse_header(stream.before, stream.after)
