@@ -112,9 +112,8 @@ class _Builder:
         ).tolist():
             columns = self.inputs.read([spans[row].args for row in rows])
             self.input_columns.append(np.array([np.add(rows, self.span_count), *columns]))
-        for column, own, dtype in zip(
-            self.columns, (start, length, kind, role, correlation), _COLUMN_TYPES, strict=True
-        ):
+        added: tuple[Ints, ...] = (start, length, kind, role, correlation)
+        for column, own, dtype in zip(self.columns, added, _COLUMN_TYPES, strict=True):
             column += own.astype(dtype, copy=False).tobytes()
         self.span_count += len(spans)
 
