@@ -48,7 +48,8 @@ class Loaded:
             read_source(self.sources[recording.path], self.step_marker, every_input=True),
             recording.summary,
         )
-        if isinstance(trace, Failure) or (trace.origin_ns, trace.damage) != (summary.origin_ns, summary.damage):
+        expected = (summary.origin_ns, summary.damage.event_count)
+        if isinstance(trace, Failure) or (trace.origin_ns, trace.damage.event_count) != expected:
             raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")
         return recording, trace
 

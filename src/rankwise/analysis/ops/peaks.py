@@ -27,7 +27,7 @@ def _instinct(half: float, single: float, tf32: float | None, double: float) -> 
 # The first pattern that matches a device's name wins. A variant with other peaks must not match.
 _DEVICES = [
     (r"\bv100\b.*pcie", Peaks("V100 PCIe", {"fp16": 112, "fp32": 14}, 900, _VIEWER)),
-    (r"\bv100\b", Peaks("V100 SXM2", {"fp16": 125, "fp32": 15.7, "fp64": 7.8}, 900, "the maker's data sheet")),
+    (r"\bv100\b", Peaks("V100 SXM2", {"fp16": 125, "fp32": 15.7, "fp64": 7.8}, 900, "the maker's published figures")),
     (r"\ba100\b.*40 ?gb", Peaks("A100 40GB", dict(_A100), 1555, _VIEWER)),
     (r"\ba100\b.*pcie", Peaks("A100 80GB PCIe", dict(_A100), 1940, _SHEETS)),
     (r"\ba100\b", Peaks("A100 80GB SXM", dict(_A100), 2039, _TORCH)),
