@@ -1,5 +1,7 @@
 """Runs the work on single ranks on a Dask cluster."""
 
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -26,39 +28,44 @@ def on_cluster(read: Callable[[Source], _Result], sources: list[Source], address
     with client:
         version = code_version()
         futures = [client.submit(_task, read, [source], version, pure=False) for source in sources]
-        pending = {future.key: position for position, future in enumerate(futures)}
+        positions = {future.key: position for position, future in enumerate(futures)}
         finished = distributed.as_completed(futures, loop=client.loop)
         futures.clear()  # so that the cluster forgets each result once it is here
-        staffed_at = checked_at = time.monotonic()
-        while pending:
-            if finished.has_ready():
-                future = next(finished)
-                yield pending.pop(future.key), _result(future, address)
-                continue
-            time.sleep(0.01)
-            if time.monotonic() - checked_at > 1:
-                checked_at = time.monotonic()
-                staffed_at = checked_at if _has_workers(client, address) else staffed_at
-                if checked_at - staffed_at > WITHOUT_WORKERS_S:
-                    raise RankwiseError(
-                        f"The cluster at {address} has had no workers for {WITHOUT_WORKERS_S} s. Start some."
-                    )
+        # Fetching a result that died with the last worker blocks for good, so another thread does it.
+        results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        threading.Thread(target=_collect, args=(finished, results), daemon=True).start()
+        for _ in sources:
+            key, result = _next(results, client, address)
+            if isinstance(result, BaseException):
+                raise RankwiseError(
+                    f"The cluster at {address} failed on a trace: {str(result)[:300] or type(result).__name__}. Its "
+                    "workers need this version of rankwise, and memory for one trace in each thread."
+                )
+            yield positions[key], result
+
+
+def _collect(finished: Any, results: queue.SimpleQueue[tuple[Any, Any]]) -> None:
+    try:
+        for future in finished:
+            results.put((future.key, future.result()))
+    except BaseException as error:  # whatever the worker raised, or Dask's word that it died or was cancelled
+        results.put((None, error))
+
+
+def _next(results: queue.SimpleQueue[tuple[Any, Any]], client: Any, address: str) -> tuple[Any, Any]:
+    staffed_at = time.monotonic()
+    while time.monotonic() - staffed_at <= WITHOUT_WORKERS_S:
+        try:
+            return results.get(timeout=1)
+        except queue.Empty:
+            staffed_at = time.monotonic() if _has_workers(client, address) else staffed_at
+    raise RankwiseError(f"The cluster at {address} has had no workers for {WITHOUT_WORKERS_S} s. Start some.")
 
 
 def _task(read: Callable[[Source], _Result], sources: list[Source], version: str) -> _Result:
     if version != code_version():
         raise RankwiseError("its workers have another version of rankwise")
     return read(Source(*sources[0]))
-
-
-def _result(future: Any, address: str) -> Any:
-    try:
-        return future.result()
-    except Exception as error:  # whatever the worker raised, or Dask's word that it died
-        raise RankwiseError(
-            f"The cluster at {address} failed on a trace: {str(error)[:300] or type(error).__name__}. Its workers need "
-            "this version of rankwise, and memory for one trace in each thread."
-        ) from None
 
 
 def _has_workers(client: Any, address: str) -> bool:
