@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
+_Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 # Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
 NEVER = -(2**61)
@@ -21,6 +22,11 @@ def take(values: Ints, index: Ints, missing: int) -> Ints:
     if len(values) <= len(index):
         return np.append(values, missing)[index]
     return np.where(index < 0, np.int64(missing), values[index])
+
+
+def stacked(tables: list[_Table]) -> _Table:
+    """Named tuples of columns, one below the other."""
+    return type(tables[0])(*(np.concatenate(column) for column in zip(*tables, strict=True)))
 
 
 def blocks(length: int) -> Iterator[slice]:
@@ -56,6 +62,13 @@ def ordinals(keys: Ints) -> Ints:
     result = np.empty(len(keys), np.int64)
     result[order] = position - np.maximum.accumulate(np.where(changes(keys[order]), position, 0))
     return result
+
+
+def firsts(keys: Ints) -> Ints:
+    """1 at the first item with each key and 0 at the rest, so that a sum counts each key once."""
+    first = np.zeros(len(keys), np.int64)
+    first[np.unique(keys, return_index=True)[1]] = 1
+    return first
 
 
 def sum_by(keys: Ints, values: NDArray[Any], size: int) -> Floats:

@@ -1,7 +1,5 @@
 """Joins the ranks' graphs at their collectives, window after window, into one job."""
 
-from typing import Any, TypeVar
-
 import numpy as np
 
 from rankwise.analysis.job.channels import Group
@@ -13,14 +11,8 @@ from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edg
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.tuning import Product, Tuning
-from rankwise.core.arrays import NEVER, Floats, Ints, Mask, groups, median_along, quantile, sum_by, take
+from rankwise.core.arrays import NEVER, Floats, Ints, Mask, groups, median_along, quantile, stacked, sum_by, take
 from rankwise.core.collectives import Kind
-
-_Table = TypeVar("_Table", bound=tuple[Any, ...])
-
-
-def _stacked(tables: list[_Table]) -> _Table:
-    return type(tables[0])(*(np.concatenate(column) for column in zip(*tables, strict=True)))
 
 
 def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
@@ -116,9 +108,9 @@ class _Builder:
             self.lost_collectives[rows[absent], self.step_count + collectives.step[collective]] += 1
 
     def finish(self) -> Job:
-        shares, collectives, pieces = _stacked(self.shares), _stacked(self.collectives), _stacked(self.pieces)
+        shares, collectives, pieces = stacked(self.shares), stacked(self.collectives), stacked(self.pieces)
         joins, join_edges = _joins(shares, collectives, self.node_count)
-        nodes = _stacked([*self.nodes, joins])
+        nodes = stacked([*self.nodes, joins])
         row, count, on_host, to_file = np.array([*self.traces, (-1, len(joins.end), 0, 0)], np.int64).T
         trace = np.repeat(np.arange(len(row)), count)
         summaries = [recording.summary for window in self.windows for recording in window.recordings]
@@ -153,7 +145,7 @@ class _Builder:
             node_to_file_ns=to_file,
             node_trace=trace,
             work=work,
-            edges=_stacked([*self.edges, *join_edges]),
+            edges=stacked([*self.edges, *join_edges]),
             pieces=pieces,
             labels=list(self.labels),
             tuning=self._tuning(),
@@ -165,7 +157,7 @@ class _Builder:
     def _tuning(self) -> Tuning:
         _, products, runs, saved = zip(*self.tunings, strict=True)
         node, time = (np.concatenate(column) for column in zip(*saved, strict=True))
-        return Tuning(list(self.products), _stacked(list(products)), _stacked(list(runs)), (node, time))
+        return Tuning(list(self.products), stacked(list(products)), stacked(list(runs)), (node, time))
 
     def _short_of_kernels(self) -> Mask:
         """Where a rank runs the same number of kernels in most steps, a step with fewer has lost some."""

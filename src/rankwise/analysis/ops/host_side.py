@@ -8,7 +8,7 @@ from rankwise.analysis.ops.attribution import source_frames
 from rankwise.analysis.ops.results import HostSide, Sync
 from rankwise.analysis.rank.enclosing import enclosing, outermost
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, covering, median, quantile, take, union
+from rankwise.core.arrays import NEVER, Ints, covering, firsts, median, quantile, take, union
 from rankwise.traces.columns import Activity, Events, Role, Trace
 from rankwise.traces.vocabulary import copies_to_host
 
@@ -72,8 +72,7 @@ class HostTally:
         stretch = covering(start, end, idle_from)
         culprit = np.searchsorted(events.start[calls], take(start, stretch, NEVER)[stretch >= 0])
         idle = np.bincount(culprit, idle_ns[stretch >= 0], len(calls)).astype(np.int64)
-        first = np.zeros(len(calls), np.int64)
-        first[np.unique(owner, return_index=True)[1]] = 1
+        first = firsts(owner)
         figures = np.stack([first, (events.end - events.start)[calls], idle], 1)
         frames = take(events.name, source_frames(events, calls), -1).tolist()
         for name, frame, own in zip(events.name[owner].tolist(), frames, figures, strict=True):

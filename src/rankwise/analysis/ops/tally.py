@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.analysis.ops.attribution import PHASES, Attribution
 from rankwise.analysis.rank.steps import Steps
-from rankwise.core.arrays import Ints, sum_by, take
+from rankwise.core.arrays import Ints, firsts, sum_by, take
 from rankwise.core.dtypes import dtype_of
 from rankwise.traces.arithmetic import Arithmetic, arithmetic_of
 from rankwise.traces.columns import Role, Trace
@@ -54,8 +54,7 @@ class Tally:
         path = np.full(len(events.start), -1)
         path[list(found.module_paths)] = [paths[each] for each in found.module_paths.values()]
         call = np.where(found.operator >= 0, found.operator, found.row)
-        first = np.zeros(len(call), np.int64)
-        first[np.unique(call, return_index=True)[1]] = 1
+        first = firsts(call)
 
         def name_at(rows: Ints) -> Ints:
             return take(events.name, rows, -1)

@@ -17,7 +17,7 @@ from rankwise.analysis.rank.labels import IDLE_DEVICE, UNRECORDED, UNTRACED, Cos
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, distinct, take
+from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, distinct, stacked, take
 from rankwise.traces.columns import Events, Role
 
 ORIGIN = 0  # the node that ends at time 0, and holds in place whatever nothing else explains
@@ -79,10 +79,6 @@ def edges(source: Ints | int, target: Ints, delay: Ints | int, link: Ints | Link
     )
 
 
-def joined(tables: list[Edges]) -> Edges:
-    return Edges(*(np.concatenate(column) for column in zip(*tables, strict=True)))
-
-
 class GraphBuilder:
     """After `build`, `node` gives each queued operation's node. A collective's arrival is the node before its own."""
 
@@ -126,7 +122,7 @@ class GraphBuilder:
             host_nodes = Nodes(cuts, step, self._slots(begin + 1, step))
             nodes = Nodes(*(np.append(*pair) for pair in zip(nodes, host_nodes, strict=True)))
             links += self._host_edges(count, cuts, launching, entry, blocking, anchor)
-        return Graph(nodes, joined(links), summed(pieces, len(self._labels)), len(cuts) * uses_host), kept
+        return Graph(nodes, stacked(links), summed(pieces, len(self._labels)), len(cuts) * uses_host), kept
 
     def _slots(self, times: Ints, step: Ints) -> Ints:
         earlier = np.searchsorted(self._comm_order, self._steps.reach)

@@ -9,7 +9,7 @@ from rankwise.analysis.rank.graph import Pieces, summed
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import Ints, changes, sum_by
+from rankwise.core.arrays import Ints, changes, firsts, sum_by
 from rankwise.traces.arithmetic import PRODUCTS, Arithmetic, arithmetic_of
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.families import ARITHMETIC, Family, family_of
@@ -53,8 +53,7 @@ def _products(trace: Trace, work: Work, node: Ints) -> tuple[list[Product], Piec
         if (found := arithmetic_of(events.names[name], trace.inputs[inputs])) and found.flops:
             shapes = tuple(shape for shape in trace.inputs[inputs].shapes if len(shape) > 1)
             table[position] = products.setdefault(Product(events.names[name], shapes, found), len(products))
-    first = np.zeros(len(index), np.int64)
-    first[np.unique(operator, return_index=True)[1]] = 1
+    first = firsts(operator)
     time = (work.end - work.start)[index]
     pieces = Pieces(node[index], table[key], time, first, work.start[index], time)
     return list(products), summed([Pieces(*(column[table[key] >= 0] for column in pieces))], len(products))
