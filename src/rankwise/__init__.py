@@ -8,7 +8,9 @@ from rankwise.core.errors import MixedJobsError, RankwiseError
 if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
     from rankwise.analysis.results import Finding, Prediction
+    from rankwise.capture.api import profile, record_collectives
     from rankwise.pipeline.api import analyze, diff, ops, what_if
+    from rankwise.pipeline.post_mortem import hang, logs
     from rankwise.pipeline.results import Analysis, Diff
 
 __version__ = "0.1.0"
@@ -23,17 +25,27 @@ __all__ = [
     "__version__",
     "analyze",
     "diff",
+    "hang",
+    "logs",
     "ops",
+    "profile",
+    "record_collectives",
     "what_if",
 ]
+_MODULES = {
+    "Finding": "analysis.results",
+    "hang": "pipeline.post_mortem",
+    "logs": "pipeline.post_mortem",
+    "profile": "capture.api",
+    "record_collectives": "capture.api",
+}
 
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
-    module = "analysis.results" if name == "Finding" else "pipeline.api"
-    return getattr(import_module(f"rankwise.{module}"), name)
+    return getattr(import_module(f"rankwise.{_MODULES.get(name, 'pipeline.api')}"), name)
 
 
 def __dir__() -> list[str]:

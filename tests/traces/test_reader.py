@@ -6,7 +6,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.traces import compression, reader, splitter
+from rankwise.core import compression, reader, splitter
 from rankwise.traces.splitter import NotATraceError
 from tests.handmade import kernel, save, span, trace
 

@@ -35,6 +35,7 @@ def diagnose(study: Study) -> Analysis:
         critical_path=critical_path(study),
         collectives=traffic(study),
         ranks=rank_results(study),
+        unprofiled_step_us=study.unprofiled_step_us,
     )
 
 

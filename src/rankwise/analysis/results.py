@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rankwise.core.confidence import Confidence as Confidence
+
 SCHEMA = 1
 
 
@@ -32,12 +34,6 @@ class Cause(StrEnum):
     CHECKPOINT = "checkpoint"
     COMPILE = "compile"
     HOST = "host"
-
-
-class Confidence(StrEnum):
-    HIGH = "high"
-    MEDIUM = "medium"
-    LOW = "low"
 
 
 class GroupPurpose(StrEnum):
@@ -70,6 +66,18 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Onset:
+    """When a rank began to be late, in a long run."""
+
+    step: int | None
+    after_s: float  # since the first collective
+    time: str  # ISO 8601, in UTC
+    from_start: bool  # it was late from the first, so it may have been for longer
+    until_step: int | None  # this and the next are set where it recovered
+    until_s: float | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """`gain_us` is the time saved per step by this fix alone, or over the whole trace if it has no steps."""
 
@@ -86,6 +94,7 @@ class Finding:
     evidence: tuple[Evidence, ...]
     differences: tuple[Difference, ...]
     caveats: tuple[str, ...]  # why the confidence is not high
+    began: Onset | None = None  # only from collective records
 
 
 @dataclass(frozen=True)
@@ -154,6 +163,7 @@ class Group:
     name: str | None
     purpose: GroupPurpose
     collectives: int
+    label: str | None = None  # the job's own word for it, such as a device mesh's "tp"
 
 
 @dataclass(frozen=True)
@@ -226,6 +236,8 @@ class Analysis:
     critical_path: CriticalPath
     collectives: Collectives
     ranks: tuple[Rank, ...]
+    unprofiled_step_us: float | None = None  # the step just before the profiler started, where rankwise recorded
+    source: str = "traces"  # or "collectives", for records that hold nothing else, and so have no replay
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,11 @@ class Study:
         known = [summary.trivial_operator_ns for summary in self.summaries if summary.trivial_operator_ns is not None]
         return median(np.array(known)) if known else None
 
+    @cached_property
+    def unprofiled_step_us(self) -> float | None:
+        known = [time for summary in self.summaries for time in summary.header.unprofiled_step_us]
+        return median(np.array(known)) if known and self.job.steps.marked else None
+
     @property
     def heavy_profiler(self) -> bool:
         return (self.trivial_operator_ns or 0) >= _HEAVY_PROFILER_NS * (1 if self.job.has_device else 2)
@@ -90,7 +95,8 @@ def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[st
     matchings = [match_collectives(window) for window in windows]
     job = assemble(windows, matchings)
     set_aside = [each for _, aside in sorted_out for each in aside]
-    return Study(recordings, set_aside, windows, matchings, job, Replay(job), infer_layout(job), warnings)
+    labels = {name: label for each in windows[0].recordings for name, label in each.summary.header.group_labels}
+    return Study(recordings, set_aside, windows, matchings, job, Replay(job), infer_layout(job, labels), warnings)
 
 
 def step_lengths_ns(summary: RankSummary) -> Floats:

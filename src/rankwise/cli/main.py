@@ -11,7 +11,10 @@ import typer
 import rankwise
 from rankwise.cli.analyze import analyze
 from rankwise.cli.diff import diff
+from rankwise.cli.hang import hang
+from rankwise.cli.logs import logs
 from rankwise.cli.ops import ops
+from rankwise.cli.record import record, request
 from rankwise.cli.timeline import timeline
 from rankwise.cli.what_if import what_if
 from rankwise.core.errors import RankwiseError
@@ -25,7 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (analyze, ops, what_if, diff, timeline):
+app.command(context_settings={"allow_interspersed_args": False})(record)
+for command in (request, analyze, ops, what_if, diff, timeline, hang, logs):
     app.command()(command)
 
 
@@ -44,7 +48,8 @@ def _root(
 
 def main() -> None:
     # Nothing here multiplies matrices, and starting OpenBLAS's threads costs more than the rest of NumPy's import.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.argv[1:2] != ["record"]:  # a recorded job must not inherit it
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -8,7 +8,7 @@ from rankwise.analysis.findings.verdicts import find_all
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.pipeline.discover import Paths
-from rankwise.pipeline.load import load
+from rankwise.pipeline.load import OnlyCollectivesError, load
 from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, Reading
 
@@ -26,9 +26,14 @@ def analyze(path: Paths, *, job: int | None = None, **reading: Unpack[ReadingOpt
 
     `path` is a folder, a file, a glob or an fsspec URL, or several. Where they hold several jobs, `job` picks one,
     counting from 1. The reading options are `step_marker`, `workers`, `progress`, `cache` and `scheduler`. Raises
-    `RankwiseError` if nothing is usable.
+    `RankwiseError` if nothing is usable. Where there are no traces, it reads collective records.
     """
-    loaded = load(path, job, Reading(**reading))
+    try:
+        loaded = load(path, job, Reading(**reading))
+    except OnlyCollectivesError as found:
+        from rankwise.pipeline.long_run import analyze_records
+
+        return Analysis._of(analyze_records(found.sources, Reading(**reading)), None)
     return Analysis._of(diagnose(loaded.study), loaded)
 
 

@@ -19,17 +19,17 @@ def listed(paths: Paths) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
-def discover(names: list[str]) -> tuple[list[Source], list[str]]:
+def discover(names: list[str], what: str = "traces") -> tuple[list[Source], list[str]]:
     """The files, each once however it was reached, and warnings about what could not be listed."""
     if not names:
-        raise RankwiseError("No traces were given. Name a folder, files or a glob.")
+        raise RankwiseError(f"No {what} were given. Name a folder, files or a glob.")
     found: dict[tuple[int, int] | Path, Source] = {}
     warnings: list[str] = []
     for name in names:
         if "://" in name and not os.path.lexists(name):
             found |= {source.path: source for source in remote_sources(name)}
             continue
-        for path, named in _expand(name, warnings):
+        for path, named in _expand(name, what, warnings):
             expected = (named and (len(names) == 1 or ".json" in path.name.lower())) or looks_like_trace(path)
             try:
                 status = path.stat()
@@ -45,18 +45,18 @@ def discover(names: list[str]) -> tuple[list[Source], list[str]]:
             elif named:
                 warnings.append(f"{path} is not a regular file. Save it to one first.")
             if len(found) > MOST_FILES:
-                raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the traces.")
+                raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the {what}.")
     candidates = sorted(found.values(), key=lambda source: source.path)
     return [each for each in candidates if not is_companion(each.path)] or candidates, warnings
 
 
-def _expand(name: str, warnings: list[str]) -> Iterator[tuple[Path, bool]]:
+def _expand(name: str, what: str, warnings: list[str]) -> Iterator[tuple[Path, bool]]:
     whole = os.path.expanduser(name)  # noqa: PTH111 (Path raises for an unknown user)
     literal = os.path.lexists(whole)
     matches = [whole] if literal else sorted(glob.glob(whole, recursive=True))  # noqa: PTH207 (may be absolute)
     if not matches:
         problem = "matches no files" if any(mark in name for mark in "*?[") else "does not exist"
-        raise RankwiseError(f"{name or 'An empty path'} {problem}. Name a folder of traces, the files or a glob.")
+        raise RankwiseError(f"{name or 'An empty path'} {problem}. Name a folder of {what}, the files or a glob.")
     for match in matches:
         if os.path.isdir(match):  # noqa: PTH112 (Path raises where access is denied)
             yield from ((path, False) for path in _walk(match, warnings))

@@ -12,6 +12,7 @@ from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.study import Study, study
 from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
+from rankwise.formats.run_folder import LOG_NAME
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
 from rankwise.pipeline.remote import without_secrets
@@ -20,6 +21,8 @@ from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_a
 from rankwise.traces.columns import Trace
 from rankwise.traces.reader import BAD_TIME
 from rankwise.traces.repair import LOST
+
+NEEDS_TRACES = "This needs traces: run rankwise record without --collectives-only."
 
 _MOST_LISTED = 20
 
@@ -54,9 +57,21 @@ class Loaded:
         return recording, trace
 
 
+class OnlyCollectivesError(RankwiseError):
+    """There are collective records and no traces. Only `analyze` can work from those."""
+
+    def __init__(self, message: str, sources: tuple[Source, ...] = ()) -> None:
+        super().__init__(message)
+        self.sources = sources
+
+
 def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job") -> Loaded:
     sources, warnings = discover(listed(paths))
     names = [without_secrets(name) for name in listed(paths)]
+    logs = tuple(source for source in sources if LOG_NAME.fullmatch(source.path.name))
+    sources = [source for source in sources if not LOG_NAME.fullmatch(source.path.name)]
+    if logs and not any(source.expected for source in sources):
+        raise OnlyCollectivesError(f"{listing(names, 3)} holds collective records and no traces. {NEEDS_TRACES}", logs)
     shown = {source.path: source.name for source in sources}
     summaries: dict[Path, RankSummary] = {}
     for source, result in zip(sources, summarise_all(sources, reading), strict=True):
@@ -90,7 +105,7 @@ def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:
         f"None of the {count(files, 'file')} there is a profiler trace." if files else "It holds no files."
     )
     return (
-        f"No usable trace in {listing(names, 3)}. {found} Record with torch.profiler and save each rank's trace with "
+        f"No usable trace in {listing(names, 3)}. {found} Record with rankwise record, or with torch.profiler and its "
         "export_chrome_trace or tensorboard_trace_handler."
     )
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 from rankwise.analysis import results
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.pipeline.load import Loaded
+from rankwise.pipeline.load import NEEDS_TRACES, Loaded
 
 if TYPE_CHECKING:
     from rankwise.analysis.tables.columns import Columns
@@ -29,13 +29,19 @@ class Timeline(NamedTuple):
 class Analysis(results.Analysis):
     """Methods that need single events read the traces again, so those must still be in place."""
 
-    _loaded: Loaded
+    _traces: Loaded | None
 
     @classmethod
-    def _of(cls, fields: results.Analysis, loaded: Loaded) -> "Analysis":
+    def _of(cls, fields: results.Analysis, loaded: Loaded | None) -> "Analysis":
         result = cls(**vars(fields))
-        object.__setattr__(result, "_loaded", loaded)
+        object.__setattr__(result, "_traces", loaded)
         return result
+
+    @property
+    def _loaded(self) -> Loaded:
+        if self._traces is None:
+            raise RankwiseError(f"Collective records give no page, timeline or tables. {NEEDS_TRACES}")
+        return self._traces
 
     def table(self, name: str) -> Any:
         """`events`, `collectives`, `steps` or `kernels` as a `pyarrow.Table`, for pandas, Polars or DuckDB."""

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
@@ -17,6 +17,7 @@ from rankwise.traces.markers import common_annotations, with_markers
 from rankwise.traces.reader import read_trace
 from rankwise.traces.splitter import NotATraceError
 
+_Result = TypeVar("_Result")
 Progress = Callable[[int, int], None]
 
 # Starting a pool costs about 30 ms, in which one process reads this much gzip.
@@ -102,6 +103,13 @@ def _run(sources: list[Source], reading: Reading) -> _Results:
         from rankwise.pipeline.cluster import on_cluster
 
         return on_cluster(read, sources, reading.scheduler)
+    return locally(read, sources, reading)
+
+
+def locally(
+    read: Callable[[Source], _Result], sources: list[Source], reading: Reading
+) -> Iterator[tuple[int, _Result]]:
+    """Each source's position and result, from a pool if that is worth starting."""
     small = sum(source.size_bytes for source in sources) < _WORTH_A_POOL_BYTES and len(sources) < 50
     workers = min(reading.workers or (1 if small else min(_usable_cores(), _MOST_WORKERS)), len(sources))
     if workers <= 1 or multiprocessing.current_process().daemon:

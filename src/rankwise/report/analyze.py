@@ -70,7 +70,10 @@ def _overview(result: Analysis) -> Iterator[Block]:
         if matched + unmatched
         else "no collectives"
     )
-    yield Text(f"{ranks}, {steps}, {traffic}; replay error {percent(result.replay_error)}", "Job:           ")
+    if result.unprofiled_step_us:
+        steps += f" ({duration(result.unprofiled_step_us)} unprofiled)"
+    basis = f"replay error {percent(result.replay_error)}" if result.source == "traces" else "from collective records"
+    yield Text(f"{ranks}, {steps}, {traffic}; {basis}", "Job:           ")
     on_device = any(rank.device for rank in result.ranks)
     splits = [split for rank in result.ranks if (split := rank.device if on_device else rank.cpu)]
     if span := sum(split.span_us for split in splits):

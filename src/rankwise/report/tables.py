@@ -48,8 +48,9 @@ def _ranks(result: Analysis) -> Table:
         split = [each for each in (rank.device, rank.cpu) if each]
         clock = duration(rank.clock_offset_us) if rank.clock_aligned else "?"
         stage = [] if not staged else ["-" if rank.stage is None else str(rank.stage)]
+        spans = [duration(split[0].span_us), *_split(split)] if split else ["-"] * (1 + len(_SPLIT))
         waits = [duration(rank.wait_us), duration(rank.caused_wait_us)]
-        return [str(rank.rank), *stage, clock, duration(split[0].span_us), *_split(split), *waits]
+        return [str(rank.rank), *stage, clock, *spans, *waits]
 
     staged = any(rank.stage is not None for rank in result.ranks)
     ranks = (
@@ -73,8 +74,9 @@ def _steps(result: Analysis) -> Table:
     return Table("Steps, over all ranks", ("Step", "Length", *_SPLIT, "<Made others wait most"), rows)
 
 
-def _group(group: Group) -> str:
-    return f"{numbered('rank', group.ranks) if group.ranks else 'unknown ranks'} ({group.purpose})"
+def group_title(group: Group) -> str:
+    ranks = numbered("rank", group.ranks) if group.ranks else "unknown ranks"
+    return f"{ranks} ({short_name(group.label or group.purpose)})"
 
 
 def _bandwidth(result: Analysis) -> Table:
@@ -86,7 +88,7 @@ def _bandwidth(result: Analysis) -> Table:
         )
         what = (
             row.kind,
-            _group(result.collectives.groups[row.group]),
+            group_title(result.collectives.groups[row.group]),
             "?" if row.size_bytes is None else size(row.size_bytes),
         )
         rows.append([*what, f"{row.count:,}", duration(row.wait_us), duration(row.transfer_us), *rates])
@@ -104,7 +106,7 @@ def _waits(result: Analysis) -> Table:
         [
             "-" if each.step is None else str(each.step),
             each.kind,
-            _group(result.collectives.groups[each.group]),
+            group_title(result.collectives.groups[each.group]),
             duration(each.wait_us),
             duration(each.transfer_us),
             f"rank {each.last_rank}",

@@ -85,6 +85,7 @@ class CommSpec:
     local_peer: int | None = None  # the peer's position in a group that the trace does not name
     local_rank: int | None = None
     kernel: str = ""  # tells collectives apart where nothing else does
+    stamped: bool = False  # by rankwise, so that `seq` is its `comms_id`
 
 
 @dataclass(frozen=True)

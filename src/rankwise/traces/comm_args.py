@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
+from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.core.dtypes import element_bytes
 from rankwise.traces.columns import CommSpec
 from rankwise.traces.events import DECODE_ERRORS
@@ -27,6 +27,7 @@ _KEYS = {
     "types": "Input type",
     "scalars": "Concrete Inputs",
 }
+_COMMS_ID = re.compile(r"[0-9a-f]{16}")
 _ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")
 
 
@@ -45,6 +46,11 @@ class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
     dims: Any = None
     types: Any = None
     scalars: Any = None
+    comms_id: Any = None
+    comms_kind: Any = None
+    comms_group: Any = None
+    comms_size_bytes: Any = None
+    comms_peer: Any = None
 
 
 NO_COMM_ARGS = CommArgs()
@@ -56,6 +62,23 @@ def decode_comm_args(text: msgspec.Raw) -> CommArgs:
         return _decode(bytes(text).decode("utf-8", "replace"))
     except DECODE_ERRORS:
         return NO_COMM_ARGS
+
+
+def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int] | None:
+    """What rankwise's recorder wrote on the event, with the id as a number."""
+    if not isinstance(args.comms_id, str) or not _COMMS_ID.fullmatch(args.comms_id):
+        return None
+    kind, members = kind_of(str(args.comms_kind)), groups.get(str(args.comms_group))
+    spec = CommSpec(
+        kind=kind,
+        size_bytes=whole_number(args.comms_size_bytes, 2**56),
+        group=str(args.comms_group),
+        members=members,
+        group_size=len(members) if members else None,
+        peer=whole_number(args.comms_peer, MOST_RANKS) if kind in POINT_TO_POINT else None,
+        stamped=True,
+    )
+    return spec, int(args.comms_id, 16) >> 1
 
 
 def recorded_spec(kind: Kind, args: CommArgs, note: str, groups: dict[str, Members]) -> CommSpec:

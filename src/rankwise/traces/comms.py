@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.core.arrays import Ints, covering, groups, take
-from rankwise.core.collectives import POINT_TO_POINT, Kind, kind_of
+from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.traces.columns import Comms, CommSpec, Events, Role
-from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec
+from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec, stamp_of
 from rankwise.traces.header import Header, whole_number
-from rankwise.traces.vocabulary import function_name
+from rankwise.traces.vocabulary import function_name, gloo_transfer
 
 # Ranks that start together take thread ids in turn. Within one pool, gaps of 1 to 4 were seen with four ranks.
 _POOL_ID_SPREAD = 32
@@ -50,6 +50,9 @@ def _device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> 
         described = [(own, note_name)] if own else []
         if note_name.endswith("coalesced") and (not own or kind_of(str(own.collective)) is Kind.UNKNOWN):
             described = batched.before(note)
+        if stamps := _stamps(args.get(call, NO_COMM_ARGS), [each for each, _ in described], named_groups):
+            yield from (_Part(row, launch, *stamp, channel) for stamp in stamps)
+            continue
         for recorded, label in described:
             spec = recorded_spec(kind_of(str(recorded.collective)), recorded, label, named_groups)
             seq = whole_number(recorded.seq if recorded.seq is not None or record < 0 else args[record].seq)
@@ -71,6 +74,14 @@ def _device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> 
                 -1,
                 channel,
             )
+
+
+def _stamps(call: CommArgs, records: list[CommArgs], groups: dict[str, Members]) -> list[tuple[CommSpec, int]]:
+    """A kernel that is launched inside a call has its stamp. A batch's kernel has those of the records before it."""
+    if own := stamp_of(call, groups):
+        return [own]
+    found = [stamp for record in records if (stamp := stamp_of(record, groups))]
+    return found if len(found) == len(records) else []
 
 
 class _Batches:
@@ -117,16 +128,28 @@ def _host_parts(
         return [], []
     calls = events.rows(Role.COMM_CALL)
     calls = calls[~np.isin(calls, _enclosing(events, Role.COMM_CALL, events.rows(Role.COMM_NOTE)))]
-    caller = _pair_calls(events, rows, calls.tolist(), whole)
+    named_groups = dict(header.groups)
+    stamps = {row: stamp for row in [*rows, *calls.tolist()] if (stamp := stamp_of(args[row], named_groups))}
+    by_id = {stamps[call][1]: call for call in calls.tolist() if call in stamps}
+    caller = {row: by_id[stamps[row][1]] for row in rows if row in stamps and stamps[row][1] in by_id}
+    taken = set(caller.values())
+    loose = ([row for row in rows if row not in caller], [call for call in calls.tolist() if call not in taken])
+    caller |= _pair_calls(events, *loose, whole)
     pools = _thread_pools(events, rows, set(events.lane[calls].tolist()))
     own_groups = [(name, members) for name, members in header.groups if header.rank in members]
     # Each group makes its threads when it is made, so with a pool for every group the two lists line up.
     named = own_groups if len(own_groups) == len(set(pools.values())) else []
-    parts = []
-    for row in rows:
+    # A monitored barrier is made of sends and recvs. The longest, in which the rank waited, stands for it.
+    barriers = [row for row in rows if row in stamps and stamps[row][0].kind is Kind.BARRIER]
+    longest = {stamps[row][1]: row for row in sorted(barriers, key=lambda row: events.end[row] - events.start[row])}
+    spare, parts = set(barriers) - set(longest.values()), []
+    for row in [each for each in rows if each not in spare]:
         call, note = caller.get(row, -1), _name(events, row)
-        spec = shaped_spec(_first_kind(_name(events, call), note), note, args[row], args.get(call, NO_COMM_ARGS))
         pool = pools.get(int(events.lane[row]), -1)
+        if stamp := stamps.get(row) or stamps.get(call):
+            parts.append(_Part(row, call, *stamp, pool))
+            continue
+        spec = shaped_spec(_first_kind(_name(events, call), note), note, args[row], args.get(call, NO_COMM_ARGS))
         if named and pool >= 0 and len(named) > 1:
             spec = replace(spec, members=named[pool][1])
         parts.append(_Part(row, call, spec, -1, pool))
@@ -137,15 +160,10 @@ def _host_parts(
 
 def _pair_calls(events: Events, rows: list[int], calls: list[int], whole: bool) -> dict[int, int]:
     """Nothing links a gloo annotation to its call but order: the worker threads take calls first in, first out."""
-
-    def queue(row: int) -> Kind:
-        kind = kind_of(_name(events, row))
-        return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind  # gloo's reduce-scatter is an all-reduce
-
     queues: dict[Kind, tuple[list[int], list[int]]] = {}
     for side, members in enumerate((rows, calls)):
         for row in members:
-            queues.setdefault(queue(row), ([], []))[side].append(row)
+            queues.setdefault(gloo_transfer(kind_of(_name(events, row))), ([], []))[side].append(row)
     caller: dict[int, int] = {}
     for started, called in queues.values():
         if whole and len(started) == len(called) and (events.start[called] <= events.start[started]).all():

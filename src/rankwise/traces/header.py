@@ -9,7 +9,7 @@ from rankwise.core.collectives import Members, members_of
 
 MOST_RANKS = 1 << 20
 
-_KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name", "deviceProperties")
+_KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name", "deviceProperties", "rankwise")
 _VALUE = json.JSONDecoder(strict=False)
 
 
@@ -22,6 +22,10 @@ class Header:
     base_ns: int | None = None
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
+    # The rest is known only where rankwise recorded the trace.
+    group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
+    setup: tuple[tuple[str, str], ...] = ()  # versions and environment variables
+    unprofiled_step_us: tuple[float, ...] = ()  # the steps before the profiler started
 
 
 def parse_header(before: bytes, after: bytes) -> Header:
@@ -31,15 +35,34 @@ def parse_header(before: bytes, after: bytes) -> Header:
     info = info if isinstance(info, dict) else {}
     world_size = whole_number(info.get("world_size"), MOST_RANKS) or None
     device = next(iter(_objects(values.get("deviceProperties"))), {})
+    facts = values.get("rankwise")
+    facts = facts if isinstance(facts, dict) else {}
+    if not info and facts.get("backend"):  # the group was made after the profiler started
+        info, world_size = facts, whole_number(facts.get("world_size"), MOST_RANKS) or None
+    groups = list(filter(None, (_group(entry, world_size) for entry in _objects(info.get("pg_config")))))
+    own = {str(each.get("name")): parse_members(each.get("ranks"), None) for each in _objects(facts.get("groups"))}
+    groups += [(name, members) for name, members in own.items() if members and (name, members) not in groups]
     return Header(
         rank=whole_number(info.get("rank"), MOST_RANKS),
         world_size=world_size,
         backend=_text(info.get("backend")),
-        host=_text(values.get("host_name")),
+        host=_text(values.get("host_name")) or _text(facts.get("host")),
         base_ns=whole_number(values.get("baseTimeNanoseconds"), 2**62),
-        groups=tuple(filter(None, (_group(entry, world_size) for entry in _objects(info.get("pg_config"))))),
+        groups=tuple(groups),
         device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
+        group_labels=tuple(_group_labels(facts).items()),
+        setup=tuple(_texts(facts.get("versions")) + _texts(facts.get("settings"))),
+        unprofiled_step_us=tuple(
+            each for each in _list(facts.get("unprofiled_step_us")) if type(each) in (int, float) and 0 < each < 1e12
+        ),
     )
+
+
+def _group_labels(facts: dict[str, Any]) -> dict[str, str]:
+    labels = {str(each.get("name")): _text(each.get("description")) for each in _objects(facts.get("groups"))}
+    for mesh in _objects(facts.get("meshes")):
+        labels.update(zip(map(str, _list(mesh.get("groups"))), map(_text, _list(mesh.get("names"))), strict=False))
+    return {name: label for name, label in labels.items() if label and label != "default_pg"}
 
 
 def whole_number(value: Any, limit: int = 2**63) -> int | None:
@@ -93,8 +116,16 @@ def _group(entry: dict[str, Any], world_size: int | None) -> tuple[str, Members]
     return None if members is None else (str(entry.get("pg_name", "")), members)
 
 
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def _objects(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return [item for item in _list(value) if isinstance(item, dict)]
+
+
+def _texts(value: Any) -> list[tuple[str, str]]:
+    return [(_text(key) or "", _text(each) or "") for key, each in value.items()] if isinstance(value, dict) else []
 
 
 def _text(value: Any) -> str | None:

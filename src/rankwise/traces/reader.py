@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 
 from rankwise.core.arrays import NEVER, Ints, changes, median, take
+from rankwise.core.compression import text_chunks
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Activity, Damage, Events, Role, Trace
 from rankwise.traces.comm_args import CommArgs, decode_comm_args
 from rankwise.traces.comms import find_comms
-from rankwise.traces.compression import text_chunks
 from rankwise.traces.events import Span, decode_each
 from rankwise.traces.header import parse_header, whole_number
 from rankwise.traces.inputs import InputTable

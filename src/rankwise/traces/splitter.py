@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from rankwise.traces.compression import BrokenStreamError
+from rankwise.core.compression import BrokenStreamError
 from rankwise.traces.events import DECODE_ERRORS, decode_events
 from rankwise.traces.repair import LOST, mend
 

@@ -2,6 +2,7 @@
 
 import re
 
+from rankwise.core.collectives import Kind
 from rankwise.traces.columns import Activity, Role
 
 _OPERATORS = {"cpu_op", "operator", "hpu_op", ""}
@@ -145,6 +146,11 @@ def is_autograd_node(name: str) -> bool:
 
 def is_send_recv(kernel: str) -> bool:
     return "SendRecv" in kernel
+
+
+def gloo_transfer(kind: Kind) -> Kind:
+    """The kind of event that gloo's thread shows for a call."""
+    return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind
 
 
 def copies_to_host(name: str) -> bool:

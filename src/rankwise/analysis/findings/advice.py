@@ -21,7 +21,7 @@ ONE_RANK = {
     ),
     Cause.HOST: (
         "Look for work that only that rank does (logging, evaluation) and for other processes on its cores. To name "
-        "the code, record again with with_stack=True, or run py-spy on that process."
+        "the code, record again with --stacks or with_stack=True, or run py-spy on that process."
     ),
 }
 SLOW_DEVICE = (
@@ -48,7 +48,7 @@ ROTATING = {
     ),
     Cause.HOST: (
         "Unnamed pauses like these are often Python's garbage collector. Try gc.disable() with a gc.collect() on "
-        "every rank at the same step, or record with with_stack=True to name the code."
+        "every rank at the same step, or record with --stacks or with_stack=True to name the code."
     ),
 }
 BY_KIND = {
@@ -118,6 +118,6 @@ CHANNELS_LAST = (
 )
 RECORD_LIGHTLY = "Suspect the profiler's overhead first: record again more lightly before acting. If it remains,"
 ONE_PAUSE = (
-    "Find the code behind that pause: record again with with_stack=True, or wrap the suspects in "
+    "Find the code behind that pause: record again with --stacks or with_stack=True, or wrap the suspects in "
     "torch.profiler.record_function. Then move it off the training thread, or run it less often."
 )

@@ -76,7 +76,15 @@ def _named(window: Window, membership: Membership, bundles: list[_Bundle]) -> It
         keyed[Group(bundle.spec.members, bundle.spec.group), None if has_seq else _shape(bundle.spec)].append(bundle)
     for (group, shape), alike in keyed.items():
         sides = _sides(alike)
-        yield Channel(group, sides, sorted({*membership.present(group.members or ()), *sides}), by_seq=shape is None)
+        by_seq = shape is None and (not alike[0].spec.stamped or _ids_meet(window, alike))
+        yield Channel(group, sides, sorted({*membership.present(group.members or ()), *sides}), by_seq)
+
+
+def _ids_meet(window: Window, bundles: list[_Bundle]) -> bool:
+    """Ranks that began recording at different places in the program share no id, and are matched as if unstamped."""
+    ids = [np.unique(window.parts.seq[rows]) for rows in _sides(bundles).values()]
+    together = np.sort(np.concatenate(ids))
+    return all((np.searchsorted(together, own, "right") - np.searchsorted(together, own) > 1).any() for own in ids)
 
 
 def _unnamed(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
@@ -124,4 +132,5 @@ def _point_to_point(window: Window, membership: Membership, bundles: list[_Bundl
             keyed[bundle.spec.group, *ends].append(bundle)
     for (name, source, target), alike in keyed.items():
         members = (min(source, target), max(source, target))
-        yield Channel(Group(members, name, True), _sides(alike), membership.present(members))
+        by_seq = all(bundle.spec.stamped for bundle in alike) and _ids_meet(window, alike)
+        yield Channel(Group(members, name, True), _sides(alike), membership.present(members), by_seq)

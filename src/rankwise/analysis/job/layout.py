@@ -1,5 +1,6 @@
 """Infers from the traffic what each rank's job is: its pipeline stage, and what its groups are for."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -13,6 +14,12 @@ from rankwise.core.arrays import Ints, groups, median, min_by
 from rankwise.core.collectives import Kind
 
 _SEND, _RECV = KINDS.index(Kind.SEND), KINDS.index(Kind.RECV)
+_PURPOSES = {
+    **dict.fromkeys(("dp", "ddp", "fsdp", "hsdp", "data", "replicate"), GroupPurpose.DATA),
+    **dict.fromkeys(("tp", "tensor"), GroupPurpose.TENSOR),
+    **dict.fromkeys(("pp", "pipeline"), GroupPurpose.PIPELINE),
+    **dict.fromkeys(("ep", "expert"), GroupPurpose.EXPERT),
+}
 
 
 @dataclass(frozen=True)
@@ -20,13 +27,14 @@ class Layout:
     stage: list[int] | None  # by row; None with no pipeline, or one whose order the traces do not give
     role: list[int]  # by row: ranks with the same role do the same job
     purposes: list[GroupPurpose]  # by group
+    labels: list[str | None]  # by group: what the job calls it
 
     @property
     def peer_sets(self) -> list[Ints]:
         return [rows for _, rows in groups(np.array(self.role))]
 
 
-def infer_layout(job: Job) -> Layout:
+def infer_layout(job: Job, labels_by_name: dict[str, str]) -> Layout:
     shares = job.shares
     # A send that spills over from the step before says nothing about this one.
     spilt = shares.step > min_by(shares.collective, shares.step, len(job.collectives.kind))[shares.collective]
@@ -45,7 +53,15 @@ def infer_layout(job: Job) -> Layout:
         kinds = frozenset(habit) - {_SEND, _RECV, KINDS.index(Kind.UNKNOWN)}
         role.append(roles.setdefault((position, kinds), len(roles)))
     stage = stage if stage and len(set(stage)) > 1 else None
-    return Layout(stage, role, _purposes(job, stage))
+    labels = [labels_by_name.get(group.name or "") for group in job.groups]
+    purposes = [purpose_of(label) or guess for label, guess in zip(labels, _purposes(job, stage), strict=True)]
+    return Layout(stage, role, purposes, labels)
+
+
+def purpose_of(label: str | None) -> GroupPurpose | None:
+    """From a name such as `mesh_dp_shard` or `TENSOR_MODEL_PARALLEL_GROUP`, if it names just one."""
+    named = {_PURPOSES[word] for word in re.findall("[a-z]+", (label or "").lower()) if word in _PURPOSES}
+    return named.pop() if len(named) == 1 else None
 
 
 def _habits(job: Job, row: int, rows: Ints) -> dict[int, int]:

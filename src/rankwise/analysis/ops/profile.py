@@ -208,11 +208,11 @@ def _gaps(tally: Tally, total_ns: float, peaks: Peaks | None, device: str | None
         return sum(row.time_ns for key, row in tally.rows.items() if key.origin == origin) / max(total_ns, 1)
 
     if not tally.has_shapes:
-        yield "The trace holds no shapes, so there are no rates. Record with the profiler's record_shapes=True."
+        yield "The trace holds no shapes, so there are no rates. Record with --shapes or record_shapes=True."
     elif peaks is None and device is not None:
         yield f"No peaks are known for {device or 'this device'}. Give --device, or --peak-tflops and --peak-gbps."
     if not any("source" in row.facets or "module" in row.facets for row in tally.rows.values()) and tally.rows:
-        yield "The trace holds no stacks, so there are no modules or source lines. Record with with_stack=True."
+        yield "The trace holds no stacks, and so no modules or source lines. Record with --stacks or with_stack=True."
     if share("graph") > 0.2:
         yield (
             f"{percent(share('graph'))} of the time is in graph launches, which have kernels but no operators or "

@@ -7,9 +7,10 @@ import numpy as np
 
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.study import Study
-from rankwise.core.text import capitalised, count, duration, numbered, percent
+from rankwise.core.text import capitalised, count, duration, numbered, percent, short_name
 
 _FAR_CLOCK_NS = 10**10
+_OWN_TO_A_RANK = ("_FILE", "_PATH", "_DIR", "_HOSTID", "_IB_HCA", "_CU_MASK")
 
 
 def missing_ranks(study: Study) -> list[int]:
@@ -18,7 +19,7 @@ def missing_ranks(study: Study) -> list[int]:
 
 
 def limits(study: Study) -> list[str]:
-    return [*study.warnings, *_ranks(study), *_events(study), *_clocks(study)]
+    return [*study.warnings, *_ranks(study), *_events(study), *_clocks(study), *_recording(study)]
 
 
 def _ranks(study: Study) -> Iterator[str]:
@@ -95,3 +96,25 @@ def _clocks(study: Study) -> Iterator[str]:
         yield f"No collective ties {numbered('rank', adrift)} to the lowest rank's clock, so the offset reads 0."
     if far > _FAR_CLOCK_NS:
         yield f"The ranks' clocks differ by up to {duration(far / 1000)}. Check that the traces are all from one run."
+
+
+def _recording(study: Study) -> Iterator[str]:
+    if (before_us := study.unprofiled_step_us) and study.step_ns / 1000 > 1.2 * before_us:
+        yield (
+            f"A profiled step takes {duration(study.step_ns / 1000)}, against {duration(before_us)} just before. If "
+            "that is the profiler's cost, host times are inflated. Record with less detail to see."
+        )
+    yield from unlike_setups({each.rank: dict(each.summary.header.setup) for each in study.windows[0].recordings})
+
+
+def unlike_setups(setups: dict[int, dict[str, str]]) -> Iterator[str]:
+    """Versions and settings that differ between ranks, other than those that are meant to."""
+    setups = {rank: setup for rank, setup in setups.items() if setup}
+    for name in sorted({name for setup in setups.values() for name in setup}):
+        by_value: dict[str, list[int]] = defaultdict(list)
+        for rank, setup in setups.items():
+            by_value[short_name(setup.get(name, "unset"))].append(rank)
+        if len(by_value) > 1 and not name.endswith(_OWN_TO_A_RANK):
+            values = sorted(by_value, key=lambda value: len(by_value[value]))
+            sides = [f"{value} on {numbered('rank', by_value[value])}" for value in values]
+            yield f"The ranks differ in {short_name(name)}: {'; '.join(sides[:4])}."

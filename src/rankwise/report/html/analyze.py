@@ -15,6 +15,7 @@ from rankwise.core.arrays import sum_by
 from rankwise.core.text import dimensions, numbered, short_name
 from rankwise.report.analyze import step_summary
 from rankwise.report.html.page import page
+from rankwise.report.tables import group_title
 
 _MOST_SPANS = 150_000
 _MOST_CELLS = 250_000
@@ -27,10 +28,7 @@ _TICKS = 1_000_000  # a step's times are sent as whole numbers up to this
 def analysis_page(result: Analysis, study: Study, operators: OperatorProfile) -> bytes:
     places = [[locate(study.job, each) for each in finding.evidence] for finding in result.findings]
     collectives = result.collectives
-    groups = [
-        f"{numbered('rank', each.ranks) if each.ranks else 'unknown ranks'} ({each.purpose})"
-        for each in collectives.groups
-    ]
+    groups = [group_title(each) for each in collectives.groups]
     data = {
         "world_size": result.world_size,
         "steps": step_summary(result.steps, result.step_us, result.step_kinds),

@@ -34,20 +34,39 @@ class _Input:
         return data
 
 
-def text_chunks(raw: BinaryIO) -> Iterator[bytes]:
+def text_chunks(raw: BinaryIO, most_expansion: int = MOST_EXPANSION) -> Iterator[bytes]:
     file = _Input(raw)
     if file.magic.startswith(_GZIP):
-        return _as_utf8(_bounded(_gunzip(file), file))
+        return _as_utf8(_bounded(_gunzip(file), file, most_expansion))
     if file.magic == _ZSTD or file.magic[1:] == _ZSTD_SKIPPABLE:
-        return _as_utf8(_bounded(_unzstd(file), file))
+        return _as_utf8(_bounded(_unzstd(file), file, most_expansion))
     return _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
-def _bounded(chunks: Iterator[bytes], file: _Input) -> Iterator[bytes]:
+def whole_lines(chunks: Iterator[bytes], size: int, longest_line: int) -> Iterator[bytes]:
+    """Blocks of about `size` bytes that end where a line does. Only a line longer than the longest is cut."""
+    parts: list[bytes] = []
+    held = 0
+    try:
+        for chunk in chunks:
+            parts.append(chunk)
+            held += len(chunk)
+            cut = chunk.rfind(b"\n") + 1 if held < size + longest_line else len(chunk)
+            if held >= size and cut:
+                parts[-1], rest = chunk[:cut], chunk[cut:]
+                yield b"".join(parts)
+                parts, held = [rest], len(rest)
+    except BrokenStreamError:
+        yield b"".join(parts)
+        raise
+    yield b"".join(parts)
+
+
+def _bounded(chunks: Iterator[bytes], file: _Input, most_expansion: int) -> Iterator[bytes]:
     total = 0
     for chunk in chunks:
-        if (total := total + len(chunk)) > MOST_EXPANSION * file.count:
-            raise BrokenStreamError(f"it expands past the limit of {MOST_EXPANSION} times its size")
+        if (total := total + len(chunk)) > most_expansion * file.count:
+            raise BrokenStreamError(f"it expands past the limit of {most_expansion} times its size")
         yield chunk
 
 

@@ -1,0 +1,1 @@
+"""Finds the late rank, and since when, from collective records alone."""

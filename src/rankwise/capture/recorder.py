@@ -1,0 +1,225 @@
+"""The always-on recorder of collectives."""
+
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Self
+
+import torch.distributed as dist
+
+from rankwise.capture import process
+from rankwise.capture.calls import Call, Group
+from rankwise.capture.latency import CollectiveStatistics, Latencies
+from rankwise.capture.notices import reason, warn
+from rankwise.capture.prometheus import exposition
+from rankwise.capture.tracker import tracker
+from rankwise.core.errors import RankwiseError
+from rankwise.core.files import atomic
+from rankwise.formats.log_writer import AWAITED, LogWriter, line
+from rankwise.formats.run_folder import absolute, log_path
+
+_MOST_BUFFERED = 1 << 16
+_WAKE_AT = 1 << 10
+_FLUSH_S, _HEARTBEAT_S, _PROMETHEUS_S = 0.25, 1.0, 5.0
+_MOST_OPEN_LISTED, _MOST_FRAMES = 512, 40
+
+
+class CollectiveRecorder:
+    """Records every collective of this process, from `start` to `stop` or through a `with` block."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        prometheus: str | os.PathLike[str] | None = None,
+        _launch: str = "",
+    ) -> None:
+        self._folder = None if folder is None else Path(absolute(folder))
+        self._prometheus = None if prometheus is None else Path(absolute(prometheus))
+        self._launch = _launch
+        self._buffer: deque[Call] = deque()
+        self._groups: list[Group] = []  # not yet written
+        self._latencies = Latencies()
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._writer: LogWriter | None = None
+        self._who: process.Identity | None = None
+        self._owner: int | None = None  # the process in which it runs
+        self._epoch_ns = time.time_ns() - time.monotonic_ns()
+        self._written_at = self._exposed_at = self._last_number = 0.0
+        self._caller = threading.get_ident()
+        self._has_tail = False
+        self.dropped = 0
+
+    def start(self) -> Self:
+        if self._owner is not None:
+            return self
+        self._owner = os.getpid()
+        tracker.acquire()
+        self._groups = list(tracker.groups.values())
+        tracker.on_group.append(self._add_group)
+        tracker.on_finish.append(self._add)
+        process.at_exit(self._stop_at_exit)
+        if dist.is_initialized():
+            self._open()
+        return self
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Writes what is left. An `error` is kept as the reason why the rank stopped."""
+        if self._owner != os.getpid():
+            return
+        self._owner = None
+        if self._thread:
+            self._wake.set()
+            self._thread.join()
+            self._flush(closing=True, error=error)
+        tracker.on_group.remove(self._add_group)
+        tracker.on_finish.remove(self._add)
+        if self._has_tail:
+            tracker.tail = None
+        if self._writer:
+            self._writer.close(complete=not self.dropped)
+        self._thread = self._writer = None
+        tracker.release()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.stop(error)
+
+    def step(self) -> None:
+        """Optional: call it after each step, and the analysis speaks of steps and not only of seconds."""
+        tracker.step += 1
+
+    def statistics(self) -> list[CollectiveStatistics]:
+        """This rank's collectives so far, by kind, group and size."""
+        with self._lock:
+            if self._thread and self._owner == os.getpid():
+                self._flush()
+            return list(self._latencies.statistics())
+
+    def _stop_at_exit(self) -> None:
+        # Multiprocessing runs its finalisers while the exception that ends the process is still being raised.
+        self.stop(sys.exc_info()[1] or getattr(sys, "last_value", None))
+
+    def _open(self) -> None:
+        """Not before the process has a rank."""
+        self._who, self._caller = process.identity(), threading.get_ident()
+        if self._folder is not None:
+            header = {"launch": self._launch, "pid": os.getpid(), "started_ns": time.time_ns()}
+            header |= {"epoch_ns": self._epoch_ns, "versions": process.versions(), "settings": process.settings()}
+            try:
+                process.claim(self._folder, self._who)
+                self._writer = LogWriter(log_path(self._folder, self._who.rank), self._who._asdict() | header)
+                if tracker.tail is None:
+                    tracker.tail, self._has_tail = self._writer.open_tail(), True
+            except OSError as error:
+                warn(f"Cannot record collectives in {self._folder}: {reason(error)}. The job goes on.")
+        self._thread = threading.Thread(target=self._run, name="rankwise recorder", daemon=True)
+        self._thread.start()
+
+    def _add_group(self, group: Group) -> None:
+        self._groups.append(group)
+        if self._thread is None:
+            self._open()
+        self._flush()  # at once: without its group, a call in the tail would mean nothing
+
+    def _add(self, call: Call) -> None:
+        if (waiting := len(self._buffer)) >= _MOST_BUFFERED:
+            self.dropped += 1
+            return
+        self._buffer.append(call)
+        if waiting == _WAKE_AT or call.error is not None:
+            self._wake.set()
+
+    def _run(self) -> None:
+        while self._owner is not None:
+            self._wake.wait(_FLUSH_S)
+            self._wake.clear()
+            self._flush()
+
+    def _flush(self, closing: bool = False, error: BaseException | None = None) -> None:
+        with self._lock:
+            try:
+                tracker.poll()
+                self._write(closing, error)
+                self._expose(closing)
+            except Exception as failure:
+                warn(f"Cannot record collectives: {reason(failure)}. The job goes on, and this is tried again.")
+
+    def _write(self, closing: bool, error: BaseException | None) -> None:
+        # In this order, each call that `issued` counts is either open or in the buffer.
+        issued = {group.name: group.issued for group in list(tracker.groups.values())}
+        still_open = list(tracker.open.values())[:_MOST_OPEN_LISTED]
+        calls = [self._buffer.popleft() for _ in range(len(self._buffer))]
+        for call in calls:
+            if call.error is None:
+                form = call.form
+                if form.series is None or form.series[0] is not self._latencies:
+                    form.series = (self._latencies, self._latencies.series_of(form))
+                form.series[1].add(call.end_ns - call.start_ns)
+        idle = not calls and not self._groups and self._last_number == tracker.last_number
+        self._last_number = tracker.last_number
+        if self._writer is None or (idle and not closing and time.monotonic() - self._written_at < _HEARTBEAT_S):
+            self._groups *= self._writer is not None
+            return
+        state = line(
+            "state",
+            time_ns=time.time_ns(),
+            clock_ns=time.monotonic_ns() + self._epoch_ns,
+            issued=issued,
+            open=[json.loads(self._line(call)) for call in still_open if not call.end_ns],
+            dropped=self.dropped,
+            stack=self._stack() if idle and not closing else [],
+            closed=closing,
+            error=None if error is None or isinstance(error, SystemExit) else reason(error),
+            blind=not tracker.active,
+        )
+        groups, self._written_at = self._groups[:], time.monotonic()
+        try:
+            self._writer.write([group.line() for group in groups], "".join(map(self._line, calls)) + state)
+        except OSError:
+            self.dropped += len(calls)
+            raise
+        del self._groups[: len(groups)]
+
+    def _line(self, call: Call) -> str:
+        form, epoch_ns = call.form, self._epoch_ns
+        text = f'{form.prefix},"step":{call.step},"seq":{call.seq},"start_ns":{call.start_ns + epoch_ns}'
+        if call.end_ns:
+            text += f',"end_ns":{call.end_ns + epoch_ns}'
+        elif call.state == AWAITED:
+            text += ',"awaited":true'
+        if call.peer != form.peer:
+            text += f',"peer":{call.peer}'
+        if call.error is not None:
+            text += f',"error":{json.dumps(call.error)}'
+        if form.is_async and not form.has_future and form.device is None:
+            text += ',"ends_at_wait":true'
+        return f'{text},"comms_id":"{call.comms_id}"}}\n' if call.seq else f"{text}}}\n"
+
+    def _stack(self) -> list[str]:
+        frame = sys._current_frames().get(self._caller)
+        frames = traceback.walk_stack(frame) if frame else ()
+        lines = (f"{at.f_code.co_filename}:{number} in {at.f_code.co_name}" for at, number in frames)
+        return [each for each in lines if not each.startswith("<frozen")][:_MOST_FRAMES]
+
+    def _expose(self, closing: bool) -> None:
+        if self._prometheus is None or self._who is None:
+            return
+        if closing or time.monotonic() - self._exposed_at >= _PROMETHEUS_S:
+            self._exposed_at, now_ns = time.monotonic(), time.monotonic_ns()
+            oldest_ns = min((call.start_ns for call in list(tracker.open.values())), default=now_ns)
+            rank, statistics = self._who.rank, list(self._latencies.statistics())
+            try:
+                with atomic(self._prometheus / f"rankwise_rank{rank}.prom") as file:
+                    file.write(exposition(rank, statistics, self.dropped, (now_ns - oldest_ns) / 1e9).encode())
+            except RankwiseError as error:
+                warn(f"{error} The job goes on.")

@@ -1,0 +1,147 @@
+"""One run of PyTorch's profiler, and the notes that the packer adds to its trace."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwise.capture import internals, process
+from rankwise.capture.calls import Call
+from rankwise.capture.tracker import tracker
+from rankwise.formats.plan import VARIABLE, Plan
+from rankwise.formats.run_folder import trace_path
+from rankwise.formats.trace_notes import CALL_MARKER, CLOCK_MARKER, NOTES_VERSION, CallNote, Notes, unpacked_paths
+
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
+_PACKER = "import sys; sys.path.append(sys.argv[1]); from rankwise.traces.pack import main; main(sys.argv[2])"
+
+
+class Window:
+    def __init__(self, plan: Plan, steps: range) -> None:
+        self.steps = steps
+        self.recording = False
+        self._plan = plan
+        self._calls: list[Call] = []
+        self._collections: list[tuple[int, int, int]] = []
+        self._collection_start_ns = 0
+        self._clock_ns: list[int] = []
+        self._annotation: Any = None
+        self._who = process.identity()
+        self._facts = _facts()
+        self._profiler = torch.profiler.profile(
+            record_shapes=plan.shapes,
+            with_stack=plan.stacks,
+            profile_memory=plan.memory,
+            experimental_config=internals.profiler_config(plan.threads, plan.stacks),
+        )
+        self._profiler.prepare_trace()
+
+    def open_step(self, number: int) -> None:
+        if not self.recording:
+            self._profiler.start_trace()
+            self.recording = True
+            tracker.on_call = self._mark_call
+            gc.callbacks.append(self._note_collection)
+        self._annotation = torch.profiler.record_function(f"ProfilerStep#{number}")
+        self._annotation.__enter__()
+        with internals.marker(f"{CLOCK_MARKER}{len(self._clock_ns)}"):
+            self._clock_ns.append(monotonic_ns())
+
+    def close_step(self) -> None:
+        if self._annotation is not None:
+            self._annotation.__exit__(None, None, None)
+            self._annotation = None
+
+    def _mark_call(self, call: Call) -> None:
+        """The packer takes the marker out again, and stamps the events around it."""
+        self._calls.append(call)
+        with internals.marker(f"{CALL_MARKER}{call.number}"):
+            pass
+
+    def _note_collection(self, phase: str, details: dict[str, int]) -> None:
+        if phase == "start":
+            self._collection_start_ns = monotonic_ns()
+        elif self._collection_start_ns:
+            self._collections.append((self._collection_start_ns, monotonic_ns(), details["generation"]))
+
+    def detach(self) -> None:
+        tracker.on_call = None
+        with suppress(ValueError):
+            gc.callbacks.remove(self._note_collection)
+
+    def stop(self) -> None:
+        self.detach()
+        self.close_step()
+        if not self.recording:  # a prepared profiler can only be stopped once it has started
+            self._profiler.start_trace()
+        self._profiler.stop_trace()
+
+    def save(self, unfinished_step: int | None, unprofiled_ns: list[int]) -> "subprocess.Popen[bytes]":
+        """Exports the trace, and leaves the rest to a process of its own, which takes no lock of the job's."""
+        if dist.is_initialized() and self._who.backend is None:
+            self._who, self._facts = process.identity(), _facts()
+        folder = Path(self._plan.folder)
+        process.claim(folder, self._who)
+        target = trace_path(folder, self.steps.start, self._who.rank)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        raw, notes_path = unpacked_paths(target)
+        groups = [
+            {"name": each.name, "description": each.description, "ranks": each.ranks}
+            for each in list(tracker.groups.values())
+        ]
+        facts = {"version": NOTES_VERSION, **self._who._asdict(), "launch": self._plan.launch, **self._facts}
+        facts |= {"groups": groups, "unprofiled_step_us": [round(each / 1000, 1) for each in unprofiled_ns]}
+        calls = [_note(call) for call in self._calls if call.seq]
+        notes = Notes(facts, calls, self._collections, self._clock_ns, unfinished_step)
+        try:
+            notes_path.write_text(json.dumps(notes._asdict()))
+            self._profiler.export_chrome_trace(str(raw))
+            if not raw.exists():
+                raise OSError(None, "PyTorch's profiler wrote no file")
+        except BaseException:
+            for path in (notes_path, raw, raw.with_name(raw.name + ".tmp")):
+                path.unlink(missing_ok=True)
+            raise
+        environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+        if self._plan.python not in ("", sys.executable):
+            environment = {name: value for name, value in environment.items() if not name.startswith("PYTHON")}
+        command = [self._plan.python or sys.executable, "-P", "-c", _PACKER, _PACKAGE_PARENT, str(target)]
+        try:
+            # In its own session, it finishes the trace even if the job's launcher kills the rank.
+            return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+        except OSError:
+            raw.rename(target.with_suffix(""))
+            notes_path.unlink()
+            raise
+
+
+def _facts() -> dict[str, Any]:
+    for group in internals.all_groups():
+        tracker.group_of(group)
+    return {"versions": process.versions(), "settings": process.settings(), "meshes": process.meshes()}
+
+
+def _note(call: Call) -> CallNote:
+    form = call.form
+    peer = call.peer if form.is_message else None
+    on_host = form.device is None
+    return CallNote(
+        call.number,
+        call.comms_id or "",
+        form.kind,
+        form.group.name,
+        form.size_bytes,
+        peer,
+        call.start_ns if on_host else 0,
+        call.end_ns if on_host else 0,
+        call.thread,
+        form.transfers,
+    )

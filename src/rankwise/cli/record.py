@@ -1,0 +1,101 @@
+"""`rankwise record` and `rankwise request`"""
+
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rankwise.core.errors import RankwiseError
+from rankwise.formats.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
+from rankwise.formats.run_folder import absolute
+
+_Steps = typer.Option(metavar="N", help="Steps in a window.")
+_PROMETHEUS = "Keep each rank's collective latencies in this folder, for node_exporter."
+
+
+def record(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The job, as you would start it.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = "traces",
+    skip: Annotated[int, typer.Option(metavar="N", help="Steps before the window.")] = DEFAULT_SKIP,
+    steps: Annotated[int, _Steps] = DEFAULT_STEPS,
+    every: Annotated[int | None, typer.Option(metavar="N", help="Start a window every N steps.")] = None,
+    on_request: Annotated[bool, typer.Option("--on-request", help="Start one when `rankwise request` asks.")] = False,
+    shapes: Annotated[bool, typer.Option("--shapes", help="Add each operator's shapes.")] = False,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Add Python's calls.")] = False,
+    memory: Annotated[bool, typer.Option("--memory", help="Add allocations.")] = False,
+    threads: Annotated[bool, typer.Option("--threads", help="Add the job's helper threads.")] = False,
+    collectives_only: Annotated[
+        bool, typer.Option("--collectives-only", help="Run no profiler: only time the collectives.")
+    ] = False,
+    prometheus: Annotated[str | None, typer.Option(metavar="DIR", help=_PROMETHEUS)] = None,
+) -> None:
+    """Profile an unmodified job on every rank.
+
+    Example: rankwise record -o traces -- torchrun --nproc-per-node 2 train.py
+    """
+    from rankwise.pipeline.launch import run_recorded
+
+    if collectives_only and any((every, on_request, shapes, stacks, memory, threads)):
+        raise RankwiseError(
+            "--collectives-only runs no profiler, so it takes no option for one. Without it, you get both."
+        )
+    details = (on_request, shapes, stacks, memory, threads, collectives_only, prometheus and absolute(prometheus))
+    plan = Plan(absolute(output), skip, steps, every, *details, launch=os.urandom(8).hex(), python=sys.executable)
+    status = run_recorded(command, plan)
+    try:
+        _report(output, plan, status)
+    except RankwiseError as error:  # the exit status is the job's
+        print(f"rankwise: {error}", file=sys.stderr)
+    if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that a shell's loop ends as it would have
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _report(output: str, plan: Plan, status: int) -> None:
+    from rankwise.pipeline.recorded import what_was_recorded
+
+    found, folder = what_was_recorded(plan), shlex.quote(output)
+    if not found.ranks:
+        if status == 0:
+            raise RankwiseError(
+                "Nothing was recorded here: no process joined a process group or took enough steps. The job must "
+                "run Python 3.11 or later without -I, -E or -S, and keep PYTHONPATH. Else use rankwise.profile()."
+            )
+    elif status and 0 in found.ranks:
+        raise RankwiseError(f"The job did not end well. For who stopped first: rankwise hang {folder}")
+    elif not status and found.whole:
+        import rankwise
+        from rankwise.report.analyze import render
+        from rankwise.report.output import Text, show
+
+        result = rankwise.analyze(plan.folder)
+        if not (found.traced or plan.collectives_only or plan.on_request or result.steps):
+            print(
+                "rankwise: No steps were found to profile. They end with an optimiser's step, else a backward pass, "
+                "else a model's call. Mark others with rankwise.profile().",
+                file=sys.stderr,
+            )
+        show(result, [Text(), *render(result, False), Text(), Text(f"For more: rankwise analyze {folder} --verbose")])
+    elif 0 in found.ranks:
+        print(f"rankwise: Once every rank's files are in one folder: rankwise analyze {folder}", file=sys.stderr)
+
+
+def request(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that the job records to.")],
+    steps: Annotated[int | None, _Steps] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")] = 90,
+) -> None:
+    """Start a window in a job that records on request.
+
+    Example: rankwise request traces --steps 10
+    """
+    from rankwise.core.text import numbered
+    from rankwise.pipeline.launch import request_window
+
+    window = request_window(folder, steps, timeout)
+    print(f"Every rank will record {numbered('step', window)} into {folder / f'iteration_{window.start}'}.")

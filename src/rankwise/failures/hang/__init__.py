@@ -1,0 +1,1 @@
+"""Who a stuck job waits for, and why."""

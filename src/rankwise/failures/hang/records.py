@@ -1,0 +1,79 @@
+"""A rank's state at the end of rankwise's own collective log."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from rankwise.core.collectives import POINT_TO_POINT, Kind, members_of
+from rankwise.core.dtypes import dtype_of
+from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
+from rankwise.formats.log_reader import CallLine, GroupLine, Header, Line, State, read_tail
+
+_KEPT_FINISHED = 512
+
+
+def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[Header, RankState] | None:
+    """Raises ValueError, with the reason, where the log does not reach the rank's end."""
+    header, state = None, State(0, 0, {}, [])
+    ended: deque[CallLine] = deque(maxlen=_KEPT_FINISHED)
+    groups: dict[str, GroupId] = {}
+    labels: dict[GroupId, str] = {}
+    for batch in batches:
+        for each in batch:
+            if type(each) is CallLine:
+                ended.append(each)
+            elif type(each) is State:
+                state = each
+            elif type(each) is GroupLine:
+                groups[each.name] = GroupId(each.name, members_of(each.ranks))
+                labels[groups[each.name]] = each.description
+            elif type(each) is Header:
+                if header and header.started_ns != each.started_ns:
+                    ended.clear()
+                header = each
+    if header is None:
+        return None
+    if state.blind:
+        raise ValueError("its recorder gave up before the job ended")
+    lines = {_identity(each): each for each in [*state.open, *ended]}
+    for each in read_tail(tail, header.epoch_ns) if tail else ():
+        known = lines.get(_identity(each))
+        if (known is None and each.seq) or (known and not known.end_ns):
+            lines[_identity(each)] = each
+    ordered = sorted(lines.values(), key=lambda each: each.start_ns)
+    calls = [_call(each, groups[each.group]) for each in ordered if each.group in groups]
+    issued = {groups[name]: seq for name, seq in state.issued.items() if name in groups}
+    for call in calls:
+        if not call.is_message:
+            issued[call.group] = max(issued.get(call.group, 0), call.seq)
+    return header, RankState(
+        header.rank,
+        calls,
+        issued,
+        labels,
+        world_size=header.world_size,
+        host=header.host,
+        seen_ns=max(state.clock_ns or header.started_ns, calls[-1].start_ns if calls else 0),
+        exited=state.closed,
+        error=state.error,
+        stack=tuple(state.stack),
+    )
+
+
+def _identity(line: CallLine) -> tuple[object, ...]:
+    channel = (line.kind, line.peer, line.tag) if line.kind in POINT_TO_POINT else None
+    return line.group, channel, line.seq or line.start_ns
+
+
+def _call(line: CallLine, group: GroupId) -> Call:
+    is_message = line.kind in POINT_TO_POINT
+    signature = Signature(
+        line.kind,
+        line.dtype and (dtype_of(line.dtype) or line.dtype),
+        None if line.kind in (Kind.ALL_TO_ALL, Kind.BARRIER) else line.size_bytes,
+        None if is_message else line.peer,
+    )
+    status = Status.FAILED if line.error else Status.FINISHED if line.end_ns else Status.OPEN
+    blocks = not is_message or line.awaited or line.clock == "device" or status is Status.FAILED
+    peer = line.peer if is_message else None
+    return Call(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, error=line.error)

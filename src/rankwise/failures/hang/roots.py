@@ -1,0 +1,213 @@
+"""Follows the waits to the ranks that wait for nobody, or that disagree with the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwise.core.collectives import SYNCHRONISING, Kind
+from rankwise.core.confidence import Confidence
+from rankwise.failures.hang.results import Reason
+from rankwise.failures.hang.state import Call, Signature, Status
+from rankwise.failures.hang.waits import Job, Wait
+
+# Records are written four times a second, so in a healthy job the ranks' last ones differ by less than this.
+STALL_NS = 10**9
+_HISTORY = 4  # calls; a rank that skips one is seldom further than this from where it gets stuck
+_MISMATCHES = (Reason.KIND_MISMATCH, Reason.DTYPE_MISMATCH, Reason.SIZE_MISMATCH, Reason.ROOT_MISMATCH)
+
+
+class Root(NamedTuple):
+    ranks: list[int]
+    reason: Reason
+    wait: Wait | None
+    confidence: Confidence
+    other: Wait | None = None  # in a deadlock, what the rest are in
+
+
+def find_roots(job: Job) -> list[Root]:
+    """A rank is given the first reason that fits it."""
+    roots: list[Root] = []
+    blamed: set[int] = set()
+
+    def keep(found: Iterator[Root]) -> None:
+        for root in found:
+            if ranks := [rank for rank in root.ranks if rank not in blamed]:
+                roots.append(root._replace(ranks=ranks))
+                blamed.update(ranks)
+
+    keep(_mismatches(job))
+    if is_stalled(job):
+        keep(_stopped(job, {id(root.wait) for root in roots}, blamed))
+        keep(_never_arrived(job))
+        keep(_without_dump(job, blamed))
+        keep(_deadlocks(job, blamed))
+    if not roots:
+        crashed = [rank for rank, state in job.states.items() if state.error and not job.blockers[rank]]
+        interrupted = any("KeyboardInterrupt" in (job.states[rank].error or "") for rank in crashed)
+        keep(iter([] if interrupted else [Root(crashed, Reason.CRASHED, None, Confidence.HIGH)]))
+    return roots
+
+
+def waited_ns(job: Job, wait: Wait) -> int | None:
+    """None for a flight recorder's dump, which does not say when it was taken."""
+    times = [seen - wait.calls[rank].start_ns for rank in wait.stuck if (seen := job.states[rank].seen_ns) is not None]
+    return max(times, default=None)
+
+
+def has_failed(wait: Wait) -> bool:
+    return any(wait.calls[rank].status is Status.FAILED for rank in wait.stuck)
+
+
+def is_stalled(job: Job) -> bool:
+    return any(has_failed(wait) or (waited := waited_ns(job, wait)) is None or waited >= STALL_NS for wait in job.waits)
+
+
+def _mismatches(job: Job) -> Iterator[Root]:
+    """Only a group's first counts: after it, its members are out of step."""
+    settled = set()
+    for wait in sorted(job.waits, key=lambda wait: wait.call.seq):
+        if wait.call.is_message:
+            yield from _unlike_ends(job, wait)
+            continue
+        sides: dict[Signature, list[int]] = defaultdict(list)
+        for rank, call in wait.calls.items():
+            if call.signature.kind is not Kind.UNKNOWN:
+                sides[call.signature].append(rank)
+        if len(sides) < 2 or wait.group in settled:
+            continue
+        settled.add(wait.group)
+        odd, confidence = _odd_ones(job, [{rank: wait.calls[rank] for rank in side} for side in sides.values()], True)
+        own = wait.calls[odd[0]]
+        usual = next(
+            call
+            for rank, call in sorted(wait.calls.items(), key=lambda each: each[0] in odd)
+            if call.signature != own.signature
+        )
+        reason = next(
+            why for why, *pair in zip(_MISMATCHES, own.signature, usual.signature, strict=True) if len(set(pair)) > 1
+        )
+        following = job.collective(odd[0], wait.group, own.seq + 1)
+        theirs = job.collective(sides[usual.signature][0], wait.group, own.seq + 1)
+        swapped = following and theirs and (following.signature, theirs.signature) == (usual.signature, own.signature)
+        yield Root(odd, Reason.WRONG_ORDER if swapped else reason, wait, confidence)
+
+
+def _unlike_ends(job: Job, wait: Wait) -> Iterator[Root]:
+    """Gloo allows a recv to be larger than its send."""
+    ends = {call.signature.kind: call for call in wait.calls.values()}
+    if (
+        len(ends) == 2
+        and wait.call.seq
+        and (ends[Kind.SEND].signature.size_bytes or 0) > (ends[Kind.RECV].signature.size_bytes or 0)
+    ):
+        odd, confidence = _odd_ones(job, [{rank: call} for rank, call in wait.calls.items()], False)
+        yield Root(odd, Reason.SIZE_MISMATCH, wait, confidence)
+
+
+def _odd_ones(job: Job, sides: list[dict[int, Call]], by_majority: bool) -> tuple[list[int], Confidence]:
+    """All but the largest side or, with no majority, the ranks that have just left their routine."""
+    sides = sorted(sides, key=len, reverse=True)
+    calls = {rank: call for side in sides for rank, call in side.items()}
+    if by_majority and len(sides[0]) > len(sides[1]):
+        odd = sorted(calls.keys() - sides[0].keys())
+        leader = min(sides[0])
+        doubtful = _left_routine(job, leader, calls[leader]) and not _left_routine(job, odd[0], calls[odd[0]])
+        return odd, Confidence.MEDIUM if doubtful else Confidence.HIGH
+    strayed = sorted(rank for rank, call in calls.items() if _left_routine(job, rank, call))
+    return (strayed, Confidence.MEDIUM) if 0 < len(strayed) < len(calls) else (sorted(calls), Confidence.LOW)
+
+
+def _left_routine(job: Job, rank: int, call: Call) -> bool:
+    """Whether the run of calls that ends with this one is one that the rank has not made before."""
+    calls = job.states[rank].calls
+    end = next(index for index, each in enumerate(calls, 1) if each is call)
+    marks = [(each.group.name, each.signature, each.peer) for each in calls[:end]]
+    length = min(_HISTORY, max(end // 2, 1))
+    return not any(marks[at : at + length] == marks[-length:] for at in range(end - length))
+
+
+def _stopped(job: Job, mismatched: set[int], blamed: set[int]) -> Iterator[Root]:
+    """No member can finish an all-reduce unless all have done their part, so one that has not finished has stopped."""
+    for wait in job.waits:
+        if wait.absent or id(wait) in mismatched:
+            continue
+        still_open = [rank for rank in wait.stuck if wait.calls[rank].status is Status.OPEN]
+        stalled = (waited := waited_ns(job, wait)) is None or waited >= STALL_NS
+        silent = [rank for rank in still_open if is_silent(job, rank)]
+        if wait.finished and wait.call.signature.kind in SYNCHRONISING and (stalled or silent):
+            # Records of ranks that were killed together end wherever each happened to be.
+            confidence = Confidence.HIGH if stalled or len(silent) == 1 else Confidence.LOW
+            yield Root(still_open if stalled else silent, Reason.STOPPED_COMPLETING, wait, confidence)
+        elif not (wait.awaited or wait.unknown or blamed.intersection(wait.stuck)):
+            idle = [rank for rank in still_open if wait.calls[rank].started is False]
+            began = any(call.started for call in wait.calls.values())
+            odd = idle if began else silent
+            if len(odd) < len(wait.calls):
+                yield Root(
+                    odd,
+                    Reason.STOPPED_COMPLETING,
+                    wait,
+                    Confidence.MEDIUM if len(odd) == 1 or began else Confidence.LOW,
+                )
+
+
+def is_silent(job: Job, rank: int) -> bool:
+    """Whether its records break off while another rank's go on or end properly."""
+    state = job.states[rank]
+    if state.seen_ns is None or state.exited:
+        return False
+    return job.last_seen_ns - state.seen_ns > 2 * STALL_NS or job.any_failed_and_exited
+
+
+def _never_arrived(job: Job) -> Iterator[Root]:
+    idle = {rank for wait in job.waits for rank in wait.absent if not job.blockers[rank]}
+    lasted = any((waited := waited_ns(job, wait)) is None or waited >= STALL_NS for wait in job.waits)
+    # When one rank dies, its launcher kills those that are still at work.
+    if not lasted and (raised := {rank for rank in idle if job.states[rank].exited}):
+        idle = raised
+    # The collective to name is the one that most ranks stand in.
+    for wait in sorted(job.waits, key=lambda wait: -len(wait.at_front)):
+        if ranks := [rank for rank in wait.absent if rank in idle]:
+            waited = waited_ns(job, wait)
+            gone = all(job.states[rank].exited or is_silent(job, rank) for rank in ranks)
+            sure = waited is None or gone or has_failed(wait) or waited > 30 * STALL_NS
+            unclear = not lasted and len(idle) > 1 and not all(job.states[rank].exited for rank in idle)
+            # Gloo's flight recorder sees no messages, so a rank that seems idle may be waiting for one.
+            half_blind = job.states[wait.stuck[0]].backend == "gloo"
+            confidence = (
+                Confidence.LOW if unclear else Confidence.HIGH if sure and not half_blind else Confidence.MEDIUM
+            )
+            yield Root(ranks, Reason.NEVER_ARRIVED, wait, confidence)
+
+
+def _without_dump(job: Job, blamed: set[int]) -> Iterator[Root]:
+    """A rank that is merely waiting leaves a dump, so one that left none is to blame where nobody else can be."""
+    if 2 * len(job.missing) > job.world_size:
+        return
+    for wait in sorted(job.waits, key=lambda wait: -len(wait.at_front)):
+        if wait.at_front and wait.unknown and not wait.awaited and not blamed.intersection(wait.calls):
+            yield Root(
+                wait.unknown, Reason.NO_DUMP, wait, Confidence.MEDIUM if len(wait.unknown) == 1 else Confidence.LOW
+            )
+
+
+def _deadlocks(job: Job, blamed: set[int]) -> Iterator[Root]:
+    fronts = {id(wait): wait for rank, wait in job.front.items() if not blamed.intersection(wait.at_front)}
+    awaited = {
+        key: {id(job.front[rank]) if rank in job.front else 0 for rank in wait.awaited} for key, wait in fronts.items()
+    }
+    # What is left waits for nothing but the rest of it, and is waited for by some of that.
+    while True:
+        kept = {key for key, others in awaited.items() if others and others <= awaited.keys()}
+        kept &= {other for key in kept for other in awaited[key]}
+        if len(kept) == len(awaited):
+            break
+        awaited = {key: awaited[key] for key in kept}
+    if (
+        len(cycle := sorted((fronts[key] for key in awaited), key=lambda wait: (-len(wait.at_front), wait.at_front)))
+        > 1
+    ):
+        sides = [{rank: wait.calls[rank] for rank in wait.at_front} for wait in cycle]
+        odd, confidence = _odd_ones(job, sides, len({wait.group.members for wait in cycle}) == 1)
+        own = job.front[odd[0]]
+        yield Root(odd, Reason.WRONG_ORDER, own, confidence, next(wait for wait in cycle if wait is not own))

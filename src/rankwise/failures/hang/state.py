@@ -1,0 +1,68 @@
+"""What is known of one rank at the end, whichever kind of file it came from."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
+
+
+class GroupId(NamedTuple):
+    name: str
+    members: Members  # empty until they have been inferred, where the dump does not list them
+
+
+class Status(Enum):
+    FINISHED = auto()
+    OPEN = auto()
+    FAILED = auto()
+    ENDED = auto()  # gloo's flight recorder does not say whether it finished or failed
+
+
+class Signature(NamedTuple):
+    """What every member must agree on. None where they need not, or where it is not known."""
+
+    kind: Kind
+    dtype: str | None
+    size_bytes: int | None
+    root: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    group: GroupId
+    seq: int  # a message's is 0 where it does not tie the send to the recv
+    signature: Signature
+    status: Status
+    start_ns: int
+    peer: int | None = None
+    tag: int = 0
+    blocks: bool = True  # false for a message that the rank may have posted and left
+    started: bool | None = None  # whether its kernel began, where that was watched
+    counter: int | None = None  # the rank's own number for the group
+    error: str | None = None
+    stack: tuple[str, ...] = ()
+
+    @property
+    def is_message(self) -> bool:
+        return self.signature.kind in POINT_TO_POINT
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    calls: list[Call]  # the latest, in the order they were made
+    issued: dict[GroupId, int]  # the `seq` of each group's last collective
+    labels: dict[GroupId, str]
+    backend: str = ""
+    world_size: int = 0
+    # A flight recorder's counts, by the rank's own number for a group, and which group has which where that is clear.
+    # They count messages too.
+    counters: dict[int, int] = field(default_factory=dict)
+    counter_of: dict[GroupId, int] = field(default_factory=dict)
+    # Only rankwise's own records have the rest.
+    host: str | None = None
+    seen_ns: int | None = None  # its last sign of life, on the calls' clock
+    exited: bool = False
+    error: str | None = None
+    stack: tuple[str, ...] = ()

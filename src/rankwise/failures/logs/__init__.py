@@ -1,0 +1,1 @@
+"""The line that explains a failed job."""

@@ -1,0 +1,141 @@
+"""Chooses, among the matched lines of all logs, the one that explains the rest."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from rankwise.core.confidence import Confidence
+from rankwise.core.text import count
+from rankwise.failures.logs.results import SCHEMA, Echo, LogFailure, Match
+from rankwise.failures.logs.rules import Retry, Role, RuleSet
+from rankwise.failures.logs.scan import Hit, Scan, last_lines
+
+_MOST_CONTEXT, _MOST_OTHERS = 6, 10
+_RANK_IN_PATH = re.compile(r"(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,7})", re.IGNORECASE)
+_LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+[/\\](\d{1,4})[/\\]")  # torchrun --log-dir
+_NO_CAUSE = {
+    Role.SYMPTOM: "These logs show only what followed from a failure elsewhere",
+    Role.SUMMARY: "These logs say that the run failed, but not why",
+}
+
+
+class _Found(NamedTuple):
+    hit: Hit
+    match: Match
+
+
+def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> LogFailure:
+    found = [each for name, scan in scans.items() for each in _with_ranks(name, scan, rules)]
+    lines = sum(scan.lines for scan in scans.values())
+    if not found:
+        ending = last_lines(next(reversed(scans.values())).ending, _MOST_CONTEXT)
+        context = tuple(parts.message.decode(errors="replace") for parts in ending)
+        verdict = f"No rule matches any of the {count(lines, 'line')}."
+        advice = "If the run did fail, the cause may be in another rank's log or in dmesg. --rules adds your own."
+        return LogFailure(
+            SCHEMA, verdict, None, Confidence.LOW, Retry.UNKNOWN, advice, (), context, (), lines, tuple(warnings)
+        )
+    role = min((each.match.role for each in found), key=list(Role).index)
+    rivals = [each for each in found if each.match.role is role]
+    hit, match = _choose(rivals, rules)
+    rule = rules.rules[hit.rule]
+    by_rule: dict[int, list[Match]] = defaultdict(list)
+    for each in found:
+        by_rule[each.hit.rule].append(each.match)
+    ranks = {
+        index: tuple(sorted({each.rank for each in own if each.rank is not None})) for index, own in by_rule.items()
+    }
+    order = sorted(by_rule.keys() - {hit.rule}, key=lambda index: (list(Role).index(rules.rules[index].role), index))
+    contested = any(each.match.category != match.category and not rules.rules[each.hit.rule].last for each in rivals)
+    who = f"rank {match.rank}" if match.rank is not None else f"local rank {match.local_rank}"
+    on = "" if match.rank is None and match.local_rank is None else f" on {who}"
+    return LogFailure(
+        schema=SCHEMA,
+        verdict=f"{_NO_CAUSE.get(role, 'The first cause')}{on if role is Role.CAUSE else ''}: {match.line[:400]}",
+        cause=match,
+        confidence=Confidence.LOW
+        if role is not Role.CAUSE
+        else Confidence.MEDIUM
+        if contested or rule.last
+        else Confidence.HIGH,
+        retry=rule.outlook,
+        advice=rule.advice,
+        ranks=ranks[hit.rule],
+        context=_context(hit),
+        others=tuple(Echo(by_rule[index][0], ranks[index]) for index in order[:_MOST_OTHERS]),
+        lines=lines,
+        warnings=tuple(warnings),
+    )
+
+
+def _with_ranks(name: str, scan: Scan, rules: RuleSet) -> list[_Found]:
+    captured = [rules.captures(hit.rule, hit.parts.message) for hit in scan.hits]
+    numbers = [[_number(captures.get(key)) for key in ("rank", "local_rank")] for captures in captured]
+    # torchrun's summary gives both numbers of each rank that failed. Several hosts' summaries may disagree.
+    global_ranks: dict[int, set[int]] = defaultdict(set)
+    for rank, local in numbers:
+        if rank is not None and local is not None:
+            global_ranks[local].add(rank)
+    in_path, local_in_path = (
+        [*map(int, pattern.findall(name)), None][-2:][0] for pattern in (_RANK_IN_PATH, _LOCAL_RANK_IN_PATH)
+    )
+    found = []
+    for hit, captures, (rank, local) in zip(scan.hits, captured, numbers, strict=True):
+        if rank is None and local is None:  # else the line is about another process than the one that wrote it
+            rank, local = _first(hit.parts.rank, in_path), _first(hit.parts.local_rank, local_in_path)
+        if rank is None and local is not None and len(global_ranks[local]) == 1:
+            (rank,) = global_ranks[local]
+        rule, line = rules.rules[hit.rule], hit.parts.message.decode(errors="replace")
+        local = local if rank is None else None
+        found.append(
+            _Found(hit, Match(rule.name, rule.category, rule.role, name, hit.line_number, line, rank, local, captures))
+        )
+    return found
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() and len(text) < 10 else None
+
+
+def _first(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _choose(rivals: list[_Found], rules: RuleSet) -> _Found:
+    """The earliest rule decides, unless another rank had failed before the line that it matched."""
+    if any(each.match.rank is not None for each in rivals):  # programs print these as they start, and go on
+        rivals = [
+            each
+            for each in rivals
+            if each.match.rank is not None
+            or not (each.match.category == "environment" or rules.rules[each.hit.rule].last)
+        ]
+    index = min(each.hit.rule for each in rivals)
+    own = [each for each in rivals if each.hit.rule == index]
+    if rules.rules[index].last:
+        own = _fatal(own)
+    best = own[0]
+    ranked = [each for each in _fatal(rivals) if each.match.rank is not None] if best.match.rank is not None else []
+    for each in [*own, *(other for other in ranked if other.match.rank != best.match.rank)]:
+        if _precedes(each, best):
+            best = each
+    return best
+
+
+def _fatal(found: list[_Found]) -> list[_Found]:
+    """Each rule's last line for each rank in each file."""
+    return list(
+        {(each.match.file, each.match.rank, each.match.local_rank, each.hit.rule): each for each in found}.values()
+    )
+
+
+def _precedes(one: _Found, other: _Found) -> bool:
+    if one.match.file == other.match.file:
+        return one.hit.line_number < other.hit.line_number
+    times = one.hit.parts.time, other.hit.parts.time
+    return times[0] is not None and times[1] is not None and times[0] < times[1]
+
+
+def _context(hit: Hit) -> tuple[str, ...]:
+    own = [parts for parts in last_lines(hit.before) if parts[1:3] == hit.parts[1:3] and parts.message.strip(b"^~ ")]
+    return tuple(parts.message.decode(errors="replace") for parts in own[-_MOST_CONTEXT:])

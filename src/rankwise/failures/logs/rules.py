@@ -1,0 +1,133 @@
+"""The rules that recognise a line, in order."""
+
+import tomllib
+from collections.abc import Iterable
+from enum import StrEnum
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+import re2
+
+from rankwise.core.errors import RankwiseError
+
+VERSION = 1
+MOST_RULES = 1000
+
+
+class Role(StrEnum):
+    """From the best explanation to the worst."""
+
+    CAUSE = "cause"
+    SYMPTOM = "symptom"  # follows from a failure elsewhere
+    SUMMARY = "summary"  # only says that something failed
+    IGNORE = "ignore"
+
+
+class Retry(StrEnum):
+    LIKELY = "likely"
+    ELSEWHERE = "elsewhere"  # on other hardware
+    UNLIKELY = "unlikely"
+    UNKNOWN = "unknown"
+
+
+class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    pattern: str
+    category: str = "other"
+    role: Role = Role.CAUSE
+    retry: Retry | bool = Retry.UNKNOWN
+    advice: str = ""
+    last: bool = False  # take its last line in a file, since a program may log such errors and go on
+
+    @property
+    def outlook(self) -> Retry:
+        return self.retry if isinstance(self.retry, Retry) else Retry.LIKELY if self.retry else Retry.UNLIKELY
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    rule: list[Rule]
+    version: int = VERSION
+
+
+def _options() -> Any:
+    """RE2 takes linear time whatever the pattern. Latin-1 lets it match any bytes."""
+    options = re2.Options()
+    options.encoding, options.log_errors, options.never_nl, options.max_mem = (
+        options.Encoding.LATIN1,
+        False,
+        True,
+        128 << 20,
+    )
+    return options
+
+
+def parse_rules(text: str, name: str) -> list[Rule]:
+    try:
+        parsed = msgspec.convert(tomllib.loads(text), _File)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RankwiseError(f"{name} is not valid TOML: {error}. Write patterns in 'single quotes'.") from None
+    except msgspec.ValidationError as error:
+        keys = ", ".join(Rule.__struct_fields__)
+        raise RankwiseError(f"{name}: {error}. It must hold [[rule]] tables, whose keys are {keys}.") from None
+    if parsed.version != VERSION:
+        raise RankwiseError(f"{name} has version {parsed.version}, and this rankwise reads {VERSION}. Upgrade it.")
+    if len(parsed.rule) > MOST_RULES:
+        raise RankwiseError(f"{name} has over {MOST_RULES:,} rules. Join like ones with |.")
+    for rule in parsed.rule:
+        try:
+            matches_nothing = re2.compile(rule.pattern.encode(), _options()).search(b"")
+        except re2.error as error:
+            problem = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+            raise RankwiseError(
+                f"{name}: the pattern of rule {rule.name!r} is wrong: {problem}. "
+                "Patterns are RE2's, with no look-around."
+            ) from None
+        if matches_nothing:
+            raise RankwiseError(f"{name}: the pattern of rule {rule.name!r} matches an empty line. Make it stricter.")
+    return parsed.rule
+
+
+def built_in_rules() -> list[Rule]:
+    return parse_rules(files(__package__).joinpath("rules.toml").read_text("utf-8"), "rules.toml")
+
+
+class RuleSet:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules = list(rules)
+        self._each = [re2.compile(rule.pattern.encode(), _options()) for rule in self.rules]
+        self._all = re2.Set.SearchSet(_options())
+        for rule in self.rules:
+            self._all.Add(rule.pattern.encode())
+        self._all.Compile()
+        self.finder = lru_cache(maxsize=32)(self._finder)
+
+    def first_match(self, message: bytes) -> int | None:
+        return min(self._all.Match(message) or (), default=None)
+
+    def captures(self, index: int, message: bytes) -> dict[str, str]:
+        groups = self._each[index].search(message).groupdict()
+        return {
+            name.decode() if isinstance(name, bytes) else name: text.decode(errors="replace")
+            for name, text in groups.items()
+            if text
+        }
+
+    def _finder(self, without: frozenset[int]) -> Any:
+        """One pattern for raw text that finds every line that a rule might match, once its prefixes are gone."""
+        wanted = [
+            rule for index, rule in enumerate(self.rules) if index not in without and rule.role is not Role.IGNORE
+        ]
+        options = _options()
+        options.never_capture = True
+        return re2.compile("|".join(f"(?:{_unanchored(rule.pattern)})" for rule in wanted).encode() or rb"\z.", options)
+
+
+def _unanchored(pattern: str) -> str:
+    """Without its `^` and `$`, and with its groups unnamed, since rules share names."""
+    pieces = re2.findall(
+        r"(?s)\\Q.*?\\E|\\[pPx]\{[^}]*\}|\\.|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]|\(\?P?<\w+>|.", pattern
+    )
+    changed = {"^": "(?:)", "$": "(?:)", r"\A": "(?:)", r"\z": "(?:)"}
+    return "".join("(?:" if piece.startswith("(?") else changed.get(piece, piece) for piece in pieces)

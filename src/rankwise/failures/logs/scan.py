@@ -1,0 +1,85 @@
+"""Streams a log, and keeps the lines that rules match."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankwise.core.compression import BrokenStreamError, whole_lines
+from rankwise.failures.logs.prefixes import Parts, split, without_colours
+from rankwise.failures.logs.rules import Role, RuleSet
+
+_BLOCK_BYTES, _LONGEST_LINE = 4 << 20, 16 << 20
+_KEPT_OF_A_LINE = 4000
+# After this many lines in one block, a rule is not looked for in the rest of it, so a flood costs little.
+_MOST_IN_A_BLOCK = 64
+_KEPT_AT_EACH_END = 500
+_CONTEXT_LINES, _CONTEXT_BYTES = 30, 8000
+
+
+class Hit(NamedTuple):
+    rule: int
+    line_number: int
+    parts: Parts
+    before: bytes  # the text that leads up to it
+
+
+@dataclass(frozen=True)
+class Scan:
+    hits: list[Hit]  # in the file's order
+    lines: int
+    ending: bytes
+    broken: str | None
+
+
+def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
+    first: dict[int, list[Hit]] = defaultdict(list)
+    latest: dict[int, deque[Hit]] = defaultdict(lambda: deque(maxlen=_KEPT_AT_EACH_END))
+    lines, ending, broken = 0, b"", None
+    try:
+        for raw in whole_lines(chunks, _BLOCK_BYTES, _LONGEST_LINE):
+            block = without_colours(raw)
+            if b"\n" not in block:  # the line ends of old Macs
+                block = block.replace(b"\r", b"\n")
+            counted = 0
+            for index, start, parts in _matches(block, rules):
+                lines, counted = lines + block.count(b"\n", counted, start), start
+                before = (ending if start < _CONTEXT_BYTES else b"") + block[max(start - _CONTEXT_BYTES, 0) : start]
+                kept = first[index] if len(first[index]) < _KEPT_AT_EACH_END else latest[index]
+                kept.append(Hit(index, lines + 1, parts, before))
+            lines += block.count(b"\n", counted)
+            ending = (ending + block[-_CONTEXT_BYTES:])[-_CONTEXT_BYTES:]
+    except BrokenStreamError as error:
+        broken = str(error)
+    hits = sorted(
+        (hit for kept in (*first.values(), *latest.values()) for hit in kept), key=lambda hit: hit.line_number
+    )
+    return Scan(hits, lines + (ending[-1:] not in (b"\n", b"")), ending, broken)
+
+
+def _matches(block: bytes, rules: RuleSet) -> Iterator[tuple[int, int, Parts]]:
+    seen: Counter[int] = Counter()
+    tired: frozenset[int] = frozenset()
+    finder, position = rules.finder(tired), 0
+    while position < len(block) and (found := finder.search(block, position)):
+        at = found.start()
+        start = block.rfind(b"\n", 0, at) + 1
+        position = block.find(b"\n", at) + 1 or len(block)
+        # A progress bar redraws its line, and an error may follow it with no line end between.
+        left = max(start, block.rfind(b"\r", start, at) + 1, at - _KEPT_OF_A_LINE // 2)
+        text, redrawn, _ = block[left : min(position, left + _KEPT_OF_A_LINE)].partition(b"\r")
+        if redrawn:
+            position = left + len(text) + 1
+        parts = split(text if left == start or block[left - 1] == ord("\r") else b"... " + text)
+        index = rules.first_match(parts.message)
+        if index is None or rules.rules[index].role is Role.IGNORE or index in tired:
+            continue
+        yield index, start, parts
+        seen[index] += 1
+        if seen[index] == _MOST_IN_A_BLOCK:
+            finder = rules.finder(tired := tired | {index})
+
+
+def last_lines(text: bytes, most: int = _CONTEXT_LINES) -> list[Parts]:
+    lines = text.rstrip().split(b"\n")[len(text) >= _CONTEXT_BYTES :]
+    return [parts for line in lines[-most:] if (parts := split(line.rstrip().rpartition(b"\r")[2])).message]

@@ -1,0 +1,121 @@
+"""The functions for a stuck or failed job that `rankwise` exports."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from rankwise.core.compression import BrokenStreamError, text_chunks
+from rankwise.core.errors import RankwiseError
+from rankwise.core.text import listing
+from rankwise.failures.hang.explain import explain
+from rankwise.failures.hang.results import Hang
+from rankwise.failures.logs.first_cause import first_cause
+from rankwise.failures.logs.results import LogFailure
+from rankwise.failures.logs.rules import Rule, RuleSet, built_in_rules, parse_rules
+from rankwise.failures.logs.scan import Scan, scan
+from rankwise.pipeline.discover import Paths, discover, listed
+from rankwise.pipeline.rank_states import from_dumps, from_records
+from rankwise.pipeline.remote import without_secrets
+
+# gzip cannot pass 1,032 times, and a log that repeats one line comes close.
+_MOST_LOG_EXPANSION = 20_000
+_MOST_RULE_BYTES = 1 << 20
+
+
+def hang(path: Paths, *, world_size: int | None = None) -> Hang:
+    """Name the ranks at the root of a hang, the collective and the reason.
+
+    `path` holds NCCL's or gloo's flight-recorder dumps, or rankwise's collective records. `world_size` is needed only
+    where gloo's highest ranks left no dump. Raises `RankwiseError` if nothing is usable.
+    """
+    names = listed(path)
+    sources, warnings = discover(names, "flight-recorder dumps or collective records")
+    dumps, records = from_dumps(sources), from_records(sources)
+    # NCCL's dumps show the device's side. Gloo's lack the messages, which the records have.
+    on_device = any(state.backend not in ("", "gloo") for state in dumps.states)
+    use_dumps = not records.states or (on_device and len(dumps.states) >= len(records.states))
+    found, source = (dumps, "flight_recorder") if use_dumps else (records, "collectives")
+    if not found.states:
+        where = listing([*map(without_secrets, names)], 3)
+        problems = "".join(f"{each} " for each in [*dumps.warnings, *records.warnings][:3])
+        raise RankwiseError(
+            f"No usable dump or collective record in {where}. {problems}Run the job under rankwise record "
+            "--collectives-only, or set TORCH_NCCL_DUMP_ON_TIMEOUT=1 and point TORCH_FR_DUMP_TEMP_FILE at a shared "
+            "folder."
+        )
+    known = max(found.highest_rank + 1, *(state.world_size for state in found.states))
+    if world_size is not None and not known <= world_size <= 1 << 20:
+        raise RankwiseError(
+            f"The files are of a job of at least {known:,} ranks, so its size cannot be {world_size:,}."
+        )
+    return explain(found.states, world_size or known, source, warnings + found.warnings)
+
+
+def logs(path: Paths, *, rules: Paths = ()) -> LogFailure:
+    """Find the line that explains a failed job or CI run, and whether a retry is likely to help.
+
+    `path` is log files, folders or globs, or `-` for standard input. `rules` names TOML files whose rules come before
+    the built-in ones.
+    """
+    rule_set = RuleSet([*(rule for name in listed(rules) for rule in _read_rules(name)), *built_in_rules()])
+    names = listed(path)
+    streams = [name for name in names if name == "-" or Path(name).is_fifo()]
+    files = [name for name in names if name not in streams]
+    sources, warnings = discover(files, "logs") if files or not streams else ([], [])
+    openers: dict[str, Callable[[], BinaryIO]] = {name: partial(_open, name) for name in streams} | {
+        each.name: each.open for each in sources
+    }
+    scans: dict[str, Scan] = {}
+    for name, opener in openers.items():
+        try:
+            with ExitStack() as stack:
+                file = sys.stdin.buffer if name == "-" else stack.enter_context(opener())
+                chunks = text_chunks(file, _MOST_LOG_EXPANSION)
+                first = next(chunks, b"")
+                if _is_binary(first, name):
+                    warnings += [f"{name} is not text, and is passed over. Unpack it if it is an archive."] * (
+                        name in names
+                    )
+                    continue
+                scans[name] = scan(chain([first], chunks), rule_set)
+        except OSError as error:
+            warnings.append(f"{name} cannot be read: {(error.strerror or type(error).__name__).lower()}.")
+        except BrokenStreamError as error:
+            warnings.append(f"{name} cannot be read: {error}.")
+    warnings += [f"{name} was read only in part: {each.broken}." for name, each in scans.items() if each.broken]
+    if not scans:
+        raise RankwiseError(
+            f"No log to read in {listing([*map(without_secrets, names)], 3)}. {' '.join(warnings[:3])}".strip()
+        )
+    return first_cause(scans, rule_set, warnings)
+
+
+def _open(name: str) -> BinaryIO:
+    return Path(name).open("rb")
+
+
+def _is_binary(start: bytes, name: str) -> bool:
+    """A log on a network file system may hold runs of zeros, so those alone do not tell."""
+    packed = start.startswith((b"PK\x03\x04", b"\x80", b"\x7fELF", b"\xfd7zXZ", b"BZh9", b"PAR1", b"\x89PNG"))
+    recorded = name.endswith(
+        (".tail", "_trace.json.gz", "_collectives.jsonl.gz", ".safetensors", ".py", ".sh", ".toml")
+    )
+    return packed or recorded
+
+
+def _read_rules(name: str) -> list[Rule]:
+    text = b""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            for chunk in text_chunks(file):
+                if len(text := text + chunk) > _MOST_RULE_BYTES:
+                    raise RankwiseError(
+                        f"{name} is over the limit of {_MOST_RULE_BYTES >> 20} MiB for a file of rules."
+                    )
+    except (OSError, BrokenStreamError) as error:
+        raise RankwiseError(f"Cannot read the rules in {name}: {getattr(error, 'strerror', error)}.") from None
+    return parse_rules(text.decode(errors="replace"), name)

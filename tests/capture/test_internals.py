@@ -1,0 +1,59 @@
+"""The private APIs that recording leans on. When PyTorch changes one, its test here says which."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rankwise.capture import internals
+from rankwise.capture.operators import NOT_COLLECTIVES, OPERATORS
+from tests.ranks import run_ranks
+
+
+def test_every_c10d_operator_is_known():
+    assert internals.operator_names("c10d") == OPERATORS.keys() | NOT_COLLECTIVES
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_has_the_arguments_that_are_read(name):
+    operator = OPERATORS[name]
+    assert {"process_group", operator.buffer, operator.peer or operator.buffer} <= set(
+        internals.operator("c10d", name)[0]
+    )
+    types = {each.name: str(each.type) for each in getattr(torch.ops.c10d, name).default._schema.arguments}
+    assert types[operator.buffer].count("List") == operator.depth
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (internals.Work, "unbox wait _get_duration _source_rank"),
+        (internals.ProcessGroup, "unbox _get_backend _start_coalescing _end_coalescing _enable_collectives_timing"),
+        (dist.distributed_c10d, "_update_default_pg _get_default_store _world"),
+        (torch.autograd.profiler.profile, "_prepare_trace"),
+        (torch.optim.Optimizer, "profile_hook_step"),
+        (torch._C._autograd, "_enable_record_function"),
+    ],
+)
+def test_the_attributes_exist(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+def hook_and_undo(_):
+    patches, seen = internals.Patches(), []
+    redispatch = internals.operator("c10d", "allreduce_")[1]
+
+    def hook(keys, *arguments):
+        route = internals.route_of(keys)
+        seen.append((internals.ProcessGroup.unbox(arguments[1]) is dist.group.WORLD, route.real, route.on_host))
+        return redispatch(route.keys, *arguments)
+
+    patches.kernel("c10d", "allreduce_", hook)
+    dist.all_reduce(torch.ones(1))
+    patches.undo()
+    dist.all_reduce(torch.ones(1))
+    mesh = dist.init_device_mesh("cpu", (1,), mesh_dim_names=("dp",))
+    return seen, internals.global_ranks(dist.group.WORLD), internals.mesh_groups(mesh) == [mesh.get_group().group_name]
+
+
+def test_a_kernel_sees_a_call_until_it_is_removed():
+    assert run_ranks(hook_and_undo, 1) == [([(True, True, True)], [0], True)]

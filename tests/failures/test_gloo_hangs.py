@@ -1,0 +1,152 @@
+"""Real hangs and crashes, planted in real gloo ranks."""
+
+import ctypes
+import os
+import signal
+import time
+from contextlib import suppress
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise
+from tests.programs import wait_until
+from tests.ranks import run_ranks, started
+from tests.recorded import log_lines
+
+ONES = torch.ones
+
+
+def take_a_nap():
+    time.sleep(100)
+
+
+def step(rank, groups, fault):
+    """Two stages of two replicas: a message, a pair's all-reduce, then three of the world's."""
+    pair, twin = groups
+    if fault == "asleep":
+        take_a_nap()
+    elif fault == "lock":
+        ctypes.PyDLL(None).sleep(100)
+    elif fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "raises":
+        raise ValueError("bad batch")
+    if dist.get_world_size() == 4 and not os.environ.get("NO_MESSAGES"):
+        if rank >= 2:
+            dist.recv(ONES(6), rank - 2)
+        elif fault != "no_send":
+            dist.send(ONES(6), rank + 2)
+    dist.all_reduce(ONES(8), group=pair)
+    for group in (twin, None) if fault == "order" else (None, twin):
+        dist.all_reduce(
+            ONES(1000 + 24 * (fault == "size"), dtype=torch.float64 if fault == "dtype" else None), group=group
+        )
+    if fault == "kind":
+        dist.barrier()
+    if fault != "skips":
+        dist.broadcast(ONES(3), 0)
+
+
+def job(rank, folder, culprit, fault):
+    groups = dist.new_subgroups(2)[0], dist.new_group()
+    with rankwise.record_collectives(folder):
+        for number in range(8):
+            step(rank, groups, fault if (rank, number) == (culprit, 5) else None)
+
+
+def stuck_for_a_second(folder, rank):
+    with suppress(OSError, EOFError, IndexError):
+        state = log_lines(folder, rank, "state")[-1]
+        return any(state["clock_ns"] - call["start_ns"] > 1.2e9 for call in state["open"])
+
+
+def planted(folder, world_size, culprit, fault):
+    """Runs until each other rank is dead, done or stuck, and then kills them all, as a scheduler would."""
+    with started(job, world_size, folder, culprit, fault) as (processes, _):
+        others = [rank for rank in range(world_size) if rank != culprit]
+        wait_until(lambda: all(not processes[rank].is_alive() or stuck_for_a_second(folder, rank) for rank in others))
+    return rankwise.hang(folder)
+
+
+@pytest.mark.parametrize(
+    ("culprit", "fault", "reason"),
+    [
+        (1, "asleep", "never_arrived"),
+        (3, "lock", "never_arrived"),
+        (2, "killed", "never_arrived"),
+        (0, "raises", "never_arrived"),
+        (2, "order", "wrong_order"),
+        (3, "skips", "wrong_order"),
+        (2, "kind", "kind_mismatch"),
+        (1, "size", "size_mismatch"),
+        (2, "dtype", "dtype_mismatch"),
+    ],
+)
+def test_the_culprit_and_the_reason_among_four_ranks(tmp_path, culprit, fault, reason):
+    result = planted(tmp_path, 4, culprit, fault)
+    assert (result.culprits, result.causes[0].reason) == ((culprit,), reason), result
+    if fault == "asleep":
+        assert result.causes[0].stack[0].endswith("in take_a_nap")
+        assert {each.ranks: each.waiting_for for each in result.waiting} == {(0,): (1,), (2,): (3,), (3,): (1,)}
+    if fault == "raises":
+        assert "ValueError: bad batch" in result.verdict
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("size", "size_mismatch"), ("order", "wrong_order")])
+def test_between_two_ranks_the_one_that_left_its_routine_is_named(tmp_path, fault, reason):
+    result = planted(tmp_path, 2, 0, fault)
+    assert (result.culprits, result.causes[0].reason, result.causes[0].confidence) == ((0,), reason, "medium")
+
+
+def test_a_skipped_send_shows_as_a_deadlock_that_holds_the_sender(tmp_path):
+    result = planted(tmp_path, 4, 1, "no_send")
+    assert (result.culprits, result.causes[0].reason) == ((1,), "wrong_order"), result
+
+
+def test_a_healthy_job_has_no_culprit_finished_running_or_killed(cli, tmp_path):
+    run_ranks(job, 4, tmp_path / "finished", None, None)
+    assert cli("hang", tmp_path / "finished").stdout == "No hang: every rank ended by itself.\n"
+    with started(for_ever, 4, tmp_path / "running") as (processes, _):
+        wait_until(lambda: len(list(tmp_path.glob("running/collectives/*.gz"))) == 4)
+        assert [rankwise.hang(tmp_path / "running").culprits for _ in range(10)] == [()] * 10
+        for process in processes:
+            os.kill(process.pid, signal.SIGSTOP)
+    assert rankwise.hang(tmp_path / "running").verdict.startswith("No hang shows")
+
+
+def for_ever(rank, folder):
+    groups = dist.new_subgroups(2)[0], dist.new_group()
+    with rankwise.record_collectives(folder):
+        while True:
+            step(rank, groups, None)
+            time.sleep(0.01)
+
+
+def dumped(rank, folder, fault, as_json):
+    """No recorder of ours: the ranks time out, and then dump gloo's flight recorder."""
+    from datetime import timedelta
+
+    os.environ["NO_MESSAGES"] = "1"
+    limit = timedelta(seconds=3)
+    groups = dist.new_subgroups(2, timeout=limit)[0], dist.new_group(timeout=limit)
+    with suppress(RuntimeError):
+        for number in range(8):
+            if (rank, number) == (1, 5) and fault == "absent":
+                time.sleep(4)
+                break
+            if rank % 2 == 0:  # a message moves the group's count on these ranks alone
+                dist.recv(ONES(1), 0) if rank else dist.send(ONES(1), 2)
+            step(rank, groups, fault if (rank, number) == (1, 5) else None)
+    recorder = torch._C._distributed_c10d
+    (folder / f"fr_{rank}").write_bytes(recorder._dump_fr_trace_json() if as_json else recorder._dump_fr_trace())
+
+
+@pytest.mark.parametrize(
+    ("fault", "as_json", "reason"), [("absent", False, "never_arrived"), ("order", True, "wrong_order")]
+)
+def test_gloos_own_flight_recorder(tmp_path, fault, as_json, reason):
+    run_ranks(dumped, 4, tmp_path, fault, as_json, timeout_s=3)
+    result = rankwise.hang(tmp_path)
+    assert (result.culprits, result.causes[0].reason, result.source) == ((1,), reason, "flight_recorder"), result
