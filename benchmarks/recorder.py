@@ -41,9 +41,15 @@ def in_turns(work, rounds, clock):
 
 
 def per_collective(_):
-    """One rank, so that gloo's own time is small. CPU time counts every thread, the flushing one too."""
-    values, calls, found = torch.ones(4), 1000, {}
-    ways = {"blocking": lambda: dist.all_reduce(values), "async": lambda: dist.all_reduce(values, async_op=True).wait()}
+    """One rank, so that gloo's own time is small. The fake backend does nothing. CPU time counts the flushing too."""
+    import torch.testing._internal.distributed.fake_pg
+
+    values, calls, found, fake = torch.ones(4), 1000, {}, dist.new_group(backend="fake")
+    ways = {
+        "fake backend": lambda: dist.all_reduce(values, group=fake),
+        "gloo, blocking": lambda: dist.all_reduce(values),
+        "gloo, async": lambda: dist.all_reduce(values, async_op=True).wait(),
+    }
     for name, call in ways.items():
         off, on = in_turns(lambda share, call=call: [call() for _ in range(int(calls * share))], 60, time.process_time)
         found[name] = [
@@ -66,9 +72,9 @@ def per_step(_):
     steps(2)
     with rankwise.record_collectives() as recorder:
         steps(0)
-    off, on = in_turns(steps, 100, time.perf_counter)
+    off, on = in_turns(steps, 200, time.perf_counter)
     ratios = sorted(map(float.__truediv__, on, off))
-    return median(off) / 2, sum(each.count for each in recorder.statistics()), median(ratios), ratios[40], ratios[59]
+    return median(off) / 2, sum(each.count for each in recorder.statistics()), median(ratios), ratios[85], ratios[114]
 
 
 def memory(_):
@@ -85,9 +91,8 @@ def main():
     for name, (plain, usual, best) in run(per_collective, 1).items():
         print(f"{name}: {plain:.1f} us plain; the recorder adds {usual:.1f} us at the median, {best:.1f} best to best")
     step, count, ratio, low, high = run(per_step, 2)
-    print(
-        f"A step of {step * 1e3:.0f} ms with {count} collectives: {ratio - 1:+.2%} (95%: {low - 1:+.2%} to {high - 1:+.2%})"
-    )
+    interval = f"95%: {low - 1:+.2%} to {high - 1:+.2%}"
+    print(f"A step of {step * 1e3:.0f} ms with {count} collectives: {ratio - 1:+.2%} ({interval})")
     print("Memory: {:.1f} MB after 100,000 collectives, {:.1f} MB after a million; {} dropped".format(*run(memory, 1)))
 
 

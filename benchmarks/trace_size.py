@@ -39,9 +39,7 @@ def main():
             run_ranks(record, 2, folder := Path(scratch), option)
             stock, ours = (folder / "stock0.json").read_bytes(), next(folder.glob("*/rank0*")).stat().st_size
         zipped = len(stock) / len(gzip.compress(stock))
-        print(
-            f"{option or 'default':8} stock {len(stock) / 1e6:.1f} MB; gzip {zipped:.1f} times; ours {len(stock) / ours:.1f}"
-        )
+        print(f"{option or 'default':8} {len(stock) / 1e6:.1f} MB; gzip {zipped:.1f}x; ours {len(stock) / ours:.1f}")
 
 
 if __name__ == "__main__":

@@ -80,8 +80,7 @@ def test_live_statistics_and_their_prometheus_file(tmp_path):
 @given(st.lists(st.integers(0, 10**12), min_size=1, max_size=300), st.sampled_from([0.5, 0.99]))
 def test_a_percentile_is_within_a_hundredth(latencies, share):
     series = Series()
-    for latency in latencies:
-        series.add(latency)
+    series.add(latencies)
     exact = next(each for index, each in enumerate(sorted(latencies), 1) if index >= share * len(latencies))
     assert series.percentile_ns(share) == pytest.approx(exact, rel=0.01)
 

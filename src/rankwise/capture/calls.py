@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
@@ -18,7 +19,7 @@ class Group:
         self.issued = 0
         self.forms: dict[tuple[Any, ...], Form] = {}
         self.last_end_ns = 0
-        self._messages: dict[tuple[int, int, int], int] = {}
+        self._messages: dict[int, int] = {}  # by channel
         self._unsettled: dict[int, deque[Call]] = {}  # by tag
 
     def line(self) -> str:
@@ -30,78 +31,75 @@ class Group:
         A recv from any source has no place until it ends, and neither have the recvs behind it.
         """
         form = call.form
-        if form.kind is Kind.RECV and (call.peer is None or form.tag in self._unsettled):
+        if form.kind is Kind.RECV and (form.peer is None or form.tag in self._unsettled):
             self._unsettled.setdefault(form.tag, deque()).append(call)
         else:
             self._number(call)
 
-    def settle(self, tag: int) -> None:
-        queue = self._unsettled.get(tag, deque())
-        while queue and (queue[0].peer is not None or queue[0].end_ns):
-            self._number(queue.popleft())
+    def settle(self, tag: int) -> list["Call"]:
+        """The recvs that now have their place, and have ended."""
+        queue, settled = self._unsettled.get(tag, deque()), []
+        while queue and (queue[0].form.peer is not None or queue[0].end_ns):
+            self._number(call := queue.popleft())
+            settled += [call] if call.end_ns else []
         if not queue:
             self._unsettled.pop(tag, None)
+        return settled
 
     def _number(self, call: "Call") -> None:
-        if call.peer is not None:
-            key = (*call.ends, call.form.tag)
-            call.seq = self._messages[key] = self._messages.get(key, 0) + 1
+        if (form := call.form).peer is not None:
+            call.seq = self._messages[form.id_base] = self._messages.get(form.id_base, 0) + 1
 
 
+@dataclass(eq=False)
 class Form:
     """What like calls share, worked out once."""
 
-    def __init__(
-        self,
-        group: Group,
-        kind: Kind,
-        size_bytes: int,
-        dtype: str | None,
-        peer: int | None,
-        tag: int,
-        is_async: bool,
-        device: Any,
-        transfers: int,
-    ) -> None:
-        self.group, self.kind, self.size_bytes, self.peer, self.tag = group, kind, size_bytes, peer, tag
-        self.is_async, self.is_message = is_async, kind in POINT_TO_POINT
-        self.device = device  # None where the host's clock times it
-        self.transfers = transfers  # how many events gloo shows for one call
-        self.has_future = is_async and not self.is_message
-        self.series: Any = None
-        clock = "host" if device is None else "device"
+    group: Group
+    kind: Kind
+    size_bytes: int
+    dtype: str | None
+    peer: int | None
+    tag: int
+    is_async: bool
+    device: Any  # None where the host's clock times it
+    transfers: int = 1  # how many events gloo shows for one call
+    ends_at_wait: bool = False  # it runs in the background, and nothing tells of its end before the wait for it does
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        self.is_message = self.kind in POINT_TO_POINT
+        self.clock = "host" if self.device is None else "device"
+        ends = (self.group.own_rank, self.peer) if self.kind is Kind.SEND else (self.peer, self.group.own_rank)
+        channel = f"{self.group.key} {ends} {self.tag}" if self.is_message else self.group.key
+        self.id_base = int.from_bytes(blake2b(channel.encode(), digest_size=8).digest())
         self.prefix = call_prefix(
-            kind=kind,
-            group=group.name,
-            size_bytes=size_bytes,
-            dtype=dtype,
-            peer=peer,
-            tag=tag or None,
-            clock=clock,
-            is_async=is_async,
+            kind=self.kind,
+            group=self.group.name,
+            size_bytes=self.size_bytes,
+            dtype=self.dtype,
+            peer=self.peer,
+            tag=self.tag or None,
+            clock=self.clock,
+            is_async=self.is_async,
+            ends_at_wait=self.ends_at_wait or None,
+            error=self.error,
         )
         self.prefix_bytes = self.prefix.encode()
 
 
 class Call:
-    __slots__ = ("end_ns", "error", "form", "number", "peer", "seq", "start_ns", "state", "step", "thread")
+    __slots__ = ("end_ns", "form", "number", "seq", "start_ns", "state", "step", "thread")
 
     def __init__(self, form: Form, number: int, step: int, start_ns: int) -> None:
-        self.form, self.number, self.step, self.start_ns, self.peer = form, number, step, start_ns, form.peer
+        self.form = form
+        self.number = number
+        self.step = step
+        self.start_ns = start_ns
         self.seq = self.end_ns = self.thread = 0
         self.state = CALLED
-        self.error: str | None = None
 
-    @property
-    def ends(self) -> tuple[int, int]:
-        """The sender and the receiver."""
-        own, peer = self.form.group.own_rank, -1 if self.peer is None else self.peer
-        return (own, peer) if self.form.kind is Kind.SEND else (peer, own)
 
-    @property
-    def comms_id(self) -> str | None:
-        form = self.form
-        if not self.seq:
-            return None
-        text = f"{form.group.key} {self.seq}" + (f" {self.ends} {form.tag}" if form.is_message else "")
-        return blake2b(text.encode(), digest_size=8).hexdigest()
+def comms_id(form: Form, seq: int) -> str:
+    """A hash of the channel, stepped along by an odd number, so that no two calls of one channel can collide."""
+    return f"{form.id_base + seq * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF:016x}"

@@ -1,5 +1,6 @@
 """Every private PyTorch API that recording uses. tests/capture/test_internals.py fails when one changes."""
 
+import ctypes
 from collections.abc import Callable
 from functools import wraps
 from types import FunctionType
@@ -140,6 +141,13 @@ def source_rank(work: Any) -> int:
 
 def mesh_groups(mesh: Any) -> list[str]:
     return list(getattr(mesh, "_dim_group_names", ()))
+
+
+def keep_thread_state() -> bool:
+    """For one of gloo's threads, whose Python state would otherwise be made and freed twice for each callback."""
+    if known := bool(ctypes.pythonapi.PyGILState_Check()):
+        ctypes.pythonapi.PyGILState_Ensure()
+    return known
 
 
 def in_backward() -> bool:

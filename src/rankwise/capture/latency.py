@@ -1,5 +1,6 @@
 """Latency and bandwidth by kind, group and size, in memory that does not grow."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from rankwise.core.collectives import Kind, bus_factor
 
 # Latencies are rounded to this many leading bits, so a percentile is within 0.8%.
 _BITS = 7
+_MASKS = [-1 << max(length - _BITS, 0) for length in range(65)]
 _MOST_SIZES = 64  # in one group and kind; further ones are gathered by powers of two
 
 
@@ -33,16 +35,13 @@ class Series:
     __slots__ = ("counts", "max_ns", "total_ns")
 
     def __init__(self) -> None:
-        self.counts: dict[int, int] = {}
+        self.counts: Counter[int] = Counter()
         self.max_ns = self.total_ns = 0
 
-    def add(self, latency_ns: int) -> None:
-        shift = max(latency_ns.bit_length() - _BITS, 0)
-        floor = latency_ns >> shift << shift
-        self.counts[floor] = self.counts.get(floor, 0) + 1
-        self.total_ns += latency_ns
-        if latency_ns > self.max_ns:
-            self.max_ns = latency_ns
+    def add(self, latencies_ns: list[int]) -> None:
+        self.counts.update([each & _MASKS[each.bit_length()] for each in latencies_ns])
+        self.total_ns += sum(latencies_ns)
+        self.max_ns = max(self.max_ns, *latencies_ns)
 
     def percentile_ns(self, share: float) -> int:
         left = share * sum(self.counts.values())
@@ -57,7 +56,7 @@ class Latencies:
         self._series: dict[tuple[Kind, str, int, str], dict[int, Series]] = {}
 
     def series_of(self, form: Form) -> Series:
-        key = (form.kind, form.group.name, len(form.group.ranks), "host" if form.device is None else "device")
+        key = (form.kind, form.group.name, len(form.group.ranks), form.clock)
         by_size, size = self._series.setdefault(key, {}), form.size_bytes
         if size not in by_size and len(by_size) >= _MOST_SIZES:
             size = 1 << max(size - 1, 0).bit_length()

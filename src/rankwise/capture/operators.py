@@ -35,6 +35,7 @@ OPERATORS = {
     "barrier": Operator(Kind.BARRIER, "tensor", 0),
     "monitored_barrier_": Operator(Kind.BARRIER, "tensor", 0),
 }
+WITHOUT_FUTURE = frozenset({Kind.SEND, Kind.RECV, Kind.REDUCE_SCATTER})  # on gloo
 NOT_COLLECTIVES = frozenset({"check_for_nan"})
 
 

@@ -6,14 +6,14 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch.distributed as dist
 
 from rankwise.capture import process
-from rankwise.capture.calls import Call, Group
+from rankwise.capture.calls import Call, Form, Group, comms_id
 from rankwise.capture.latency import CollectiveStatistics, Latencies
 from rankwise.capture.notices import reason, warn
 from rankwise.capture.prometheus import exposition
@@ -23,8 +23,8 @@ from rankwise.core.files import atomic
 from rankwise.formats.log_writer import AWAITED, LogWriter, line
 from rankwise.formats.run_folder import absolute, log_path
 
-_MOST_BUFFERED = 1 << 16
-_WAKE_AT = 1 << 10
+_FIELDS = 5
+_MOST_BUFFERED, _WAKE_AT = 65_536 * _FIELDS, 1024 * _FIELDS
 _FLUSH_S, _HEARTBEAT_S, _PROMETHEUS_S = 0.25, 1.0, 5.0
 _MOST_OPEN_LISTED, _MOST_FRAMES = 512, 40
 
@@ -42,7 +42,7 @@ class CollectiveRecorder:
         self._folder = None if folder is None else Path(absolute(folder))
         self._prometheus = None if prometheus is None else Path(absolute(prometheus))
         self._launch = _launch
-        self._buffer: deque[Call] = deque()
+        self._buffer: list[Any] = []  # the calls' fields in a row, which gives the garbage collector nothing to do
         self._groups: list[Group] = []  # not yet written
         self._latencies = Latencies()
         self._lock = threading.RLock()
@@ -135,8 +135,8 @@ class CollectiveRecorder:
         if (waiting := len(self._buffer)) >= _MOST_BUFFERED:
             self.dropped += 1
             return
-        self._buffer.append(call)
-        if waiting == _WAKE_AT or call.error is not None:
+        self._buffer.extend((call.form, call.step, call.seq, call.start_ns, call.end_ns))
+        if waiting == _WAKE_AT or call.form.error is not None:
             self._wake.set()
 
     def _run(self) -> None:
@@ -158,13 +158,15 @@ class CollectiveRecorder:
         # In this order, each call that `issued` counts is either open or in the buffer.
         issued = {group.name: group.issued for group in list(tracker.groups.values())}
         still_open = list(tracker.open.values())[:_MOST_OPEN_LISTED]
-        calls = [self._buffer.popleft() for _ in range(len(self._buffer))]
-        for call in calls:
-            if call.error is None:
-                form = call.form
-                if form.series is None or form.series[0] is not self._latencies:
-                    form.series = (self._latencies, self._latencies.series_of(form))
-                form.series[1].add(call.end_ns - call.start_ns)
+        fields = self._buffer[:]
+        del self._buffer[: len(fields)]
+        calls = list(zip(*[iter(fields)] * _FIELDS, strict=True))
+        by_form: dict[Form, list[int]] = defaultdict(list)
+        for form, _, _, start_ns, end_ns in calls:
+            by_form[form].append(end_ns - start_ns)
+        for form, latencies in by_form.items():
+            if form.error is None:
+                self._latencies.series_of(form).add(latencies)
         idle = not calls and not self._groups and self._last_number == tracker.last_number
         self._last_number = tracker.last_number
         if self._writer is None or (idle and not closing and time.monotonic() - self._written_at < _HEARTBEAT_S):
@@ -175,7 +177,7 @@ class CollectiveRecorder:
             time_ns=time.time_ns(),
             clock_ns=time.monotonic_ns() + self._epoch_ns,
             issued=issued,
-            open=[json.loads(self._line(call)) for call in still_open if not call.end_ns],
+            open=[self._as_open(call) for call in still_open if not call.end_ns],
             dropped=self.dropped,
             stack=self._stack() if idle and not closing else [],
             closed=closing,
@@ -184,26 +186,26 @@ class CollectiveRecorder:
         )
         groups, self._written_at = self._groups[:], time.monotonic()
         try:
-            self._writer.write([group.line() for group in groups], "".join(map(self._line, calls)) + state)
+            self._writer.write([group.line() for group in groups], self._lines(calls) + state)
         except OSError:
             self.dropped += len(calls)
             raise
         del self._groups[: len(groups)]
 
-    def _line(self, call: Call) -> str:
-        form, epoch_ns = call.form, self._epoch_ns
-        text = f'{form.prefix},"step":{call.step},"seq":{call.seq},"start_ns":{call.start_ns + epoch_ns}'
-        if call.end_ns:
-            text += f',"end_ns":{call.end_ns + epoch_ns}'
-        elif call.state == AWAITED:
-            text += ',"awaited":true'
-        if call.peer != form.peer:
-            text += f',"peer":{call.peer}'
-        if call.error is not None:
-            text += f',"error":{json.dumps(call.error)}'
-        if form.is_async and not form.has_future and form.device is None:
-            text += ',"ends_at_wait":true'
-        return f'{text},"comms_id":"{call.comms_id}"}}\n' if call.seq else f"{text}}}\n"
+    def _lines(self, calls: list[tuple[Any, ...]]) -> str:
+        epoch_ns = self._epoch_ns
+        return "".join(
+            [
+                f'{form.prefix},"step":{step},"seq":{seq},"start_ns":{start_ns + epoch_ns},"end_ns":{end_ns + epoch_ns}'
+                + (f',"comms_id":"{comms_id(form, seq)}"}}\n' if seq else "}\n")
+                for form, step, seq, start_ns, end_ns in calls
+            ]
+        )
+
+    def _as_open(self, call: Call) -> dict[str, Any]:
+        own = {"step": call.step, "seq": call.seq, "start_ns": call.start_ns + self._epoch_ns}
+        named = {"comms_id": comms_id(call.form, call.seq)} if call.seq else {}
+        return json.loads(call.form.prefix + "}") | own | {"awaited": call.state == AWAITED} | named
 
     def _stack(self) -> list[str]:
         frame = sys._current_frames().get(self._caller)

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from mmap import mmap
@@ -18,7 +19,7 @@ from rankwise.capture.calls import Call, Form, Group
 from rankwise.capture.device_clock import DeviceClock
 from rankwise.capture.internals import Patches, Route, uncompiled
 from rankwise.capture.notices import reason, warn
-from rankwise.capture.operators import OPERATORS, Operator, flattened
+from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, Operator, flattened
 from rankwise.core.collectives import Kind
 from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
 
@@ -26,9 +27,10 @@ from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, TAIL_SLOT, TA
 _MOST_FORMS = 2048
 _MOST_OPEN = 8192
 
-_SLOT_BYTES = TAIL_SLOT.size
+_SLOT_BYTES, _Work = TAIL_SLOT.size, internals.Work
 _unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
 _sessions = count()
+_kept = threading.local()
 
 
 class Tracker:
@@ -180,6 +182,7 @@ class Tracker:
             is_async=is_async,
             device=None if on_host else first.device,
             transfers=len(tensors) if operator.kind is Kind.REDUCE_SCATTER else 1,
+            ends_at_wait=on_host and is_async and operator.kind in WITHOUT_FUTURE,
         )
         return form
 
@@ -203,13 +206,14 @@ class Tracker:
     def finish(self, call: Call, end_ns: int, error: str | None = None) -> None:
         if self.open.get(call.number) is not call or call.end_ns:
             return
-        call.end_ns, call.error = end_ns, error
-        if call.form.kind is Kind.RECV:
-            call.form.group.settle(call.form.tag)
+        call.end_ns = end_ns
+        if error is not None:
+            call.form = replace(call.form, error=error)
         self._mark(call, FINISHED if error is None else FAILED)
-        for listener in self.on_finish:
-            listener(call)
-        self.open.pop(call.number, None)
+        for each in (call,) if call.seq else call.form.group.settle(call.form.tag):
+            for listener in self.on_finish:
+                listener(each)
+            self.open.pop(each.number, None)
 
     def _mark(self, call: Call, state: int) -> None:
         call.state = state
@@ -224,18 +228,16 @@ class Tracker:
             else:
                 self._batch.append(call)
             return
-        if work is None or (not form.is_message and work.is_completed() and type(work) is not internals.Work):
-            self.finish(call, monotonic_ns())
-            return
         # A callback costs more than a wait, but it runs on gloo's thread, and so ties the call to that thread's event.
-        if form.has_future or (
-            self.on_call is not None and not form.is_message and form.kind is not Kind.REDUCE_SCATTER
-        ):
+        if (form.is_async or self.on_call is not None) and work is not None and form.kind not in WITHOUT_FUTURE:
             try:
                 work.get_future().add_done_callback(partial(self._future_done, call))
                 return
-            except RuntimeError:
-                form.has_future = False
+            except RuntimeError:  # another backend may have none
+                pass
+        if type(work) is not _Work:  # there is none, or its `wait` is its own and would go unseen
+            self.finish(call, monotonic_ns())
+            return
         if form.is_async and not form.is_message:
             self._watch_functional(work, output[-1] if isinstance(output, list) else output)
         self._watched[work] = call
@@ -244,6 +246,8 @@ class Tracker:
 
     def _future_done(self, call: Call, future: Any) -> None:
         end_ns, failure = monotonic_ns(), None
+        if not hasattr(_kept, "state"):
+            _kept.state = internals.keep_thread_state()
         if self.on_call is not None:
             call.thread = threading.get_native_id()
         try:
@@ -268,9 +272,9 @@ class Tracker:
             except BaseException as error:
                 tracker.finish(call, monotonic_ns(), reason(error))
                 raise
-            if form.is_message and call.peer is None:
+            if form.is_message and form.peer is None:
                 with suppress(RuntimeError, IndexError):
-                    call.peer = form.group.ranks[internals.source_rank(self)]
+                    call.form = replace(form, peer=form.group.ranks[internals.source_rank(self)])
             tracker.finish(call, monotonic_ns())
             return result
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.capture import internals, process
-from rankwise.capture.calls import Call
+from rankwise.capture.calls import Call, comms_id
 from rankwise.capture.tracker import tracker
 from rankwise.formats.plan import VARIABLE, Plan
 from rankwise.formats.run_folder import trace_path
@@ -131,11 +131,11 @@ def _facts() -> dict[str, Any]:
 
 def _note(call: Call) -> CallNote:
     form = call.form
-    peer = call.peer if form.is_message else None
+    peer = form.peer if form.is_message else None
     on_host = form.device is None
     return CallNote(
         call.number,
-        call.comms_id or "",
+        comms_id(form, call.seq),
         form.kind,
         form.group.name,
         form.size_bytes,

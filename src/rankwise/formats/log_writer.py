@@ -3,7 +3,6 @@
 docs/collectives.md gives the format.
 """
 
-import gzip
 import json
 import mmap
 import os
@@ -13,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.formats.run_folder import older_log_path, tail_path
+
+try:
+    from isal.igzip import compress  # several times quicker
+except ImportError:
+    from gzip import compress  # type: ignore[assignment]
 
 FORMAT, VERSION = "rankwise collectives", 1
 # A full log becomes the older one, so a rank keeps its last 4 to 8 million collectives.
@@ -54,7 +58,7 @@ class LogWriter:
         self._opening += groups
 
     def _append(self, text: str) -> None:
-        data, size = memoryview(gzip.compress(text.encode(), 1, mtime=0)), self._file.tell()
+        data, size = memoryview(compress(text.encode(), 1, mtime=0)), self._file.tell()
         try:
             while data:
                 data = data[self._file.write(data) :]

@@ -36,7 +36,14 @@ class Parts(NamedTuple):
 
 
 def without_colours(text: bytes) -> bytes:
-    return _COLOURS.sub(b"", text) if b"\x1b" in text else text
+    """A log has few different codes, and replacing each is several times quicker than a pattern."""
+    for _ in range(6):
+        if (at := text.find(b"\x1b")) < 0:
+            return text
+        if not (code := _COLOURS.match(text, at)):
+            break
+        text = text.replace(code[0], b"")
+    return _COLOURS.sub(b"", text)
 
 
 def split(line: bytes) -> Parts:

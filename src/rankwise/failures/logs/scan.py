@@ -9,10 +9,12 @@ from rankwise.core.compression import BrokenStreamError, whole_lines
 from rankwise.failures.logs.prefixes import Parts, split, without_colours
 from rankwise.failures.logs.rules import Role, RuleSet
 
-_BLOCK_BYTES, _LONGEST_LINE = 4 << 20, 16 << 20
+_BLOCK_BYTES, _LONGEST_LINE = 1 << 20, 16 << 20
 _KEPT_OF_A_LINE = 4000
 # After this many lines in one block, a rule is not looked for in the rest of it, so a flood costs little.
-_MOST_IN_A_BLOCK = 64
+_MOST_IN_A_BLOCK = 32
+_MOST_SHAPES = 10_000
+_DIGITS = b"0123456789"
 _KEPT_AT_EACH_END = 500
 _CONTEXT_LINES, _CONTEXT_BYTES = 30, 8000
 
@@ -32,17 +34,40 @@ class Scan:
     broken: str | None
 
 
+class _Floods:
+    """Blanks the lines that keep looking like a match and adding nothing. Lines that differ only in digits are one."""
+
+    def __init__(self) -> None:
+        self._wasted: Counter[bytes] = Counter()
+        self._shapes: set[bytes] = set()
+
+    def note(self, line: bytes) -> None:
+        if len(self._wasted) < _MOST_SHAPES:
+            self._wasted[line.translate(None, _DIGITS + b"\n")] += 1
+
+    def drained(self, block: bytes) -> bytes:
+        self._shapes |= {shape for shape, times in self._wasted.items() if times >= _MOST_IN_A_BLOCK}
+        self._wasted.clear()
+        if not self._shapes:
+            return block
+        shapes, pairs = self._shapes, zip(block.split(b"\n"), block.translate(None, _DIGITS).split(b"\n"), strict=True)
+        rest = b"\n".join([b"" if shape in shapes else line for line, shape in pairs])
+        if len(rest) == len(block) or len(shapes) > _MOST_SHAPES:
+            shapes.clear()
+        return rest
+
+
 def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
     first: dict[int, list[Hit]] = defaultdict(list)
     latest: dict[int, deque[Hit]] = defaultdict(lambda: deque(maxlen=_KEPT_AT_EACH_END))
-    lines, ending, broken = 0, b"", None
+    lines, ending, broken, floods = 0, b"", None, _Floods()
     try:
         for raw in whole_lines(chunks, _BLOCK_BYTES, _LONGEST_LINE):
             block = without_colours(raw)
             if b"\n" not in block:  # the line ends of old Macs
                 block = block.replace(b"\r", b"\n")
-            counted = 0
-            for index, start, parts in _matches(block, rules):
+            block, counted = floods.drained(block), 0
+            for index, start, parts in _matches(block, rules, floods):
                 lines, counted = lines + block.count(b"\n", counted, start), start
                 before = (ending if start < _CONTEXT_BYTES else b"") + block[max(start - _CONTEXT_BYTES, 0) : start]
                 kept = first[index] if len(first[index]) < _KEPT_AT_EACH_END else latest[index]
@@ -57,7 +82,7 @@ def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
     return Scan(hits, lines + (ending[-1:] not in (b"\n", b"")), ending, broken)
 
 
-def _matches(block: bytes, rules: RuleSet) -> Iterator[tuple[int, int, Parts]]:
+def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[int, int, Parts]]:
     seen: Counter[int] = Counter()
     tired: frozenset[int] = frozenset()
     finder, position = rules.finder(tired), 0
@@ -73,6 +98,7 @@ def _matches(block: bytes, rules: RuleSet) -> Iterator[tuple[int, int, Parts]]:
         parts = split(text if left == start or block[left - 1] == ord("\r") else b"... " + text)
         index = rules.first_match(parts.message)
         if index is None or rules.rules[index].role is Role.IGNORE or index in tired:
+            floods.note(text)
             continue
         yield index, start, parts
         seen[index] += 1
