@@ -6,7 +6,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.core import compression, reader, splitter
+from rankwise.core import compression
+from rankwise.traces import reader, splitter
 from rankwise.traces.splitter import NotATraceError
 from tests.handmade import kernel, save, span, trace
 
