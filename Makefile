@@ -6,7 +6,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
 
 test: install
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 install: .venv/ready
 
@@ -24,6 +24,6 @@ lint: install
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
-	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[torch,tables,remote,dask,dev]'
+	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[comms,plot,tables,remote,dask,dev]'
 	.venv/bin/python -m compileall -q src
 	touch $@

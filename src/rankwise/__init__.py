@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from rankwise.core.errors import MixedJobsError, RankwiseError
+from rankwise.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from rankwise.pipeline.post_mortem import hang, logs
     from rankwise.pipeline.results import Analysis, Diff
 
-__version__ = "0.1.0"
 __all__ = [
     "Analysis",
     "Diff",
@@ -43,6 +43,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
+    if name in ("comms", "node"):
+        return import_module(f"rankwise.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
     return getattr(import_module(f"rankwise.{_MODULES.get(name, 'pipeline.api')}"), name)

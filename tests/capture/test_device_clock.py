@@ -41,13 +41,17 @@ class Timed:
 
     def _get_duration(self):
         assert self.query()
+        if self.took_ms < 0:
+            raise RuntimeError("getDuration only works after the work has completed")
         return self.took_ms
 
 
 @pytest.fixture
 def rig():
     device, group, finished = Device(), Group("0", "", [0, 1], 0, 0), []
-    clock = DeviceClock(lambda call, end_ns: finished.append((call.start_ns / MS, end_ns / MS)), device.event)
+    clock = DeviceClock(
+        lambda call, end_ns, failure: finished.append(failure or (call.start_ns / MS, end_ns / MS)), device.event
+    )
 
     def launch(called_ms, start_ms, end_ms, took_ms=None):
         form = Form(group, Kind.ALL_REDUCE, 4, "float32", None, 0, took_ms is not None, "cuda:0", 1)
@@ -78,6 +82,15 @@ def test_work_on_the_backends_stream_queues_behind_the_last(rig):
     device.now_ms = 20
     clock.poll()
     assert finished == [(1001, 1011), (1002, 1015)]
+
+
+def test_failed_work_is_recorded_as_failed_and_our_thread_takes_the_jobs_device(rig, monkeypatch):
+    device, clock, launch, finished = rig
+    monkeypatch.setattr(torch.accelerator, "set_device_index", finished.append)
+    launch(1001, 1, 2, took_ms=-1)
+    device.now_ms = 5
+    clock.poll(own_thread=True)
+    assert finished == ["cuda:0", "the backend gave it up"]
 
 
 def test_nothing_is_queried_while_a_graph_is_captured(rig):

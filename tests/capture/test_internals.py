@@ -30,6 +30,7 @@ def test_an_operator_has_the_arguments_that_are_read(name):
         (internals.ProcessGroup, "unbox _get_backend _start_coalescing _end_coalescing _enable_collectives_timing"),
         (dist.distributed_c10d, "_update_default_pg _get_default_store _world"),
         (torch.autograd.profiler.profile, "_prepare_trace"),
+        (torch.nn.Module, "_call_impl"),
         (torch.optim.Optimizer, "profile_hook_step"),
         (torch._C._autograd, "_enable_record_function"),
     ],

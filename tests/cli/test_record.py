@@ -125,3 +125,45 @@ def test_signals_reach_the_job(tmp_path, number, status):
 def test_mistakes_are_explained(cli, script, arguments, words, status):
     result = cli(*arguments.split())
     assert (words in result.stderr, result.returncode) == (True, status)
+
+
+def test_a_signal_to_the_whole_group_reaches_the_job_once(tmp_path):
+    code = "import signal, sys, time; seen = []; signal.signal(signal.SIGTERM, lambda *_: seen.append(1)); "
+    code += "time.sleep(0.3); open(sys.argv[1], 'w'); time.sleep(1.5); sys.exit(len(seen))"
+    command = [*RECORD, "-o", tmp_path, "--", sys.executable, "-c", code, tmp_path / "up"]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        wait_until((tmp_path / "up").exists)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(30) == 1
+
+
+AWKWARD = """
+import sys, time, torch, torch.distributed as dist, rankwise
+
+def rank(number):
+    dist.init_process_group("gloo", sys.argv[1], rank=number, world_size=2)
+    model = torch.nn.Linear(2, 2)
+    with rankwise.record_collectives() as recorder:
+        for _ in range(9):
+            dist.all_reduce(model(torch.ones(2)).detach())
+            recorder.step()
+    time.sleep(number)
+    dist.all_reduce(torch.ones(1), async_op=True)  # still in flight when rank 0 exits
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(rank, nprocs=2)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with torch.profiler.profile(with_stack=True) as own:
+        model(torch.ones(2))
+    assert "nn.Module: Linear_0" in [event.name for event in own.events()]
+    for _ in range(20):
+        model(torch.ones(2))
+"""
+
+
+def test_a_job_with_unfinished_work_its_own_marks_and_a_parent_that_evaluates(cli, script):
+    Path("train.py").write_text(AWKWARD)
+    result = cli("record", "-o", "out", *WINDOW, "--stacks", sys.executable, "train.py", f"file://{script}.rendezvous")
+    assert (result.returncode, "2 ranks, 6 steps" in result.stdout) == (0, True), result.stderr
+    assert_recorded(script)
+    assert log_lines(script, 0)[8]["step"] == 9

@@ -43,6 +43,7 @@ def step(rank, groups, fault):
         dist.all_reduce(
             ONES(1000 + 24 * (fault == "size"), dtype=torch.float64 if fault == "dtype" else None), group=group
         )
+    dist.all_to_all_single(*(ONES(8 + 8 * (fault == "parts")) for _ in range(2)))
     if fault == "kind":
         dist.barrier()
     if fault != "skips":
@@ -81,6 +82,7 @@ def planted(folder, world_size, culprit, fault):
         (3, "skips", "wrong_order"),
         (2, "kind", "kind_mismatch"),
         (1, "size", "size_mismatch"),
+        (1, "parts", "size_mismatch"),
         (2, "dtype", "dtype_mismatch"),
     ],
 )
@@ -103,6 +105,25 @@ def test_between_two_ranks_the_one_that_left_its_routine_is_named(tmp_path, faul
 def test_a_skipped_send_shows_as_a_deadlock_that_holds_the_sender(tmp_path):
     result = planted(tmp_path, 4, 1, "no_send")
     assert (result.culprits, result.causes[0].reason) == ((1,), "wrong_order"), result
+
+
+def saving(rank, folder):
+    pair = dist.new_subgroups(2)[0]
+    with rankwise.record_collectives(folder), suppress(RuntimeError):
+        for number in range(4):
+            time.sleep(3.5 * ((rank, number) == (3, 2)))
+            dist.all_reduce(ONES(1), group=pair)
+            dist.all_reduce(ONES(1))
+
+
+def test_a_rank_that_comes_after_the_timeout_is_blamed_and_not_one_that_waited_for_it(tmp_path):
+    run_ranks(saving, 4, tmp_path, timeout_s=2)
+    result = rankwise.hang(tmp_path)
+    assert (result.culprits, "had timed out" in result.verdict, "in saving" in result.causes[0].stack[0]) == (
+        (3,),
+        True,
+        True,
+    )
 
 
 def test_a_healthy_job_has_no_culprit_finished_running_or_killed(cli, tmp_path):

@@ -91,7 +91,9 @@ def read(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("rule", [rule.name for rule in built_in_rules() if rule.role != "ignore"])
+@pytest.mark.parametrize(
+    "rule", [rule.name for rule in built_in_rules() if rule.role != "ignore" and not rule.traceback]
+)
 def test_each_rule_wins_its_line_behind_colours_and_prefixes(read, rule):
     cause = read("step 1", f"2026-01-02T03:04:05.1234567Z \x1b[31m 3: {EXAMPLES[rule]}\x1b[0m", "done").cause
     assert (cause.rule, cause.line, cause.line_number) == (rule, EXAMPLES[rule], 2)
@@ -103,6 +105,7 @@ def test_each_rule_wins_its_line_behind_colours_and_prefixes(read, rule):
         ("[rank12]: ", (12, None)),
         ("[rank12]:[E102 03:04:05.123456789 ProcessGroupNCCL.cpp:632] ", (12, None)),
         ("[E ProcessGroupNCCL.cpp:475] [Rank 12] ", (12, None)),
+        (" 45%|####  | 45/100 [00:10<00:12,  4.5it/s, loss=2][rank12]: ", (12, None)),
         (" 12: ", (12, None)),
         ("[1,12]<stderr>:", (12, None)),
         ("1: [default4]:[rank12]: ", (12, None)),
@@ -148,6 +151,25 @@ def test_what_a_job_got_over_is_not_the_cause(read):
     ]
     assert read(*noise, "[rank1]: OSError: gone", "[rank1]: ValueError: bad").cause.line == "ValueError: bad"
     assert read(*noise[1:], "loss 0.1", "errors: 0").cause is None
+
+
+def test_an_exception_of_any_name_ends_its_traceback(read):
+    frames = [
+        "Traceback (most recent call last):",
+        '  File "a.py", line 1, in f',
+        "    Loader",
+        "data.Exhausted: shard 7",
+    ]
+    cause = read(
+        "OSError: caught", *(line for frame in frames for line in (f"[rank1]: {frame}", "[rank0]: Done"))
+    ).cause
+    assert (cause.line, cause.rank, cause.line_number) == ("data.Exhausted: shard 7", 1, 8)
+
+
+def test_an_error_long_before_the_end_was_survived(read):
+    assert read("[rank2]: OSError: bad jpeg", *["step"] * 300, f"[rank5]: {OOM}").cause.rank == 5
+    old = f"[Mon Nov  2 10:00:00 2026] {EXAMPLES['xid_program']}"
+    assert read(old, "2026-12-01 10:00:00 [rank1]: KeyError: 'loss'").cause.rank == 1
 
 
 def test_echoes_alone_are_not_passed_off_as_a_cause(read):

@@ -220,6 +220,30 @@ class CriticalPath:
 
 
 @dataclass(frozen=True)
+class Shortfall:
+    """Collectives of one kind, group and size, beside a benchmark's."""
+
+    kind: str
+    group: int
+    size_bytes: int
+    count: int
+    transfer_us: float
+    fabric_us: float
+    bus_gb_per_s: float
+    fabric_bus_gb_per_s: float
+    share: float  # of the benchmark's speed
+    excess_us: float  # of all of them together
+    caveats: tuple[str, ...]  # how the benchmark differs from the job
+
+
+@dataclass(frozen=True)
+class Fabric:
+    verdict: str
+    transfers: tuple[Shortfall, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Analysis:
     schema: int
     world_size: int
@@ -238,6 +262,7 @@ class Analysis:
     ranks: tuple[Rank, ...]
     unprofiled_step_us: float | None = None  # the step just before the profiler started, where rankwise recorded
     source: str = "traces"  # or "collectives", for records that hold nothing else, and so have no replay
+    fabric: Fabric | None = None  # where a benchmark was given
 
 
 @dataclass(frozen=True)

@@ -63,28 +63,31 @@ class Boundaries:
             self._on_step()
 
     def _watch_modules(self) -> None:
-        """The wrapper takes itself away while it runs, so inner modules cost nothing and compilers never meet it."""
+        """The wrapper takes itself away while it runs, so inner modules cost nothing and compilers never meet it.
+
+        It cannot wrap `__call__`, whose code the profiler's stack tracer takes for a module's.
+        """
         module_class: Any = torch.nn.Module
-        original = module_class.__call__
+        original = module_class._call_impl
 
         @transparent
         @wraps(original)
-        def call(module: Any, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or module_class.__call__ is not call:
+        def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling() or module_class._call_impl is not call:
                 return original(module, *arguments, **options)
-            module_class.__call__ = original
+            module_class._call_impl = original
             if self._sign > Sign.FORWARD:
                 return original(module, *arguments, **options)
             try:
                 result = original(module, *arguments, **options)
             finally:
-                if module_class.__call__ is original:
-                    module_class.__call__ = call
+                if module_class._call_impl is original:
+                    module_class._call_impl = call
             if next(module.parameters(), None) is not None:  # not a transform or a loss
                 self._ended(Sign.FORWARD, module)
             return result
 
-        module_class.__call__ = call
+        module_class._call_impl = call
 
     def _watch_backward(self) -> None:
         original = torch.autograd.backward
@@ -118,7 +121,7 @@ class Boundaries:
 
             @transparent
             @wraps(annotated)
-            def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
+            def step(optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
                 enter()
                 try:
                     result = annotated(optimizer, *arguments, **options)

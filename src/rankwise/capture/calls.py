@@ -65,6 +65,7 @@ class Form:
     device: Any  # None where the host's clock times it
     transfers: int = 1  # how many events gloo shows for one call
     ends_at_wait: bool = False  # it runs in the background, and nothing tells of its end before the wait for it does
+    even: bool = False  # an all-to-all of equal parts
     error: str | None = None
 
     def __post_init__(self) -> None:
@@ -83,6 +84,7 @@ class Form:
             clock=self.clock,
             is_async=self.is_async,
             ends_at_wait=self.ends_at_wait or None,
+            even=self.even or None,
             error=self.error,
         )
         self.prefix_bytes = self.prefix.encode()

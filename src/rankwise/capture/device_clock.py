@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ class _Launch:
 class DeviceClock:
     """The start is when the caller's stream reaches the call. Times go onto the host's clock once they are known."""
 
-    def __init__(self, finish: Callable[[Call, int], None], event: Callable[[Any], Any] = recorded_event) -> None:
+    def __init__(
+        self, finish: Callable[[Call, int, str | None], None], event: Callable[[Any], Any] = recorded_event
+    ) -> None:
         self._finish, self.event = finish, event
         self._queues: dict[tuple[Any, ...], deque[_Launch]] = {}
         self._anchors: dict[Any, tuple[Any, int]] = {}  # by device: an event, and its time on the host's clock
@@ -57,9 +60,12 @@ class DeviceClock:
                 queue.popleft()
         self.poll()
 
-    def poll(self) -> None:
+    def poll(self, own_thread: bool = False) -> None:
+        """A thread of our own must take the job's device, or reading an event would open a context on the first."""
         with self._lock:
             for lane, queue in list(self._queues.items()) if not self.capturing else ():
+                if own_thread and queue:
+                    torch.accelerator.set_device_index(queue[0].calls[0].form.device)
                 while queue and self._is_done(queue[0]):
                     self._settle(queue.popleft())
                 if not queue:
@@ -71,17 +77,21 @@ class DeviceClock:
     def _settle(self, launch: _Launch) -> None:
         form = launch.calls[0].form
         start_ns = self._on_host_clock(form.device, launch.start, launch.calls[-1].start_ns)
+        failure = None
         if launch.end is not None:
             end_ns = start_ns + round(launch.start.elapsed_time(launch.end) * 1e6)
         else:
             # The backend's stream runs a group's collectives one after another.
             begin_ns = start_ns if form.is_message else max(start_ns, form.group.last_end_ns)
-            end_ns = begin_ns + round(internals.duration_ms(launch.work) * 1e6)
+            try:
+                end_ns = begin_ns + round(internals.duration_ms(launch.work) * 1e6)
+            except RuntimeError:  # work that has failed counts as completed, and has no duration
+                end_ns, failure = max(monotonic_ns(), begin_ns), "the backend gave it up"
             if not form.is_message:
                 form.group.last_end_ns = end_ns
         for call in launch.calls:
             call.start_ns = start_ns
-            self._finish(call, end_ns)
+            self._finish(call, end_ns, failure)
 
     def _on_host_clock(self, device: Any, event: Any, called_ns: int) -> int:
         """No event happens before the host records it, so each one that would moves the anchor up."""

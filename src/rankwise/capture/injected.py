@@ -47,6 +47,7 @@ class Injected:
             self._profile = Profile(self._plan).start()
 
     def _on_step(self) -> None:
+        tracker.steps_are_found = True
         if self._profile:
             self._profile.step()
         else:

@@ -77,7 +77,12 @@ class Patches:
         self._undo.append(lambda: setattr(owner, name, old) if vars(owner)[name] is new else None)
 
     def around(
-        self, owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., None] | None = None,
+        after: Callable[..., None] | None = None,
+        failed: Callable[[], None] | None = None,
     ) -> None:
         """`before` gets the call's positional arguments, and `after` the result and then those."""
         original = getattr(owner, name)
@@ -86,7 +91,12 @@ class Patches:
         def wrapper(*arguments: Any, **options: Any) -> Any:
             if before:
                 before(*arguments)
-            result = original(*arguments, **options)
+            try:
+                result = original(*arguments, **options)
+            except BaseException:
+                if failed:
+                    failed()
+                raise
             if after:
                 after(result, *arguments)
             return result
@@ -99,7 +109,12 @@ class Patches:
     def on_batch(self, opened: Callable[[], None], closed: Callable[[Any], None]) -> None:
         """NCCL launches nothing between the two, and then one kernel, whose work `closed` gets."""
         self.around(ProcessGroup, "_start_coalescing", after=lambda *_: opened())
-        self.around(ProcessGroup, "_end_coalescing", after=lambda work, *_: closed(work))
+        self.around(ProcessGroup, "_end_coalescing", after=lambda work, *_: closed(work), failed=lambda: closed(None))
+
+    def on_capture(self, capturing: Callable[[bool], None]) -> None:
+        graph = torch.cuda.CUDAGraph
+        self.around(graph, "capture_begin", before=lambda *_: capturing(True), failed=lambda: capturing(False))
+        self.around(graph, "capture_end", after=lambda *_: capturing(False), failed=lambda: capturing(False))
 
     def on_profiler_prepared(self, callback: Callable[[], None]) -> None:
         self.around(torch.autograd.profiler.profile, "_prepare_trace", before=lambda _: callback())
@@ -125,6 +140,13 @@ def world_store() -> Any:
 
 def backend_name(group: Any, device: torch.device) -> str:
     return group._get_backend(device).name().lower()
+
+
+def host_timeout_s(group: Any) -> float:
+    try:
+        return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+    except (RuntimeError, AttributeError):
+        return dist.default_pg_timeout.total_seconds()
 
 
 def enable_timing(group: Any) -> None:

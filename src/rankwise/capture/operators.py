@@ -11,6 +11,7 @@ class Operator(NamedTuple):
     depth: int  # how deeply its tensors are nested in lists
     is_shard: bool = False  # the whole buffer is that size times the group's
     peer: str | None = None  # the argument that names the other end, or the root
+    splits: str | None = None  # the argument that is empty where the parts are even
 
 
 OPERATORS = {
@@ -24,7 +25,7 @@ OPERATORS = {
     "_reduce_scatter_base_": Operator(Kind.REDUCE_SCATTER, "input_tensor", 0),
     "reduce_scatter_tensor_coalesced_": Operator(Kind.REDUCE_SCATTER, "inputs", 1),
     "alltoall_": Operator(Kind.ALL_TO_ALL, "input_tensors", 1),
-    "alltoall_base_": Operator(Kind.ALL_TO_ALL, "input", 0),
+    "alltoall_base_": Operator(Kind.ALL_TO_ALL, "input", 0, splits="input_split_sizes"),
     "broadcast_": Operator(Kind.BROADCAST, "tensors", 1, peer="root_rank"),
     "reduce_": Operator(Kind.REDUCE, "tensors", 1, peer="root_rank"),
     "gather_": Operator(Kind.GATHER, "input_tensors", 1, is_shard=True, peer="root_rank"),

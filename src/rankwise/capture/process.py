@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import gzip
+import json
 import multiprocessing.util
 import os
 import platform
@@ -14,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-import rankwise
 from rankwise.capture import internals
 from rankwise.capture.notices import warn
-from rankwise.formats.run_folder import set_aside
+from rankwise.core.settings import communication_settings
+from rankwise.core.version import VERSION
+from rankwise.formats.run_folder import log_path, set_aside
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -25,8 +28,6 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_SETTINGS = ("NCCL_", "RCCL_", "HSA_", "TORCH_NCCL_", "GLOO_", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING")
-_SECRETS = ("SECRET", "PASSWORD", "TOKEN", "PRIVATE")
 
 _claimed: set[tuple[Path, int]] = set()
 
@@ -69,7 +70,7 @@ def at_exit(close: Callable[[], None]) -> None:
 
 
 def versions() -> dict[str, str]:
-    found = {"rankwise": rankwise.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {"rankwise": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
     found |= {name: str(version) for name in ("cuda", "hip", "xpu") if (version := getattr(torch.version, name, None))}
     if dist.is_nccl_available():
         with suppress(Exception):
@@ -78,8 +79,7 @@ def versions() -> dict[str, str]:
 
 
 def settings() -> dict[str, str]:
-    names = sorted(name for name in os.environ if name.startswith(_SETTINGS))
-    return {name: os.environ[name] for name in names if not any(word in name for word in _SECRETS)}
+    return communication_settings(os.environ)
 
 
 def meshes() -> list[dict[str, Any]]:
@@ -92,3 +92,12 @@ def meshes() -> list[dict[str, Any]]:
             groups = internals.mesh_groups(mesh)
             found[names, tuple(groups)] = {"names": list(names), "shape": list(mesh.shape), "groups": groups}
     return [found[key] for key in sorted(found)]
+
+
+def is_bystander(folder: Path, launch: str) -> bool:
+    """Whether this is no rank, in a launch whose ranks have recorded: say their parent, which goes on to evaluate."""
+    if not launch or (folder, os.getpid()) in _claimed or dist.is_initialized():
+        return False
+    with suppress(OSError, EOFError, ValueError), gzip.open(log_path(folder, 0)) as file:
+        return json.loads(file.readline(1 << 20)).get("launch") == launch
+    return False

@@ -69,6 +69,7 @@ class Profile:
             return
         if self._requests:
             self._requests.close()
+        quietly = quietly or self._is_bystander()
         self._close_window(keep=not quietly)
         if not (self._saved or quietly or self._plan.on_request) and self._number <= self._first + self._plan.skip:
             taken = count(self._number - self._first, "step")
@@ -86,6 +87,9 @@ class Profile:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _is_bystander(self) -> bool:
+        return process.is_bystander(Path(self._plan.folder), self._plan.launch)
 
     def _progress(self) -> tuple[int, float, int]:
         """The step, the shortest recent one in seconds, and the first that no window has taken."""
@@ -136,7 +140,7 @@ class Profile:
             return
         try:
             window.stop()
-            if keep and window.recording and self._number > window.steps.start:
+            if keep and window.recording and self._number > window.steps.start and not self._is_bystander():
                 unfinished = self._number if self._number < window.steps.stop else None
                 self._packers.append(window.save(unfinished, list(self._unprofiled_ns)))
                 self._saved += 1

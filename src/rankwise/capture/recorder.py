@@ -96,7 +96,7 @@ class CollectiveRecorder:
 
     def step(self) -> None:
         """Optional: call it after each step, and the analysis speaks of steps and not only of seconds."""
-        tracker.step += 1
+        tracker.step += not tracker.steps_are_found
 
     def statistics(self) -> list[CollectiveStatistics]:
         """This rank's collectives so far, by kind, group and size."""
@@ -148,7 +148,7 @@ class CollectiveRecorder:
     def _flush(self, closing: bool = False, error: BaseException | None = None) -> None:
         with self._lock:
             try:
-                tracker.poll()
+                tracker.poll(threading.current_thread() is self._thread)
                 self._write(closing, error)
                 self._expose(closing)
             except Exception as failure:

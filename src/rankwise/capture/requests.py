@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ from rankwise.formats.plan import MOST_STEPS
 from rankwise.formats.run_folder import ANSWER, REQUEST
 
 _MOST_POLLS_PER_S = 1000  # of all ranks together
+_numbers = count()
 
 
 class Requests:
     def __init__(self, folder: Path, steps: int, progress: Callable[[], tuple[int, float, int]]) -> None:
         self._folder, self._steps, self._progress = folder, steps, progress
         self._windows: deque[range] = deque()
+        self._number = next(_numbers)
         self._count = self._taken_until = 0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwise requests", daemon=True)
@@ -59,7 +62,7 @@ class Requests:
 
     @property
     def _key(self) -> str:
-        return f"rankwise/window/{self._count}"
+        return f"rankwise/window/{self._number}/{self._count}"
 
     def _add(self, window: range) -> None:
         self._windows.append(window)

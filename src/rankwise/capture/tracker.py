@@ -1,15 +1,17 @@
 """Sees every collective of this process begin and end."""
 
+import atexit
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from mmap import mmap
-from time import monotonic_ns
+from time import monotonic_ns, sleep
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, TAIL_SLOT, TA
 # All-to-alls may have a new size every time, and a job may never wait for its sends.
 _MOST_FORMS = 2048
 _MOST_OPEN = 8192
+_EXIT_WAIT_S = 60
 
 _SLOT_BYTES, _Work = TAIL_SLOT.size, internals.Work
 _unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
@@ -39,6 +42,7 @@ class Tracker:
     def __init__(self) -> None:
         self.active = False
         self.step = 0
+        self.steps_are_found = False  # by `rankwise record`, so that the job's own marks would count them twice
         self.groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self.open: dict[int, Call] = {}  # by number
         self.on_call: Callable[[Call], None] | None = None
@@ -55,6 +59,8 @@ class Tracker:
         self._by_output: dict[int, weakref.ref[Any]] = {}  # those works, by their output's address
         self._watching_functional = False
         self._batch: list[Call] | None = None
+        self._callbacks_due: set[int] = set()
+        atexit.register(self._let_callbacks_run)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def acquire(self) -> None:
@@ -67,9 +73,7 @@ class Tracker:
             self._patches.kernel("c10d", name, self._hook(name, OPERATORS[name]))
         self._patches.replace(internals.Work, "wait", self._wait_hook())
         self._patches.on_batch(self._open_batch, self._close_batch)
-        graph = torch.cuda.CUDAGraph
-        self._patches.around(graph, "capture_begin", before=lambda *_: self.clock.set_capturing(True))
-        self._patches.around(graph, "capture_end", after=lambda *_: self.clock.set_capturing(False))
+        self._patches.on_capture(lambda capturing: self.clock.set_capturing(capturing))
 
     def release(self) -> None:
         self._users -= 1
@@ -86,13 +90,14 @@ class Tracker:
         """A child of a rank is a helper. A child of a launcher is a rank, and starts afresh."""
         self.active = self.active and not self.groups and not torch.distributed.is_initialized()
         self.on_call, self.on_group, self.on_finish, self.tail = None, [], [], None
+        self._callbacks_due.clear()
 
     def _hook(self, name: str, operator: Operator) -> Callable[..., Any]:
         """Runs for every collective, so it looks nothing up twice."""
         names, redispatch = internals.operator("c10d", name)
         group_at, buffer_at, depth = names.index("process_group"), names.index(operator.buffer), operator.depth
-        peer_at, tag_at, async_at = (
-            names.index(each) if each in names else 0 for each in (operator.peer, "tag", "async_op")
+        splits_at, peer_at, tag_at, async_at = (
+            names.index(each) if each in names else 0 for each in (operator.splits, operator.peer, "tag", "async_op")
         )
         always_async = operator.kind is not Kind.BARRIER
         routes: dict[int, Route] = {}
@@ -111,12 +116,13 @@ class Tracker:
                     raw,
                     first.dtype,
                     first.numel() if len(tensors) == 1 else tuple(tensor.numel() for tensor in tensors),
+                    splits_at and not (arguments[splits_at] or arguments[splits_at - 1]),
                     arguments[peer_at] if peer_at else None,
                     arguments[tag_at] if tag_at else 0,
                     # Trailing arguments that have their default are left out.
                     (len(arguments) <= async_at or arguments[async_at]) if async_at else always_async,
                 )
-                form = group.forms.get(key) or self._describe(group, process_group, key, tensors, route)
+                form = group.forms.get(key) or self._describe(group, process_group, key, tensors, route.on_host)
                 call = self.begin(form)
                 event = None if form.device is None or self._batch is not None else self.clock.event(form.device)
             except Exception as error:
@@ -135,6 +141,25 @@ class Tracker:
             return result
 
         return hook
+
+    @contextmanager
+    def outside(self, process_group: Any, tensor: Any) -> Iterator[None]:
+        """Around a blocking all-reduce that passes no operator of c10d's."""
+        if not self.active or self.clock.capturing:
+            yield
+            return
+        group, key = (
+            self.group_of(process_group),
+            ("allreduce_", tensor.device, tensor.dtype, tensor.numel(), False, None, 0, False),
+        )
+        form = group.forms.get(key) or self._describe(group, process_group, key, [tensor], tensor.is_cpu)
+        call, event = self.begin(form), None if form.device is None else self.clock.event(form.device)
+        try:
+            yield
+        except BaseException as error:
+            self.finish(call, monotonic_ns(), reason(error))
+            raise
+        self._follow(call, None, event, None)
 
     def _give_up(self, error: Exception) -> None:
         self.active = False
@@ -161,11 +186,11 @@ class Tracker:
         return group
 
     def _describe(
-        self, group: Group, process_group: Any, key: tuple[Any, ...], tensors: list[Any], route: Route
+        self, group: Group, process_group: Any, key: tuple[Any, ...], tensors: list[Any], on_host: bool
     ) -> Form:
-        name, *_, peer, tag, is_async = key
+        name, *_, even, peer, tag, is_async = key
         operator, first = OPERATORS[name], tensors[0]
-        on_host = route.on_host or internals.backend_name(process_group, first.device) == "gloo"
+        on_host = on_host or internals.backend_name(process_group, first.device) == "gloo"
         if not on_host and is_async:
             internals.enable_timing(process_group)
         size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
@@ -182,6 +207,7 @@ class Tracker:
             is_async=is_async,
             device=None if on_host else first.device,
             transfers=len(tensors) if operator.kind is Kind.REDUCE_SCATTER else 1,
+            even=bool(even),
             ends_at_wait=on_host and is_async and operator.kind in WITHOUT_FUTURE,
         )
         return form
@@ -231,10 +257,13 @@ class Tracker:
         # A callback costs more than a wait, but it runs on gloo's thread, and so ties the call to that thread's event.
         if (form.is_async or self.on_call is not None) and work is not None and form.kind not in WITHOUT_FUTURE:
             try:
-                work.get_future().add_done_callback(partial(self._future_done, call))
-                return
+                future = work.get_future()
             except RuntimeError:  # another backend may have none
                 pass
+            else:
+                self._callbacks_due.add(call.number)
+                future.add_done_callback(partial(self._future_done, call))
+                return
         if type(work) is not _Work:  # there is none, or its `wait` is its own and would go unseen
             self.finish(call, monotonic_ns())
             return
@@ -255,6 +284,14 @@ class Tracker:
         except Exception as error:
             failure = reason(error)
         self.finish(call, end_ns, failure)
+        self._callbacks_due.discard(call.number)
+
+    def _let_callbacks_run(self) -> None:
+        """One that comes due while Python shuts down aborts the process. Gloo would wait for its work in any case."""
+        deadline_ns = monotonic_ns() + (1 if hasattr(sys, "last_value") else _EXIT_WAIT_S) * 10**9
+        while self._callbacks_due and monotonic_ns() < deadline_ns:
+            sleep(0.01)
+        sleep(0.01 if self.last_number else 0)  # gloo's thread takes the lock once more, to free the callback
 
     def _wait_hook(self) -> Callable[..., Any]:
         tracker, original = self, internals.Work.wait
@@ -306,11 +343,11 @@ class Tracker:
         self._watching_functional = True
         self._patches.kernel("_c10d_functional", "wait_tensor", hook)
 
-    def poll(self) -> None:
+    def poll(self, own_thread: bool) -> None:
         """Notices the ends that nothing announces."""
         try:
             if self.active:
-                self.clock.poll()
+                self.clock.poll(own_thread)
                 for work, call in list(self._watched.items()):
                     # Within a second, a wait may yet come that says whether it failed.
                     if monotonic_ns() - call.start_ns > 10**9 and work.is_completed() and self._watched.pop(work, None):

@@ -8,6 +8,7 @@ import typer
 import rankwise
 from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Traces, Verbose, Workers, reading
 
+_FABRIC = "Set the transfers against this result of rankwise bench or nccl-tests. Repeatable."
 _EXPORT = "Write the tables of events, collectives, steps and kernels into this folder."
 
 
@@ -20,6 +21,7 @@ def analyze(
     export_format: Annotated[
         str, typer.Option("--export-format", "--format", metavar="FORMAT", help="parquet or csv.")
     ] = "parquet",
+    fabric: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_FABRIC)] = None,
     job: Job = None,
     step_marker: StepMarker = None,
     workers: Workers = None,
@@ -35,7 +37,7 @@ def analyze(
 
         writer_for(export_format)  # fails now, and not after a long analysis
     with reading(step_marker, workers, no_cache, scheduler) as options:
-        result = rankwise.analyze(traces, job=job, **options)
+        result = rankwise.analyze(traces, job=job, fabric=fabric, **options)
     try:
         if html is not None:
             result.write_html(html)

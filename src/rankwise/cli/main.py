@@ -10,7 +10,9 @@ import typer
 
 import rankwise
 from rankwise.cli.analyze import analyze
+from rankwise.cli.bench import bench
 from rankwise.cli.diff import diff
+from rankwise.cli.doctor import doctor
 from rankwise.cli.hang import hang
 from rankwise.cli.logs import logs
 from rankwise.cli.ops import ops
@@ -29,7 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"allow_interspersed_args": False})(record)
-for command in (request, analyze, ops, what_if, diff, timeline, hang, logs):
+for command in (request, analyze, ops, what_if, diff, timeline, hang, logs, doctor, bench):
     app.command()(command)
 
 

@@ -24,6 +24,10 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def rate(gb_per_s: float) -> str:
+    return f"{gb_per_s:,.{0 if gb_per_s >= 100 else 2 if gb_per_s >= 0.1 else 4}f}"
+
+
 def dimensions(shape: Sequence[object]) -> str:
     """`15360x4096`, or `[3 tensors]` for a list of shapes."""
     return f"[{count(len(shape), 'tensor')}]" if shape and isinstance(shape[0], tuple) else "x".join(map(str, shape))

@@ -52,6 +52,7 @@ class CallLine(_Line, tag="call"):
     clock: str = "host"
     is_async: bool = False
     ends_at_wait: bool = False
+    even: bool = False
     awaited: bool = False
     error: str | None = None
 

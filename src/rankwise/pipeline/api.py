@@ -1,12 +1,14 @@
 """The functions that `rankwise` exports."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypedDict, Unpack
 
 from rankwise.analysis.diagnose import diagnose
 from rankwise.analysis.findings.verdicts import find_all
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
+from rankwise.core.text import listing
 from rankwise.pipeline.discover import Paths
 from rankwise.pipeline.load import OnlyCollectivesError, load
 from rankwise.pipeline.results import Analysis, Diff
@@ -21,20 +23,33 @@ class ReadingOptions(TypedDict, total=False):
     scheduler: str | None  # the address of a Dask scheduler whose workers are to read the files
 
 
-def analyze(path: Paths, *, job: int | None = None, **reading: Unpack[ReadingOptions]) -> Analysis:
+def analyze(
+    path: Paths, *, job: int | None = None, fabric: Paths | None = None, **reading: Unpack[ReadingOptions]
+) -> Analysis:
     """Say which ranks hold a job back, why, and what each fix would gain.
 
     `path` is a folder, a file, a glob or an fsspec URL, or several. Where they hold several jobs, `job` picks one,
     counting from 1. The reading options are `step_marker`, `workers`, `progress`, `cache` and `scheduler`. Raises
-    `RankwiseError` if nothing is usable. Where there are no traces, it reads collective records.
+    `RankwiseError` if nothing is usable. Where there are no traces, it reads collective records. `fabric` names
+    results of `rankwise bench` or nccl-tests, to set the job's transfers against.
     """
+    if fabric is not None:
+        from rankwise.analysis.fabric import against_fabric
+        from rankwise.pipeline.saved import read_benchmarks
+
+        measurements, backends, warnings = read_benchmarks(fabric)
     try:
         loaded = load(path, job, Reading(**reading))
+        fields = diagnose(loaded.study)
     except OnlyCollectivesError as found:
         from rankwise.pipeline.long_run import analyze_records
 
-        return Analysis._of(analyze_records(found.sources, Reading(**reading)), None)
-    return Analysis._of(diagnose(loaded.study), loaded)
+        loaded, fields = None, analyze_records(found.sources, Reading(**reading))
+    if fabric is not None:
+        if loaded and loaded.study.job.has_device == (backends == {"gloo"}):
+            warnings.append(f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware.")
+        fields = replace(fields, fabric=against_fabric(fields, measurements, warnings))
+    return Analysis._of(fields, loaded)
 
 
 def ops(

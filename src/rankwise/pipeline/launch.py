@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import deque
+from contextlib import closing, suppress
 from pathlib import Path
 
 from rankwise.core.errors import RankwiseError
@@ -15,7 +17,6 @@ from rankwise.formats.run_folder import ANSWER, REQUEST
 
 _BOOT = Path(__file__).parents[1] / "capture" / "boot"
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-_SI_KERNEL = 0x80
 
 
 def run_recorded(command: list[str], plan: Plan) -> int:
@@ -34,34 +35,42 @@ def run_recorded(command: list[str], plan: Plan) -> int:
     return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path})
 
 
+class _Witness:
+    """An idle process in our group. A signal that ends it was sent to the whole group, and so has reached the job."""
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes] | None":
+        program = shutil.which("cat", path=os.defpath)
+        return subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) if program else None
+
+    def saw(self, number: int) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            if self._process:
+                status, self._process = self._process.wait(0.1), self._start()
+                return status == -number
+        return False
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+
+
 def _supervise(command: list[str], environment: dict[str, str]) -> int:
-    early: list[int] = []
-    job: subprocess.Popen[bytes] | None = None
-
-    def pass_on(number: int, _: object = None) -> None:
-        early.append(number) if job is None else job.send_signal(number)
-
+    received: deque[int] = deque()
     # What is ignored, as under nohup, stays ignored in the job.
     numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    handlers = {number: signal.signal(number, lambda sent, _: received.append(sent)) for number in numbers}
     try:
         job = subprocess.Popen(command, env=environment, close_fds=False)
-        for each in early:
-            job.send_signal(each)
-        if hasattr(signal, "sigtimedwait"):
-            watched = {*numbers, signal.SIGCHLD}
-            signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+        with closing(_Witness()) as witness:
             while job.poll() is None:
-                sent = signal.sigtimedwait(watched, 1)
-                # Ctrl-C has reached the job from the terminal, and a second one would cut its clean-up short.
-                if (
-                    sent
-                    and sent.si_signo != signal.SIGCHLD
-                    and (sent.si_code != _SI_KERNEL or sent.si_signo == signal.SIGHUP)
-                ):
-                    pass_on(sent.si_signo)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
-        return job.wait()
+                if not received:
+                    time.sleep(0.05)
+                elif not witness.saw(sent := received.popleft()):  # a second one would cut the job's clean-up short
+                    job.send_signal(sent)
+        return job.returncode
     except OSError as error:
         raise RankwiseError(f"Cannot run {command[0]}: {error.strerror}.") from None
     finally:

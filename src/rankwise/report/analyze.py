@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rankwise.analysis.results import Analysis, Evidence, Finding, StepKind
 from rankwise.core.text import count, duration, listing, percent, short_name
 from rankwise.report.output import Block, Table, Text, warning_blocks
-from rankwise.report.tables import tables
+from rankwise.report.tables import fabric_table, tables
 
 _IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3
 
@@ -24,6 +24,10 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
         yield Text(f"{count(len(rest), 'more finding')} with --verbose.")
     yield Text()
     yield from _overview(result)
+    if result.fabric:
+        yield Text(result.fabric.verdict, "Fabric:        ")
+        yield from [fabric_table(result, None if verbose else 5)] * bool(result.fabric.transfers)
+        yield from warning_blocks(result.fabric.warnings, None)
     yield from warning_blocks(
         [each for each in result.warnings if each != result.verdict], None if verbose else _WARNINGS
     )

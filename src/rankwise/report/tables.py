@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from rankwise.analysis.results import Analysis, Breakdown, Group, Rank, Step, Total
-from rankwise.core.text import duration, numbered, percent, short_name, size
+from rankwise.core.text import duration, numbered, percent, rate, short_name, size
 from rankwise.report.output import Table
 
 _MOST_ROWS = 32
@@ -83,8 +83,8 @@ def _bandwidth(result: Analysis) -> Table:
     rows = []
     for row in result.collectives.bandwidth:
         rates = (
-            "-" if rate is None else f"{'>= ' * row.lower_bound}{rate:,.{2 if rate < 100 else 0}f}"
-            for rate in (row.algorithm_gb_per_s, row.bus_gb_per_s)
+            "-" if each is None else ">= " * row.lower_bound + rate(each)
+            for each in (row.algorithm_gb_per_s, row.bus_gb_per_s)
         )
         what = (
             row.kind,
@@ -136,3 +136,20 @@ def _path(result: Analysis) -> Table:
     rows = [(str(each.rank), duration(each.duration_us), each.mostly.replace("_", " ")) for each in path.segments]
     title = "Critical path" + ("" if path.step is None else f" through step {path.step}")
     return Table(title, ("Rank", "Time", "<Mostly"), rows if len(rows) > 1 else [])
+
+
+def fabric_table(result: Analysis, most: int | None) -> Table:
+    rows = [
+        [
+            each.kind,
+            group_title(result.collectives.groups[each.group]),
+            size(each.size_bytes),
+            f"{each.count:,}",
+            *map(rate, (each.bus_gb_per_s, each.fabric_bus_gb_per_s)),
+            percent(each.share),
+            "rough" * bool(each.caveats),
+        ]
+        for each in (result.fabric.transfers[:most] if result.fabric else ())
+    ]
+    headings = ("<Kind", "<Group", "Size", "Count", "Bus GB/s", "Benchmark", "Share", "<")
+    return Table("Transfers against the benchmark, by time lost", headings, rows)

@@ -13,7 +13,7 @@ _COPIES = {"gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 _COMM_NOTE = re.compile(r"(?:nccl2?|ncclx|rccl|xccl|hccl|oneccl_bindings_for_pytorch|ucc):")
-_HOST_COMM = re.compile(r"(?:gloo|mpi):[a-z_]")
+_HOST_COMM = re.compile(r"(?:gloo|mpi|shm):[a-z_]")
 _NAMESPACED = re.compile(r"(?!autograd::engine)[A-Za-z_]\w*::")
 
 _SYNC = re.compile(r"synchroni[sz]e|^(?:zeEventHost|urEventWait|urQueueFinish|piEventsWait|(?:cuda|hip)Free$)", re.I)

@@ -66,6 +66,8 @@ def _doubt(summaries: list[RecordSummary], groups: list[Arrivals], missing: list
     if len(summaries) == 1:
         return f"Too little evidence to name a late rank: only rank {summaries[0].header.rank} has records."
     if not any(group.aligned and len(unit_starts(group)) >= LEAST_UNITS + 2 for group in groups):
+        if any(each.peers for each in summaries):
+            return f"Too little evidence to name a late rank: lateness in sends and recvs is not judged. {profile}"
         return f"Too little evidence to name a late rank: that takes {LEAST_UNITS + 2} steps that hold collectives."
     if missing:
         return f"No rank holds the job back among those compared. Nothing can be said of {numbered('rank', missing)}."

@@ -4,6 +4,7 @@ from rankwise.core.collectives import Kind
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, duration, numbered, short_name, size
 from rankwise.failures.hang.results import SCHEMA, Cause, Collective, Hang, Reason, Waiting
+from rankwise.failures.hang.rewind import at_first_timeout
 from rankwise.failures.hang.roots import Root, find_roots, is_silent, is_stalled, waited_ns
 from rankwise.failures.hang.state import Call, RankState
 from rankwise.failures.hang.waits import Job, Wait
@@ -26,7 +27,7 @@ _ADVICE = {
 
 
 def explain(states: list[RankState], world_size: int, source: str, warnings: list[str]) -> Hang:
-    job = Job(states, world_size)
+    job = Job(at_first_timeout(states), world_size)
     causes = [_cause(job, root) for root in find_roots(job)]
     culprits = sorted(rank for cause in causes for rank in cause.ranks)
     fronts = sorted({id(wait): wait for wait in job.front.values()}.values(), key=lambda wait: wait.at_front)
@@ -175,6 +176,8 @@ def _summary(job: Job, root: Root, collective: Collective | None) -> str:
 
 def _fate(job: Job, rank: int) -> str:
     state = job.states[rank]
+    if state.too_late_ns is not None:
+        return f" Rank {rank} went on {duration(state.too_late_ns / 1000)} after the first of them had timed out."
     if state.error:
         return f" Rank {rank} had raised {short_name(state.error, 300)}"
     if state.exited:

@@ -9,13 +9,14 @@ from rankwise.core.dtypes import dtype_of
 from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
 from rankwise.formats.log_reader import CallLine, GroupLine, Header, Line, State, read_tail
 
-_KEPT_FINISHED = 512
+_KEPT_FINISHED, _KEPT_STACKS = 512, 600
 
 
 def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[Header, RankState] | None:
     """Raises ValueError, with the reason, where the log does not reach the rank's end."""
     header, state = None, State(0, 0, {}, [])
     ended: deque[CallLine] = deque(maxlen=_KEPT_FINISHED)
+    stacks: deque[tuple[int, tuple[str, ...]]] = deque(maxlen=_KEPT_STACKS)
     groups: dict[str, GroupId] = {}
     labels: dict[GroupId, str] = {}
     for batch in batches:
@@ -24,6 +25,7 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
                 ended.append(each)
             elif type(each) is State:
                 state = each
+                stacks.extend([(each.clock_ns, tuple(each.stack))] * bool(each.stack))
             elif type(each) is GroupLine:
                 groups[each.name] = GroupId(each.name, members_of(each.ranks))
                 labels[groups[each.name]] = each.description
@@ -57,6 +59,7 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
         exited=state.closed,
         error=state.error,
         stack=tuple(state.stack),
+        stacks=tuple(stacks),
     )
 
 
@@ -70,10 +73,12 @@ def _call(line: CallLine, group: GroupId) -> Call:
     signature = Signature(
         line.kind,
         line.dtype and (dtype_of(line.dtype) or line.dtype),
-        None if line.kind in (Kind.ALL_TO_ALL, Kind.BARRIER) else line.size_bytes,
+        None if line.kind is Kind.BARRIER or (line.kind is Kind.ALL_TO_ALL and not line.even) else line.size_bytes,
         None if is_message else line.peer,
     )
     status = Status.FAILED if line.error else Status.FINISHED if line.end_ns else Status.OPEN
     blocks = not is_message or line.awaited or line.clock == "device" or status is Status.FAILED
     peer = line.peer if is_message else None
-    return Call(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, error=line.error)
+    return Call(
+        group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, error=line.error, end_ns=line.end_ns
+    )

@@ -7,11 +7,9 @@ from typing import NamedTuple
 from rankwise.core.collectives import SYNCHRONISING, Kind
 from rankwise.core.confidence import Confidence
 from rankwise.failures.hang.results import Reason
-from rankwise.failures.hang.state import Call, Signature, Status
+from rankwise.failures.hang.state import STALL_NS, Call, Signature, Status
 from rankwise.failures.hang.waits import Job, Wait
 
-# Records are written four times a second, so in a healthy job the ranks' last ones differ by less than this.
-STALL_NS = 10**9
 _HISTORY = 4  # calls; a rank that skips one is seldom further than this from where it gets stuck
 _MISMATCHES = (Reason.KIND_MISMATCH, Reason.DTYPE_MISMATCH, Reason.SIZE_MISMATCH, Reason.ROOT_MISMATCH)
 
@@ -73,6 +71,11 @@ def _mismatches(job: Job) -> Iterator[Root]:
         for rank, call in wait.calls.items():
             if call.signature.kind is not Kind.UNKNOWN:
                 sides[call.signature].append(rank)
+        if (
+            any(each.kind is Kind.ALL_TO_ALL and each.size_bytes is None for each in sides)
+            and len({each[:2] for each in sides}) == 1
+        ):
+            continue
         if len(sides) < 2 or wait.group in settled:
             continue
         settled.add(wait.group)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
 
+# Records are written four times a second, so in a healthy job the ranks' last ones differ by less than this.
+STALL_NS = 10**9
+
 
 class GroupId(NamedTuple):
     name: str
@@ -41,6 +44,7 @@ class Call:
     started: bool | None = None  # whether its kernel began, where that was watched
     counter: int | None = None  # the rank's own number for the group
     error: str | None = None
+    end_ns: int = 0  # where it is known
     stack: tuple[str, ...] = ()
 
     @property
@@ -66,3 +70,5 @@ class RankState:
     exited: bool = False
     error: str | None = None
     stack: tuple[str, ...] = ()
+    stacks: tuple[tuple[int, tuple[str, ...]], ...] = ()  # the latest that it had while idle, with their times
+    too_late_ns: int | None = None  # how long after the first timeout it made its next call

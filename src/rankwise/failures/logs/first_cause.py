@@ -10,6 +10,9 @@ from rankwise.failures.logs.results import SCHEMA, Echo, LogFailure, Match
 from rankwise.failures.logs.rules import Retry, Role, RuleSet
 from rankwise.failures.logs.scan import Hit, Scan, last_lines
 
+_ONE_FAILURE_LINES = 150  # from one rank's exception to the next's, with a long traceback between
+_ONE_FAILURE_S = 86_400  # logs may be in different time zones
+_DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _MOST_CONTEXT, _MOST_OTHERS = 6, 10
 _RANK_IN_PATH = re.compile(r"(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,7})", re.IGNORECASE)
 _LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+[/\\](\d{1,4})[/\\]")  # torchrun --log-dir
@@ -46,7 +49,8 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
         index: tuple(sorted({each.rank for each in own if each.rank is not None})) for index, own in by_rule.items()
     }
     order = sorted(by_rule.keys() - {hit.rule}, key=lambda index: (list(Role).index(rules.rules[index].role), index))
-    contested = any(each.match.category != match.category and not rules.rules[each.hit.rule].last for each in rivals)
+    others = [each for each in rivals if each.match.category != match.category]
+    contested = any(each.match.rank is not None or not rules.rules[each.hit.rule].last for each in others)
     who = f"rank {match.rank}" if match.rank is not None else f"local rank {match.local_rank}"
     on = "" if match.rank is None and match.local_rank is None else f" on {who}"
     return LogFailure(
@@ -110,6 +114,7 @@ def _choose(rivals: list[_Found], rules: RuleSet) -> _Found:
             if each.match.rank is not None
             or not (each.match.category == "environment" or rules.rules[each.hit.rule].last)
         ]
+    rivals = _not_survived(rivals, rules)
     index = min(each.hit.rule for each in rivals)
     own = [each for each in rivals if each.hit.rule == index]
     if rules.rules[index].last:
@@ -120,6 +125,27 @@ def _choose(rivals: list[_Found], rules: RuleSet) -> _Found:
         if _precedes(each, best):
             best = each
     return best
+
+
+def _not_survived(rivals: list[_Found], rules: RuleSet) -> list[_Found]:
+    """Without the errors that lie so far before another that the job must have gone on in between."""
+    own = [each for each in rivals if each.match.category != "communication"]  # those may come a long timeout later
+    final_lines: dict[str, int] = {}
+    for each in sorted(own, key=lambda each: -each.hit.line_number):
+        if final_lines.get(each.match.file, 0) - each.hit.line_number <= _ONE_FAILURE_LINES:
+            final_lines[each.match.file] = each.hit.line_number
+    latest_s = max((_seconds(each) or 0 for each in own), default=0)
+
+    def survived(each: _Found) -> bool:
+        early = rules.rules[each.hit.rule].last and each.hit.line_number < final_lines.get(each.match.file, 0)
+        return early or latest_s - (_seconds(each) or latest_s) > _ONE_FAILURE_S
+
+    return [each for each in rivals if not survived(each)] or rivals
+
+
+def _seconds(found: _Found) -> float | None:
+    month, day, second = found.hit.parts.time or (0, 0, 0)
+    return (sum(_DAYS_IN_MONTH[: month - 1]) + day) * 86_400 + second if month else None
 
 
 def _fatal(found: list[_Found]) -> list[_Found]:

@@ -4,11 +4,17 @@ import re
 from typing import NamedTuple
 
 _COLOURS = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
+_MONTHS = b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 _PREFIX = re.compile(
     rb"""[ \t]*(?:
       \[?(?:\d{4}[-/])(?P<date>\d\d[-/]\d\d)[T ](?P<time>\d\d:\d\d:\d\d)(?:[.,](?P<fraction>\d+))?
         (?:Z|[+-]\d\d:?\d\d)?\]?:?
     | \[?[EFIW](?P<glog_date>\d{3,4})\ (?P<glog_time>\d\d:\d\d:\d\d)\.(?P<glog_fraction>\d+)[^\]]{0,200}\]
+    | \[?(?:[A-Z][a-z]{2}\ )?(?P<month>"""
+    + b"|".join(_MONTHS)
+    + rb""")\ +(?P<day>\d\d?)
+        \ (?P<time_of_day>\d\d:\d\d:\d\d)(?:\ \d{4}\]?)?                    # dmesg -T and syslog
+    | [^\[\]]{0,200}\[[\d:]+(?:<[\d:?]+)?,[^\]]{0,200}(?:it/s|s/it)[^\]]{0,200}\]  # tqdm
     | \[[EFIW]\ \w+\.cpp:\d+\]
     | \[(?:rank|Rank|RANK)\ ?(?P<rank>\d{1,7})\]:?                      # PyTorch
     | \[\d+,(?P<mpi>\d{1,7})\]\ ?<std(?:out|err)>:                      # mpirun --tag-output
@@ -61,6 +67,9 @@ def split(line: bytes) -> Parts:
 
 
 def _time(found: dict[str, bytes]) -> tuple[int, int, float] | None:
+    if "month" in found:
+        date = b"%d%02d" % (_MONTHS.index(found["month"]) + 1, int(found["day"]))
+        found = {"date": date, "time": found["time_of_day"]}
     style = "" if "time" in found else "glog_"
     if f"{style}time" not in found:
         return None

@@ -40,6 +40,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     retry: Retry | bool = Retry.UNKNOWN
     advice: str = ""
     last: bool = False  # take its last line in a file, since a program may log such errors and go on
+    traceback: bool = False  # its line opens a traceback, and the exception that ends that is the one to take
 
     @property
     def outlook(self) -> Retry:
@@ -107,7 +108,8 @@ class RuleSet:
         return min(self._all.Match(message) or (), default=None)
 
     def captures(self, index: int, message: bytes) -> dict[str, str]:
-        groups = self._each[index].search(message).groupdict()
+        found = self._each[index].search(message)  # none, for the end of a traceback
+        groups = found.groupdict() if found else {}
         return {
             name.decode() if isinstance(name, bytes) else name: text.decode(errors="replace")
             for name, text in groups.items()

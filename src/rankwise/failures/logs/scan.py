@@ -1,5 +1,6 @@
 """Streams a log, and keeps the lines that rules match."""
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ _BLOCK_BYTES, _LONGEST_LINE = 1 << 20, 16 << 20
 _KEPT_OF_A_LINE = 4000
 # After this many lines in one block, a rule is not looked for in the rest of it, so a flood costs little.
 _MOST_IN_A_BLOCK = 32
+_TRACEBACK_BYTES = 1 << 15
+_EXCEPTION = re.compile(rb"(?:[\w<>]+\.)*_?[A-Z]\w*[a-z]\w*(?:(: )|$)")
 _MOST_SHAPES = 10_000
 _DIGITS = b"0123456789"
 _KEPT_AT_EACH_END = 500
@@ -67,7 +70,7 @@ def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
             if b"\n" not in block:  # the line ends of old Macs
                 block = block.replace(b"\r", b"\n")
             block, counted = floods.drained(block), 0
-            for index, start, parts in _matches(block, rules, floods):
+            for index, start, parts in sorted(_matches(block, rules, floods), key=lambda match: match[1]):
                 lines, counted = lines + block.count(b"\n", counted, start), start
                 before = (ending if start < _CONTEXT_BYTES else b"") + block[max(start - _CONTEXT_BYTES, 0) : start]
                 kept = first[index] if len(first[index]) < _KEPT_AT_EACH_END else latest[index]
@@ -100,10 +103,26 @@ def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[in
         if index is None or rules.rules[index].role is Role.IGNORE or index in tired:
             floods.note(text)
             continue
-        yield index, start, parts
+        if not rules.rules[index].traceback:
+            yield index, start, parts
+        elif (ending := _exception_after(block, position, parts)) and rules.first_match(ending[1].message) is None:
+            yield index, *ending
         seen[index] += 1
         if seen[index] == _MOST_IN_A_BLOCK:
             finder = rules.finder(tired := tired | {index})
+
+
+def _exception_after(block: bytes, position: int, opening: Parts) -> tuple[int, Parts] | None:
+    """An exception may have any name. It is the first line of that rank's that is neither a frame nor its source."""
+    after_frame = False
+    for line in block[position : position + _TRACEBACK_BYTES].split(b"\n"):
+        parts = split(line[:_KEPT_OF_A_LINE])
+        if parts[1:3] == opening[1:3]:
+            if (named := _EXCEPTION.match(parts.message)) and (named[1] or not after_frame):
+                return position, parts
+            after_frame = parts.message.startswith(b'File "')
+        position += len(line) + 1
+    return None
 
 
 def last_lines(text: bytes, most: int = _CONTEXT_LINES) -> list[Parts]:

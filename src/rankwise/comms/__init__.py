@@ -1,0 +1,10 @@
+"""Faster collectives. They need torch, and Numba for the shared-memory path."""
+
+from rankwise.core.extras import require
+
+require("torch", "torch", "rankwise.comms")
+
+from rankwise.comms.fused.api import AllReduceError, all_reduce, all_reduce_path  # noqa: E402
+from rankwise.comms.fused.linear import RowParallelLinear  # noqa: E402
+
+__all__ = ["AllReduceError", "RowParallelLinear", "all_reduce", "all_reduce_path"]

@@ -1,0 +1,1 @@
+"""An all-reduce with the bias added once."""

@@ -1,0 +1,141 @@
+"""Reads AMD's GPUs from sysfs, and from `rocm-smi` what that lacks."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rankwise.node.host import Host, Output
+from rankwise.node.results import Gpu
+
+QUERY = (
+    "rocm-smi",
+    "--showproductname",
+    "--showfw",
+    "--showbus",
+    "--showvbios",
+    "--showdriverversion",
+    "--showtopotype",
+    "--showmeminfo",
+    "vram",
+    "--json",
+)
+# For where neither the kernel nor the tool names the architecture.
+_ARCHITECTURES = {"MI100": "gfx908", "MI2[15]0": "gfx90a", "MI3(00|08|25)": "gfx942", "MI35[05]": "gfx950"}
+
+
+@dataclass
+class Card:
+    address: str | None
+    folder: Path | None = None  # in sysfs
+    name: str | None = None
+    architecture: str | None = None
+    memory_bytes: int | None = None
+    mec_firmware: int | None = None
+    firmware: dict[str, str] = field(default_factory=dict)
+
+    def describe(self) -> Gpu:
+        mec = {} if self.mec_firmware is None else {"mec": str(self.mec_firmware)}
+        return Gpu("amd", self.name, self.address, self.architecture, self.memory_bytes, self.firmware | mec)
+
+
+@dataclass(frozen=True)
+class Rocm:
+    output: Output
+    cards: list[Card]
+    driver: str | None
+    link_types: list[str]  # between each two cards
+    problem: str | None
+
+
+def query(host: Host) -> Rocm:
+    cards, output = _from_sysfs(host), host.run(*QUERY)
+    report = _json_in(output.text)
+    listed = [
+        {key.lower(): str(text) for key, text in each.items()}
+        for name, each in report.items()
+        if name.startswith("card")
+    ]
+    for index, fields in enumerate(listed):
+        address = fields.get("pci bus", "").lower() or None
+        in_order = cards[index] if len(cards) == len(listed) and not (address and cards[index].address) else None
+        card = next((each for each in cards if address and each.address == address), in_order)
+        if card is None:
+            cards.append(card := Card(address))
+        _complete(card, fields)
+    for card in cards:
+        named = (gfx for model, gfx in _ARCHITECTURES.items() if re.search(model, card.name or ""))
+        card.architecture = card.architecture or next(named, None)
+    system = {key.lower(): str(text) for key, text in report.get("system", {}).items()}
+    driver = host.read("/sys/module/amdgpu/version") or system.get("driver version")
+    links = [text for key, text in system.items() if "link type" in key]
+    return Rocm(
+        output, cards, driver, links, None if listed else output.problem or "rocm-smi's output cannot be understood"
+    )
+
+
+def _json_in(text: str) -> dict[str, dict[str, Any]]:
+    """Warnings may stand before and after it."""
+    try:
+        found = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    except (ValueError, RecursionError):
+        return {}
+    return {name: each for name, each in found.items() if isinstance(each, dict)}
+
+
+def _complete(card: Card, fields: dict[str, str]) -> None:
+    def number(key: str) -> int | None:
+        text = fields.get(key, "")
+        return int(text) if text.isdecimal() and len(text) < 20 else None
+
+    card.name = card.name or fields.get("card series") or fields.get("device name")
+    card.memory_bytes = card.memory_bytes or number("vram total memory (b)")
+    card.mec_firmware = card.mec_firmware or number("mec firmware version")
+    if gfx := re.match(r"gfx[0-9a-f]+", fields.get("gfx version", "")):
+        card.architecture = card.architecture or {"gfx9010": "gfx90a"}.get(gfx[0], gfx[0])  # its step in decimal
+    if "vbios version" in fields:
+        card.firmware.setdefault("vbios", fields["vbios version"])
+
+
+def _from_sysfs(host: Host) -> list[Card]:
+    nodes = [
+        dict(re.findall(r"^(\w+) (\d{1,20})$", host.read(path) or "", re.MULTILINE))
+        for path in host.glob("/sys/class/kfd/kfd/topology/nodes/*/properties")
+    ]
+    nodes = [node for node in nodes if int(node.get("gfx_target_version", 0))]
+    by_address = {_address(node): node for node in nodes}
+    cards = []
+    for folder in host.glob("/sys/class/drm/card*/device"):
+        if re.fullmatch(r"card\d+", folder.parent.name) and host.read(folder / "vendor") == "0x1002":
+            address = folder.resolve().name if re.fullmatch(r"[0-9a-f:.]{12,}", folder.resolve().name) else None
+            renders = {path.name for path in host.glob("drm/renderD*", folder)}
+            node = by_address.get(address) or next(
+                (each for each in nodes if f"renderD{each.get('drm_render_minor')}" in renders), {}
+            )
+            card = Card(address, folder, host.read(folder / "product_name") or None, _architecture(node))
+            card.memory_bytes = host.number(folder / "mem_info_vram_total")
+            card.mec_firmware = (
+                host.number(folder / "fw_version/mec_fw_version", 16) or int(node.get("fw_version", 0)) or None
+            )
+            card.firmware = {"vbios": vbios} if (vbios := host.read(folder / "vbios_version")) else {}
+            cards.append(card)
+    if len(kinds := {_architecture(node) for node in nodes}) == 1 and len(nodes) >= len(cards):
+        for card in cards:
+            card.architecture = card.architecture or min(kinds, key=str)
+    return cards or [
+        Card(_address(node), None, None, _architecture(node), None, int(node.get("fw_version", 0)) or None)
+        for node in nodes
+    ]
+
+
+def _address(node: dict[str, str]) -> str | None:
+    if "location_id" not in node:
+        return None
+    place = int(node["location_id"])
+    return f"{int(node.get('domain', 0)):04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}"
+
+
+def _architecture(node: dict[str, str]) -> str | None:
+    target = int(node.get("gfx_target_version", 0))
+    return f"gfx{target // 10_000}{target // 100 % 100:x}{target % 100:x}" if target else None

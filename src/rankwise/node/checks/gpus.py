@@ -1,0 +1,200 @@
+"""The GPUs' drivers and health."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from rankwise.core.text import count, listing, numbered
+from rankwise.node import nvidia
+from rankwise.node.checks.definition import FAIL, OK, SKIPPED, UNKNOWN, WARN, Seen, check
+from rankwise.node.node import Node
+from rankwise.node.results import Status
+from rankwise.node.software import numbers
+
+_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+_FATAL_XIDS = frozenset({48, 63, 64, 74, 79, 94, 95})
+_SLOWDOWNS = {
+    "hwpowerbrakeslowdown": (FAIL, "the power brake is on"),
+    "hwthermalslowdown": (FAIL, "a hardware thermal slowdown is on"),
+    "hwslowdown": (FAIL, "a hardware slowdown is on"),
+    "swthermalslowdown": (WARN, "a thermal slowdown is on"),
+    "swpowercap": (OK, "the power cap is reached, as is usual under load,"),
+}
+
+
+def on_each_nvidia_card(node: Node, look: Callable[[nvidia.Card], Iterable[tuple[Status, str]]]) -> Seen:
+    """Says each thing once, with the GPUs that show it."""
+    if node.has_nvidia and not node.smi.cards:
+        yield UNKNOWN, node.smi.problem or ""
+    found = defaultdict(list)
+    for index, card in enumerate(node.smi.cards):
+        for seen in look(card):
+            found[seen].append(index)
+    yield from ((status, f"{text} for {numbered('GPU', indexes)}") for (status, text), indexes in found.items())
+
+
+@check(
+    "A tool that hangs or fails most often means a driver or a GPU in trouble, and much else cannot be checked "
+    "without it.",
+    "Run the tool by hand, and read dmesg. After a driver's upgrade, restart the node.",
+)
+def vendor_tools(node: Node) -> Seen:
+    yield SKIPPED, "there is no NVIDIA or AMD GPU"
+    for vendor, present, found in (("nvidia", node.has_nvidia, node.smi), ("rocm", node.has_amd, node.rocm)):
+        on_bus = {"rocm": "amd"}.get(vendor, vendor) in node.pci_gpus.values()
+        if present and found.problem:
+            broken = found.output.hung or (on_bus and found.output.problem and not found.output.missing)
+            yield FAIL if broken else UNKNOWN, found.problem
+        elif present:
+            yield OK, f"{vendor}-smi lists {count(len(found.cards), 'GPU')}"
+
+
+@check(
+    "The job does not start, or runs on other libraries than were meant.",
+    "Upgrade the driver or install a build of torch that suits it, and take other ROCm or NCCL folders out of "
+    "LD_LIBRARY_PATH.",
+)
+def driver_runtime(node: Node) -> Seen:
+    yield SKIPPED, "there is no NVIDIA or AMD GPU"
+    versions = node.versions
+    for present, runtime, name in ((node.has_nvidia, "cuda", "nvidia_driver"), (node.has_amd, "hip", "amd_driver")):
+        built, driver = numbers(versions.get(runtime)), numbers(versions.get(name))
+        if not present:
+            continue
+        if "torch" not in versions:
+            yield UNKNOWN, "torch is not installed beside rankwise, so its runtime is not known"
+        elif built is None:
+            yield WARN, f"torch {versions['torch']} is not built for {runtime.upper()}"
+        elif runtime == "hip":
+            yield OK, f"torch's HIP is {versions['hip']}, and ROCm is {versions.get('rocm', 'not installed apart')}"
+        elif driver is None or built[0] not in _LEAST_DRIVER:
+            yield UNKNOWN, f"the driver is {versions.get(name, 'unreadable')}, and torch's CUDA is {versions[runtime]}"
+        else:
+            least = _LEAST_DRIVER[built[0]]
+            text = f"the driver is {versions[name]}, and torch's CUDA {versions[runtime]} needs {least} or later"
+            forward = "compat" in node.host.environment.get("LD_LIBRARY_PATH", "") or node.host.exists(
+                "/usr/local/cuda/compat"
+            )
+            yield (
+                (OK, text)
+                if driver[0] >= least
+                else (WARN, f"{text}. CUDA's compatibility package may cover that")
+                if forward
+                else (FAIL, text)
+            )
+    for folder in (
+        filter(None, node.host.environment.get("LD_LIBRARY_PATH", "").split(":"))
+        if node.torch and node.has_gpus
+        else ()
+    ):
+        for library in ("libamdhip64.so", "librccl.so", "libnccl.so.2"):
+            assert node.torch
+            places = (node.torch / "lib", node.torch.parent / "nvidia/nccl/lib")
+            own = [place for place in places if node.host.exists(place / library)]
+            if own and node.host.exists(f"{folder}/{library}") and node.host.path(folder).resolve() != own[0].resolve():
+                yield WARN, f"{folder}/{library} in LD_LIBRARY_PATH may hide the wheel's"
+
+
+@check(
+    "Such a GPU crashes jobs or gives wrong results.",
+    "Drain the node and reset the GPU. If a remapping failed, or Xid 64 comes back, replace it.",
+)
+def gpu_health(node: Node) -> Seen:
+    yield SKIPPED, "there is no NVIDIA or AMD GPU"
+    yield from on_each_nvidia_card(node, _memory_health)
+    yield from ((FAIL, line) for line in node.smi.lost)
+    for index, card in enumerate(node.rocm.cards):
+        texts = [
+            node.host.read(each) or ""
+            for each in (node.host.glob("ras/*_err_count", card.folder) if card.folder else ())
+        ]
+        errors = [int(found[1]) for text in texts if (found := re.search(r"^ue: (\d{1,18})", text, re.MULTILINE))]
+        if any(errors):
+            yield FAIL, f"{count(sum(errors), 'uncorrectable error')} on GPU {index}"
+        else:
+            yield (OK, "no uncorrectable error") if errors else (UNKNOWN, "not every GPU's error counts can be read")
+    if node.has_amd and not node.rocm.cards:
+        yield UNKNOWN, node.rocm.problem or ""
+
+
+def _memory_health(card: nvidia.Card) -> Seen:
+    uncorrectable = "eccerrors/volatile/(.ramuncorrectable.*|doublebit/total)"
+    flags = {
+        "remappedrows/(remappedrow)?pending": "a row's remapping is pending",
+        "remappedrows/(remappingfailureoccurred|remappedrowfailure)": "a row's remapping failed",
+        "retiredpages/pending.*": "a page's retirement is pending",
+        "gpuresetstatus/.*": "a reset is needed",
+        "eccerrors/(aggregate/sramthresholdexceeded|.*repairpending|unrepairablememory)": "memory needs repair",
+    }
+    faults = [text for pattern, text in flags.items() if "Yes" in card.matching(pattern).values()]
+    faults += [count(errors, "uncorrectable ECC error")] if (errors := card.total(uncorrectable)) else []
+    faults += (
+        [f"the driver asks for: {action}"] if (action := card.get("gpurecoveryaction")) not in (None, "None") else []
+    )
+    yield from ((FAIL, fault) for fault in faults)
+    if card.matching(uncorrectable) or card.matching("remappedrows/.*"):
+        yield OK, "no memory fault"
+    else:
+        yield UNKNOWN, "no error counts are given, as when ECC is off,"
+
+
+@check("A GPU that is gone fails every job that expects it.", "Look for Xid 79 in dmesg, and restart the node.")
+def gpu_count(node: Node) -> Seen:
+    found = len(node.smi.cards) + len(node.rocm.cards)
+    attached = (numbers(node.smi.top.get("attachedgpus")) or (0,))[0]
+    dead = [
+        each.name
+        for each, vendor in node.pci_gpus.items()
+        if vendor != "intel" and node.host.read(each / "revision") == "0xff"
+    ]
+    if dead:
+        yield FAIL, f"the GPU at {listing(dead)} does not answer on the bus"
+    if node.has_gpus and not found:
+        yield UNKNOWN, "the GPUs cannot be listed"
+    elif node.expected_gpus is not None:
+        yield FAIL if found < node.expected_gpus else OK, f"{found} of the {count(node.expected_gpus, 'GPU')} expected"
+    elif attached > len(node.smi.cards):
+        yield UNKNOWN, f"nvidia-smi counts {attached} GPUs, and describes {len(node.smi.cards)}"
+    else:  # a container or a job's share may rightly see fewer than the bus has
+        yield (OK, f"{count(found, 'GPU')}. --gpus N checks the number") if found else (SKIPPED, "there is no GPU")
+
+
+@check(
+    "These Xids mean faulty memory, a faulty link or a lost GPU.",
+    "Drain the node and reset the GPU. To check this without root, run: sudo dmesg | rankwise logs -",
+)
+def xid_errors(node: Node) -> Seen:
+    if not node.has_nvidia:
+        yield SKIPPED, "there is no NVIDIA GPU"
+    elif (output := node.host.run("dmesg")).problem or not output.text.strip():
+        yield UNKNOWN, f"the kernel's log cannot be read: {output.problem or 'it is empty'}"
+    else:
+        xids = dict.fromkeys(re.findall(r"NVRM: Xid \((?:PCI:)?([^)]{1,40})\): (\d{1,4})\b", output.text))
+        fatal = [f"Xid {xid} at {address}" for address, xid in xids if int(xid) in _FATAL_XIDS]
+        yield (FAIL, f"since the node started: {listing(fatal)}") if fatal else (OK, "no fatal Xid in the kernel's log")
+
+
+@check(
+    "A slowed GPU is a straggler, and every other rank waits for it.",
+    "Check the node's power supplies and cooling. Some slowdowns show only under load.",
+)
+def throttling(node: Node) -> Seen:
+    yield SKIPPED, "there is no NVIDIA GPU"
+    yield from on_each_nvidia_card(node, _slowdowns)
+    if node.has_amd:
+        yield UNKNOWN, "AMD's throttling is not read here: see amd-smi metric --violation under load"
+
+
+def _slowdowns(card: nvidia.Card) -> Seen:
+    states = {
+        name: card.get(f"clocks(event|throttle)reasons/(clocks(event|throttle)reason)?{name}") for name in _SLOWDOWNS
+    }
+    active = [name for name, state in states.items() if state == "Active"]
+    if {"hwpowerbrakeslowdown", "hwthermalslowdown"} & set(active):  # they say which kind it is
+        active = [name for name in active if name != "hwslowdown"]
+    yield from (_SLOWDOWNS[name] for name in active)
+    if not active:
+        yield (OK, "no slowdown") if any(states.values()) else (UNKNOWN, "no clock reasons are given")
+
+
+CHECKS = (vendor_tools, driver_runtime, gpu_count, gpu_health, xid_errors, throttling)
