@@ -130,6 +130,11 @@ def global_ranks(group: Any) -> list[int] | None:
     return None if ranks is None else list(ranks)
 
 
+def default_group() -> Any:
+    """`dist.group.WORLD`, without its three layers of properties."""
+    return _c10d._world._default_pg
+
+
 def all_groups() -> list[Any]:
     return list(_c10d._world.pg_map)
 

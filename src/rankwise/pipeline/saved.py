@@ -57,7 +57,7 @@ def read_benchmarks(paths: Paths) -> tuple[list[benchmark.Measurement], set[str]
         warnings += [] if own else [f"{source.name} holds no measurement of a collective."]
         if any(each.wrong for each in own) or re.search(r"Out of bounds values : \d+ FAILED", text):
             warnings.append(f"The benchmark in {source.name} got wrong results, so its times are in doubt.")
-        measurements += [each for each in own if each.p50_us > 0 and each.size_bytes > 0 and each.ranks]
+        measurements += [each for each in own if 0 < each.p50_us < 1e12 and each.size_bytes > 0 and each.ranks]
     if not measurements:
         raise RankwiseError(
             f"No measurement in {listing(listed(paths), 3)}. Give the output of nccl-tests, or of rankwise bench "
@@ -95,7 +95,7 @@ def _documents(text: str, name: str, kind: str, version: int, shape: type[_Saved
             position, failures = start.end(), failures + 1
     if not found:
         raise RankwiseError(f"{name} is damaged or ends early. Save it again.")
-    if any(each.get("schema") != version for each in found):
+    if any(type(each.get("schema")) is int and each["schema"] > version for each in found):
         raise RankwiseError(f"{name} was written by a later rankwise. Upgrade to read it.")
     try:
         return [msgspec.convert(each, shape) for each in found]

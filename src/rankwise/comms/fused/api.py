@@ -93,7 +93,7 @@ def all_reduce(
     Raises `AllReduceError` if the ranks' sizes differ or a peer is gone.
     """
     if group is None:
-        group = dist.group.WORLD
+        group = internals.default_group()
     elif group == dist.GroupMember.NON_GROUP_MEMBER:
         return tensor
     paths = _by_group.get(id(group)) or _paths_of(group)
@@ -128,7 +128,7 @@ def _problem(tensor: torch.Tensor, bias: torch.Tensor | None) -> str | None:
         return "all_reduce works in place, so the tensor must be dense and not expanded. Pass a contiguous copy."
     if bias is None:
         return None
-    if bias.device != tensor.device or (
+    if not ((bias.is_cpu and tensor.is_cpu) or bias.device == tensor.device) or (
         bias.dtype is not tensor.dtype and not torch.can_cast(bias.dtype, tensor.dtype)
     ):
         return f"A bias of {bias.dtype} on {bias.device} does not suit a tensor of {tensor.dtype} on {tensor.device}."

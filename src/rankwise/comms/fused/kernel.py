@@ -1,14 +1,13 @@
-"""The shared-memory all-reduce. All add in the order of the ranks and then the bias, so all get the same bits.
+"""The shared-memory all-reduce. All add in the order of the ranks and then the bias, so all get the same bits."""
 
-Numba's cache watches this file alone. After a change to the layout or the intrinsics, touch it.
-"""
-
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numba import njit
 
-from rankwise.comms.fused import layout
+from rankwise.comms.fused import intrinsics, layout
 from rankwise.comms.fused.intrinsics import (
     copy_bytes,
     load_acquire,
@@ -47,6 +46,9 @@ _YIELDS, _NAPS, _NAP_US = 3000, 400, 50  # and then back to Python, about every 
 # From here on, with three ranks or more, each sums one part and they exchange the parts.
 _TWO_SHOT_BYTES = 1 << 15
 _POST, _REDUCE, _GATHER = range(3)
+
+_ASKING = -1
+_BUILT_FROM = zlib.crc32(b"".join(Path(each.__file__ or "").read_bytes() for each in (layout, intrinsics)))
 
 _compiled = njit(nogil=True, error_model="numpy")
 _header_bytes, _side_bytes = _compiled(layout.header_bytes), _compiled(layout.side_bytes)
@@ -164,9 +166,16 @@ def all_reduce(
     state_at: int, data: int, count: int, dtype: int, signature: int, bias: int, period: int, wide_bias: bool
 ) -> int:
     """On WAITING, call it again with the same arguments, and it goes on where it was."""
+    if dtype == _ASKING:
+        return _BUILT_FROM
     state = pointer(state_at, np.int64(0))
     if dtype == FLOAT32:
         return _run(state, data, count, signature, bias, period, wide_bias, np.float32(0), np.int64(4))
     if dtype == BFLOAT16:
         return _run(state, data, count, signature, bias, period, wide_bias, np.uint16(0), np.int64(2))
     return _run(state, data, count, signature, bias, period, wide_bias, np.int16(0), np.int64(2))
+
+
+# Numba's cache watches this file alone, and a kernel built for another layout would write out of bounds.
+if all_reduce(0, 0, 0, _ASKING, 0, 0, 0, False) != _BUILT_FROM:
+    all_reduce.recompile()

@@ -3,7 +3,8 @@
 A rank fills a side again only once every peer has posted the next chunk, and so has finished reading this one.
 """
 
-# A chunk, its copy and a peer's fit in the second-level cache. Measured at 1 and 16 MB, against 64 kB to 1 MB.
+# A chunk, its copy and a peer's fit in the second-level cache. From 32 to 256 KiB the speed was the same within the
+# noise, and larger chunks mean fewer turns where ranks share a core.
 CHUNK_BYTES = 1 << 18
 BIAS_BYTES = 2 * CHUNK_BYTES  # in float32, for as many elements as a chunk of 16-bit ones has
 LINE_BYTES = 128
