@@ -2,16 +2,13 @@
 
 import atexit
 import os
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from mmap import mmap
-from time import monotonic_ns, sleep
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -19,21 +16,20 @@ import torch
 from rankwise.capture import internals
 from rankwise.capture.calls import Call, Form, Group
 from rankwise.capture.device_clock import DeviceClock
-from rankwise.capture.internals import Patches, Route, uncompiled
+from rankwise.capture.host_clock import HostClock
+from rankwise.capture.internals import Patches, Route
 from rankwise.capture.notices import reason, warn
 from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, Operator, flattened
 from rankwise.core.collectives import Kind
-from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
+from rankwise.formats.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
 
 # All-to-alls may have a new size every time, and a job may never wait for its sends.
 _MOST_FORMS = 2048
 _MOST_OPEN = 8192
-_EXIT_WAIT_S = 60
 
-_SLOT_BYTES, _Work = TAIL_SLOT.size, internals.Work
+_SLOT_BYTES = TAIL_SLOT.size
 _unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
 _sessions = count()
-_kept = threading.local()
 
 
 class Tracker:
@@ -55,12 +51,9 @@ class Tracker:
         self._numbers = count(1)
         self._patches = Patches()
         self._by_identity: dict[int, Group] = {}
-        self._watched: dict[Any, Call] = {}  # by work, where only a wait shows the end
-        self._by_output: dict[int, weakref.ref[Any]] = {}  # those works, by their output's address
-        self._watching_functional = False
+        self._host_clock = HostClock(self.finish, self._mark)
         self._batch: list[Call] | None = None
-        self._callbacks_due: set[int] = set()
-        atexit.register(self._let_callbacks_run)
+        atexit.register(self._host_clock.let_callbacks_run)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def acquire(self) -> None:
@@ -71,26 +64,23 @@ class Tracker:
         present = internals.operator_names("c10d")
         for name in OPERATORS.keys() & present:
             self._patches.kernel("c10d", name, self._hook(name, OPERATORS[name]))
-        self._patches.replace(internals.Work, "wait", self._wait_hook())
+        self._host_clock.install()
         self._patches.on_batch(self._open_batch, self._close_batch)
         self._patches.on_capture(lambda capturing: self.clock.set_capturing(capturing))
 
     def release(self) -> None:
         self._users -= 1
         if not self._users:
-            self.active = self._watching_functional = False
+            self.active = False
             self._patches.undo()
-            self._forget()
-
-    def _forget(self) -> None:
-        self.groups, self.open, self._by_identity, self._watched = {}, {}, {}, {}
-        self.clock = DeviceClock(self.finish)
+            self._host_clock.uninstall()
+            self.groups, self.open, self._by_identity, self.clock = {}, {}, {}, DeviceClock(self.finish)
 
     def _after_fork(self) -> None:
         """A child of a rank is a helper. A child of a launcher is a rank, and starts afresh."""
         self.active = self.active and not self.groups and not torch.distributed.is_initialized()
         self.on_call, self.on_group, self.on_finish, self.tail = None, [], [], None
-        self._callbacks_due.clear()
+        self._host_clock.callbacks_due.clear()
 
     def _hook(self, name: str, operator: Operator) -> Callable[..., Any]:
         """Runs for every collective, so it looks nothing up twice."""
@@ -247,111 +237,19 @@ class Tracker:
             tail[call.number % TAIL_SLOTS * _SLOT_BYTES] = state
 
     def _follow(self, call: Call, work: Any, event: Any, output: Any) -> None:
-        form = call.form
-        if form.device is not None:
-            if self._batch is None:
-                self.clock.launched([call], event, work)
-            else:
-                self._batch.append(call)
-            return
-        # A callback costs more than a wait, but it runs on gloo's thread, and so ties the call to that thread's event.
-        if (form.is_async or self.on_call is not None) and work is not None and form.kind not in WITHOUT_FUTURE:
-            try:
-                future = work.get_future()
-            except RuntimeError:  # another backend may have none
-                pass
-            else:
-                self._callbacks_due.add(call.number)
-                future.add_done_callback(partial(self._future_done, call))
-                return
-        if type(work) is not _Work:  # there is none, or its `wait` is its own and would go unseen
-            self.finish(call, monotonic_ns())
-            return
-        if form.is_async and not form.is_message:
-            self._watch_functional(work, output[-1] if isinstance(output, list) else output)
-        self._watched[work] = call
-        if len(self._watched) > _MOST_OPEN:
-            self._watched.pop(next(iter(self._watched)), None)
-
-    def _future_done(self, call: Call, future: Any) -> None:
-        end_ns, failure = monotonic_ns(), None
-        if not hasattr(_kept, "state"):
-            _kept.state = internals.keep_thread_state()
-        if self.on_call is not None:
-            call.thread = threading.get_native_id()
-        try:
-            future.value()
-        except Exception as error:
-            failure = reason(error)
-        self.finish(call, end_ns, failure)
-        self._callbacks_due.discard(call.number)
-
-    def _let_callbacks_run(self) -> None:
-        """One that comes due while Python shuts down aborts the process. Gloo would wait for its work in any case."""
-        deadline_ns = monotonic_ns() + (1 if hasattr(sys, "last_value") else _EXIT_WAIT_S) * 10**9
-        while self._callbacks_due and monotonic_ns() < deadline_ns:
-            sleep(0.01)
-        sleep(0.01 if self.last_number else 0)  # gloo's thread takes the lock once more, to free the callback
-
-    def _wait_hook(self) -> Callable[..., Any]:
-        tracker, original = self, internals.Work.wait
-
-        @uncompiled
-        def wait(self: Any, *arguments: Any, **options: Any) -> Any:
-            call = tracker._watched.pop(self, None)
-            if call is None:
-                return original(self, *arguments, **options)
-            form = call.form
-            if form.is_message:
-                tracker._mark(call, AWAITED)
-            try:
-                result = original(self, *arguments, **options)
-            except BaseException as error:
-                tracker.finish(call, monotonic_ns(), reason(error))
-                raise
-            if form.is_message and form.peer is None:
-                with suppress(RuntimeError, IndexError):
-                    call.form = replace(form, peer=form.group.ranks[internals.source_rank(self)])
-            tracker.finish(call, monotonic_ns())
-            return result
-
-        return wait
-
-    def _watch_functional(self, work: Any, output: Any) -> None:
-        """Functional collectives wait from C++, and gloo's reduce-scatter has no future to tell of its end."""
-        if not isinstance(output, torch.Tensor):
-            return
-        self._by_output[output.data_ptr()] = weakref.ref(work)
-        if len(self._by_output) > _MOST_OPEN:
-            self._by_output.pop(next(iter(self._by_output)))
-        if self._watching_functional:
-            return
-        redispatch = internals.operator("_c10d_functional", "wait_tensor")[1]
-
-        def hook(keys: Any, tensor: Any) -> Any:
-            route, failure = internals.route_of(keys), None
-            try:
-                return redispatch(route.keys, tensor)
-            except BaseException as error:
-                failure = reason(error)
-                raise
-            finally:
-                waited = self._by_output.pop(tensor.data_ptr(), None) if route.real else None
-                if waited and (call := self._watched.pop(waited(), None)):
-                    self.finish(call, monotonic_ns(), failure)
-
-        self._watching_functional = True
-        self._patches.kernel("_c10d_functional", "wait_tensor", hook)
+        if call.form.device is None:
+            self._host_clock.launched(call, work, output, self.on_call is not None)
+        elif self._batch is None:
+            self.clock.launched([call], event, work)
+        else:
+            self._batch.append(call)
 
     def poll(self, own_thread: bool) -> None:
         """Notices the ends that nothing announces."""
         try:
             if self.active:
                 self.clock.poll(own_thread)
-                for work, call in list(self._watched.items()):
-                    # Within a second, a wait may yet come that says whether it failed.
-                    if monotonic_ns() - call.start_ns > 10**9 and work.is_completed() and self._watched.pop(work, None):
-                        self.finish(call, monotonic_ns())
+                self._host_clock.poll()
         except Exception as error:
             self._give_up(error)
 

@@ -1,5 +1,6 @@
 """The result of a collective benchmark, ours or nccl-tests'. `bench --json` prints these fields under these names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,3 +78,11 @@ class Benchmark:
     hosts: tuple[str, ...] = ()  # by rank
     inventory: dict[str, Any] = field(default_factory=dict)  # of rank 0's node
     warnings: tuple[str, ...] = ()
+
+
+def sweeps(results: Iterable[Measurement]) -> dict[tuple[str, str, tuple[int, ...]], list[Measurement]]:
+    """By operation, dtype and group, each in order of size."""
+    found: dict[tuple[str, str, tuple[int, ...]], list[Measurement]] = {}
+    for each in results:
+        found.setdefault((each.operation, each.dtype, each.ranks), []).append(each)
+    return {key: sorted(own, key=lambda each: each.size_bytes) for key, own in found.items()}

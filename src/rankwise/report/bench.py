@@ -1,10 +1,9 @@
 """A collective benchmark for the terminal."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from rankwise.core.text import count, duration, numbered, percent, rate, size
-from rankwise.formats.benchmark import Benchmark, Measurement
+from rankwise.formats.benchmark import Benchmark, Measurement, sweeps
 from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _WIDEST_MATRIX, _MOST_LINKS = 12, 20
@@ -15,11 +14,8 @@ def render(result: Benchmark, verbose: bool) -> Iterator[Block]:
     where = f"{count(result.world_size, 'rank')} on {count(len(set(result.hosts)), 'host')}, {result.backend}"
     clock = "the host's clock" if result.clock == "host" else "device events"
     yield Text(f"{where}, {result.runner}, timed by {clock}. {'' if result.wrong else 'Every result was right.'}")
-    sweeps: dict[tuple[str, str, tuple[int, ...]], list[Measurement]] = defaultdict(list)
-    for each in result.results:
-        sweeps[each.operation, each.dtype, each.ranks].append(each)
     fits = {(fit.operation, fit.dtype, fit.ranks): fit for fit in result.fits}
-    for key, own in sweeps.items():
+    for key, own in sweeps(result.results).items():
         title = f"{key[0]}{f' ({own[0].path})' if own[0].path else ''}, {key[1]}, {numbered('rank', key[2])}"
         if fit := fits.get(key):
             slope = f" + size / {rate(fit.algorithm_gb_per_s)} GB/s" if fit.algorithm_gb_per_s else ""

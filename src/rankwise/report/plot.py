@@ -1,7 +1,6 @@
 """A collective benchmark as a picture."""
 
 import os
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.files import atomic
 from rankwise.core.text import numbered
-from rankwise.formats.benchmark import Benchmark, Measurement
+from rankwise.formats.benchmark import Benchmark, sweeps
 
 
 def plot_format(path: str | os.PathLike[str]) -> str:
@@ -35,11 +34,8 @@ def write_plot(result: Benchmark, path: str | os.PathLike[str]) -> None:
 
 def _sweeps(figure: Any, result: Benchmark) -> None:
     latency, bandwidth = figure.subplots(1, 2)
-    sweeps: dict[tuple[str, str, tuple[int, ...]], list[Measurement]] = defaultdict(list)
-    for each in sorted(result.results, key=lambda each: each.size_bytes):
-        sweeps[each.operation, each.dtype, each.ranks].append(each)
     fits = {(fit.operation, fit.dtype, fit.ranks): fit for fit in result.fits}
-    for index, (key, own) in enumerate(sweeps.items()):
+    for index, (key, own) in enumerate(sweeps(result.results).items()):
         sizes = np.array([max(each.size_bytes, 1) for each in own])
         style = {"color": f"C{index % 10}", "marker": "os^D"[index // 10 % 4], "markersize": 4}
         latency.plot(sizes, [each.p50_us for each in own], **style)

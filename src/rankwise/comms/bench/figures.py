@@ -1,6 +1,6 @@
 """From the ranks' timings to percentiles, bandwidths, fitted lines and the ranks that stand out."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +9,7 @@ from rankwise.comms.bench.runners import Timings
 from rankwise.core.collectives import SYNCHRONISING, bus_factor
 from rankwise.core.text import numbered
 from rankwise.formats.bench_plan import OPERATIONS, Case
-from rankwise.formats.benchmark import Fit, Measurement, RankLatency
+from rankwise.formats.benchmark import Fit, Measurement, RankLatency, sweeps
 
 
 def _percentiles(times_us: np.ndarray) -> list[float]:
@@ -44,10 +44,7 @@ def measurement(case: Case, ranks: tuple[int, ...], timings: list[Timings], host
 
 
 def fits(results: list[Measurement]) -> Iterator[Fit]:
-    sweeps: dict[tuple[str, str, tuple[int, ...]], list[Measurement]] = defaultdict(list)
-    for each in results:
-        sweeps[each.operation, each.dtype, each.ranks].append(each)
-    for key, own in sweeps.items():
+    for key, own in sweeps(results).items():
         sizes, times = np.array([(each.size_bytes, max(each.p50_us, 1e-3)) for each in own]).T
         if len(set(sizes)) < 3:
             continue
