@@ -123,6 +123,44 @@ def test_a_mismatch_raises_on_every_rank_and_the_group_lives_on(path):
     assert "does not broadcast" in results[2][0][3]
 
 
+def awkward(rank, path):
+    os.environ["RANKWISE_ALL_REDUCE"] = path
+    for values in (torch.ones(128, 1024), torch.ones(9, 1024)):
+        assert all_reduce(values, values[0]).eq(3).all()
+    assert all_reduce(torch.tensor([1j]).conj().imag, torch.tensor([10j]).conj().imag).item() == -12
+    assert all_reduce(torch.ones(1), None if rank else torch.ones(1)).item() == 3
+    (freed := torch.ones(4)).untyped_storage().resize_(0)
+    for bias in (freed, torch.ones(4).to_sparse(), 1.0, torch.ones(4) if rank else None):
+        with pytest.raises(AllReduceError):
+            all_reduce(torch.ones(4), bias)
+    loss = (torch.ones(4, requires_grad=True) * (saved := torch.ones(4))).sum()
+    assert all_reduce(saved, torch.ones(4)).eq(3).all()
+    if path == "shared_memory":
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("path", ["shared_memory", "backend"])
+def test_awkward_biases_and_views(path):
+    run_ranks(awkward, 2, path)
+
+
+def interrupted(rank):
+    all_reduce(torch.ones(1))
+    if rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.03)
+            all_reduce(torch.ones(1))
+        with pytest.raises(AllReduceError, match="earlier all-reduce"):
+            all_reduce(torch.ones(1))
+    dist.barrier()
+
+
+def test_an_interrupted_call_is_never_taken_up_by_the_next():
+    run_ranks(interrupted, 2)
+
+
 def deserted(rank, how):
     all_reduce(torch.ones(1))
     dist.barrier()

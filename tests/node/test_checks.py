@@ -90,6 +90,26 @@ FAULTS = [
     ("rdma_ports", "warn", lambda tree: tree.write({f"{PORT}/state": "1: DOWN"})),
     ("rdma_ports", "fail", lambda tree: tree.write({f"{PORT}/state": "1: DOWN"}).set(NCCL_IB_HCA="=mlx5_0:1,mlx5_1:1")),
     ("rdma_ports", None, lambda tree: tree.write({f"{PORT}/state": "1: DOWN"}).set(NCCL_IB_HCA="^mlx5_1")),
+    (
+        "rdma_ports",
+        None,
+        lambda tree: tree.write(
+            {f"{PORT[:-1]}2/{name}": "1: DOWN" if name == "state" else 0 for name in ("state", "counters/link_downed")}
+        ).set(NCCL_IB_HCA="mlx5_0,mlx5_1:1"),
+    ),
+    ("rdma_ports", "unknown", lambda tree: tree.write({f"{PORT}/state": "?"})),
+    ("gpu_health", "unknown", lambda tree: tree.edit(QUERY, "Occurred        : No", "Occurred : Unknown Error")),
+    (
+        "throttling",
+        "unknown",
+        lambda tree: tree.edit(QUERY, "HW Slowdown                       : Not Active", "HW Slowdown : ?"),
+    ),
+    ("gpu_links", "unknown", lambda tree: tree.answer("nvidia-smi nvlink --status", "GPU 0: H100\n Link 0: 25 GB/s")),
+    (
+        "gpu_links",
+        "warn",
+        lambda tree: tree.answer("nvidia-smi nvlink --status", "GPU 0: H100\nall links are inActive"),
+    ),
     ("link_errors", "unknown", lambda tree: tree.write({f"{PORT}/counters/symbol_error": None})),
     ("gpu_health", "fail", lambda tree: tree.edit(QUERY, "Uncorrectable            : 0", "Uncorrectable : 2")),
     ("gpu_health", "fail", lambda tree: tree.edit(QUERY, "Occurred        : No", "Occurred : Yes")),
@@ -235,7 +255,7 @@ def test_a_gpu_with_no_driver_is_still_listed(tree):
         ("*535.161.08*", 8, "ok", "fail"),
         ("*535.183.01*", 8, "ok", "fail"),
         ("*560.35*", 1, "unknown", "ok"),
-        ("a100*.xml", 1, "ok", "ok"),
+        ("a100*.xml", 1, "unknown", "unknown"),  # it describes one of its four
         ("a10g.xml", 1, "ok", "ok"),
         ("tesla*.xml", 1, "ok", "ok"),
         ("rtx*.xml", 1, "ok", "ok"),

@@ -57,9 +57,10 @@ def query(host: Host) -> Rocm:
         for name, each in report.items()
         if name.startswith("card")
     ]
+    known = len(cards)
     for index, fields in enumerate(listed):
         address = fields.get("pci bus", "").lower() or None
-        in_order = cards[index] if len(cards) == len(listed) and not (address and cards[index].address) else None
+        in_order = cards[index] if index < known and not (address and cards[index].address) else None
         card = next((each for each in cards if address and each.address == address), in_order)
         if card is None:
             cards.append(card := Card(address))
@@ -71,7 +72,7 @@ def query(host: Host) -> Rocm:
     driver = host.read("/sys/module/amdgpu/version") or system.get("driver version")
     links = [text for key, text in system.items() if "link type" in key]
     return Rocm(
-        output, cards, driver, links, None if listed else output.problem or "rocm-smi's output cannot be understood"
+        output, cards, driver, links, output.problem or (None if listed else "rocm-smi's output cannot be understood")
     )
 
 

@@ -46,7 +46,9 @@ def compare(nodes: dict[str, Examination], warnings: list[str]) -> Comparison:
     else:
         seen = f"The {len(nodes):,} nodes are alike."
     verdict = seen + (f" Checks fail on {listing(failing)}." if failing else "")
-    check = replace(NOT_COMPARED, status=Status.WARN if differences else Status.OK, seen=seen)
+    verdict += f" {count(len(warnings), 'file')} could not be used, so a node may be missing." if warnings else ""
+    status = Status.WARN if differences else Status.UNKNOWN if warnings else Status.OK
+    check = replace(NOT_COMPARED, status=status, seen=seen)
     return Comparison(VERSION, verdict, tuple(nodes), odd_hosts, failing, tuple(differences), (check,), tuple(warnings))
 
 

@@ -172,7 +172,12 @@ class Node:
         for name, folder in self.rdma_ports.items():
             state, physical = host.read(folder / "state"), host.read(folder / "phys_state")
             rate = re.match(r"\d{1,9}(?:\.\d+)?", host.read(folder / "rate") or "")
-            active = None if not state else state.endswith("ACTIVE") and (not physical or physical.endswith("LinkUp"))
+            known = re.fullmatch(r"\d: [A-Z_]+", state or "")
+            active = (
+                None
+                if not (state and known)
+                else state.endswith("ACTIVE") and (not physical or physical.endswith("LinkUp"))
+            )
             layer, firmware = host.read(folder / "link_layer") or "unknown", host.read(folder.parents[1] / "fw_ver")
             nics.append(Nic(name, layer.lower(), active, float(rate[0]) if rate else None, firmware, rdma=True))
         return nics

@@ -30,6 +30,10 @@ class Card:
             if re.fullmatch(pattern, path) and not _NOT_GIVEN.fullmatch(text)
         }
 
+    def raw(self, pattern: str) -> list[str]:
+        """Also what stands in the place of a value that could not be read."""
+        return [text for path, text in self.fields.items() if re.fullmatch(pattern, path) and text.strip("[]") != "N/A"]
+
     def get(self, pattern: str) -> str | None:
         return next(iter(self.matching(pattern).values()), None)
 
@@ -56,7 +60,10 @@ class Smi:
 
     @property
     def problem(self) -> str | None:
-        return self.output.problem or (None if self.cards else "nvidia-smi's output cannot be understood")
+        if self.output.problem or not self.cards:
+            return self.output.problem or "nvidia-smi's output cannot be understood"
+        whole = self.top.get("attachedgpus") in (None, str(len(self.cards)))
+        return None if whole else f"nvidia-smi describes {len(self.cards)} of its {self.top.get('attachedgpus')} GPUs"
 
 
 def query(host: Host) -> Smi:

@@ -61,7 +61,7 @@ def read_benchmarks(paths: Paths) -> tuple[list[benchmark.Measurement], set[str]
     if not measurements:
         raise RankwiseError(
             f"No measurement in {listing(listed(paths), 3)}. Give the output of nccl-tests, or of rankwise bench "
-            "--json."
+            "--json, for an operation that moves data."
         )
     return measurements, backends, warnings
 

@@ -26,8 +26,8 @@ def _explained(rank: int) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, MemoryError, OSError) as error:
         raise RankwiseError(
-            f"The benchmark failed on rank {rank}: {reason(error)}\nIf memory ran out, try smaller --sizes. "
-            "Otherwise run rankwise doctor."
+            f"The benchmark failed on rank {rank}: {reason(error)}\nTry smaller --sizes if memory ran out, a "
+            "longer --timeout if time did, or rankwise doctor."
         ) from None
 
 

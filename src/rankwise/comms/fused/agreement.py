@@ -1,10 +1,13 @@
 """How a group's ranks settle things among themselves, and the error when they cannot."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from rankwise.capture.notices import reason
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import numbered
 
@@ -17,9 +20,18 @@ class AllReduceError(RankwiseError, RuntimeError):
     """The ranks disagree about a call, or one is gone."""
 
 
+@contextmanager
+def reaching_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise AllReduceError(f"A peer cannot be reached, and may have died or timed out. {reason(error)}") from error
+
+
 def from_all(value: Any, group: Any) -> list[Any]:
     values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
+    with reaching_peers():
+        dist.all_gather_object(values, value, group)
     return values
 
 
@@ -28,6 +40,8 @@ def mismatch(signatures: list[int], ranks: list[int]) -> AllReduceError:
     sides: dict[int, list[int]] = {}
     for rank, signature in zip(ranks, signatures, strict=True):
         sides.setdefault(signature, []).append(rank)
+    if len(sides) == 1:
+        return AllReduceError(f"Rank {ranks[0]} passed no bias, and another did. Pass the same bias on every rank.")
     words = [
         f"{numbered('rank', own)} "
         + ("had a bad argument" if each == REFUSED else f"passed {each >> 8:,} elements of {_DTYPES[each & 255]}")

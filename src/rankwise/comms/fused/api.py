@@ -12,7 +12,7 @@ import torch.distributed as dist
 from rankwise.capture import internals
 from rankwise.capture.tracker import tracker
 from rankwise.comms.fused import devices, layout
-from rankwise.comms.fused.agreement import DTYPE_NUMBERS, REFUSED, from_all, mismatch
+from rankwise.comms.fused.agreement import DTYPE_NUMBERS, REFUSED, from_all, mismatch, reaching_peers
 from rankwise.comms.fused.agreement import AllReduceError as AllReduceError
 from rankwise.comms.fused.segment import Segment, connect
 
@@ -32,6 +32,7 @@ class _Paths:
     def __init__(self, group: Any) -> None:
         self._group = weakref.ref(group)
         self.rank, self.size = group.rank(), group.size()
+        self._by_device: dict[torch.device, devices.DevicePath | None] = {}
 
     @cached_property
     def ruled_out(self) -> str | None:
@@ -44,15 +45,15 @@ class _Paths:
     def host(self) -> Segment | str:
         return self.ruled_out or connect(self._group())
 
-    @cached_property
-    def device(self) -> devices.DevicePath | None:
-        device = torch.device("cuda", torch.cuda.current_device())
-        if self.ruled_out or internals.backend_name(self._group(), device) != "nccl":
-            return None
-        return devices.choose(self._group(), device, devices.CANDIDATES)
-
     def on_device(self, tensor: torch.Tensor) -> devices.DevicePath | None:
-        path = self.device if tensor.is_cuda and tensor.dtype in _CODES else None
+        if not (tensor.is_cuda and tensor.dtype in _CODES):
+            return None
+        if tensor.device not in self._by_device:
+            usable = not self.ruled_out and internals.backend_name(self._group(), tensor.device) == "nccl"
+            with torch.cuda.device(tensor.device):
+                chosen = devices.choose(self._group(), tensor.device, devices.CANDIDATES) if usable else None
+            self._by_device[tensor.device] = chosen
+        path = self._by_device[tensor.device]
         return path if path and 0 < tensor.numel() <= path.most_elements else None
 
 
@@ -63,6 +64,8 @@ os.register_at_fork(after_in_child=_by_group.clear)
 def _paths_of(group: Any) -> _Paths:
     if group is None:
         raise AllReduceError("There is no process group. Call torch.distributed.init_process_group first.")
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise AllReduceError("This rank is no member of that group.")
     if (paths := _by_group.get(id(group))) is None:
         paths = _by_group[id(group)] = _Paths(group)
         weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
@@ -110,22 +113,31 @@ def all_reduce(
             problem,
         )
     elif tensor.is_cpu and paths.size > 1:  # gloo would abort the process
-        _check_alike(lambda own: _compare(own, group), tensor, problem)
+        _check_alike(lambda own: _compare(own, bias is not None, group), tensor, problem)
     if problem:
         raise AllReduceError(problem)
     with torch.no_grad():
+        bias = None if bias is None else _apart(bias, tensor)
         if path := paths.on_device(tensor):
             return _observed(lambda: path.reduce(tensor, bias), tensor, group)
         return _through_backend(tensor, bias if paths.rank == 0 else None, group)
 
 
 def _problem(tensor: torch.Tensor, bias: torch.Tensor | None) -> str | None:
+    for each in (tensor,) if bias is None else (tensor, bias):
+        if not isinstance(each, torch.Tensor):
+            return f"The call is all_reduce(tensor, bias, group), and it got a {type(each).__name__} for a tensor."
+        if type(each) not in _PLAIN or each.layout is not torch.strided:
+            return "all_reduce takes plain, dense tensors, and no subclass such as DTensor. Pass the local data."
+        # Freed memory has the address 0, so only the view's offset is left. That is quicker to ask than the storage.
+        if each.data_ptr() < 1 << 32 and each.numel() and not each.untyped_storage().nbytes():
+            return "A tensor's memory has been freed, as FSDP does between uses. Pass one that holds its data."
     if tensor.requires_grad and torch.is_grad_enabled():
         return "all_reduce has no gradient. Call it under torch.no_grad() or torch.inference_mode()."
-    if type(tensor) not in _PLAIN or (bias is not None and type(bias) not in _PLAIN):
-        return "all_reduce takes plain tensors, not a subclass such as DTensor. Pass the local data."
-    if tensor.layout is not torch.strided or (not tensor.is_contiguous() and _overlaps(tensor)):
-        return "all_reduce works in place, so the tensor must be dense and not expanded. Pass a contiguous copy."
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return "all_reduce works in place, so an inference tensor needs torch.inference_mode(). Or pass a clone."
+    if not tensor.is_contiguous() and _overlaps(tensor):
+        return "all_reduce works in place, so the tensor must not be an expanded one. Pass a contiguous copy."
     if bias is None:
         return None
     if not ((bias.is_cpu and tensor.is_cpu) or bias.device == tensor.device) or (
@@ -153,31 +165,41 @@ def _check_alike(compare: Callable[[int], None], tensor: torch.Tensor, problem: 
             raise
 
 
-def _compare(signature: int, group: Any) -> None:
-    signatures = torch.empty(group.size(), dtype=torch.int64)
-    dist.all_gather(list(signatures.chunk(group.size())), torch.tensor([signature]), group)
-    if len(set(listed := signatures.tolist())) > 1:
-        raise mismatch(listed, dist.get_process_group_ranks(group))
+def _compare(signature: int, has_bias: bool, group: Any) -> None:
+    gathered = torch.empty(2 * group.size(), dtype=torch.int64)
+    with reaching_peers():
+        dist.all_gather(list(gathered.chunk(group.size())), torch.tensor([signature, has_bias]), group)
+    signatures, biased = gathered.view(-1, 2).t().tolist()
+    if len(set(signatures)) > 1 or max(biased) > biased[0]:
+        raise mismatch(signatures, dist.get_process_group_ranks(group))
+
+
+def _apart(bias: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A bias that is a part of the tensor would be overwritten before all of it was read."""
+    return bias.clone() if bias.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr() else bias
 
 
 def _in_memory(
     segment: Segment, tensor: torch.Tensor, bias: torch.Tensor | None, group: Any, timeout_s: float | None
 ) -> torch.Tensor:
     dtype, count = tensor.dtype, tensor.numel()
-    work = tensor if tensor.is_contiguous() else tensor.contiguous()
-    bias_at, period, wide_bias = 0, 0, False
-    if bias is not None and segment.leads and count:  # the others read it from the segment
-        if bias.dim() != 1 or bias.dtype is not dtype or not bias.is_contiguous():
-            bias = _repeating(bias, tensor)
-        bias_at, period, wide_bias = bias.data_ptr(), bias.numel(), bias.dtype is not dtype
-    signature = count << 8 | DTYPE_NUMBERS[dtype]
-    _launch(
-        segment,
-        (segment.address, work.data_ptr(), count, _CODES[dtype], signature, bias_at, period, wide_bias),
-        group,
-        timeout_s,
-    )
-    return tensor if work is tensor else tensor.copy_(work)
+    bias_at, period, wide_bias = 0, 0 if bias is None else layout.BIAS_ELSEWHERE, False
+    try:
+        work = tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+        if segment.leads and bias is not None and count:  # the rest read it from the segment
+            bias = _apart(bias, tensor) if 4 * count > layout.CHUNK_BYTES else bias  # else it is posted first
+            if bias.dim() != 1 or bias.dtype is not dtype or not bias.is_contiguous() or bias.is_neg():
+                bias = _repeating(bias.resolve_neg(), tensor)
+            bias_at, period, wide_bias = bias.data_ptr(), bias.numel(), bias.dtype is not dtype
+    except BaseException as error:
+        segment.abandon(error)
+        raise
+    call = (work.data_ptr(), count, _CODES[dtype], count << 8 | DTYPE_NUMBERS[dtype], bias_at, period, wide_bias)
+    _launch(segment, (segment.address, *call), group, timeout_s)
+    if work is not tensor:
+        return tensor.copy_(work)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
 
 
 def _repeating(bias: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -191,16 +213,25 @@ def _repeating(bias: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 def _launch(segment: Segment, arguments: tuple[Any, ...], group: Any, timeout_s: float | None) -> None:
     if segment.failure:
         raise AllReduceError(f"An earlier all-reduce of this group failed: {segment.failure}")
-    if outcome := segment.kernel(*arguments):
-        segment.see_through(outcome, arguments, internals.host_timeout_s(group) if timeout_s is None else timeout_s)
+    try:  # an interrupt may come as the kernel returns, with the call half done
+        if outcome := segment.kernel(*arguments):
+            outcome = segment.see_through(
+                outcome, arguments, internals.host_timeout_s(group) if timeout_s is None else timeout_s
+            )
+    except BaseException as error:
+        segment.abandon(error)
+        raise
+    if outcome == layout.MISMATCH:
+        raise segment.mismatch()
 
 
 def _through_backend(tensor: torch.Tensor, bias: torch.Tensor | None, group: Any) -> torch.Tensor:
     if tensor.numel():
-        work = (tensor.float() if tensor.dtype in _CODES else tensor).contiguous()
+        work = (tensor.float() if tensor.dtype in _CODES else tensor).resolve_neg().resolve_conj().contiguous()
         if bias is not None:
             work.add_(bias)
-        dist.all_reduce(work, group=group)
+        with reaching_peers():
+            dist.all_reduce(work, group=group)
         if work is not tensor:
             tensor.copy_(work)
     return tensor

@@ -70,8 +70,8 @@ def _rccl_function() -> Any:
 
 def build_rccl(function: Any, communicator: int, stream: Callable[[], int]) -> Reduce:
     def reduce(tensor: torch.Tensor, bias: torch.Tensor | None) -> None:
-        wide = tensor.float().contiguous()
-        added = torch.zeros_like(wide) if bias is None else bias.float().expand_as(wide).contiguous()
+        wide = tensor.float().resolve_neg().contiguous()
+        added = torch.zeros_like(wide) if bias is None else bias.float().resolve_neg().expand_as(wide).contiguous()
         buffers = (wide.data_ptr(), wide.data_ptr(), wide.numel())
         if status := function(*buffers, _NCCL_FLOAT32, _NCCL_SUM, communicator, stream(), added.data_ptr()):
             raise RuntimeError(f"RCCL's ncclAllReduceWithBias failed with status {status}. Set NCCL_DEBUG=WARN.")

@@ -126,10 +126,10 @@ def _run(
         part = ((length + ranks - 1) // ranks + 63) // 64 * 64
         if state[STAGE] == _POST:
             copy_bytes(slot, chunk, length * width)
-            window = 0
-            if period and length and wide_bias:
+            window = min(period, 0)
+            if period > 0 and length and wide_bias:
                 window = _post_bias(side, bias, period, offset, length, np.float32(0), 4)
-            elif period and length:
+            elif period > 0 and length:
                 window = _post_bias(side, bias, period, offset, length, like, width)
             words = pointer(line, np.int64(0))
             words[SIGNATURE + parity], words[WINDOW + parity] = signature, window
@@ -138,11 +138,12 @@ def _run(
         if state[STAGE] == _REDUCE:
             if not _all_reached(state, flag):
                 return WAITING
+            window = pointer(lines, np.int64(0))[WINDOW + parity]
             for peer in range(ranks):
-                if pointer(lines + peer * LINE_BYTES, np.int64(0))[SIGNATURE + parity] != signature:
+                words = pointer(lines + peer * LINE_BYTES, np.int64(0))
+                if words[SIGNATURE + parity] != signature or (words[WINDOW + parity] and not window):
                     state[CHUNKS], state[OFFSET], state[STAGE] = state[CHUNKS] + 1, 0, _POST
                     return MISMATCH
-            window = pointer(lines, np.int64(0))[WINDOW + parity]
             if ranks == 2 or length * width < _TWO_SHOT_BYTES:
                 _reduce(state, side, chunk, 0, length, window, like, width)
             else:  # no peer reads a rank's own part of its slot before the second flag

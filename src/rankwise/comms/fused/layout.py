@@ -16,6 +16,8 @@ FLAG, SIGNATURE, WINDOW = 0, 1, 3
 BASE, RANK, RANKS, SPINS, SCRATCH, CHUNKS, OFFSET, STAGE, PEER = range(9)
 STATE_WORDS, BLOCK = 9, 1024
 
+BIAS_ELSEWHERE = -1  # in place of a period or a window: this rank has a bias, and expects the first to post it
+
 DONE, WAITING, MISMATCH = range(3)
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 

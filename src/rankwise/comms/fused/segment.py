@@ -42,31 +42,33 @@ class Segment:
         self.failure: str | None = None
         weakref.finalize(self, os.close, descriptor).atexit = False
 
-    def see_through(self, outcome: int, arguments: tuple[Any, ...], timeout_s: float) -> None:
+    def see_through(self, outcome: int, arguments: tuple[Any, ...], timeout_s: float) -> int:
         """Takes over where the kernel did not finish at once."""
         deadline = time.monotonic() + timeout_s
-        try:
-            while outcome == layout.WAITING:
-                trouble = self._trouble(self._state[layout.PEER], deadline, timeout_s)
-                waited_at = tuple(self._state)
-                # A peer may have done its part and left since the kernel last looked.
-                if (
-                    (outcome := self.kernel(*arguments)) == layout.WAITING
-                    and trouble
-                    and waited_at == tuple(self._state)
-                ):
-                    raise AllReduceError(f"{trouble} The group cannot be used for it again.")
-        except BaseException as error:
-            self.failure = str(error) or type(error).__name__
-            self._words[layout.BROKEN // 8] = 1
-            raise
-        if outcome == layout.MISMATCH:
-            word = layout.LINES // 8 + layout.SIGNATURE + (self._state[layout.CHUNKS] - 1) % 2
-            signatures = [self._words[word + peer * layout.LINE_BYTES // 8] for peer in range(len(self._ranks))]
-            raise mismatch(signatures, self._ranks)
+        while outcome == layout.WAITING:
+            trouble, waited_at = self._trouble(self._state[layout.PEER], deadline, timeout_s), tuple(self._state)
+            # A peer may have done its part and left since the kernel last looked.
+            if (outcome := self.kernel(*arguments)) == layout.WAITING and trouble and waited_at == tuple(self._state):
+                raise AllReduceError(f"{trouble} The group cannot be used for it again.")
+        return outcome
+
+    def abandon(self, error: BaseException) -> None:
+        """This rank is out of step with its peers from now on."""
+        self.failure = self.failure or str(error) or type(error).__name__
+        self._words[layout.BROKEN // 8] = 1
+
+    def mismatch(self) -> AllReduceError:
+        return mismatch(self._of_each(layout.SIGNATURE + (self._state[layout.CHUNKS] - 1) % 2), self._ranks)
+
+    def _of_each(self, word: int) -> list[int]:
+        return [self._words[(layout.LINES + peer * layout.LINE_BYTES) // 8 + word] for peer in range(len(self._ranks))]
 
     def _trouble(self, peer: int, deadline: float, timeout_s: float) -> str | None:
-        if dead := [rank for index, rank in enumerate(self._ranks) if index == peer and self._is_dead(index)]:
+        exited = [
+            index for index in range(len(self._ranks)) if index != self._state[layout.RANK] and self._is_dead(index)
+        ]
+        flags = self._of_each(layout.FLAG)  # after that, so that those who did their part first are not counted
+        if dead := [self._ranks[index] for index in exited if flags[index] < flags[self._state[layout.RANK]]]:
             return f"An all-reduce cannot finish, because {numbered('rank', dead)} has exited or died."
         if self._words[layout.BROKEN // 8]:
             return f"An all-reduce was given up by a peer while this rank waited for rank {self._ranks[peer]}."

@@ -19,8 +19,8 @@ FABRIC_MANAGER, LSPCI = ("systemctl", "is-active", "nvidia-fabricmanager"), ("ls
 )
 def gpu_links(node: Node) -> Seen:
     yield SKIPPED, "there are not two GPUs"
-    if node.has_nvidia and not node.smi.cards:
-        yield UNKNOWN, node.smi.problem or ""
+    if node.has_nvidia and node.smi.problem:
+        yield UNKNOWN, node.smi.problem
     if len(node.smi.cards) > 1:
         yield from _nvlinks(node)
         yield from _peer_access(node)
@@ -40,11 +40,17 @@ def _nvlinks(node: Node) -> Seen:
         int(gpu): re.findall(r"Link \d+: (?:([\d.]+ GB/s)|<inactive>)", "\n".join(lines))
         for gpu, lines in nvidia.by_gpu(status.text).items()
     }
-    if status.problem or (status.text.strip() and not links):
+    whole = len(links) == len(node.smi.cards) and len(set(map(len, links.values()))) == 1
+    if status.problem or (status.text.strip() and not whole and "inactive" not in status.text.lower()):
         yield UNKNOWN, status.problem or "the state of the NVLinks cannot be understood"
         return
     up = {gpu: sum(map(bool, own)) for gpu, own in links.items()}
     if not (most := max(up.values(), default=0)):
+        if "inactive" in status.text.lower():  # as it is on PCIe cards with no bridge
+            boards = any("SXM" in (card.get("productname") or "") for card in node.smi.cards) or node.host.glob(
+                "/dev/nvidia-nvswitch[0-9]*"
+            )
+            yield FAIL if boards else WARN, "every NVLink is inactive"
         return
     if short := [gpu for gpu in up if up[gpu] < most]:
         yield FAIL, f"fewer than {most} NVLinks are up on {numbered('GPU', short)}"

@@ -26,6 +26,8 @@ def on_each_nvidia_card(node: Node, look: Callable[[nvidia.Card], Iterable[tuple
     """Says each thing once, with the GPUs that show it."""
     if node.has_nvidia and not node.smi.cards:
         yield UNKNOWN, node.smi.problem or ""
+    elif node.smi.cards and node.smi.problem:
+        yield UNKNOWN, node.smi.problem
     found = defaultdict(list)
     for index, card in enumerate(node.smi.cards):
         for seen in look(card):
@@ -46,7 +48,7 @@ def vendor_tools(node: Node) -> Seen:
             broken = found.output.hung or (on_bus and found.output.problem and not found.output.missing)
             yield FAIL if broken else UNKNOWN, found.problem
         elif present:
-            yield OK, f"{vendor}-smi lists {count(len(found.cards), 'GPU')}"
+            yield OK, f"{vendor}-smi answers"
 
 
 @check(
@@ -132,7 +134,11 @@ def _memory_health(card: nvidia.Card) -> Seen:
         [f"the driver asks for: {action}"] if (action := card.get("gpurecoveryaction")) not in (None, "None") else []
     )
     yield from ((FAIL, fault) for fault in faults)
-    if card.matching(uncorrectable) or card.matching("remappedrows/.*"):
+    counts = card.raw(uncorrectable)
+    answers = [text for pattern in flags for text in card.raw(pattern)]
+    if any(not text.isdecimal() for text in counts) or set(answers) - {"Yes", "No"}:
+        yield UNKNOWN, "the memory's state cannot be understood"
+    elif counts or card.raw("remappedrows/(remappedrow)?pending"):
         yield OK, "no memory fault"
     else:
         yield UNKNOWN, "no error counts are given, as when ECC is off,"
@@ -140,7 +146,7 @@ def _memory_health(card: nvidia.Card) -> Seen:
 
 @check("A GPU that is gone fails every job that expects it.", "Look for Xid 79 in dmesg, and restart the node.")
 def gpu_count(node: Node) -> Seen:
-    found = len(node.smi.cards) + len(node.rocm.cards)
+    found = max(len(node.smi.cards), len(node.rocm.cards))  # beside one vendor's, another's is a display adapter
     attached = (numbers(node.smi.top.get("attachedgpus")) or (0,))[0]
     dead = [
         each.name
@@ -151,10 +157,10 @@ def gpu_count(node: Node) -> Seen:
         yield FAIL, f"the GPU at {listing(dead)} does not answer on the bus"
     if node.has_gpus and not found:
         yield UNKNOWN, "the GPUs cannot be listed"
+    elif attached > len(node.smi.cards) and attached >= (node.expected_gpus or 0):
+        yield UNKNOWN, f"nvidia-smi counts {attached} GPUs, and describes {len(node.smi.cards)}"
     elif node.expected_gpus is not None:
         yield FAIL if found < node.expected_gpus else OK, f"{found} of the {count(node.expected_gpus, 'GPU')} expected"
-    elif attached > len(node.smi.cards):
-        yield UNKNOWN, f"nvidia-smi counts {attached} GPUs, and describes {len(node.smi.cards)}"
     else:  # a container or a job's share may rightly see fewer than the bus has
         yield (OK, f"{count(found, 'GPU')}. --gpus N checks the number") if found else (SKIPPED, "there is no GPU")
 
@@ -193,8 +199,11 @@ def _slowdowns(card: nvidia.Card) -> Seen:
     if {"hwpowerbrakeslowdown", "hwthermalslowdown"} & set(active):  # they say which kind it is
         active = [name for name in active if name != "hwslowdown"]
     yield from (_SLOWDOWNS[name] for name in active)
-    if not active:
-        yield (OK, "no slowdown") if any(states.values()) else (UNKNOWN, "no clock reasons are given")
+    read = {name for name, state in states.items() if state in ("Active", "Not Active")}
+    if not read >= {"hwslowdown", "swthermalslowdown"} or any(states[name] for name in states.keys() - read):
+        yield UNKNOWN, "the clock reasons cannot all be read"
+    elif not active:
+        yield OK, "no slowdown"
 
 
 CHECKS = (vendor_tools, driver_runtime, gpu_count, gpu_health, xid_errors, throttling)

@@ -13,11 +13,12 @@ from rankwise.node.software import numbers
 _WATCHED_S = 0.5
 
 
-def selects(setting: str, name: str) -> bool:
-    """NCCL's lists hold prefixes. A leading `^` turns one around, and `=` makes its names exact."""
+def selects(setting: str, name: str, port: str = "") -> bool:
+    """NCCL's lists hold prefixes, each with a port or without. `^` turns a list around, and `=` makes it exact."""
     excluding, listed = setting.startswith("^"), setting.removeprefix("^")
-    items = [item for item in listed.removeprefix("=").split(",") if item]
-    return excluding != any(name == item if listed.startswith("=") else name.startswith(item) for item in items)
+    items = [[*item.split(":"), ""][:2] for item in listed.removeprefix("=").split(",") if item]
+    own = [item for item, number in items if number in ("", port)]
+    return excluding != any(name == item if listed.startswith("=") else name.startswith(item) for item in own)
 
 
 def _is_local(interface: str) -> bool:
@@ -86,7 +87,7 @@ def rdma_ports(node: Node) -> Seen:
         yield SKIPPED, "there is no RDMA device"
         return
     if setting := node.settings.get("NCCL_IB_HCA"):
-        ports = [nic for nic in ports if selects(re.sub(r":\d+", "", setting), nic.name.partition(":")[0])]
+        ports = [nic for nic in ports if selects(setting, *nic.name.split(":", 1))]
         if not ports:
             yield FAIL, f"NCCL_IB_HCA={setting} matches no device"
     active = [nic for nic in ports if nic.up]
