@@ -81,11 +81,13 @@ def every_half(rank):
         values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
         parts = [values, values[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))]]
         expected = (parts[0].float() + parts[1].float()).to(dtype)
-        torch.testing.assert_close(all_reduce(parts[rank].clone()), expected, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(own := all_reduce(parts[rank].clone()), expected, rtol=0, atol=0, equal_nan=True)
+    return own.numpy().tobytes()
 
 
 def test_16_bit_floats_round_as_pytorch_does():
-    run_ranks(every_half, 2)
+    first, second = run_ranks(every_half, 2)
+    assert first == second
 
 
 def many_calls(rank):

@@ -44,19 +44,6 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
-    def build(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        from numba.core.cgutils import raw_memcpy, voidptr_t
-
-        raw_memcpy(
-            builder, builder.inttoptr(values[0], voidptr_t), builder.inttoptr(values[1], voidptr_t), values[2], 1
-        )
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.int64), build
-
-
-@intrinsic
 def widen(_: Any, value: Any) -> Any:
     def build(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         if value == types.uint16:
@@ -68,14 +55,16 @@ def widen(_: Any, value: Any) -> Any:
 
 @intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
-    """Rounds to the nearest, and ties to even."""
+    """Rounds to the nearest, and ties to even. Every NaN becomes the same one, whatever the order of its terms."""
 
     def build(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        is_nan = builder.fcmp_unordered("uno", values[0], values[0])
         if like == types.uint16:
             bits = builder.bitcast(values[0], _I32)
             odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
             rounded = builder.trunc(builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16)), _I16)
-            return builder.select(builder.fcmp_unordered("uno", values[0], values[0]), _I16(0x7FC0), rounded)
-        return builder.bitcast(builder.fptrunc(values[0], _HALF), _I16) if like == types.int16 else values[0]
+            return builder.select(is_nan, _I16(0x7FC0), rounded)
+        plain = builder.select(is_nan, _FLOAT(float("nan")), values[0])
+        return builder.bitcast(builder.fptrunc(plain, _HALF), _I16) if like == types.int16 else plain
 
     return like(types.float32, like), build

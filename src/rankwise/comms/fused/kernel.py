@@ -9,7 +9,6 @@ from numba import njit
 
 from rankwise.comms.fused import intrinsics, layout
 from rankwise.comms.fused.intrinsics import (
-    copy_bytes,
     load_acquire,
     narrow,
     pointer,
@@ -71,6 +70,14 @@ def _all_reached(state: Any, flag: int) -> bool:
 
 
 @_compiled
+def _copy(target: int, source: int, count: int, like: Any) -> None:
+    """Into lines that a peer has just read, plain vector stores were quicker than memcpy."""
+    out, values = pointer(target, like), pointer(source, like)
+    for index in range(count):
+        out[index] = values[index]
+
+
+@_compiled
 def _post_bias(target: int, bias: int, period: int, offset: int, count: int, like: Any, width: int) -> int:
     """Writes the bias as this chunk meets it, in float32, and returns after how many elements that repeats."""
     window = min((BLOCK + period - 1) // period * period, count)
@@ -95,9 +102,14 @@ def _reduce(state: Any, side: int, data: int, first: int, last: int, window: int
         one, two = pointer(slots + first * width, like), pointer(slots + CHUNK_BYTES + first * width, like)
         out, bias = pointer(data + first * width, like), pointer(side + in_bias * 4, np.float32(0))
         first += run
-        if ranks == 2 and window:
-            for index in range(run):
-                out[index] = narrow(widen(one[index]) + widen(two[index]) + bias[index], like)
+        if ranks == 2:  # the order of two terms does not matter, and the peer is pulling this rank's slot away
+            theirs = one if state[RANK] else two
+            if window:
+                for index in range(run):
+                    out[index] = narrow(widen(out[index]) + widen(theirs[index]) + bias[index], like)
+            else:
+                for index in range(run):
+                    out[index] = narrow(widen(out[index]) + widen(theirs[index]), like)
             continue
         for index in range(run):
             total[index] = widen(one[index]) + widen(two[index])
@@ -125,7 +137,7 @@ def _run(
         slot = side + BIAS_BYTES + rank * CHUNK_BYTES
         part = ((length + ranks - 1) // ranks + 63) // 64 * 64
         if state[STAGE] == _POST:
-            copy_bytes(slot, chunk, length * width)
+            _copy(slot, chunk, length, like)
             window = min(period, 0)
             if period > 0 and length and wide_bias:
                 window = _post_bias(side, bias, period, offset, length, np.float32(0), 4)
@@ -155,7 +167,7 @@ def _run(
                 return WAITING
             for peer in range(ranks):
                 start, theirs = peer * part * width, side + BIAS_BYTES + peer * CHUNK_BYTES
-                copy_bytes(chunk + start, theirs + start, max(min(part, length - peer * part), 0) * width)
+                _copy(chunk + start, theirs + start, min(part, length - peer * part), like)
         state[CHUNKS], state[OFFSET], state[STAGE] = state[CHUNKS] + 1, offset + length, _POST
         if offset + length >= count:
             state[OFFSET] = 0
