@@ -144,7 +144,9 @@ def rotating(_, folder):
 
     log_writer.MOST_LOG_BYTES = 3000
     with rankwise.record_collectives(folder) as recorder:
-        for _ in range(30):
+        for batch in range(30):
+            if batch == 29:  # or the closing line might open a new log, with no call in it
+                log_writer.MOST_LOG_BYTES = 1 << 20
             for _ in range(20):
                 dist.all_reduce(torch.ones(1))
             recorder.statistics()

@@ -103,7 +103,7 @@ def test_impossible_times_are_left_out_and_counted(read):
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"hello", b'{"nodes": []}', b"[1, 2]", gzip.compress(b""), b"\x1f\x8b\x08broken"]
+    "data", [b"", b"hello", b'{"nodes": []}', b"[1, 2]", gzip.compress(b"", mtime=0), b"\x1f\x8b\x08broken"]
 )
 def test_other_files_are_refused(read, data):
     with pytest.raises(NotATraceError):
