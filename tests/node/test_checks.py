@@ -1,4 +1,6 @@
+import json
 import os
+import platform
 import shutil
 import time
 from collections import namedtuple
@@ -288,3 +290,14 @@ def test_published_amd_output(tree, name, architecture, firmware):
         (architecture, firmware)
     }
     assert tree.checks()["gpu_links"].status == ("warn" if "mi100" in name else "skipped")
+
+
+@pytest.mark.parametrize(
+    ("displays", "gpus"),
+    [(json.dumps({"SPDisplaysDataType": [{"sppci_model": "Apple M2"}]}), [("apple", "Apple M2")]), ("garbled", [])],
+)
+def test_a_mac_has_its_inventory(tree, monkeypatch, displays, gpus):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    own = tree.answer("sysctl", "Apple M2\n17179869184\n").answer("system_profiler", displays).examine().inventory
+    assert (own.cpu, own.memory_bytes) == ("Apple M2", 16 << 30)
+    assert [(gpu.vendor, gpu.name) for gpu in own.gpus] == gpus
