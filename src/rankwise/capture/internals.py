@@ -1,4 +1,7 @@
-"""Every private PyTorch API that recording uses. tests/capture/test_internals.py fails when one changes."""
+"""The private PyTorch APIs that recording uses, apart from the two that `boundaries` patches.
+
+tests/capture/test_internals.py fails when any of them changes.
+"""
 
 import ctypes
 from collections.abc import Callable

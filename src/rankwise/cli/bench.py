@@ -9,6 +9,7 @@ import typer
 
 import rankwise
 from rankwise.cli.options import Json, Verbose
+from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.files import atomic
@@ -70,7 +71,7 @@ def bench(
         ranks = int(os.environ["WORLD_SIZE"])
     elif ranks is None:
         ranks = job.world_size if job else 2 if backend == "gloo" else max(run.device_count(run.default_backend()), 2)
-    if not 2 <= ranks <= 1 << 20:
+    if not 2 <= ranks <= MOST_RANKS:
         raise RankwiseError(f"A collective needs 2 ranks or more, not {ranks}.")
     if graph and ops.lower() == "all":
         chosen[0].remove("barrier")

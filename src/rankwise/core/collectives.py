@@ -8,6 +8,9 @@ from functools import lru_cache
 # Evenly spaced groups are ranges, so that a thousand ranks do not each carry a list of a thousand.
 Members = range | tuple[int, ...]
 
+MOST_RANKS = 1 << 20
+ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")  # the two ends in PyTorch's name for a send or a recv
+
 
 class Kind(StrEnum):
     ALL_REDUCE = "all_reduce"

@@ -43,6 +43,16 @@ def text_chunks(raw: BinaryIO, most_expansion: int = MOST_EXPANSION) -> Iterator
     return _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
+def whole_text(raw: BinaryIO, most_bytes: int) -> bytes | None:
+    """None as soon as it passes the limit."""
+    text = bytearray()
+    for chunk in text_chunks(raw):
+        text += chunk
+        if len(text) > most_bytes:
+            return None
+    return bytes(text)
+
+
 def whole_lines(chunks: Iterator[bytes], size: int, longest_line: int) -> Iterator[bytes]:
     """Blocks of about `size` bytes that end where a line does. Only a line longer than the longest is cut."""
     parts: list[bytes] = []

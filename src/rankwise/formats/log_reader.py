@@ -5,14 +5,14 @@ from typing import Annotated, BinaryIO
 
 import msgspec
 
-from rankwise.core.collectives import Kind
+from rankwise.core.collectives import MOST_RANKS, Kind
 from rankwise.core.compression import BrokenStreamError, text_chunks, whole_lines
 from rankwise.core.errors import RankwiseError
 from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, FORMAT, TAIL_SLOT, TAIL_SLOTS, VERSION
 
 _LONGEST_LINE = 16 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-_Rank = Annotated[int, msgspec.Meta(ge=0, lt=1 << 20)]
+_Rank = Annotated[int, msgspec.Meta(ge=0, lt=MOST_RANKS)]
 
 
 class _Line(msgspec.Struct, tag_field="type", gc=False):
@@ -23,7 +23,7 @@ class Header(_Line, tag="header"):
     format: str
     version: int
     rank: _Rank
-    world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)]
     started_ns: _Count
     epoch_ns: int = 0  # what was added to the monotonic clock
     host: str = ""

@@ -19,7 +19,7 @@ except ImportError:
     from gzip import compress  # type: ignore[assignment]
 
 FORMAT, VERSION = "rankwise collectives", 1
-# A full log becomes the older one, so a rank keeps its last 4 to 8 million collectives.
+# A full log becomes the older one, so a rank keeps between one and two times this.
 MOST_LOG_BYTES = 128 << 20
 
 # A slot of the tail: the call's state, its `seq`, its start, and the start of its line in the log.

@@ -19,7 +19,6 @@ _LOST = re.compile(r"^.*(?:Unable to determine the device handle|GPU is lost|fal
 
 @dataclass(frozen=True)
 class Card:
-    label: str
     fields: dict[str, str]  # by path, in lower-case letters and digits with slashes between
 
     def matching(self, pattern: str) -> dict[str, str]:
@@ -76,7 +75,7 @@ def query(host: Host) -> Smi:
 def parse(output: Output) -> Smi:
     top, *cards = _from_xml(output.text) if "<nvidia_smi_log" in output.text else _from_text(output.text)
     cards = [fields for fields in cards if "productname" in fields]
-    return Smi(output, [Card(f"{index}", fields) for index, fields in enumerate(cards)], Card("", top))
+    return Smi(output, [Card(fields) for fields in cards], Card(top))
 
 
 def _key(name: str) -> str:

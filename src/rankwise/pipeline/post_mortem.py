@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from rankwise.core.compression import BrokenStreamError, text_chunks
+from rankwise.core.collectives import MOST_RANKS
+from rankwise.core.compression import BrokenStreamError, text_chunks, whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 from rankwise.failures.hang.explain import explain
@@ -48,7 +49,7 @@ def hang(path: Paths, *, world_size: int | None = None) -> Hang:
             "folder."
         )
     known = max(found.highest_rank + 1, *(state.world_size for state in found.states))
-    if world_size is not None and not known <= world_size <= 1 << 20:
+    if world_size is not None and not known <= world_size <= MOST_RANKS:
         raise RankwiseError(
             f"The files are of a job of at least {known:,} ranks, so its size cannot be {world_size:,}."
         )
@@ -108,14 +109,11 @@ def _is_binary(start: bytes, name: str) -> bool:
 
 
 def _read_rules(name: str) -> list[Rule]:
-    text = b""
     try:
         with Path(name).expanduser().open("rb") as file:
-            for chunk in text_chunks(file):
-                if len(text := text + chunk) > _MOST_RULE_BYTES:
-                    raise RankwiseError(
-                        f"{name} is over the limit of {_MOST_RULE_BYTES >> 20} MiB for a file of rules."
-                    )
+            text = whole_text(file, _MOST_RULE_BYTES)
     except (OSError, BrokenStreamError) as error:
         raise RankwiseError(f"Cannot read the rules in {name}: {getattr(error, 'strerror', error)}.") from None
+    if text is None:
+        raise RankwiseError(f"{name} is over the limit of {_MOST_RULE_BYTES >> 20} MiB for a file of rules.")
     return parse_rules(text.decode(errors="replace"), name)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rankwise.core.compression import BrokenStreamError, text_chunks
+from rankwise.core.compression import BrokenStreamError, whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 from rankwise.failures.logs.prefixes import without_colours
@@ -67,18 +67,14 @@ def read_benchmarks(paths: Paths) -> tuple[list[benchmark.Measurement], set[str]
 
 
 def _text(source: Source) -> str:
-    data = bytearray()
     try:
         with source.open() as file:
-            for chunk in text_chunks(file):
-                data += chunk
-                if len(data) > MOST_BYTES:
-                    raise RankwiseError(
-                        f"{source.name} is over the limit of {MOST_BYTES >> 20} MiB for a saved result."
-                    )
+            data = whole_text(file, MOST_BYTES)
     except (OSError, BrokenStreamError) as error:
         raise RankwiseError(f"{source.name} cannot be read: {getattr(error, 'strerror', error)}.") from None
-    return without_colours(bytes(data)).decode(errors="replace")
+    if data is None:
+        raise RankwiseError(f"{source.name} is over the limit of {MOST_BYTES >> 20} MiB for a saved result.")
+    return without_colours(data).decode(errors="replace")
 
 
 def _documents(text: str, name: str, kind: str, version: int, shape: type[_Saved]) -> list[_Saved]:

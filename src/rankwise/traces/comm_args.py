@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
+from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.core.dtypes import element_bytes
 from rankwise.traces.columns import CommSpec
 from rankwise.traces.events import DECODE_ERRORS
-from rankwise.traces.header import MOST_RANKS, parse_members, whole_number
+from rankwise.traces.header import parse_members, whole_number
 
 _KEYS = {
     "collective": "Collective name",
@@ -28,7 +28,6 @@ _KEYS = {
     "scalars": "Concrete Inputs",
 }
 _COMMS_ID = re.compile(r"[0-9a-f]{16}")
-_ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")
 
 
 class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
@@ -133,7 +132,7 @@ def shaped_spec(kind: Kind, note: str, note_args: CommArgs, call_args: CommArgs,
 
 def _arrow(note: str) -> tuple[int | None, int | None]:
     """This rank and its peer in `nccl:send 0->1` or `nccl:recv 1<-0`. Both count within the group."""
-    found = _ARROW.search(note)
+    found = ARROW.search(note)
     return (int(found[1]), int(found[2])) if found else (None, None)
 
 

@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.core.collectives import Members, members_of
-
-MOST_RANKS = 1 << 20
+from rankwise.core.collectives import MOST_RANKS, Members, members_of
 
 _KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name", "deviceProperties", "rankwise")
 _VALUE = json.JSONDecoder(strict=False)

@@ -6,7 +6,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from rankwise.analysis.long_run.summary import KINDS, Calls, GroupKey, RecordSummary
+from rankwise.analysis.job.collectives import KINDS
+from rankwise.analysis.long_run.summary import Calls, GroupKey, RecordSummary
 from rankwise.core.arrays import Floats, Ints, Mask, median_along
 from rankwise.core.collectives import SYNCHRONISING
 
@@ -31,6 +32,10 @@ class Arrivals:
     @cached_property
     def wait(self) -> Floats:
         return self.arrival.max(0) - self.arrival
+
+    @cached_property
+    def transfer(self) -> Floats:
+        return np.maximum(np.median(self.calls.end - self.calls.start - self.wait, 0), 0)
 
     @cached_property
     def new_lateness(self) -> Floats:

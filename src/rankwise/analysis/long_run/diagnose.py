@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
 from rankwise.analysis.long_run.arrivals import Arrivals, line_up
 from rankwise.analysis.long_run.findings import late_ranks
 from rankwise.analysis.long_run.spells import LEAST_UNITS, find_spells, unit_starts
-from rankwise.analysis.long_run.summary import KINDS, RecordSummary
+from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
     SCHEMA,
     Analysis,
@@ -103,13 +104,9 @@ def _group(group: Arrivals) -> Group:
     return Group(tuple(group.key[1]), group.key[0], purpose_of(label) or GroupPurpose.OTHER, group.count, label)
 
 
-def _transfer_ns(group: Arrivals) -> np.ndarray:
-    return np.maximum(np.median(group.calls.end - group.calls.start - group.wait, 0), 0)
-
-
 def _bandwidth(groups: list[Arrivals]) -> Iterator[Bandwidth]:
     for index, group in enumerate(groups):
-        sizes, transfer, wait = group.calls.size_bytes.mean(0), _transfer_ns(group), group.wait.max(0)
+        sizes, transfer, wait = group.calls.size_bytes.mean(0), group.transfer, group.wait.max(0)
         rough = len(group.ranks) < len(group.key[1]) or not group.aligned
         for kind, own in by_key(group.calls.kind[0].astype(np.int64)):
             for alike in by_size(own, sizes[own]):
@@ -122,7 +119,7 @@ def _bandwidth(groups: list[Arrivals]) -> Iterator[Bandwidth]:
 def _longest_waits(groups: list[Arrivals], has_steps: bool) -> tuple[Collective, ...]:
     found = []
     for index, group in enumerate(groups):
-        wait, transfer, calls = group.wait.max(0), _transfer_ns(group), group.calls
+        wait, transfer, calls = group.wait.max(0), group.transfer, group.calls
         for at in np.argsort(-wait, kind="stable")[: MOST_LISTED * group.aligned].tolist():
             last = group.ranks[group.arrival[:, at].argmax()]
             what = (str(KINDS[calls.kind[0, at]]), index, int(calls.step[0, at]) if has_steps else None)

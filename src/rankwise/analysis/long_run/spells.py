@@ -8,7 +8,7 @@ import numpy as np
 from rankwise.analysis.long_run.arrivals import Arrivals
 from rankwise.core.arrays import Floats, changes, median, median_along, quantile
 
-# Of the time. Healthy gloo ranks that shared two cores stayed under this.
+# Of the time. Healthy ranks that share cores are also a little late.
 LEAST_SHARE = 0.05
 LEAST_UNITS = 10
 _MOST_BINS = 2048

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.job.collectives import KINDS
 from rankwise.core.arrays import Ints, Mask, groups, union
-from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, members_of
+from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
 from rankwise.formats.log_reader import CallLine, GroupLine, Header, Line, State
 
-KINDS = list(Kind)
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
 _ASYNC, _ENDS_AT_WAIT, _ON_DEVICE = 1, 2, 4
 _BLOCK = 64  # collectives that are kept or passed over together

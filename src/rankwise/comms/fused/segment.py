@@ -18,7 +18,7 @@ from rankwise.comms.fused import layout
 from rankwise.comms.fused.agreement import AllReduceError, from_all, mismatch
 from rankwise.core.text import numbered
 
-_SPINS = 2000  # about a microsecond
+_SPINS = 2000
 
 
 class Segment:

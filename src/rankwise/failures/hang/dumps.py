@@ -7,14 +7,12 @@ from typing import Any
 
 import msgspec
 
-from rankwise.core.collectives import POINT_TO_POINT, UNEVEN, Kind, kind_of, members_of
+from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, UNEVEN, Kind, kind_of, members_of
 from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.core.pickles import load_plain
 from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
 
-MOST_RANKS = 1 << 20
 _KEPT_FINISHED, _MOST_FRAMES = 256, 40
-_ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")
 
 
 class _Entry(msgspec.Struct):
@@ -118,7 +116,7 @@ def _call(
     kind = kind_of(entry.profiling_name.rpartition(":")[2])
     call = Call(group, seq, _signature(kind, entry), _status(entry), entry.time_created_ns, counter=entry.pg_id)
     if kind in POINT_TO_POINT:
-        ends = _ARROW.search(entry.profiling_name)
+        ends = ARROW.search(entry.profiling_name)
         peer = group.members[int(ends[2])] if ends and int(ends[2]) < len(group.members) else None
         # The entries of a batch never change. Its own follows them, and a dump may leave that out once it is done.
         batch = batches.get((entry.pg_id, entry.p2p_seq_id))

@@ -79,6 +79,4 @@ def _call(line: CallLine, group: GroupId) -> Call:
     status = Status.FAILED if line.error else Status.FINISHED if line.end_ns else Status.OPEN
     blocks = not is_message or line.awaited or line.clock == "device" or status is Status.FAILED
     peer = line.peer if is_message else None
-    return Call(
-        group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, error=line.error, end_ns=line.end_ns
-    )
+    return Call(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, end_ns=line.end_ns)

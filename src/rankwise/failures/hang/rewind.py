@@ -8,8 +8,7 @@ from rankwise.failures.hang.state import STALL_NS, RankState, Status
 def at_first_timeout(states: list[RankState]) -> list[RankState]:
     ends = []
     for state in states:
-        went_on_ns = max((call.start_ns for call in state.calls if call.status is Status.FINISHED), default=0)
-        failed = [call for call in state.calls if call.status is Status.FAILED and call.start_ns >= went_on_ns]
+        failed = [call for call in state.calls if state.was_stopped_by(call)]
         ends += [(call.end_ns, call.end_ns - call.start_ns) for call in failed if call.end_ns > call.start_ns]
     if not ends or min(ends)[1] < STALL_NS:
         return states

@@ -52,12 +52,16 @@ def waited_ns(job: Job, wait: Wait) -> int | None:
     return max(times, default=None)
 
 
+def _has_lasted(job: Job, wait: Wait) -> bool:
+    return (waited := waited_ns(job, wait)) is None or waited >= STALL_NS
+
+
 def has_failed(wait: Wait) -> bool:
     return any(wait.calls[rank].status is Status.FAILED for rank in wait.stuck)
 
 
 def is_stalled(job: Job) -> bool:
-    return any(has_failed(wait) or (waited := waited_ns(job, wait)) is None or waited >= STALL_NS for wait in job.waits)
+    return any(has_failed(wait) or _has_lasted(job, wait) for wait in job.waits)
 
 
 def _mismatches(job: Job) -> Iterator[Root]:
@@ -135,7 +139,7 @@ def _stopped(job: Job, mismatched: set[int], blamed: set[int]) -> Iterator[Root]
         if wait.absent or id(wait) in mismatched:
             continue
         still_open = [rank for rank in wait.stuck if wait.calls[rank].status is Status.OPEN]
-        stalled = (waited := waited_ns(job, wait)) is None or waited >= STALL_NS
+        stalled = _has_lasted(job, wait)
         silent = [rank for rank in still_open if is_silent(job, rank)]
         if wait.finished and wait.call.signature.kind in SYNCHRONISING and (stalled or silent):
             # Records of ranks that were killed together end wherever each happened to be.
@@ -164,7 +168,7 @@ def is_silent(job: Job, rank: int) -> bool:
 
 def _never_arrived(job: Job) -> Iterator[Root]:
     idle = {rank for wait in job.waits for rank in wait.absent if not job.blockers[rank]}
-    lasted = any((waited := waited_ns(job, wait)) is None or waited >= STALL_NS for wait in job.waits)
+    lasted = any(_has_lasted(job, wait) for wait in job.waits)
     # When one rank dies, its launcher kills those that are still at work.
     if not lasted and (raised := {rank for rank in idle if job.states[rank].exited}):
         idle = raised

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
@@ -43,7 +44,6 @@ class Call:
     blocks: bool = True  # false for a message that the rank may have posted and left
     started: bool | None = None  # whether its kernel began, where that was watched
     counter: int | None = None  # the rank's own number for the group
-    error: str | None = None
     end_ns: int = 0  # where it is known
     stack: tuple[str, ...] = ()
 
@@ -72,3 +72,11 @@ class RankState:
     stack: tuple[str, ...] = ()
     stacks: tuple[tuple[int, tuple[str, ...]], ...] = ()  # the latest that it had while idle, with their times
     too_late_ns: int | None = None  # how long after the first timeout it made its next call
+
+    @cached_property
+    def _went_on_ns(self) -> int:
+        return max((call.start_ns for call in self.calls if call.status is Status.FINISHED), default=0)
+
+    def was_stopped_by(self, call: Call) -> bool:
+        """If a later call finished, the job caught the error."""
+        return call.status is Status.FAILED and call.start_ns >= self._went_on_ns

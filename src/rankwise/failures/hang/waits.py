@@ -55,12 +55,11 @@ class Job:
         return self._collectives.get(rank, {}).get((group, seq))
 
     def _blockers(self, state: RankState) -> list[Call]:
-        went_on_ns = max((call.start_ns for call in state.calls if call.status is Status.FINISHED), default=0)
         found = [
             call
             for call in state.calls
             if (call.status is Status.OPEN and call.blocks)
-            or (call.status is Status.FAILED and call.start_ns >= went_on_ns)  # else the job caught the error
+            or state.was_stopped_by(call)
             or (call.status is Status.ENDED and self._must_have_failed(call))
         ]
         return found[:_MOST_BLOCKERS]

@@ -24,9 +24,7 @@ _SLOWDOWNS = {
 
 def on_each_nvidia_card(node: Node, look: Callable[[nvidia.Card], Iterable[tuple[Status, str]]]) -> Seen:
     """Says each thing once, with the GPUs that show it."""
-    if node.has_nvidia and not node.smi.cards:
-        yield UNKNOWN, node.smi.problem or ""
-    elif node.smi.cards and node.smi.problem:
+    if node.has_nvidia and node.smi.problem:
         yield UNKNOWN, node.smi.problem
     found = defaultdict(list)
     for index, card in enumerate(node.smi.cards):
