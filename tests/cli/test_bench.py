@@ -148,4 +148,5 @@ def test_pairwise_finds_what_is_throttled(four_hosts, fault):
     assert {pair: speed for pair, speed in slow.items() if speed < 0.05} == dict.fromkeys(
         pairs, pytest.approx(0.025, rel=0.25)
     )
-    assert (1 in printed["slow_ranks"], others) == (fault == "node", [b""] * 3)
+    assert 1 in printed["slow_ranks"] if fault == "node" else "1 -> 3" in printed["verdict"]
+    assert others == [b""] * 3

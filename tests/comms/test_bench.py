@@ -84,6 +84,15 @@ def test_links_between_hosts_are_not_held_to_those_within_one(slow_host, expecte
     assert (ranks, "(c)" in verdict) == (expected, bool(expected))
 
 
+@pytest.mark.parametrize(("world_size", "expected"), [(4, []), (12, [1])])
+def test_a_link_far_slower_than_its_ranks_others_is_named_as_a_link(world_size, expected):
+    hosts = [f"host{rank}" for rank in range(world_size)]
+    pairs = permutations(range(world_size), 2)
+    speeds = {pair: (0.025 if pair == (1, 3) else 0.45 if pair[0] == 1 else 1, 1, 0) for pair in pairs}
+    ranks, verdict = pairwise.blame(pairwise.judge(speeds, hosts), hosts)
+    assert (ranks, "1 -> 3" in verdict) == (expected, True)
+
+
 def on_gpus(rank):
     torch.cuda.set_device(device := torch.device("cuda", rank))
     trials = Trials(dist.new_group(backend="nccl"), torch.float32, device, 1 << 20)

@@ -19,6 +19,8 @@ from rankwise.formats.benchmark import Link
 _SLOW = 0.5  # of the usual; healthy loopback links on two busy cores were seen down to 0.6
 # Up to here links are measured one at a time. Beyond, pairs work at once, and those that seem slow get a turn alone.
 _MOST_RANKS_IN_TURN, _MOST_ROUNDS, _MOST_REPEATED = 16, 63, 64
+_RETRIES = 2
+_ALIKE = 4  # one fault holds all of a rank's links to about one speed; those further apart have different causes
 
 Pair = tuple[int, int]
 Speeds = dict[Pair, tuple[float, float, int]]  # GB/s, latency and wrong elements, by sender and receiver
@@ -37,11 +39,11 @@ def measure_links(plan: BenchPlan, device: torch.device, hosts: list[str]) -> tu
     together = [way for pairs in rounds(plan.world_size) for way in (pairs, [pair[::-1] for pair in pairs])]
     alone = [[pair] for pairs in together for pair in pairs]
     speeds = _measure(alone if plan.world_size <= _MOST_RANKS_IN_TURN else together, plan, device)
-    suspects = sorted((link for link in judge(speeds, hosts) if link.slow), key=lambda link: link.gb_per_s)
-    for pair, again in _measure(
-        [[(each.source, each.target)] for each in suspects[:_MOST_REPEATED]], plan, device
-    ).items():
-        speeds[pair] = (max(speeds[pair][0], again[0]), again[1], speeds[pair][2] + again[2])
+    for _ in range(_RETRIES):
+        suspects = sorted((link for link in judge(speeds, hosts) if link.slow), key=lambda link: link.gb_per_s)
+        turns = [[(each.source, each.target)] for each in suspects[:_MOST_REPEATED]]
+        for pair, again in _measure(turns, plan, device).items():
+            speeds[pair] = (max(speeds[pair][0], again[0]), again[1], speeds[pair][2] + again[2])
     return judge(speeds, hosts), sum(wrong for *_, wrong in speeds.values())
 
 
@@ -91,6 +93,12 @@ def judge(speeds: Speeds, hosts: list[str]) -> list[Link]:
     ]
 
 
+def _slow_alike(links: list[Link]) -> set[Link]:
+    """The slow links of one rank that a fault of its own would explain."""
+    typical = float(np.median([each.gb_per_s for each in links]))
+    return {each for each in links if each.slow and each.gb_per_s * _ALIKE > typical}
+
+
 def blame(links: list[Link], hosts: list[str]) -> tuple[list[int], str]:
     """The ranks that are slow to nearly all of their like peers, and a verdict."""
     ends: dict[tuple[int, str, bool], list[Link]] = defaultdict(list)
@@ -110,15 +118,13 @@ def blame(links: list[Link], hosts: list[str]) -> tuple[list[int], str]:
         )
     # Fewest ranks first: a peer of two slow ranks has mostly slow links too.
     left, ranks = set(slow), set()
-    while True:
-        suspects = [
-            key for key, own in ends.items() if len(own) > 1 and sum(each.slow for each in own) > 0.75 * len(own)
-        ]
-        best = max(suspects, key=lambda key: len(left.intersection(ends[key])), default=None)
-        if best is None or len(left.intersection(ends[best])) < 2:
+    explained = {key: _slow_alike(own) for key, own in ends.items()}
+    suspects = [key for key, own in ends.items() if len(explained[key]) > 0.75 * len(own)]
+    while (best := max(suspects, key=lambda key: len(left & explained[key]), default=None)) is not None:
+        if len(left & explained[best]) < 2:
             break
         ranks.add(best[0])
-        left -= set(ends[best])
+        left -= explained[best]
     worst, sentences = min(slow, key=lambda link: link.gb_per_s / link.usual_gb_per_s), []
     if ranks:
         whole = sorted({hosts[rank] for rank in ranks} - {host for rank, host in enumerate(hosts) if rank not in ranks})
