@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.programs import program
 from tests.simulator import Fault, Job, write_traces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -37,3 +38,19 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.s3 import s3_server
+
+    yield from s3_server(tmp_path_factory.mktemp("s3"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

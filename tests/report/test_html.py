@@ -1,21 +1,13 @@
 """The pages in real Chromium."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import rankwise
 from tests.handmade import kernel, load, save, span, text_of, trace
-from tests.programs import program
 from tests.simulator import Fault, Job, write_traces
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--<script>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture

@@ -1,14 +1,12 @@
 """`rankwise diff`"""
 
-import re
 import sys
 from typing import Annotated
 
 import typer
 
 import rankwise
-from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Verbose, Workers, reading
-from rankwise.core.errors import RankwiseError
+from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Verbose, Workers, parse_share, reading
 
 _FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
 
@@ -31,7 +29,7 @@ def diff(
     from rankwise.report.diff import render
     from rankwise.report.output import show
 
-    limit = None if fail_above is None else _share(fail_above)
+    limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
     with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.diff(
             before,
@@ -52,13 +50,3 @@ def diff(
     else:
         print(f"{over}.", file=sys.stderr)
         raise typer.Exit(1)
-
-
-def _share(text: str) -> float:
-    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text, re.ASCII)
-    if not found:
-        raise RankwiseError(f"--fail-above takes a percentage such as 5%, not {text!r}.")
-    value = float(found[1])
-    if not found[2] and 0 < value < 1:
-        raise RankwiseError(f"--fail-above {text} could mean {value:g}% or {value * 100:g}%. Write it with the % sign.")
-    return value / 100

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import rankwise
+from rankwise.cli import history
 from rankwise.cli.analyze import analyze
 from rankwise.cli.bench import bench
 from rankwise.cli.diff import diff
@@ -33,6 +34,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(record)
 for command in (request, analyze, ops, what_if, diff, timeline, hang, logs, doctor, bench):
     app.command()(command)
+app.add_typer(history.app, name="history")
 
 
 def _show_version(wanted: bool) -> None:
@@ -50,7 +52,7 @@ def _root(
 
 def main() -> None:
     # Nothing here multiplies matrices, and starting OpenBLAS's threads costs more than the rest of NumPy's import.
-    if sys.argv[1:2] != ["record"]:  # a recorded job must not inherit it
+    if sys.argv[1:2] != ["record"] and sys.argv[1:3] != ["history", "run"]:  # a job must not inherit it
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
     for stream in (sys.stdout, sys.stderr):

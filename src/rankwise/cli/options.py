@@ -42,6 +42,16 @@ def parse_numbers(text: str, option: str) -> list[int]:
     return sorted(numbers)
 
 
+def parse_share(text: str, option: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text, re.ASCII)
+    if not found:
+        raise RankwiseError(f"{option} takes a percentage such as 5%, not {text!r}.")
+    value = float(found[1])
+    if not found[2] and 0 < value < 1:
+        raise RankwiseError(f"{option} {text} could mean {value:g}% or {value * 100:g}%. Write it with the % sign.")
+    return value / 100
+
+
 @contextmanager
 def reading(
     step_marker: str | None, workers: int | None, no_cache: bool, scheduler: str | None

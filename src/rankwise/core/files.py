@@ -28,3 +28,8 @@ def atomic(target: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
+    return Path(os.environ.get("RANKWISE_CACHE_DIR") or Path(home, "rankwise"))

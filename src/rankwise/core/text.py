@@ -71,6 +71,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("?", text)
 
 
+def inert(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return "'" + cell if cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell
+
+
 def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     """Tests whether a name holds any of the patterns, in any case. Only `*` and `?` are special."""
     glob = re.compile("|".join(fnmatch.translate(f"*{each.replace('[', '[[]')}*") for each in patterns), re.IGNORECASE)

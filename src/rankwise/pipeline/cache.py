@@ -6,7 +6,6 @@ Anything else is a miss, so no entry ever needs migrating, and a cache that cann
 
 import hashlib
 import io
-import os
 import pickle
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -20,7 +19,7 @@ from isal.isal_zlib import crc32
 
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.core.errors import RankwiseError
-from rankwise.core.files import atomic
+from rankwise.core.files import atomic, cache_folder
 from rankwise.pipeline.sources import Source
 
 MOST_BYTES = 8 << 30
@@ -65,8 +64,7 @@ def _is_core(module: str) -> bool:
 
 class Cache:
     def __init__(self, step_marker: str | None) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
-        self._folder = Path(os.environ.get("RANKWISE_CACHE_DIR") or Path(home, "rankwise"))
+        self._folder = cache_folder()
         self._step_marker = step_marker
         self._keys: dict[str, bytes] = {}
         self._grew = False

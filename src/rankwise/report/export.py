@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rankwise.analysis.tables.columns import Columns, Words
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
+from rankwise.core.text import inert
 
 
 def _missing(column: NDArray[Any]) -> NDArray[np.bool_]:
@@ -61,9 +62,7 @@ def _write_csv(batches: Iterable[Columns], file: BinaryIO) -> None:
 
 def _cells(column: NDArray[Any] | Words) -> list[Any]:
     if isinstance(column, Words):
-        # A spreadsheet would run a name that begins like a formula.
-        words = ["'" + word if word.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else word for word in column.words]
-        return np.array([*words, ""], object)[column.codes].tolist()
+        return np.array([*map(inert, column.words), ""], object)[column.codes].tolist()
     cells = column.astype(object)
     cells[_missing(column)] = ""
     return cells.tolist()

@@ -43,10 +43,19 @@ def to_json(result: object, compact: bool = False) -> str:
     return json.dumps(plain, separators=(",", ":")) if compact else json.dumps(plain, indent=1)
 
 
-def show(result: object, blocks: Iterable[Block] | None) -> None:
-    """With no blocks, prints the result as JSON."""
+def end_quietly_with_the_pipe() -> None:
     if hasattr(signal, "SIGPIPE"):  # so that `| head` does not look like a failed check
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+
+def show_verbatim(text: str) -> None:
+    end_quietly_with_the_pipe()
+    print(text, flush=True)
+
+
+def show(result: object, blocks: Iterable[Block] | None) -> None:
+    """With no blocks, prints the result as JSON."""
+    end_quietly_with_the_pipe()
     if blocks is None:
         print(to_json(result), flush=True)
         return

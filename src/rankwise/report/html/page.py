@@ -5,6 +5,7 @@ import hashlib
 import re
 from html import escape
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from rankwise.core.text import printable
 from rankwise.report.output import to_json
@@ -15,7 +16,7 @@ _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:; \
-script-src 'sha256-{digest}'">
+script-src 'sha256-{digest}'{trust}">
 <link rel="icon" href="data:,">
 <title>{title}</title>
 <style>{style}</style>
@@ -35,17 +36,18 @@ script-src 'sha256-{digest}'">
 """
 
 
-def _asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+def _asset(name: str | Traversable) -> str:
+    return (files(__package__).joinpath(name) if isinstance(name, str) else name).read_text("utf-8")
 
 
-def page(verdict: str, data: object, scripts: tuple[str, ...]) -> bytes:
+def page(verdict: str, data: object, scripts: tuple[str | Traversable, ...], loads_data: bool = False) -> bytes:
     """Text from traces reaches the page only escaped or as JSON, which the scripts insert as text."""
     script = "\n".join(['"use strict";', *map(_asset, ("common.js", "table.js", *scripts))])
     cut = min((at for mark in (": ", ". ") if (at := verdict.find(mark)) > 0), default=len(verdict))
     headline, lead = printable(verdict[:cut].rstrip(".")), re.sub(r"(?<=\d) us\b", " µs", printable(verdict[cut + 2 :]))
     return _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        trust=" 'strict-dynamic'" * loads_data,
         title=escape(f"rankwise: {headline}"),
         style=_asset("page.css"),
         headline=escape(headline),

@@ -1,4 +1,4 @@
-// A sortable table. A column is [heading, key, format]; one with no format holds text.
+// A sortable table. A column is [heading, key, format]; one with no format holds text, which a fourth item may link.
 
 function sortableTable(columns, rows) {
   const firstRows = 12;
@@ -7,8 +7,8 @@ function sortableTable(columns, rows) {
   const shown = columns.filter(([, key]) => rows.some((row) => row[key] !== null && row[key] !== ""));
   rows = [...rows];
 
-  function cell([, key, format], row) {
-    if (!format) return el("td", { className: "text", title: row[key] ?? "" }, row[key]);
+  function cell([, key, format, linked], row) {
+    if (!format) return el("td", { className: "text", title: row[key] ?? "" }, linked ? linked(row) : row[key]);
     return el("td", {}, row[key] === null ? "–" : format(row[key], row));
   }
 

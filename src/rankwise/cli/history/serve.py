@@ -1,0 +1,111 @@
+"""`rankwise history serve`, `dashboard` and `token`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rankwise.cli.history.options import Better, Branch, Store, Thresholds, WithPrivate, needs_extra, policy
+from rankwise.cli.options import Json
+from rankwise.core.text import count
+
+_Runner = Annotated[str, typer.Argument(metavar="NAME", help="The runner's.")]
+tokens = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Let runners upload to `history serve`.")
+
+
+def serve(
+    store: Store = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8642,
+    max_upload_mib: Annotated[float, typer.Option(metavar="N", min=0.001, max=256, help="The largest upload.")] = 16,
+    branch: Branch = None,
+    thresholds: Thresholds = None,
+    better: Better = None,
+    private: WithPrivate = False,
+) -> None:
+    """Serve the dashboard, and take uploads from runners that have a token.
+
+    Example: rankwise history serve --store s3://bucket/history
+    """
+    needs_extra("flask", "waitress")
+    from rankwise.history.dashboard import server
+    from rankwise.history.policy import Policy
+    from rankwise.history.store import Store as Opened
+
+    def ready(address: str) -> None:
+        print(f"The dashboard is at {address}", flush=True)
+
+    rules = Policy(**policy(thresholds, better))
+    server.serve(Opened(store), branch, rules, private, (host, port), int(max_upload_mib * 2**20), ready)
+
+
+def dashboard(
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The site's folder.")],
+    store: Store = None,
+    branch: Branch = None,
+    thresholds: Thresholds = None,
+    better: Better = None,
+    private: WithPrivate = False,
+) -> None:
+    """Write the dashboard as a static site, which also opens from a folder.
+
+    Example: rankwise history dashboard -o site
+    """
+    needs_extra()
+    from rankwise.history.dashboard.content import Content
+    from rankwise.history.dashboard.site import write_site
+    from rankwise.history.policy import Policy
+    from rankwise.history.store import Store as Opened
+
+    content = Content(Opened(store), branch, Policy(**policy(thresholds, better)), private)
+    print(f"Wrote {write_site(content, Path(output).expanduser())}." + " It holds private results." * private)
+
+
+@tokens.command()
+def create(
+    name: _Runner,
+    private: Annotated[bool, typer.Option("--private", help="Mark all that it uploads as private.")] = False,
+    store: Store = None,
+) -> None:
+    """Print a new token. Only its hash is kept.
+
+    Example: rankwise history token create gpu-box-1
+    """
+    needs_extra()
+    from rankwise.history import tokens as kept
+    from rankwise.history.store import Store as Opened
+
+    print(kept.create(Opened(store), name, private))
+    print("It is not shown again. Set it as RANKWISE_TOKEN on the runner.", file=sys.stderr)
+
+
+@tokens.command("list")
+def list_tokens(store: Store = None, as_json: Json = False) -> None:
+    """List the runners that have a token.
+
+    Example: rankwise history token list
+    """
+    needs_extra()
+    from rankwise.history import tokens as kept
+    from rankwise.history.store import Store as Opened
+    from rankwise.report.output import Table, Text, show
+
+    runners = sorted(kept.runners(Opened(store)).values())
+    rows = [(each.name, each.created, "private" if each.private else "public") for each in runners]
+    table = Table(count(len(rows), "runner"), ("<name", "<created", "<uploads"), rows)
+    show([each._asdict() for each in runners], None if as_json else [table if rows else Text("No runner has a token.")])
+
+
+@tokens.command()
+def revoke(name: _Runner, store: Store = None) -> None:
+    """Refuse a runner's token from now on. What it uploaded stays.
+
+    Example: rankwise history token revoke gpu-box-1
+    """
+    needs_extra()
+    from rankwise.history import tokens as kept
+    from rankwise.history.store import Store as Opened
+
+    kept.revoke(Opened(store), name)
+    print(f"Revoked the token of {name}.")

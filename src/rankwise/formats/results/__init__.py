@@ -1,0 +1,1 @@
+"""Benchmark results as other tools write them, read into one kind of record."""

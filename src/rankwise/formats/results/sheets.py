@@ -1,0 +1,78 @@
+"""CSV as people and spreadsheets save it: any separator, title rows, blank rows and decimal commas."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+from typing import NamedTuple
+
+from rankwise.formats.results.record import BadRecordError
+
+_EMPTY = ("", "-", "n/a", "na", "null", "none", "#n/a")
+_NUMERIC = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand, or one with three decimals
+_WITH_POINT = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
+_TO_POINT = str.maketrans(",.", ".,")
+
+
+class Sheet(NamedTuple):
+    rows: list[tuple[int, list[str]]]  # with their lines, from the first that is as wide as the table
+    decimal: str | None  # None where the file does not show which mark it uses
+
+    def number(self, cell: str, column: str) -> float | str | None:
+        """A number, a word, or None for an empty cell."""
+        if cell.lower() in _EMPTY:
+            return None
+        bare = _bare(cell)
+        if not _NUMERIC.fullmatch(bare):
+            if re.match(r"\W?\d", cell):
+                raise BadRecordError(f"{column} is {cell[:40]!r}. Write the number alone, and its unit in the heading")
+            return cell
+        if self.decimal is None and _GROUPED.fullmatch(bare) and "," in bare:
+            raise BadRecordError(f"{column} is {cell!r}, which is ambiguous. Save it with no thousands separator")
+        bare = bare.translate(_TO_POINT) if self.decimal == "," else bare
+        if not _WITH_POINT.fullmatch(bare):
+            raise BadRecordError(f"{column} is {cell[:40]!r}, unlike the file's other numbers. Use one decimal mark")
+        return float(bare.replace(",", ""))
+
+
+def _bare(cell: str) -> str:
+    return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", cell).replace("\u2212", "-")
+
+
+def read_sheet(text: str) -> Sheet:
+    text = re.sub(r"\Asep=.", "", text, flags=re.IGNORECASE)
+    separator = max(";\t|,", key=lambda each: _fit(text[:100_000], each))
+    rows = _rows(text, separator)
+    filled = Counter(min(sum(map(bool, row)), 3) for _, row in rows[:200])
+    usual = max(filled, key=lambda width: (filled[width], width), default=0)
+    first = next((at for at, (_, row) in enumerate(rows) if sum(map(bool, row)) >= max(usual, 2)), len(rows))
+    marks: Counter[str] = Counter()
+    for cell in (_bare(cell) for _, row in rows[first:] for cell in row):
+        if _NUMERIC.fullmatch(cell) and not _GROUPED.fullmatch(cell):
+            fits = [mark for mark, own in ((".", cell), (",", cell.translate(_TO_POINT))) if _WITH_POINT.fullmatch(own)]
+            marks.update(fits * (len(fits) == 1))
+    return Sheet(rows[first:], max(marks, key=marks.__getitem__, default=None))
+
+
+def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for row in islice(reader, most):
+            # An apostrophe is what keeps a spreadsheet from running a cell.
+            cells = [re.sub(r"^'(?=[=+\-@])", "", cell.strip()) for cell in row]
+            if any(cells) and not cells[0].startswith("# "):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if most is None:
+            raise BadRecordError(f"line {line} is not CSV: {error}") from None
+    return rows
+
+
+def _fit(text: str, separator: str) -> tuple[int, bool]:
+    """How many rows it cuts to one width. A comma also cuts at decimal commas, so others win a tie."""
+    widths = Counter(len(row) for _, row in _rows(text, separator, 50) if len(row) > 1)
+    return max(widths.values(), default=0), separator != ","

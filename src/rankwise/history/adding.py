@@ -1,0 +1,100 @@
+"""Reads files of results and hands each to a store or a server."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import BinaryIO
+
+from rankwise.core.compression import BrokenStreamError, whole_text
+from rankwise.core.errors import RankwiseError
+from rankwise.core.text import count, listing
+from rankwise.formats.results.recognise import UnknownFormatError, read_results
+from rankwise.formats.results.record import FAILED
+from rankwise.history.origin import Setting
+from rankwise.history.results import SCHEMA, Added, AddedFile, Problem
+from rankwise.history.rows import Batch, to_batch
+from rankwise.pipeline.discover import discover
+
+MOST_BYTES = 256 << 20
+# Takes a batch, and the file's name and text. Returns whether it was new.
+Keep = Callable[[Batch, str, bytes], bool]
+
+
+def text_of(file: BinaryIO, name: str, most_bytes: int = MOST_BYTES) -> bytes:
+    try:
+        data = whole_text(file, most_bytes)
+    except BrokenStreamError as error:
+        raise RankwiseError(f"{name} cannot be read: {error}.") from None
+    if data is None:
+        raise RankwiseError(f"{name} is over the limit of {most_bytes / 2**20:g} MiB. Split it.")
+    return data
+
+
+def described(batch: Batch, name: str, format: str, new: bool) -> AddedFile:
+    failures = batch.table["status"].to_pylist().count(FAILED)
+    commits = tuple(filter(None, batch.table["commit"].unique().to_pylist()))
+    return AddedFile(name, format, len(batch.table), failures, new, commits)
+
+
+def problems_of(batch: Batch, name: str) -> list[Problem]:
+    repeats = Counter(batch.problems).items()
+    return [
+        Problem(name, line, f"{name}, line {line}: {text}{f' ({times} times)' * (times > 1)}.")
+        for (line, text), times in repeats
+    ]
+
+
+def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
+    files, problems, warnings = [], list[Problem](), list[str]()
+    for name, opener, named in _openers(names, problems, warnings):
+        try:
+            with opener() as file:
+                data = text_of(file, name)
+            reading = read_results(data, name)
+        except OSError as error:
+            problems.append(Problem(name, None, f"{name} cannot be read: {error.strerror or error}."))
+            continue
+        except RankwiseError as error:
+            # A folder holds logs and the like, too.
+            if isinstance(error, UnknownFormatError) and not named and not name.lower().endswith((".json", ".csv")):
+                warnings.append(f"{name} holds no results, and is passed over.")
+            else:
+                problems.append(Problem(name, None, str(error)))
+            continue
+        batch = to_batch(reading, setting, name)
+        problems += problems_of(batch, name)
+        if len(batch.table):
+            files.append(described(batch, name, reading.format, keep(batch, name, data)))
+    if not files and not problems:
+        raise RankwiseError(f"There are no results in {listing(names, 3)}. Check that the benchmark ran.")
+    if any(not each.commits for each in files):
+        warnings.append(
+            "The commit is unknown, so each file stands for one. Run this in the repository, or give --commit."
+        )
+    if sum(each.format == "rankwise analyze" for each in files) > 1 and "model" not in setting.labels:
+        warnings.append("The analyses count as runs of one job. If they are of different jobs, add each with --model.")
+    new, old = (sum(each.results for each in files if each.new is which) for which in (True, False))
+    sentences = [f"Added {count(new, 'result')}." if new else "Nothing was added."]
+    sentences += [f"The store had {count(old, 'result')} already."] * bool(old)
+    sentences += [f"{count(len(problems), 'problem')} left the rest out."] * bool(problems and files)
+    return Added(SCHEMA, " ".join(sentences), new, tuple(files), tuple(problems), tuple(warnings))
+
+
+def _openers(
+    names: list[str], problems: list[Problem], warnings: list[str]
+) -> Iterator[tuple[str, Callable[[], BinaryIO], bool]]:
+    if not names:
+        raise RankwiseError("No results were given. Name files, a folder or a glob.")
+    for name in names:
+        if name == "-":
+            yield "stdin", partial(nullcontext, sys.stdin.buffer), True  # type: ignore[misc]
+            continue
+        try:
+            sources, unlisted = discover([name], "results")
+        except RankwiseError as error:
+            problems.append(Problem(name, None, str(error)))
+            continue
+        warnings += unlisted
+        yield from ((each.name, each.open, len(sources) == 1) for each in sources)

@@ -1,0 +1,1 @@
+"""The dashboard, as a server and as a static site."""

@@ -1,0 +1,154 @@
+"""Everything that the dashboard shows, at one moment, as files that a server gives out or a site holds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import astuple, fields
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from rankwise.formats.results.metrics import role_of
+from rankwise.history.checking import acceptances, check, tell
+from rankwise.history.dashboard.trends import Trends
+from rankwise.history.database import Connection, reading
+from rankwise.history.differences import margins
+from rankwise.history.points import Points, choose_branch, load_commits, load_points
+from rankwise.history.policy import Policy
+from rankwise.history.results import Event, Series
+from rankwise.history.rows import digest
+from rankwise.history.store import Store
+from rankwise.report.html.page import page
+from rankwise.report.output import to_json
+
+_MOST_COMPARED = 500  # the latest commits, in a static site
+_FILTERS = ("suite", "dtype", "device")
+_LISTS = ("regressions", "suspects", "improvements", "stopped", "machine_changes", "other_changes", "fixed", "accepted")
+
+
+@cache
+def shell() -> bytes:
+    scripts = ("chart.js", "overview.js", "series.js", "compare.js", "app.js")
+    return page(
+        "Benchmark history", None, tuple(files(__package__).joinpath(name) for name in scripts), loads_data=True
+    )
+
+
+def script(name: str, data: object) -> bytes:
+    """Data comes as scripts, since a page that is opened from a folder may not fetch."""
+    return f"received({to_json(name)},{to_json(data, compact=True)});\n".encode()
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(each) else each for each in values.tolist()]
+
+
+class Content:
+    def __init__(self, store: Store, branch: str | None, policy: Policy, private: bool) -> None:
+        def load(connection: Connection) -> Points:
+            return load_points(connection, load_commits(connection))
+
+        self._points = points = reading(store, private, load)
+        self._policy, self._branch = policy, choose_branch(points.commits, branch)
+        stories = tell(points, self._branch, policy)
+        self._stories = {story.series.id: story for story in stories}
+        self.check = check(points, stories, self._branch, acceptances(store), [])
+        self._trends = Trends(points, self._branch)
+        self._commit_files = {digest(each.id, 12): at for at, each in enumerate(points.commits)}
+        self._model_files = {each.model: digest(each.model, 2) for each in points.series}
+        self._stamp = datetime.now(UTC).isoformat()
+        self._index = self._script("index", self._overview(private))
+
+    def names(self) -> Iterator[str]:
+        yield from sorted({f"series/{each[:2]}" for each in self._stories})
+        yield from sorted({f"models/{each}" for each in self._model_files.values()})
+        yield from (f"commits/{each}" for each in list(self._commit_files)[-_MOST_COMPARED:])
+        yield "index"
+
+    def file(self, name: str) -> bytes | None:
+        kind, _, key = name.partition("/")
+        if kind == "series":
+            return self._script(name, {each: self.series(each) for each in self._stories if each[:2] == key})
+        if kind == "models":
+            return self._script(
+                name, self._trends.grouped((*_FILTERS, "model"), lambda model: self._model_files[model] == key)
+            )
+        if kind == "commits" and key in self._commit_files:
+            return self._script(name, self._commit(self._commit_files[key]))
+        return self._index if name == "index" else None
+
+    def _script(self, name: str, content: object) -> bytes:
+        return script(name, {"stamp": self._stamp, "content": content})
+
+    def series(self, identity: str) -> dict[str, Any]:
+        story, points = self._stories[identity], self._points
+        commits, failed = points.commit[story.at], points.failed[story.at] > 0
+        numeric = np.flatnonzero(~np.isnan(points.value[story.at]))
+        return {
+            "commits": commits.tolist(),
+            "values": _numbers(points.value[story.at]),
+            "passed": points.passed[story.at].tolist(),
+            "failures": {int(each): points.texts[story.index, each] for each in commits[failed]},
+            "levels": [(int(numeric[start]), level) for start, level in story.levels],
+        }
+
+    def _commit(self, commit: int) -> dict[str, Any]:
+        points = self._points
+        at = np.flatnonzero(points.commit == commit)
+        owners = np.searchsorted(points.starts, at, "right") - 1
+        failures = {int(each): points.texts[each, commit] for each in owners[points.passed[at] == 0]}
+        return {"series": owners.tolist(), "values": _numbers(points.value[at]), "failures": failures}
+
+    def _overview(self, private: bool) -> dict[str, Any]:
+        points, policy = self._points, self._policy
+        numbers = {each.id: at for at, each in enumerate(points.series)}
+
+        def row(series: Series) -> tuple[object, ...]:
+            story = self._stories.get(series.id)
+            latest = float(story.values[-1]) if story and len(story.values) else None
+            judged = (
+                policy.worse_sign(series),
+                policy.threshold(series),
+                story and margins(story.residuals, len(numbers)),
+            )
+            return (
+                *astuple(series),
+                role_of(series.metric, series.unit),
+                *judged,
+                latest,
+                len(story.at) if story else 0,
+            )
+
+        def event(each: Event) -> dict[str, Any]:
+            return vars(each) | {"series": numbers[each.series.id]}
+
+        return {
+            "verdict": self.check.verdict,
+            "branch": self._branch,
+            "private": private,
+            "commits": [
+                {
+                    "id": each.id,
+                    "time": f"{each.time:%Y-%m-%d %H:%M}",
+                    "file": key,
+                    "branches": sorted(filter(None, each.branches)),
+                }
+                for key, each in zip(self._commit_files, points.commits, strict=True)
+            ],
+            "columns": [
+                *(each.name for each in fields(Series)),
+                "role",
+                "worse",
+                "threshold",
+                "margins",
+                "latest",
+                "points",
+            ],
+            "series": [*map(row, points.series)],
+            "modelFiles": list(self._model_files.items()),
+            "events": {name: [*map(event, getattr(self.check, name))] for name in _LISTS},
+            "trendCommits": self._trends.commits,
+            "trends": self._trends.grouped(_FILTERS),
+        }

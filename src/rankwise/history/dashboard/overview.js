@@ -1,0 +1,77 @@
+// The first view: four figures, what is open, and every series.
+
+const TILES = [
+  ["Geomean speedup", (mean) => Math.exp(mean), (value) => amount(+value.toFixed(3), "x")],
+  ["Execution time", (mean) => Math.exp(mean), (value) => amount(value, "s")],
+  ["Compile time", (mean) => Math.exp(mean), (value) => amount(value, "s")],
+  ["Pass rate", (mean) => mean, percent],
+];
+const EVENT_LISTS = [
+  ["regressions", "Open regressions", "Each stays open until it is fixed or accepted."],
+  ["suspects", "Suspects", "Worse, but more results are needed to rule out noise."],
+  ["stopped", "Stopped reporting", ""],
+  ["machine_changes", "Machine changes", "The level moved with the hardware or the driver."],
+  ["improvements", "Improvements", ""],
+  ["other_changes", "Other changes", "It is not known which way is better for these."],
+  ["fixed", "Fixed", ""],
+  ["accepted", "Accepted", ""],
+];
+
+function tile([title, finish, format], column, groups, commits) {
+  // A group that did not run at a commit counts with its latest run.
+  const latest = groups.map(() => [0, 0]);
+  const totals = commits.map((_, at) => {
+    groups.forEach(({ sums }, group) => sums[at][7] && (latest[group] = sums[at].slice(2 * column, 2 * column + 2)));
+    return latest.reduce(([sum, count], own) => [sum + own[0], count + own[1]], [0, 0]);
+  });
+  const values = totals.map(([sum, count]) => (count ? finish(sum / count) : null));
+  const text = (at) => (values[at] === null ? "–" : format(values[at]));
+  const models = totals.at(-1)[1];
+  const describe = (at) => `${short(commits[at].id)}\n${text(at)}, ${many(totals[at][1], "model")}`;
+  const note = !models ? "no such metric" : column === 3 ? `of ${many(models, "model")}` : `geomean of ${many(models, "passing model")}`;
+  const chart = models > 0 && lineChart({ values, height: 48, label: `${title} by commit`, format, describe });
+  return el("div", { className: "card tile" }, el("h3", {}, title), el("b", {}, text(values.length - 1)), el("small", {}, note), chart || null);
+}
+
+function eventSections(index, wanted, named) {
+  for (const [list, title, note] of EVENT_LISTS) {
+    const rows = index.events[list].filter((event) => wanted(index.series[event.series])).map((event) => {
+      const series = index.series[event.series];
+      const note = event.kind === "failure" ? `fails: ${event.note}` : event.note;
+      return { ...series, ...event, series, about: about(series), note, place: index.places.get(event.commit) };
+    });
+    if (!rows.length && !(named && list === "regressions")) continue;
+    const value = (number, row) => amount(number, row.unit);
+    const range = (_, row) => (row.last_commit_before
+      ? link({ base: row.last_commit_before, head: row.commit }, `${short(row.last_commit_before)}..${short(row.commit)}`)
+      : `last at ${short(row.commit)}`);
+    section(list, title, note, rows.length ? sortableTable([
+      ...(named ? [["Model", "model", null, (row) => seriesLink(row.series)], ["Metric", "metric"], ["Setting", "about"]] : []),
+      ["Change", "change_share", signed], ["Before", "before", value], ["After", "after", value],
+      ["Commits", "place", range], ["Confidence", "confidence"], ["Note", "note"], ["Id", "id"],
+    ], rows) : card("None."));
+  }
+}
+
+async function overview(index) {
+  const chosen = index.series.filter(filtered);
+  const open = index.events.regressions.filter((event) => filtered(index.series[event.series])).length;
+  const scope = `${figure(chosen.length)} series${index.branch ? ` on ${index.branch}` : ""}`;
+  const latest = index.commits[index.trendCommits.at(-1)];
+  const judged = open || chosen.some((series) => series.points >= 6);
+  headline(
+    !chosen.length ? "No series matches" : open ? many(open, "open regression") : judged ? "No open regression" : "Too little history to tell",
+    `${scope}, up to ${short(latest.id)} of ${latest.time} UTC.`,
+  );
+  const file = new Map(index.modelFiles).get(query.get("model"));
+  const groups = (query.get("model") ? (file ? await load(`models/${file}`) : []) : index.trends).filter(filtered);
+  const commits = index.trendCommits.map((at) => index.commits[at]);
+  main.append(el("div", { className: "tiles" }, [0, 3, 1, 2].map((at) => tile(TILES[at], at, groups, commits))));
+  eventSections(index, filtered, true);
+  const rows = chosen.filter((series) => series.points).map((series) => ({ ...series, about: about(series) }));
+  if (!rows.length) return;
+  section("series", "All series", "", sortableTable([
+    ["Model", "model", null, seriesLink], ["Metric", "metric"], ["Suite", "suite"], ["Setting", "about"], ["Hardware", "arch"],
+    ["Latest", "latest", (value, row) => amount(value, row.unit)], ["Commits", "points", figure],
+  ], rows));
+}

@@ -1,0 +1,155 @@
+"""Serves the dashboard, and takes uploads."""
+
+import io
+import ipaddress
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from flask import Flask, Response, abort, request
+from waitress.server import create_server
+from werkzeug.exceptions import HTTPException
+
+from rankwise.core.errors import RankwiseError
+from rankwise.core.text import printable
+from rankwise.formats.results.recognise import read_results
+from rankwise.history import tokens
+from rankwise.history.adding import described, problems_of, text_of
+from rankwise.history.dashboard.content import Content, script, shell
+from rankwise.history.dashboard.live import Live
+from rankwise.history.origin import Origin, Setting
+from rankwise.history.policy import Policy
+from rankwise.history.rows import to_batch
+from rankwise.history.store import Store
+from rankwise.history.uploads import ROUTE
+from rankwise.report.output import to_json
+
+_HEADERS = {
+    "Cache-Control": "no-cache",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",  # or any site could load the data as a script
+}
+_PLAIN_FIELDS = ("commit", "branch", "run", "repo")
+
+
+def _is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host or "").is_loopback
+    return host == "localhost"
+
+
+def _complain(error: Exception) -> None:
+    print(f"rankwise: {printable(str(error))}", file=sys.stderr, flush=True)
+
+
+def _json(content: object, status: int = 200) -> Response:
+    return Response(to_json(content, compact=True), status, mimetype="application/json")
+
+
+def application(store: Store, live: Live, private: bool, most_bytes: int) -> Flask:
+    app = Flask(__name__, static_folder=None)
+
+    @app.before_request
+    def refuse_other_names() -> None:
+        # A site could point its own name at this machine, and so read what is private.
+        if private and not _is_loopback(urlsplit(f"//{request.host}").hostname):
+            abort(403, "With --private this server answers only as localhost.")
+
+    @app.after_request
+    def protect(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.errorhandler(HTTPException)
+    def refusal(error: HTTPException) -> Response:
+        return _json({"error": error.description}, error.code or 500)
+
+    @app.errorhandler(RankwiseError)
+    def failure(error: RankwiseError) -> Response:
+        _complain(error)  # it names the store, which is not for visitors
+        return _json({"error": "The store cannot be used now. The server's log says why."}, 503)
+
+    @app.get("/")
+    @app.get("/index.html")
+    def index() -> Response:
+        return Response(shell(), mimetype="text/html")
+
+    @app.get("/data/<path:name>.js")
+    def data(name: str) -> Response:
+        if name == "index":
+            live.visited()
+        body = content.file(name) if (content := live.content) else script(name, {"content": None})
+        return Response(body or abort(404), mimetype="text/javascript")
+
+    @app.get("/api/check")
+    def check() -> Response:
+        live.visited()
+        return _json(live.content.check if live.content else abort(404, "There are no results."))
+
+    @app.post(ROUTE)
+    def upload() -> Response:
+        return _upload(store, most_bytes)
+
+    return app
+
+
+def _upload(store: Store, most_bytes: int) -> Response:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    runner = tokens.runner_of(store, token.strip()) if scheme.lower() == "bearer" else None
+    if runner is None:
+        abort(401, "The token is missing, unknown or revoked. Ask the store's owner for one.")
+    name = request.args.get("name", "upload")[:200]
+    try:
+        setting = msgspec.json.decode(request.args.get("setting", "{}"), type=Setting)
+    except msgspec.DecodeError as error:
+        abort(400, f"The setting is not valid: {error}.")
+    plain: dict[str, Any] = {key: request.args[key] for key in _PLAIN_FIELDS if key in request.args}
+    setting.given = Origin(**(msgspec.structs.asdict(setting.given) | plain))
+    setting.private |= runner.private or request.args.get("private", "").lower() not in ("", "0", "false")
+    try:
+        text = text_of(io.BytesIO(request.get_data()), name, most_bytes)
+    except RankwiseError as error:
+        abort(413 if "limit" in str(error) else 422, str(error))
+    try:
+        reading = read_results(text, name)
+    except RankwiseError as error:
+        abort(422, str(error))
+    batch = to_batch(reading, setting, name, runner.name)
+    problems = problems_of(batch, name)
+    if not len(batch.table) or (problems and request.args.get("partial", "").lower() != "true"):
+        return _json({"error": f"{problems[0].message} Nothing was stored.", "problems": problems[:100]}, 422)
+    added = described(batch, name, reading.format, store.add(batch))
+    return _json(added, 201 if added.new else 200)
+
+
+def serve(
+    store: Store,
+    branch: str | None,
+    policy: Policy,
+    private: bool,
+    address: tuple[str, int],
+    most_bytes: int,
+    ready: Callable[[str], None],
+) -> None:
+    host, port = address
+    if private and not _is_loopback(host):
+        raise RankwiseError(f"The dashboard has no login, so --private is for 127.0.0.1 only, not {host}.")
+    live = Live(store, lambda: Content(store, branch, policy, private), _complain)
+    try:
+        server: Any = create_server(
+            application(store, live, private, most_bytes),
+            host="127.0.0.1" if host == "localhost" else host,
+            port=port,
+            max_request_body_size=most_bytes + 1,
+            ident=None,
+        )
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RankwiseError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from None
+    threading.Thread(target=live.poll, daemon=True).start()
+    ready(f"http://{f'[{host}]' if ':' in host else host}:{server.effective_port}/")
+    server.run()

@@ -1,0 +1,51 @@
+"""The overview's figures at each commit, as sums that a page can add up for any filter."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rankwise.formats.results.metrics import SECONDS, role_of
+from rankwise.formats.results.record import LABELS
+from rankwise.history.points import Points
+
+MOST_COMMITS = 100
+_ROLES = ("speedup", "execution", "compile")
+
+
+class Trends:
+    """For each model and commit: pairs of a sum and a count, for the logarithm of each role and for passing."""
+
+    def __init__(self, points: Points, branch: str | None) -> None:
+        self.commits = [at for at, each in enumerate(points.commits) if branch in each.branches][-MOST_COMMITS:]
+        numbers: dict[tuple[str, ...], int] = {}
+        model = np.array(
+            [numbers.setdefault(tuple(getattr(each, name) for name in LABELS), len(numbers)) for each in points.series],
+            int,
+        )
+        self._models = [dict(zip(LABELS, key, strict=True)) for key in numbers]
+        at = np.flatnonzero(np.isin(points.commit, self.commits))
+        owner = points.owner[at]
+        cell = model[owner] * len(self.commits) + np.searchsorted(self.commits, points.commit[at])
+        size = len(numbers) * len(self.commits)
+        ran = np.bincount(cell, minlength=size) > 0
+        passes = ran & (np.bincount(cell, points.passed[at] == 0, size) == 0)
+        roles = np.array([role_of(each.metric, each.unit) or "" for each in points.series])
+        values = points.value[at] * np.array([SECONDS.get(each.unit, 1) for each in points.series])[owner]
+        columns = []
+        for role in _ROLES:
+            own = (roles == role)[owner] & passes[cell] & (values > 0)
+            counts = np.bincount(cell[own], minlength=size)
+            columns += [np.bincount(cell[own], np.log(values[own]), size) / np.maximum(counts, 1), counts > 0]
+        self._sums = np.stack([*columns, passes, ran], 1).reshape(len(numbers), len(self.commits), 8)
+
+    def grouped(self, names: tuple[str, ...], wanted: Callable[[str], bool] = lambda _: True) -> list[dict[str, Any]]:
+        groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for number, model in enumerate(self._models):
+            if wanted(model["model"]):
+                groups[tuple(model[name] for name in names)].append(number)
+        return [
+            dict(zip(names, key, strict=True)) | {"sums": self._sums[own].sum(0).round(5).tolist()}
+            for key, own in groups.items()
+        ]

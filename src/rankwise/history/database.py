@@ -1,0 +1,74 @@
+"""A store as the DuckDB view `results`. Every reader comes through here, so privacy is settled in one place."""
+
+import glob
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import duckdb
+import pyarrow as pa
+
+from rankwise.core.errors import RankwiseError
+from rankwise.history.rows import NOT_PUBLIC
+from rankwise.history.shelf import GoneError
+from rankwise.history.store import Store
+
+Connection = duckdb.DuckDBPyConnection
+_Answer = TypeVar("_Answer")
+
+
+class EmptyStoreError(RankwiseError):
+    pass
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def reading(store: Store, private: bool, work: Callable[[Connection], _Answer]) -> _Answer:
+    """Runs `work`, and again if a compaction took a file from under it.
+
+    `stored` is `results` without the numbering of attempts, which is slow. `withheld` has a row if any are private.
+    """
+
+    def attempt() -> _Answer:
+        parts = [part for part in store.parts() if part.batches != part.repeated]
+        if not parts:
+            raise EmptyStoreError(f"There are no results in {store.name}. Add some with: rankwise history add FILE")
+        sizes = {part.name: part.size_bytes for part in parts}
+        paths = store.shelf.local(sizes)
+        store.shelf.forget_all_but(sizes)
+
+        def scan(names: list[str], without: frozenset[str] = frozenset()) -> str:
+            listed = ", ".join(quoted(glob.escape(str(paths[name]))) for name in names)
+            unless = f"WHERE batch NOT IN ({', '.join(map(quoted, without))})" * bool(without)
+            return f"SELECT * FROM read_parquet([{listed}], hive_partitioning = false) {unless}"
+
+        scans = [scan([part.name for part in parts if not part.repeated])]
+        scans += [scan([part.name], part.repeated) for part in parts if part.repeated]
+        try:
+            with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+                _define(connection, " UNION ALL ".join(scans), store.note_keys("private"), private)
+                return work(connection)
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if not all(path.exists() for path in paths.values()):
+                raise GoneError(f"A file vanished from {store.name}. Try again.") from None
+            if named := re.search(r"(?:results|packs)/v\d+-\w+\.parquet", str(error)):
+                raise store.damaged(named[0]) from None
+            raise RankwiseError(str(error)) from None
+
+    return store.retrying(attempt)
+
+
+def _define(connection: Connection, scan: str, hidden: list[str], private: bool) -> None:
+    marked = f"private OR batch IN ({', '.join(map(quoted, hidden))})" if hidden else "private"
+    masked = ", ".join(f"NULL::VARCHAR AS {name}" for name in NOT_PUBLIC)
+    shown = "* FROM whole" if private else f"* REPLACE ({masked}) FROM whole WHERE NOT private"
+    connection.execute(f"""
+        SET enable_progress_bar = false;
+        CREATE VIEW whole AS SELECT * REPLACE ({marked} AS private) FROM ({scan});
+        CREATE VIEW stored AS SELECT {shown};
+        CREATE VIEW withheld AS SELECT 1 FROM whole WHERE private AND NOT {private} LIMIT 1;
+        CREATE VIEW results AS SELECT *, row_number() OVER (
+            PARTITION BY series, commit ORDER BY time, added, position) AS attempt FROM stored;
+    """)

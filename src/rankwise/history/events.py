@@ -1,0 +1,143 @@
+"""What happened to one series: its changes of level, a failure, or its end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from rankwise.core.arrays import median
+from rankwise.core.confidence import Confidence
+from rankwise.core.statistics import spread
+from rankwise.core.text import count
+from rankwise.history.changes import SHORTEST, changes
+from rankwise.history.differences import HISTORY
+from rankwise.history.naming import machine_difference, share_of
+from rankwise.history.points import Points
+from rankwise.history.policy import Policy
+from rankwise.history.results import Event, Kind
+from rankwise.history.rows import digest
+
+_FALSE_ALARM = 0.02  # the chance of any in a whole check, however many series it has
+_JUMP = 6  # times the noise, for the latest result or two to be worth a word
+
+
+@dataclass(frozen=True)
+class Judge:
+    points: Points
+    policy: Policy
+    tested: int  # the number of series that could raise an alarm
+    flakiness: float  # the share of all points that failed for a time
+
+    def confidence(self, chance: float) -> Confidence:
+        overall = chance * self.tested
+        return Confidence.HIGH if overall < 1e-4 else Confidence.MEDIUM if overall < _FALSE_ALARM else Confidence.LOW
+
+
+class Story:
+    """`open` is what stands now, and `fixed` the regressions that were undone. Low confidence marks a suspicion."""
+
+    def __init__(self, judge: Judge, index: int, at: np.ndarray) -> None:
+        """`at` is the series' points on the branch."""
+        self._judge, self._points, self.index, self.at = judge, judge.points, index, at
+        self.series = judge.points.series[index]
+        self._numeric = at[~np.isnan(judge.points.value[at])]
+        self.values = judge.points.value[self._numeric]
+        self._threshold, self._worse = judge.policy.threshold(self.series), judge.policy.worse_sign(self.series)
+        self.open: list[Event] = []
+        self.fixed: list[Event] = []
+        self._changes = changes(self.values)
+        edges = [0, *(each.start for each in self._changes), len(self.values)]
+        self.levels = [(start, median(self.values[start:end])) for start, end in pairwise(edges) if end]
+        self.residuals = self.values[:0]  # the latest
+        if self.levels:
+            residuals = self.values - np.repeat([level for _, level in self.levels], np.diff(edges))
+            self.noise = spread(residuals)
+            self.residuals = residuals[-HISTORY:].copy()
+            self._follow_levels()
+            self.open += self._jump()
+        self.open += self._failure()
+
+    def event(self, kind: Kind, point: int, earlier: int | None, confidence: Confidence, **fields: Any) -> Event:
+        commits = self._points.commits
+        commit = commits[self._points.commit[point]].id
+        before = None if earlier is None else commits[self._points.commit[earlier]].id
+        if fields.get("before") is not None:
+            fields["change_share"] = share_of(fields["before"], fields["after"])
+        fields.setdefault("results_since", int((self.at >= point).sum()))
+        return Event(digest([self.series.id, kind, commit], 8), kind, self.series, commit, before, confidence, **fields)
+
+    def _follow_levels(self) -> None:
+        """Steps below the threshold add up, so each is set against the last level that was reported."""
+        reference, since, chance = self.levels[0][1], None, 0.0
+        owed: list[tuple[Event, float]] = []  # each open regression, with the level that would undo it
+        for change, ((_, before), (start, after)) in zip(self._changes, pairwise(self.levels), strict=True):
+            if (after - before) * (before - reference) <= 0:
+                since, chance = start, change.chance
+            since, chance = since or start, min(chance, change.chance)
+            confidence = self._judge.confidence(chance)
+            span = (self._numeric[start], self._numeric[since - 1], confidence)
+            sizes: dict[str, Any] = {"before": reference, "after": after, "now": self.levels[-1][1]}
+            matters = abs(after - reference) > self._threshold * abs(reference)
+            if moved := self._machine_change(start, abs(after - before)):
+                if matters and confidence is not Confidence.LOW:
+                    self.open.append(self.event(Kind.MACHINE, *span, note=moved, **sizes))
+                owed = [(event, level * after / before if before else level + after) for event, level in owed]
+                reference = after
+                continue
+            undone = False
+            while owed and self._worse * (after - owed[-1][1]) <= max(self._threshold * abs(owed[-1][1]), self.noise):
+                event, sizes["before"] = owed.pop()
+                self.fixed += [event] * (event.confidence is not Confidence.LOW)
+                undone = True
+            if undone:
+                matters = self._worse * (sizes["before"] - after) > max(self._threshold * abs(after), self.noise)
+            note = "gradual" if change.gradual else "in several steps" if since != start else ""
+            if matters and self._worse * (after - reference) > 0:
+                owed.append((self.event(Kind.REGRESSION, *span, note=note, **sizes), reference))
+            elif matters and confidence is not Confidence.LOW:
+                self.open.append(
+                    self.event(Kind.IMPROVEMENT if self._worse else Kind.CHANGE, *span, note=note, **sizes)
+                )
+            if matters or undone:
+                reference = after
+        self.open += [event for event, _ in owed]
+
+    def _machine_change(self, start: int, size: float) -> str:
+        """How the machine differs, if it changed with the level and did not take turns anyway."""
+        machines, names = self._points.machine[self._numeric], self._points.machines
+        slack = 0 if size > 5 * self.noise else 2  # a small change is not placed exactly
+        for at in sorted(
+            range(max(start - slack, 1), min(start + slack + 1, len(machines))), key=lambda at: abs(at - start)
+        ):
+            if machines[at - 1] != machines[at] and machines[at] not in machines[max(at - SHORTEST, 0) : at]:
+                return machine_difference(names[machines[at - 1]], names[machines[at]])
+        return ""
+
+    def _jump(self) -> Iterator[Event]:
+        start, level = self.levels[-1]
+        for length in range(SHORTEST - 1, 0, -1):
+            earlier, latest = self._worse * self.values[start:-length], self._worse * self.values[-length:]
+            if len(earlier) < 2 * SHORTEST - 1 or latest.min() <= earlier.max():
+                continue
+            if latest.min() - self._worse * level > max(self._threshold * abs(level), _JUMP * self.noise):
+                moved = self._machine_change(len(self.values) - length, np.inf)
+                span = (self._numeric[-length], self._numeric[-length - 1], Confidence.LOW)
+                note = moved or f"{count(length, 'result')} so far"
+                after = median(self.values[-length:])
+                yield self.event(
+                    Kind.MACHINE if moved else Kind.REGRESSION, *span, before=level, after=after, now=after, note=note
+                )
+                return
+
+    def _failure(self) -> Iterator[Event]:
+        passes = np.flatnonzero(self._points.passed[self.at])
+        if not len(passes) or passes[-1] == len(self.at) - 1:
+            return
+        earlier = self.at[: passes[-1] + 1]
+        # A short record says little about its own flakiness, so the store's stands in for 20 points of it.
+        rate = (np.count_nonzero(self._points.failed[earlier]) + 20 * self._judge.flakiness) / (len(earlier) + 20)
+        confidence = self._judge.confidence(float(rate) ** (len(self.at) - len(earlier)))
+        text = self._points.texts[self.index, self._points.commit[self.at[-1]]]
+        yield self.event(Kind.FAILURE, self.at[len(earlier)], earlier[-1], confidence, note=text)

@@ -1,0 +1,1 @@
+"""Runs a matrix of benchmarks, and stores what they give."""
