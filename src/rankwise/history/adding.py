@@ -78,7 +78,7 @@ def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
     new, old = (sum(each.results for each in files if each.new is which) for which in (True, False))
     sentences = [f"Added {count(new, 'result')}." if new else "Nothing was added."]
     sentences += [f"The store had {count(old, 'result')} already."] * bool(old)
-    sentences += [f"{count(len(problems), 'problem')} left the rest out."] * bool(problems and files)
+    sentences += [f"Some input was left out, for {count(len(problems), 'problem')}."] * bool(problems and files)
     return Added(SCHEMA, " ".join(sentences), new, tuple(files), tuple(problems), tuple(warnings))
 
 

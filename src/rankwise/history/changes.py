@@ -103,6 +103,24 @@ def _best_bump(scores: Floats) -> tuple[list[int], float]:
     return best
 
 
+def _wander(values: Floats) -> float:
+    """A low estimate of how far each point follows the last. It comes from differences, which steps barely touch."""
+    near, far = (np.sort(np.abs(values[lag:] - values[:-lag]))[: int(0.8 * (len(values) - 2))] for lag in (1, 2))
+    if not (squares := float(near @ near)):
+        return 0.0
+    return min(max(float(far @ far) / squares - 1 - 2 / math.sqrt(len(values)), 0), 0.6)
+
+
+def _without_spikes(left: Floats, right: Floats, before: float, after: float) -> tuple[Floats, Floats]:
+    """A few points that are far from both levels, while the rest keep close, speak for neither."""
+    middle, step = (before + after) / 2, abs(after - before)
+    kept = [side[np.abs(side - middle) < 1.5 * step] for side in (left, right)]
+    if any(len(own) < 0.85 * len(side) for own, side in zip(kept, (left, right), strict=True)):
+        return left, right
+    close = max(np.abs(kept[0] - before).max(), np.abs(kept[1] - after).max()) < step / 3
+    return (kept[0], kept[1]) if close else (left, right)
+
+
 def _table_evidence(*cells: int) -> float:
     """The G statistic of a table of two by two."""
     a, b, c, d = cells
@@ -117,6 +135,7 @@ class _Series:
         order = np.lexsort((np.arange(len(values)) * 0.6180339887498949 % 1, values))
         self.ranks = np.empty(len(values), np.int64)
         self.ranks[order] = np.arange(len(values))
+        self._wander = _wander(values)
         self._measured: dict[tuple[int, int, int], tuple[float, float, float]] = {}
         self._lagged: dict[tuple[int, int], float] = {}
 
@@ -144,9 +163,10 @@ class _Series:
             return []
         scores = self.scores(start, end)
         (step, step_gain), (bump, bump_gain) = _best_step(scores), _best_bump(scores)
-        if bump_gain > max(_BUMP, 1.5 * step_gain):
+        inflation = (1 + self._wander) / (1 - self._wander)
+        if bump_gain > max(_BUMP * inflation, 1.5 * step_gain):
             return bump
-        if step_gain > _STEP:
+        if step_gain > _STEP * inflation:
             return [step]
         # Ranks say little about a short level, however far off it is, or about many levels in turn.
         before, own, after = values[:-2], values[1:-1], values[2:]
@@ -155,11 +175,16 @@ class _Series:
         smooth -= smooth.mean()
         cut, gain = _best_step(smooth)
         squares = float(smooth @ smooth)
-        if gain > squares * min(0.6, 30 / length) > 0:
+        if gain > squares * min(0.6, 30 / length) > 0 and self._may_hold(start, start + cut, end):
             return [cut]
-        if squares and (found := _best_bump(smooth))[1] > squares * min(0.6, 50 / length):
-            return found[0]
-        return [step] if scores[1:] @ scores[:-1] > _DEPENDENCE * math.sqrt(length) else []
+        bump, gain = _best_bump(smooth)
+        if gain > squares * min(0.6, 50 / length) > 0 and self._may_hold(start, start + bump[0], start + bump[1]):
+            return bump
+        dependence = float(scores[1:] @ scores[:-1]) / length
+        return [step] if dependence > 1.3 * self._wander + _DEPENDENCE / math.sqrt(length) else []
+
+    def _may_hold(self, start: int, cut: int, end: int) -> bool:
+        return self._chance_within(start, self.locate(start, cut, end), end, 1) < 10 * _ALARM
 
     def locate(self, start: int, cut: int, end: int) -> int:
         """Each point votes for the level that it is nearer to, and an outlier has no more say than any other."""
@@ -188,7 +213,7 @@ class _Series:
                 if chances[at] > max(_ALARM, chances[at - 1]) and chances[at] >= chances[at + 1]
             }
             if not weak:
-                return dict(zip(edges[1:-1], chances[1:-1], strict=True))
+                return {three[1]: self._cautious_chance(*three, inflation) for three in _threes(edges)}
             moved = {edges[at + side] for at in weak for side in (-1, 1)}
             edges = [edge for at, edge in enumerate(edges) if at not in weak]
         return {}
@@ -206,6 +231,14 @@ class _Series:
         doubt = max(0.0, 1 - unbiased) / math.sqrt(length)
         dependence = min(max(unbiased - doubt * (unbiased < 0.25), 0), _MOST_DEPENDENCE)
         return (1 + dependence) / (1 - dependence)
+
+    def _cautious_chance(self, start: int, cut: int, end: int, inflation: float) -> float:
+        """Among thousands of short series, some wander more than they seem to. That decides the smallest chances."""
+        doubt = 2 / math.sqrt(len(self.values))  # the standard error of the inflation's logarithm
+        return max(
+            self._chance(start, cut, end, inflation * math.exp(errors * doubt)) * math.exp(-(errors**2) / 2)
+            for errors in (0, 1, 2, 3, 4)
+        )
 
     def _chance(self, start: int, cut: int, end: int, inflation: float) -> float:
         """The longer side may hide another level, so a cut that seems weak is also tried on its near part alone."""
@@ -236,6 +269,9 @@ class _Series:
         before, after = median(left), median(right)
         if before == after:
             return by_rank, 0.0, 0.0
+        left, right = _without_spikes(left, right, before, after)
+        length = len(left) + len(right)
+        weight = len(left) * len(right) / length
         errors = np.concatenate([left - before, right - after])
         bound = 1.5 * np.sort(np.abs(errors))[int(0.95 * (length - 1) + 0.5)]
         errors = errors.clip(-bound, bound)

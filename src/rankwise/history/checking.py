@@ -54,8 +54,12 @@ def tell(points: Points, branch: str | None, policy: Policy) -> list[Story]:
         passed, failed = points.passed[at] > 0, points.failed[at] > 0
         recovers = passed | np.append(passed[1:], False) | np.append(passed[2:], [False, False])[: len(at)]
         flakes += int((failed & recovers).sum())
-    judge = Judge(points, policy, sum(len(each) > 1 for each in own), flakes / max(int(on_branch.sum()), 1))
-    return [Story(judge, index, at) for index, at in enumerate(own) if len(at)]
+    stories = [Story(points, policy, index, at) for index, at in enumerate(own) if len(at)]
+    strays = np.array([each.stray_rate for each in stories if each.stray_rate])
+    judge = Judge(sum(len(each) > 1 for each in own), flakes / max(int(on_branch.sum()), 1), strays)
+    for story in stories:
+        story.find_events(judge)
+    return stories
 
 
 def check(

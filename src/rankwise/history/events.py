@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.core.arrays import median
+from rankwise.core.arrays import Floats, median
 from rankwise.core.confidence import Confidence
 from rankwise.core.statistics import spread
 from rankwise.core.text import count
@@ -25,10 +25,16 @@ _JUMP = 6  # times the noise, for the latest result or two to be worth a word
 
 @dataclass(frozen=True)
 class Judge:
-    points: Points
-    policy: Policy
+    """What the whole store says about luck."""
+
     tested: int  # the number of series that could raise an alarm
     flakiness: float  # the share of all points that failed for a time
+    stray_rates: Floats  # of the series that have points far from their level
+
+    def chance_of_strays(self, one_level: int, other_level: int) -> float:
+        """That a series with two-valued noise, like some in this store, falls into two runs of these lengths."""
+        few, many = sorted((one_level, other_level))
+        return 2 * float((self.stray_rates**few * (1 - self.stray_rates) ** many).sum()) / max(self.tested, 1)
 
     def confidence(self, chance: float) -> Confidence:
         overall = chance * self.tested
@@ -38,26 +44,31 @@ class Judge:
 class Story:
     """`open` is what stands now, and `fixed` the regressions that were undone. Low confidence marks a suspicion."""
 
-    def __init__(self, judge: Judge, index: int, at: np.ndarray) -> None:
+    def __init__(self, points: Points, policy: Policy, index: int, at: np.ndarray) -> None:
         """`at` is the series' points on the branch."""
-        self._judge, self._points, self.index, self.at = judge, judge.points, index, at
-        self.series = judge.points.series[index]
-        self._numeric = at[~np.isnan(judge.points.value[at])]
-        self.values = judge.points.value[self._numeric]
-        self._threshold, self._worse = judge.policy.threshold(self.series), judge.policy.worse_sign(self.series)
+        self._points, self.index, self.at, self.series = points, index, at, points.series[index]
+        self._numeric = at[~np.isnan(points.value[at])]
+        self.values = points.value[self._numeric]
+        self._threshold, self._worse = policy.threshold(self.series), policy.worse_sign(self.series)
         self.open: list[Event] = []
         self.fixed: list[Event] = []
         self._changes = changes(self.values)
         edges = [0, *(each.start for each in self._changes), len(self.values)]
         self.levels = [(start, median(self.values[start:end])) for start, end in pairwise(edges) if end]
-        self.residuals = self.values[:0]  # the latest
+        self._lengths = np.diff(edges).tolist()
+        levels = np.repeat([level for _, level in self.levels] or [0.0], self._lengths)
+        residuals = self.values - levels
+        self.noise, self.residuals = spread(residuals), residuals[-HISTORY:].copy()
+        far = np.maximum(_JUMP * self.noise, self._threshold * np.abs(levels))
+        # The latest points may be the start of a real change, and a single stray tells no rate.
+        strays = max(int((side * residuals[: 1 - SHORTEST] > far[: 1 - SHORTEST]).sum()) for side in (1, -1))
+        self.stray_rate = strays / len(self.values) if strays > 1 else 0.0
+
+    def find_events(self, judge: Judge) -> None:
         if self.levels:
-            residuals = self.values - np.repeat([level for _, level in self.levels], np.diff(edges))
-            self.noise = spread(residuals)
-            self.residuals = residuals[-HISTORY:].copy()
-            self._follow_levels()
+            self._follow_levels(judge)
             self.open += self._jump()
-        self.open += self._failure()
+        self.open += self._failure(judge)
 
     def event(self, kind: Kind, point: int, earlier: int | None, confidence: Confidence, **fields: Any) -> Event:
         commits = self._points.commits
@@ -68,15 +79,16 @@ class Story:
         fields.setdefault("results_since", int((self.at >= point).sum()))
         return Event(digest([self.series.id, kind, commit], 8), kind, self.series, commit, before, confidence, **fields)
 
-    def _follow_levels(self) -> None:
+    def _follow_levels(self, judge: Judge) -> None:
         """Steps below the threshold add up, so each is set against the last level that was reported."""
         reference, since, chance = self.levels[0][1], None, 0.0
         owed: list[tuple[Event, float]] = []  # each open regression, with the level that would undo it
-        for change, ((_, before), (start, after)) in zip(self._changes, pairwise(self.levels), strict=True):
+        for at, change in enumerate(self._changes):
+            (_, before), (start, after) = self.levels[at : at + 2]
             if (after - before) * (before - reference) <= 0:
                 since, chance = start, change.chance
             since, chance = since or start, min(chance, change.chance)
-            confidence = self._judge.confidence(chance)
+            confidence = judge.confidence(max(chance, judge.chance_of_strays(*self._lengths[at : at + 2])))
             span = (self._numeric[start], self._numeric[since - 1], confidence)
             sizes: dict[str, Any] = {"before": reference, "after": after, "now": self.levels[-1][1]}
             matters = abs(after - reference) > self._threshold * abs(reference)
@@ -131,13 +143,13 @@ class Story:
                 )
                 return
 
-    def _failure(self) -> Iterator[Event]:
+    def _failure(self, judge: Judge) -> Iterator[Event]:
         passes = np.flatnonzero(self._points.passed[self.at])
         if not len(passes) or passes[-1] == len(self.at) - 1:
             return
         earlier = self.at[: passes[-1] + 1]
         # A short record says little about its own flakiness, so the store's stands in for 20 points of it.
-        rate = (np.count_nonzero(self._points.failed[earlier]) + 20 * self._judge.flakiness) / (len(earlier) + 20)
-        confidence = self._judge.confidence(float(rate) ** (len(self.at) - len(earlier)))
+        rate = (np.count_nonzero(self._points.failed[earlier]) + 20 * judge.flakiness) / (len(earlier) + 20)
+        confidence = judge.confidence(float(rate) ** (len(self.at) - len(earlier)))
         text = self._points.texts[self.index, self._points.commit[self.at[-1]]]
         yield self.event(Kind.FAILURE, self.at[len(earlier)], earlier[-1], confidence, note=text)

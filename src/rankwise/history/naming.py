@@ -32,7 +32,7 @@ def title(series: Series, labels: Iterable[str], params: bool = True) -> str:
 def amount(value: float, unit: str) -> str:
     if unit in SECONDS and value:
         seconds = value * SECONDS[unit]
-        unit = next((name for name in ("s", "ms", "us") if abs(seconds) >= SECONDS[name]), "ns")
+        unit = next((name for name in ("s", "ms", "us") if abs(seconds) >= 0.99995 * SECONDS[name]), "ns")
         value = seconds / SECONDS[unit]
     figure = f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
     return f"{figure}x" if unit == "x" else f"{figure} {unit}".strip()

@@ -66,17 +66,18 @@ def load_commits(connection: Connection) -> list[Commit]:
     if not rows:
         raise EmptyStoreError(f"The store has no public results. {WITHHELD}")
     times, parents = {row[0]: row[1] for row in rows}, {row[0]: row[3] for row in rows}
-    depths: dict[str, int] = {}
-    for commit in times:
+    places: dict[str, tuple[int, int]] = {}  # of the chain of such commits, and within it
+    for number, commit in enumerate(times):
         chain = []
-        while commit not in depths:
-            depths[commit] = 0
+        while commit not in places:
+            places[commit] = (number, 0)
             if times.get(parents[commit]) == times[commit]:
                 chain.append(commit)
                 commit = parents[commit]
         for child in reversed(chain):
-            depths[child] = depths[parents[child]] + 1
-    rows.sort(key=lambda row: (row[1], depths[row[0]]))
+            root, depth = places[parents[child]]
+            places[child] = (root, depth + 1)
+    rows.sort(key=lambda row: (row[1], places[row[0]]))
     return [Commit(commit, time, tuple(branches)) for commit, time, branches, _ in rows]
 
 

@@ -76,7 +76,7 @@ def read_each(
     for line, item in items:
         try:
             reading.results.extend([msgspec.structs.replace(each, line=line) for each in convert(item)])
-        except (BadRecordError, msgspec.ValidationError) as error:
+        except (BadRecordError, msgspec.ValidationError, UnicodeError) as error:
             reading.problems.append((line, str(error).replace("`$.", "`").rstrip(".")))
         if len(reading.results) + len(reading.problems) > MOST_RESULTS:
             return Reading(format, [], [(line, f"the file passes the limit of {MOST_RESULTS:,} results here")])

@@ -25,9 +25,14 @@ function tile([title, finish, format], column, groups, commits) {
     return latest.reduce(([sum, count], own) => [sum + own[0], count + own[1]], [0, 0]);
   });
   const values = totals.map(([sum, count]) => (count ? finish(sum / count) : null));
+  // A model that fails or joins would move a geomean, so earlier figures follow from the same models' changes.
+  for (let at = values.length - 1; column < 3 && at > 0 && values[at] !== null && totals[at - 1][1]; at--) {
+    const change = groups.reduce((sum, { sums }) => sum + sums[at][8 + column], 0);
+    values[at - 1] = values[at] / Math.exp(change / totals[at][1]);
+  }
   const text = (at) => (values[at] === null ? "–" : format(values[at]));
   const models = totals.at(-1)[1];
-  const describe = (at) => `${short(commits[at].id)}\n${text(at)}, ${many(totals[at][1], "model")}`;
+  const describe = (at) => `${short(commits[at].id)}\n${text(at)}`;
   const note = !models ? "no such metric" : column === 3 ? `of ${many(models, "model")}` : `geomean of ${many(models, "passing model")}`;
   const chart = models > 0 && lineChart({ values, height: 48, label: `${title} by commit`, format, describe });
   return el("div", { className: "card tile" }, el("h3", {}, title), el("b", {}, text(values.length - 1)), el("small", {}, note), chart || null);

@@ -15,7 +15,10 @@ _ROLES = ("speedup", "execution", "compile")
 
 
 class Trends:
-    """For each model and commit: pairs of a sum and a count, for the logarithm of each role and for passing."""
+    """For each model and commit, pairs of a sum and a count.
+
+    They are of the logarithm of each role and of passing. Then comes each logarithm's change since its last value.
+    """
 
     def __init__(self, points: Points, branch: str | None) -> None:
         self.commits = [at for at, each in enumerate(points.commits) if branch in each.branches][-MOST_COMMITS:]
@@ -38,7 +41,12 @@ class Trends:
             own = (roles == role)[owner] & passes[cell] & (values > 0)
             counts = np.bincount(cell[own], minlength=size)
             columns += [np.bincount(cell[own], np.log(values[own]), size) / np.maximum(counts, 1), counts > 0]
-        self._sums = np.stack([*columns, passes, ran], 1).reshape(len(numbers), len(self.commits), 8)
+        sums = np.stack([*columns, passes, ran], 1).reshape(len(numbers), len(self.commits), 8)
+        logs, known = sums[..., 0:6:2], sums[..., 1:6:2] > 0
+        latest = np.maximum.accumulate(np.where(known, np.arange(len(self.commits))[:, None], -1), axis=1)
+        previous = np.concatenate([np.full_like(latest[:, :1], -1), latest[:, :-1]], 1)
+        linked = known & (previous >= 0)
+        self._sums = np.concatenate([sums, (logs - np.take_along_axis(logs, previous, 1)) * linked], -1)
 
     def grouped(self, names: tuple[str, ...], wanted: Callable[[str], bool] = lambda _: True) -> list[dict[str, Any]]:
         groups: dict[tuple[str, ...], list[int]] = defaultdict(list)

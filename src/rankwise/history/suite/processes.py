@@ -2,13 +2,14 @@
 
 import os
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _MARK = "RANKWISE_JOB_"
-_GRACE_S = 3
+_GRACE_S = 2
 
 
 def run_command(command: list[str], environment: dict[str, str], timeout_s: float, log: Path) -> int | None:
@@ -32,8 +33,10 @@ def _end(session: int, mark: str) -> None:
         for each in found:
             with suppress(psutil.Error):
                 each.terminate() if gentle else each.kill()
-        _, alive = psutil.wait_procs(found, _GRACE_S)
-        if not (found := {*filter(_lives, alive), *_tree(session, mark)}):
+        deadline = time.monotonic() + _GRACE_S
+        while any(map(_lives, found)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if not (found := {*filter(_lives, found), *_tree(session, mark)}):
             return
 
 
