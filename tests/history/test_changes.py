@@ -65,3 +65,10 @@ def test_other_things_are_refused(values):
 def test_published_series():
     series = [json.loads(path.read_text()) for path in LABELLED.rglob("*.json")]
     assert np.mean([f1(each["labels"].values(), change_points(each["values"])) for each in series]) >= 0.69
+
+
+@pytest.mark.parametrize("lengths", [[10] * 4, [20, 5, 5, 10], [8] * 4, [15] * 4])
+def test_a_change_that_is_reverted_and_lands_again(lengths):
+    for seed in range(20):
+        values = np.repeat([10, 20, 10, 20], lengths) + np.random.default_rng(seed).normal(0, 0.05, sum(lengths))
+        assert change_points(values) == np.cumsum(lengths)[:-1].tolist()

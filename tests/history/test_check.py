@@ -6,7 +6,7 @@ import pytest
 from benchmarks.change_points import NOISES
 from rankwise import history
 from rankwise.history import origin
-from tests.histories import noisy, plant, write
+from tests.histories import commit, git, noisy, plant, write
 
 LISTS = ("regressions", "suspects", "improvements", "stopped", "machine_changes", "other_changes", "fixed", "accepted")
 
@@ -123,3 +123,17 @@ def test_other_branches_private_results_and_a_new_unit_do_not_count():
     )
     assert (events(), "--private" in history.check().warnings[0]) == (set(), True)
     assert ("regressions", "secret", "c10") in events(private=True)
+
+
+def test_a_failure_report_in_place_of_results_is_a_regression():
+    plant({"m": [10] * 8, "m/FAILURE_REPORT": [None] * 8 + ["FAILURE"] * 2})
+    assert events() == {("regressions", "m", "c8")}
+
+
+def test_commits_that_a_file_names_are_ordered_by_git_and_a_heading_may_change_its_unit():
+    git("init", "-b", "main")
+    commits = [commit(str(at)) for at in range(8)]
+    for at in reversed(range(8)):
+        unit, value = ("ms", 1) if at < 4 else ("us", 2000)
+        history.add(write("r.csv", f"commit,model,latency ({unit})\n{commits[at][:7]},m,{value}"))
+    assert [(each.commit, each.change_share) for each in history.check().regressions] == [(commits[4], 1)]

@@ -105,10 +105,25 @@ def test_analyses_say_what_changed(healthy, tmp_path, fault, kind):
     for name, traces in (("base", healthy), ("head", write_traces(Job(faults=(fault,)), tmp_path / "slow"))):
         history.add(write(f"{name}.json", to_json(rankwise.analyze(traces))), commit=name)
     result = history.compare("base", "head")
-    assert result.regressions[0].parts[0].kind == kind
+    assert next(each.kind for each in result.regressions[0].parts if each.kind != "finding") == kind
     assert f"- {kind} `" in render(result, False)
 
 
 def test_names_stay_text_in_markdown():
     plant({"a|b `x` @team <img>\x1b": [1, 2]})
     assert "| `` a\\|b `x` @team <img>? `` |" in render(history.compare("c0", "c1"), False)
+
+
+def test_a_nightly_suite_finds_its_own_base_and_a_lost_series_is_listed():
+    plant({"quick": [1] * 11, "quick/memory": [1] * 10})
+    plant({"big": [100] * 8 + [None, None, 300], "broken": ["OOM"] * 8 + [None, None, "OOM"]}, labels={"suite": "nightly"})
+    result = history.compare("c9", "c10")
+    assert (models(result.regressions), models(result.existing_failures)) == (["big"], ["broken"])
+    assert (result.only_base, "its base is c7" in result.warnings[0]) == (("quick: memory",), True)
+
+
+def test_an_old_flake_does_not_excuse_failing_every_attempt():
+    plant({"m": [1] * 20})
+    for attempt in range(1, 5):
+        plant({"m": [None] * 3 + ["timeout" if attempt == 1 else None] + [None] * 16 + ["crash"]}, attempt=attempt)
+        assert bool(history.compare("c19", "c20").new_failures) == (attempt > 2)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import rankwise
 from rankwise import history
+from rankwise.formats.results.metrics import better_of, unit_of
 from rankwise.formats.results.recognise import read_results
 from rankwise.history.origin import Setting
 from rankwise.history.rows import to_batch
@@ -248,3 +249,33 @@ def test_every_published_sample_loads_but_the_one_with_no_metric():
     assert [Path(each.file).name for each in result.problems] == ["mock.json"]
     assert len(result.files) == sum(path.is_file() for each in folders for path in each.rglob("*")) - 1
     assert rows("SELECT count(*) FROM results WHERE value = 0 AND unit != ''") == [(0,)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("model,train_ms\na,OOM", ("", "train_ms", "failed")),
+        ("model,status,train_ms\na,killed,0", ("", "train_ms", "failed")),
+        ("model,result,train_ms\na,failed,", ("", "train_ms", "failed")),
+        ("model,concurrency,param_level,shape,ms_per_token\na,8,3,4x4,1", ("concurrency=8, level=3, shape=4x4", "ms_per_token", "ok")),
+        ("model,metric,value,stddev,torch,node\na,ms,1,0.2,2.5.1,box-1", ("torch=2.5.1", "ms", "ok")),
+        (json.dumps(v3("ms", [1], extra_info={"shape": [4, 4], "log_path": "x", "hostname": "box-1"})), ("shape=[4, 4]", "ms", "ok")),
+        ('{"num_prompts": 200, "completed": 3, "p99_ttft_ms": 1}', ("num_prompts=200", "p99_ttft_ms", "failed")),
+    ],
+    ids=range(7),
+)
+def test_what_is_a_parameter_a_metric_or_a_failure(text, expected):
+    assert history.add(write("a.txt", text)).problems == ()
+    assert rows("SELECT params, metric, status FROM results") == [expected]
+
+
+@pytest.mark.parametrize(
+    ("better", "metrics"),
+    [
+        ("lower", "runtime ms/step seconds_per_step errors_per_second accuracy_drop peak_mem"),
+        ("higher", "tokens/s request_throughput TFLOPS geomean_speedup"),
+        (None, "free_memory_gb widgets"),
+    ],
+)
+def test_which_way_is_better(better, metrics):
+    assert {better_of(each, unit_of(each)) for each in metrics.split()} == {better}

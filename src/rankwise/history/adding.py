@@ -12,14 +12,14 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
 from rankwise.formats.results.recognise import UnknownFormatError, read_results
 from rankwise.formats.results.record import FAILED
-from rankwise.history.origin import Setting
+from rankwise.history.origin import Setting, with_commits
 from rankwise.history.results import SCHEMA, Added, AddedFile, Problem
 from rankwise.history.rows import Batch, to_batch
 from rankwise.pipeline.discover import discover
 
 MOST_BYTES = 256 << 20
-# Takes a batch, and the file's name and text. Returns whether it was new.
-Keep = Callable[[Batch, str, bytes], bool]
+# Takes a batch, its setting, and the file's name and text. Returns whether it was new.
+Keep = Callable[[Batch, Setting, str, bytes], bool]
 
 
 def text_of(file: BinaryIO, name: str, most_bytes: int = MOST_BYTES) -> bytes:
@@ -63,10 +63,17 @@ def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
             else:
                 problems.append(Problem(name, None, str(error)))
             continue
-        batch = to_batch(reading, setting, name)
+        own = with_commits(setting, (each.commit for each in reading.results))
+        batch = to_batch(reading, own, name)
+        repeats = len(batch.table) - len(batch.table.group_by(["series", "commit", "time", "run"]).aggregate([]))
+        if repeats and reading.format in ("CSV", "PyTorch v3"):
+            warnings.append(
+                f"In {name}, a series is repeated in {count(repeats, 'row')}, which count as attempts. If they are of "
+                "different settings, name those: in a CSV, with headings that begin with param_."
+            )
         problems += problems_of(batch, name)
         if len(batch.table):
-            files.append(described(batch, name, reading.format, keep(batch, name, data)))
+            files.append(described(batch, name, reading.format, keep(batch, own, name, data)))
     if not files and not problems:
         raise RankwiseError(f"There are no results in {listing(names, 3)}. Check that the benchmark ran.")
     if any(not each.commits for each in files):

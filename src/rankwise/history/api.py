@@ -42,7 +42,7 @@ def add(
     `labels` sets the suite, model, backend, mode, dtype, device or arch. Any other name becomes a parameter.
     """
     setting = setting_for(commit, branch, run, attempt, time, labels or {}, private)
-    return add_files(listed(files), setting, keeper(store, server, setting))
+    return add_files(listed(files), setting, keeper(store, server))
 
 
 def setting_for(

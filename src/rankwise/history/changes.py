@@ -103,6 +103,18 @@ def _best_bump(scores: Floats) -> tuple[list[int], float]:
     return best
 
 
+def _jumps(values: Floats) -> list[int]:
+    """Where three points stand far from the three before. It finds a level that comes and goes, as ranks cannot."""
+    usual = np.sort(np.abs(np.diff(values)))[int(0.7 * (len(values) - 1))]
+    low, high = (end(end(values[:-2], values[1:-1]), values[2:]) for end in (np.minimum, np.maximum))
+    gaps = np.maximum(low[3:] - high[:-3], low[:-3] - high[3:])
+    cuts: list[int] = []
+    for cut in np.flatnonzero(gaps > 3 * np.maximum(usual, np.maximum((high - low)[3:], (high - low)[:-3]))) + 3:
+        if not cuts or cut >= cuts[-1] + SHORTEST:
+            cuts.append(int(cut))
+    return cuts
+
+
 def _wander(values: Floats) -> float:
     """A low estimate of how far each point follows the last. It comes from differences, which steps barely touch."""
     near, far = (np.sort(np.abs(values[lag:] - values[:-lag]))[: int(0.8 * (len(values) - 2))] for lag in (1, 2))
@@ -146,8 +158,8 @@ class _Series:
         return scores
 
     def propose(self) -> list[int]:
-        cuts: list[int] = []
-        stretches = [(0, len(self.values))]
+        cuts = _jumps(self.values)
+        stretches = list(pairwise([0, *cuts, len(self.values)]))
         while stretches:
             start, end = stretches.pop()
             if found := [start + each for each in self._cuts_within(start, end)]:

@@ -59,7 +59,24 @@ def tell(points: Points, branch: str | None, policy: Policy) -> list[Story]:
     judge = Judge(sum(len(each) > 1 for each in own), flakes / max(int(on_branch.sum()), 1), strays)
     for story in stories:
         story.find_events(judge)
+    _report_failed_models(points, stories)
     return stories
+
+
+def _report_failed_models(points: Points, stories: list[Story]) -> None:
+    """ExecuTorch reports a failure as a metric of its own, which has no passes to set it against."""
+    passes: dict[tuple[str, ...], int] = {}
+    models = [(each.series.suite, each.series.model, each.series.backend, each.series.device) for each in stories]
+    for model, story in zip(models, stories, strict=True):
+        for point in story.at[points.passed[story.at] > 0][-1:]:
+            passes[model] = max(passes.get(model, point), point, key=lambda each: points.commit[each])
+    for model, story in zip(models, stories, strict=True):
+        if story.series.metric == "FAILURE_REPORT" and model in passes:
+            since = story.at[points.commit[story.at] > points.commit[passes[model]]]
+            if len(since):
+                confidence = Confidence.MEDIUM if len(since) > (len(since) < len(story.at)) * 2 else Confidence.LOW
+                note = points.texts.get((story.index, points.commit[since[-1]]), "")
+                story.open.append(story.event(Kind.FAILURE, since[0], passes[model], confidence, note=note))
 
 
 def check(

@@ -102,4 +102,4 @@ def parts(base: Reading, head: Reading) -> tuple[Part, ...]:
     step = head.value - base.value
     found = [each for each in found if each.change_us * step > 0]
     found.sort(key=lambda each: (-abs(each.change_us), each.name))
-    return tuple(each for each in found[:_MOST_PARTS] if abs(each.change_us) >= 0.1 * abs(found[0].change_us))
+    return tuple(each for each in found[:_MOST_PARTS] if abs(each.change_us) >= 0.03 * abs(step))

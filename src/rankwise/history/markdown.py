@@ -78,7 +78,8 @@ def _table(heading: str, differences: Sequence[Difference], labels: Sequence[str
     for each in (each for each in differences[:most] if each.parts):
         yield from ("", f"What changed in {_code(title(each.series, labels))}, per step and rank:", "")
         for part in each.parts:
-            sides = ["not among the largest" if us is None else duration(us) for us in (part.base_us, part.head_us)]
+            absent = "none" if part.kind in ("finding", "collective") else "not among the largest"
+            sides = [absent if us is None else duration(us) for us in (part.base_us, part.head_us)]
             yield f"- {part.kind} {_code(short_name(part.name))}: {sides[0]} to {sides[1]}"
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -55,6 +55,7 @@ class Setting(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
 
     given: Origin = msgspec.field(default_factory=Origin)
     found: Origin = msgspec.field(default_factory=Origin)
+    commits: dict[str, Origin] = {}  # what git knows of those that the file names
     labels: dict[str, str] = {}
     model: str = ""  # for results that name none, in place of the file's name
     host: str = ""
@@ -67,6 +68,8 @@ def setting_here(given: Origin, labels: Mapping[str, str], private: bool) -> Set
     head = git.resolve("HEAD")
     # A service names the commit that started the run, but the job may have checked out another.
     if head and (not found.commit or git.resolve(found.commit) or head == _pull_request_head()):
+        if found.commit not in (None, head) and not any(map(os.environ.get, _PULL_REQUESTS)):
+            found.branch = git.branch_of(head) or "detached"
         found.commit = head
     known = git.resolve(given.commit or found.commit or "")
     if known:
@@ -78,6 +81,16 @@ def setting_here(given: Origin, labels: Mapping[str, str], private: bool) -> Set
     found.repo = found.repo or git.remote()
     host, machine = socket.gethostname(), this_machine()
     return Setting(given=given, found=found, labels=dict(labels), host=host, machine=machine, private=private)
+
+
+def with_commits(setting: Setting, names: Iterable[str | None]) -> Setting:
+    commits = {}
+    for name in set(names) if not setting.given.commit and git.resolve("HEAD") else ():
+        if name and re.fullmatch("[0-9a-f]{7,64}", name) and (whole := git.resolve(name)):
+            time, parent = git.time_and_parent(whole)
+            branch = None if whole == setting.found.commit else git.branch_of(whole)
+            commits[name] = Origin(commit=whole, commit_time=time, parent=parent, branch=branch)
+    return msgspec.structs.replace(setting, commits=commits)
 
 
 @lru_cache(maxsize=1)

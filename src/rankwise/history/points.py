@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rankwise.core.arrays import Floats
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
-from rankwise.formats.results.metrics import BYTES, SECONDS
+from rankwise.formats.results.metrics import SCALES
 from rankwise.history.database import Connection, EmptyStoreError, quoted
 from rankwise.history.git import TRUNKS
 from rankwise.history.results import Series
@@ -20,7 +20,6 @@ from rankwise.history.rows import KEY
 
 Indices = NDArray[np.int32]
 COMMIT = "coalesce(commit, batch)"  # outside git, each file stands for one
-SCALES = SECONDS | BYTES
 WITHHELD = "Private results are left out. --private includes them."
 
 
@@ -136,7 +135,7 @@ def _numbered(names: list[str]) -> pa.Table:
 def _series(connection: Connection) -> list[Series]:
     """The latest unit counts, and results in another unit of time or size are converted to it."""
     rows = connection.execute(f"""
-        SELECT series, {", ".join(f"any_value({name})" for name in KEY)},
+        SELECT series, {", ".join(f"arg_max({name}, commit_number)" if name == "metric" else f"any_value({name})" for name in KEY)},
             coalesce(arg_max(nullif(unit, ''), commit_number), ''), arg_max(better, commit_number),
             arg_max(tolerance, commit_number)
         FROM taken GROUP BY series ORDER BY {", ".join(str(at + 2) for at in range(len(KEY)))}

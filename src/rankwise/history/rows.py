@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 
-from rankwise.formats.results.record import LABELS, LONGEST_NAME, BadRecordError, Reading, Result
+from rankwise.formats.results.metrics import without_unit
+from rankwise.formats.results.record import HOST, LABELS, LONGEST_NAME, BadRecordError, Reading, Result
 from rankwise.history.origin import Origin, Setting
 
 _TEXT, _NUMBER, _TIME = pa.string(), pa.float64(), pa.timestamp("us")  # times are in UTC
@@ -27,6 +29,7 @@ NOT_PUBLIC = ("host", "extra", "source", "runner")
 _NOT_CONTENT = ("private", "host", "source", "line", "commit_time", "parent", "repo")
 _DEVICES = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "apple": "mps"}
 _LONGEST_EXTRA = 100_000
+_PRIVATE_FLEET = " (private)"  # as AWS Device Farm's phones are named
 
 
 class Batch(NamedTuple):
@@ -58,18 +61,24 @@ def to_batch(reading: Reading, setting: Setting, source: str, runner: str | None
 
 
 def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any]:
-    elsewhere = bool(result.machine) and setting.host not in result.hosts
-    machine = result.machine if elsewhere else result.machine | setting.machine
-    hosts = result.hosts or [setting.host] * (not elsewhere)
-    hide = _without_hosts((*result.hosts, setting.host))
+    elsewhere = bool(result.machine or result.hosts) and setting.host not in result.hosts
+    machine = (result.machine if elsewhere else result.machine | setting.machine) | result.conditions
     own = {name: getattr(result, name) for name in LABELS}
     params = result.params | {name: value for name, value in setting.labels.items() if name not in LABELS}
+    named = [params.pop(name) for name in list(params) if HOST.fullmatch(name)]
+    hosts = [*result.hosts, *named] or [setting.host] * (not elsewhere)
+    hide = _without_hosts((*hosts, setting.host))
     if own["model"] not in ("", setting.labels.get("model", own["model"])):
         params["case"] = own["model"]
     own |= {name: value for name, value in setting.labels.items() if name in LABELS}
     own["model"] = own["model"] or hide(fallback_model)
+    # A host named `gpu` or `bert` gives nothing away, and must not change those words in a label.
+    hide_telling = _without_hosts(tuple(each for each in (*hosts, setting.host) if not each.isalpha()))
+    own |= {name: hide_telling(own[name]) for name in ("model", "device")}
     own["suite"] = own["suite"] or "benchmarks"
-    own["device"] = own["device"] or _DEVICES.get(machine.get("gpu_vendor", ""), "gpu" if "gpu" in machine else "cpu")
+    if machine.keys() - result.conditions.keys():
+        usual = _DEVICES.get(machine.get("gpu_vendor", ""), "gpu" if "gpu" in machine else "cpu")
+        own["device"] = own["device"] or usual
     if "type" not in machine:
         own["arch"] = own["arch"] or machine.get("cpu" if own["device"] == "cpu" else "gpu", "")
     own["params"] = hide(", ".join(f"{name}={value}" for name, value in sorted(params.items())))
@@ -82,14 +91,14 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
         extra = json.dumps(result.extra) if result.extra else None
     except RecursionError:
         raise BadRecordError("it is nested too deeply") from None
-    row = {"series": digest([own[name] for name in KEY], 16), **own, **origin}
+    row = {"series": digest([*(own[name] for name in KEY[:-1]), without_unit(result.metric)], 16), **own, **origin}
     row |= {name: getattr(result, name) for name in ("value", "samples", "unit", "better", "status", "target")}
     row |= {
         "text": result.text and hide(result.text),
         "tolerance": result.tolerance,
         "machine": json.dumps(machine, sort_keys=True),
         "details": json.dumps(result.details) if result.details else None,
-        "private": result.private or setting.private,
+        "private": result.private or setting.private or _PRIVATE_FLEET in own["device"] + own["arch"],
         "host": ", ".join(hosts) or None,
         "extra": extra if len(extra or "") <= _LONGEST_EXTRA else '{"left_out": "too long"}',
         "line": result.line,
@@ -99,7 +108,9 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
 
 def _origin(result: Result, setting: Setting) -> dict[str, Any]:
     names = Origin.__struct_fields__
-    layers = [{name: getattr(each, name, None) for name in names} for each in (setting.given, result, setting.found)]
+    known = setting.commits.get(result.commit or "", Origin())
+    own = msgspec.structs.replace(result, commit=known.commit) if known.commit else result
+    layers = [{name: getattr(each, name, None) for name in names} for each in (setting.given, own, known, setting.found)]
     commit = next(filter(None, (layer["commit"] for layer in layers)), None)
     for layer in layers:
         if layer["commit"] not in (None, commit):

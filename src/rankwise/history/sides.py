@@ -44,8 +44,10 @@ def choose_sides(commits: list[Commit], base: str, head: str, at: str | None) ->
         raise RankwiseError(
             "Compare two commits, or two configurations such as dtype=float32 and dtype=int8 at --commit."
         )
+    trunk = choose_branch(commits, None)
     if "=" in base:
-        commit = _find(at, known) if at else commits[-1].id
+        latest = [each.id for each in commits if trunk in each.branches][-1]
+        commit = _find(at, known) if at else here if (here := git.resolve("HEAD") or "") in known else latest
         sides = [Side(commit, _selector(each)) for each in (base, head)]
     else:
         head_commit = _find(head, known)
@@ -55,7 +57,6 @@ def choose_sides(commits: list[Commit], base: str, head: str, at: str | None) ->
             f"Both sides come to {sides[0].name}. The base goes first, and the head must not be behind it."
         )
     first, last = known[sides[0].commit], known[sides[1].commit]
-    trunk = choose_branch(commits, None)
     branch = trunk if trunk in first.branches else first.branches[0]
     earlier = [each for each in commits[: commits.index(first)] if branch in each.branches and each != last]
     return Sides(sides[0], sides[1], [*earlier[-HISTORY:], first, *[last] * (last != first)], warnings)

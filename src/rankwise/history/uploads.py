@@ -27,10 +27,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """The token must not follow one to another host."""
 
 
-def keeper(store: Location, server: str | None, setting: Setting) -> Keep:
+def keeper(store: Location, server: str | None) -> Keep:
     if not server:
         opened = Store(store)
-        return lambda batch, _name, _data: opened.add(batch)
+        return lambda batch, *_: opened.add(batch)
     shown, token = without_secrets(server), os.environ.get(TOKEN, "").strip()
     if not server.startswith(("http://", "https://")):
         raise RankwiseError(f"The server's address must begin with https:// or http://, unlike {shown}.")
@@ -39,7 +39,7 @@ def keeper(store: Location, server: str | None, setting: Setting) -> Keep:
             f"An upload needs a token in {TOKEN}. The store's owner makes one with: rankwise history token create NAME"
         )
 
-    def upload(batch: Batch, name: str, data: bytes) -> bool:
+    def upload(batch: Batch, setting: Setting, name: str, data: bytes) -> bool:
         query = {"name": PurePath(name).name, "setting": msgspec.json.encode(setting), "partial": bool(batch.problems)}
         request = urllib.request.Request(
             f"{server.rstrip('/')}{ROUTE}?{urlencode(query, errors='replace')}",

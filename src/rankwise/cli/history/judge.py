@@ -77,7 +77,7 @@ def accept(
 def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help=_BASE)],
     head: Annotated[str, typer.Argument(metavar="HEAD", help="A branch or commit, or another configuration.")],
-    commit: Annotated[str | None, typer.Option(metavar="SHA", help="For configurations. Default: the latest.")] = None,
+    commit: Annotated[str | None, typer.Option(metavar="SHA", help="For configurations. Default: HEAD.")] = None,
     fail: Annotated[bool, typer.Option("--fail", help="Exit with 1 on a regression or a new failure.")] = False,
     store: Store = None,
     thresholds: Thresholds = None,

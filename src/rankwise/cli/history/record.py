@@ -136,7 +136,8 @@ def run(
         return
 
     def report(job: Outcome) -> None:
-        facts = [f"{job.seconds:.1f} s", count(job.results, "result")] if job.status == "ok" else [job.reason]
+        facts = [f"{job.seconds:.1f} s", count(job.results, "result")] * (job.status == "ok")
+        facts += [job.reason] * bool(job.reason)
         facts += [count(job.attempts, "attempt")] * (job.attempts > 1)
         facts += [f"see {job.log}"] * (job.status != "ok" and job.log is not None)
         print(
@@ -150,4 +151,5 @@ def run(
     folder = Path(logs, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     result = Runner(setting, store, server, folder, report).run(jobs, fail_fast or whole.fail_fast)
     show(result, None if as_json else [Text(result.verdict, bold=True)])
-    raise typer.Exit(int(not result.passed))
+    none_of_those_asked = bool(only) and all(each.status == "unfit" for each in result.jobs)
+    raise typer.Exit(int(not result.passed or none_of_those_asked))

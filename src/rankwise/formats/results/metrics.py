@@ -4,6 +4,7 @@ import re
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 BYTES = {"B": 1.0, "kB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2.0**10, "MiB": 2.0**20, "GiB": 2.0**30}
+SCALES = SECONDS | BYTES
 _SPELLINGS = {name.lower(): name for name in (*SECONDS, *BYTES)} | {
     "\u00b5s": "us",
     "\u03bcs": "us",
@@ -25,12 +26,13 @@ _KNOWN = {
 _RATE = re.compile(
     r"(?: per |/)(?:s|sec|second)\b|throughput|goodput|bandwidth|\b(?:bus|alg)bw|[tg]?flops\b|\b[qft]ps\b"
 )
+_TIME_EACH = re.compile(r"(?:^|[ (])(?:[num]s|s|secs?|seconds)(?: per |/)")
 _HIGHER = re.compile(
     r"speedup|compression ratio|accuracy|pass ?rate|\b(?:score|mfu|utili[sz]ation|hit rate|ops|f1|auc)\b"
 )
 _LOWER = re.compile(
     r"\b(?:time|latency|duration|elapsed|mem|memory|ttft|tpot|itl|e2el|loss|perplexity|errors?|instructions?|cycles|"
-    r"breaks|allocs|skips|overhead|failed|misses)\b"
+    r"runtime|walltime|breaks|allocs|skips|overhead|failed|misses)\b"
 )
 
 
@@ -53,9 +55,22 @@ def unit_of(metric: str) -> str:
     return _KNOWN.get(metric) or suffix or ("instructions" if "instruction count" in words else "")
 
 
+def without_unit(metric: str) -> str:
+    """`latency (ms)` and `latency (us)` are one metric."""
+    name = re.sub(r"\s*[(\[][^()\[\]]{1,12}[)\]]\s*$", "", metric)
+    unit = unit_of(metric) if name != metric else ""
+    return f"{name} in time" if unit in SECONDS else f"{name} in bytes" if unit in BYTES else metric
+
+
 def better_of(metric: str, unit: str) -> str | None:
     """None where the name does not tell. A guess would turn regressions into improvements."""
     words = _words(metric)
+    if _TIME_EACH.search(f"{words} {unit.lower()}"):
+        return "lower"
+    if re.search(r"\b(?:errors?|faults?|misses|failures|drops?|std|stddev|stdev|variance)\b", words):
+        return "lower"
+    if re.search(r"\b(?:free|available|saved|savings?)\b", words):
+        return None
     if _RATE.search(f"{words} {unit.lower()}"):
         return "higher"
     if unit in SECONDS:
@@ -72,3 +87,9 @@ def role_of(metric: str, unit: str) -> str | None:
     if unit not in SECONDS or re.search(r"\b(?:load|std|p9\d+|cpu|wall|wait)\b", words):
         return None
     return "compile" if "compil" in words else "execution"
+
+
+def unit_factor(unit: str, wanted: str) -> float:
+    return SCALES[unit] / SCALES[wanted] if unit in SCALES and wanted in SCALES else 1.0
+
+

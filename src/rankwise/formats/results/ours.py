@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rankwise.core.text import size
+from rankwise.core.text import numbered, size
 from rankwise.formats import benchmark
 from rankwise.formats.results.record import FAILED, BadRecordError, Result, labels, measured
 
@@ -109,12 +109,21 @@ class _Collectives(msgspec.Struct):
     bandwidth: list[_Transfers] = []
 
 
+class _Finding(msgspec.Struct):
+    kind: str
+    ranks: list[int]
+    gain_us: float
+    cause: str | None = None
+    upper_bound: bool = False
+
+
 class _Analysis(msgspec.Struct):
     world_size: int
     steps: int
     step_us: float | None
     ranks: list[_Rank]
     collectives: _Collectives
+    findings: list[_Finding]
     verdict: str = ""
 
 
@@ -151,6 +160,9 @@ def _details(own: _Analysis) -> dict[str, dict[str, float]]:
         name = f"{row.kind} of {size(row.size_bytes)}" if row.size_bytes else row.kind
         share = min(sizes.get(row.group, len(own.ranks)) / len(own.ranks), 1)
         tables["collective"][name] += row.transfer_us * row.count / own.steps * share
+    blamed = [each for each in own.findings if each.ranks and not each.upper_bound]
     return {
+        "finding": {f"{each.cause or each.kind} on {numbered('rank', each.ranks)}": each.gain_us for each in blamed}
+    } | {
         table: {name: round(us, 1) for name, us in times.most_common(100)} for table, times in tables.items() if times
     }

@@ -23,8 +23,8 @@ from rankwise.formats.results.record import (
 
 # What changes from run to run, or is an outcome, must not start a new series.
 _PASSING = re.compile(
-    r"(?:^|_)(?:date|time|timestamp|host|hostname|path|dir|file|filename|output|arn|url|id|uuid|seed|description|job|"
-    r"port|sha|commit|version|failure|run|attempt|pid|runner|node)(?:_(?!len|size|steps)|$)|^(?:benchmark_config|benchmark_values|device|"
+    r"(?:^|_)(?:date|time|timestamp|path|dir|file|filename|arn|url|uuid|seed|description|port|sha|commit|version|pid)$|"
+    r"^(?:job|failure|workflow)_|^(?:id|run_id|run|attempt|run_attempt|output|benchmark_config|benchmark_values|device|"
     r"arch|unit|better|status|message|private|performance|accuracy|tolerance|value|suite)$"
 )
 # vLLM lists all of its arguments, and each release adds some.
@@ -32,7 +32,6 @@ _ARGUMENTS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "input_len", "output_len", "batch_size", "request_rate"),
     *("max_concurrency", "num_prompts", "dataset_name", "quantization", "random_input_len", "random_output_len"),
 )
-_PRIVATE = " (private)"  # AWS Device Farm's private fleet
 _Info = dict[str, Any] | None
 
 
@@ -66,7 +65,6 @@ def record(plain: Any) -> Iterator[Result]:
     result.run, result.job = (label(plain.get(key) or None) or None for key in ("workflow_id", "job_id"))
     result.run_attempt = int(optional(plain.get("run_attempt"), "run_attempt") or 0) or None
     result.time = moment(plain.get("timestamp"))
-    result.private |= _PRIVATE in result.device + result.arch
     if result.value is not None and result.metric.endswith("load_status") and result.value:
         yield _failed(result, f"status {result.value:g}")
     elif result.value == 0 and result.metric in ("speedup", "abs_latency"):
@@ -123,7 +121,8 @@ def _info(part: dict[str, Any]) -> dict[str, Any]:
 
 def _params(own: _V3, info: dict[str, Any]) -> dict[str, str]:
     arguments = info["args"] if isinstance(info.get("args"), dict) else {}
-    found = {key: value for key, value in labels(info.items()) if not _PASSING.search(key.lower())}
+    flat = ((key, str(value) if isinstance(value, list) and len(value) <= 16 else value) for key, value in info.items())
+    found = {key: value for key, value in labels(flat) if not _PASSING.search(key.lower())}
     found |= labels((key, arguments.get(key)) for key in _ARGUMENTS)
     for name, given in (own.inputs or {}).items():
         described = _info(given) | {"dtype": given.get("dtype")}

@@ -16,8 +16,9 @@ OK, FAILED, SKIPPED = "ok", "failed", "skipped"
 # With `metric` and `params`, these tell one series from another.
 LABELS = ("suite", "model", "backend", "mode", "dtype", "device", "arch")
 MOST_RESULTS, LONGEST_NAME, LONGEST_TEXT = 1_000_000, 2000, 2000
-_PASSES = ("pass", "passed", "pass_due_to_skip", "eager_variation", "ok", "success")
-_FAILS = re.compile(r"(?<![a-z])(fail|error|timeout|timed.out|oom\b|crash|exception)")
+HOST = re.compile(r"(?:.+_)?(?:host|hostname|hostnames|host_name|node|nodename|node_name|server|machine|runner)", re.IGNORECASE)
+PASSES = ("pass", "passed", "pass_due_to_skip", "eager_variation", "ok", "success", "succeeded", "done", "completed")
+_FAILS = re.compile(r"(?<![a-z])(fail|oom\b|crash|kill|abort|segfault)|error\b|exception|time.?.?out|out.?of.?memory")
 _Item = TypeVar("_Item")
 
 
@@ -55,6 +56,7 @@ class Result(msgspec.Struct, kw_only=True):
     time: datetime | None = None
     hosts: list[str] = []
     machine: dict[str, str] = {}
+    conditions: dict[str, str] = {}  # a change in these is called a change of machine, but starts no series
     details: dict[str, dict[str, float]] = {}  # microseconds a step, by table and name
     extra: dict[str, Any] = {}
     private: bool = False
@@ -92,6 +94,7 @@ def measured(metric: str, samples: Iterable[object], value: object = None, **fie
     result, given = Result(metric=metric.strip(), **fields), list(samples)
     if result.status != OK:
         return result
+    given = [each for each in given if str(each).strip().lower() not in ("", "n/a", "none", "null")]
     if given and all(isinstance(each, str) and not _is_number(each) for each in given):
         words = [str(each).strip()[:LONGEST_TEXT] for each in given]
         result.text = next((each for each in words if has_failed(metric, each)), words[0])
@@ -111,7 +114,7 @@ def measured(metric: str, samples: Iterable[object], value: object = None, **fie
 
 def has_failed(metric: str, word: str) -> bool:
     word = word.lower()
-    return word not in _PASSES and (metric.lower() == "accuracy" or bool(_FAILS.search(word)))
+    return word not in PASSES and (metric.lower() == "accuracy" or bool(_FAILS.search(word)))
 
 
 def _is_number(text: str) -> bool:

@@ -3,8 +3,8 @@
 import csv
 import io
 import re
-from collections import Counter
-from itertools import islice
+from collections import Counter, defaultdict
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from rankwise.formats.results.record import BadRecordError
@@ -12,13 +12,14 @@ from rankwise.formats.results.record import BadRecordError
 _EMPTY = ("", "-", "n/a", "na", "null", "none", "#n/a")
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand, or one with three decimals
-_WITH_POINT = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
+_WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
 _TO_POINT = str.maketrans(",.", ".,")
 
 
 class Sheet(NamedTuple):
     rows: list[tuple[int, list[str]]]  # with their lines, from the first that is as wide as the table
     decimal: str | None  # None where the file does not show which mark it uses
+    separator: str
 
     def number(self, cell: str, column: str) -> float | str | None:
         """A number, a word, or None for an empty cell."""
@@ -29,12 +30,16 @@ class Sheet(NamedTuple):
             if re.match(r"\W?\d", cell):
                 raise BadRecordError(f"{column} is {cell[:40]!r}. Write the number alone, and its unit in the heading")
             return cell
-        if self.decimal is None and _GROUPED.fullmatch(bare) and "," in bare:
+        if self.decimal is None and _GROUPED.fullmatch(bare) and ("," in bare or self.separator == ";"):
             raise BadRecordError(f"{column} is {cell!r}, which is ambiguous. Save it with no thousands separator")
         bare = bare.translate(_TO_POINT) if self.decimal == "," else bare
         if not _WITH_POINT.fullmatch(bare):
             raise BadRecordError(f"{column} is {cell[:40]!r}, unlike the file's other numbers. Use one decimal mark")
         return float(bare.replace(",", ""))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(_bare(cell))) and cell.count(".") < 2 + 9 * ("," in cell)
 
 
 def _bare(cell: str) -> str:
@@ -53,7 +58,7 @@ def read_sheet(text: str) -> Sheet:
         if _NUMERIC.fullmatch(cell) and not _GROUPED.fullmatch(cell):
             fits = [mark for mark, own in ((".", cell), (",", cell.translate(_TO_POINT))) if _WITH_POINT.fullmatch(own)]
             marks.update(fits * (len(fits) == 1))
-    return Sheet(rows[first:], max(marks, key=marks.__getitem__, default=None))
+    return Sheet(rows[first:], max(marks, key=marks.__getitem__, default=None), separator)
 
 
 def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int, list[str]]]:
@@ -76,3 +81,11 @@ def _fit(text: str, separator: str) -> tuple[int, bool]:
     """How many rows it cuts to one width. A comma also cuts at decimal commas, so others win a tie."""
     widths = Counter(len(row) for _, row in _rows(text, separator, 50) if len(row) > 1)
     return max(widths.values(), default=0), separator != ","
+
+
+def cells_of(names: list[str], row: list[str]) -> dict[str, str]:
+    if any(row[len(names) :]):
+        raise BadRecordError(f"the row has {len(row)} cells under {len(names)} headings. Quote cells that hold a comma")
+    return defaultdict(str, {name: cell for name, cell in zip_longest(names, row, fillvalue="") if name})
+
+

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from rankwise.formats.results.metrics import spelled, unit_of
+from rankwise.formats.results.inductor import read_inductor
+from rankwise.formats.results.metrics import better_of, spelled, unit_of
 from rankwise.formats.results.record import (
     FAILED,
+    HOST,
     LABELS,
+    PASSES,
     LONGEST_TEXT,
     OK,
     SKIPPED,
@@ -25,7 +28,7 @@ from rankwise.formats.results.record import (
     params_of,
     read_each,
 )
-from rankwise.formats.results.sheets import Sheet, read_sheet
+from rankwise.formats.results.sheets import Sheet, cells_of, is_number, read_sheet
 
 _SYNONYMS = {
     "model": ("name", "benchmark", "test", "model_name", "benchmark_name", "test_name", "case"),
@@ -34,21 +37,18 @@ _SYNONYMS = {
     "time": ("date", "timestamp", "datetime"),
     "better": ("direction",),
     "unit": ("units",),
-    "host": ("hostname", "host_name", "node", "machine", "runner"),
     "metric": ("metric_name",),
-    "value": ("result", "actual"),
+    "value": ("actual",),
 }
 _ORIGIN = ("repo", "branch", "commit", "run", "job")
-_ABOUT = (*LABELS, *_ORIGIN, "time", "commit_time", "better", "unit", "status", "private", "host", "params")
+_ABOUT = (*LABELS, *_ORIGIN, "time", "commit_time", "better", "unit", "status", "private", "params")
 _OF_A_VALUE = ("metric", "value", "samples", "text", "target", "tolerance", "series", "attempt", "run_attempt")
 _REMARKS = ("note", "notes", "comment", "comments", "description", "index", "iteration", "repetition", "seed", "trial")
 _SETTING = re.compile(
-    r"(?:.+_)?(?:batch(?:_size)?|bs|ranks|world_size|threads|gpus|nodes|len|length)|size|[mnk]|[tpd]p"
+    r"param_.+|(?:.+_)?(?:batch|bs|ranks|threads|workers|gpus|nodes|len|length|concurrency|version|request_rate)|"
+    r"(?:.*(?:batch|world|hidden|block|input|message|image|vocab)_)?size|[mnk]|[tpd]p"
 )
-_INDUCTOR_NAME = re.compile(
-    r"(?P<backend>.+?)_(?P<suite>torchbench|huggingface|timm_models|timm)(?:_(?P<dtype>amp|quant|b?float\d+))?"
-    r"(?:_(?P<mode>training|inference))?"
-)
+_SCATTER = re.compile(r"(?:.+_)?(?:std|stddev|stdev|sd|var|min|max|mean|median|p\d+|ci|err|error|iterations|rounds)")
 
 
 def read_table(text: str, stem: str) -> Reading | None:
@@ -64,15 +64,24 @@ def read_table(text: str, stem: str) -> Reading | None:
     rows = [(line, row) for line, row in sheet.rows[1:] if row != first]
     if "model" not in names and not {"metric", "value"} <= set(names) and "commit" not in names:
         return None
-    if {"batch_size", "speedup", "device"} <= set(names) or {"accuracy", "graph_breaks"} <= set(names):
-        return _inductor(sheet, names, rows, stem)
-    numeric = {name for _, row in rows for name, cell in zip(names, row, strict=False) if re.match(r"\W?\d", cell)}
-    metrics = [
-        name
-        for name in names
-        if name not in (*_ABOUT, *_REMARKS, "") and not _SETTING.fullmatch(name) and name in (*numeric, "accuracy")
-    ]
-    return read_each("CSV", rows, lambda row: _plain(sheet, _cells(names, row), metrics), stem)
+    if first[:3] == ["dev", "name", "batch_size"] or {"batch_size", "speedup", "device"} <= set(names) or {"accuracy", "graph_breaks"} <= set(names):
+        return read_inductor(sheet, names, rows, stem)
+    long = "metric" in names or "value" in names
+    columns = {name: [row[at] for _, row in rows if row[at:] and row[at]] for at, name in enumerate(names)}
+    metrics = [name for name in names if _measures(name, columns[name], long)]
+    return read_each("CSV", rows, lambda row: _plain(sheet, cells_of(names, row), metrics), stem)
+
+
+def _measures(name: str, cells: list[str], long: bool) -> bool:
+    """By the heading where that tells, so that a column is the same thing in a file in which everything failed."""
+    if name in (*_ABOUT, *_REMARKS, "") or _SETTING.fullmatch(name) or HOST.fullmatch(name):
+        return False
+    if unit_of(name) or better_of(name, "") or _SCATTER.fullmatch(name):
+        return True
+    numbers = [each for each in cells if is_number(each)]
+    if long:
+        return not all(each.isdecimal() for each in numbers)
+    return bool(numbers) or any(has_failed("", each) for each in cells)
 
 
 def _headings(cells: list[str], rows: list[list[str]]) -> list[str]:
@@ -84,7 +93,7 @@ def _headings(cells: list[str], rows: list[list[str]]) -> list[str]:
             re.fullmatch(r"\d{0,7}([.,]\d*)?", row[at] or "x") for row in rows if row[at:]
         ):
             names[at] = "elapsed"  # not a date
-    for name, others in _SYNONYMS.items():
+    for name, others in (*_SYNONYMS.items(), ("value" if "metric" in names else "status", ("result", "outcome"))):
         if name not in names and (found := next((each for each in others if each in names), None)):
             names[names.index(found)] = name
     if twice := next((name for at, name in enumerate(names[:1000]) if name and name in names[:at]), None):
@@ -92,12 +101,6 @@ def _headings(cells: list[str], rows: list[list[str]]) -> list[str]:
     if len(names) > 1000:
         raise BadRecordError("it passes the limit of 1,000 columns")
     return names
-
-
-def _cells(names: list[str], row: list[str]) -> dict[str, str]:
-    if any(row[len(names) :]):
-        raise BadRecordError(f"the row has {len(row)} cells under {len(names)} headings. Quote cells that hold a comma")
-    return defaultdict(str, {name: cell for name, cell in zip_longest(names, row, fillvalue="") if name})
 
 
 def _pr_time(sheet: Sheet, row: list[str]) -> Iterator[Result]:
@@ -108,52 +111,22 @@ def _pr_time(sheet: Sheet, row: list[str]) -> Iterator[Result]:
     yield measured(row[1], [value], suite="pr_time_benchmarks", model=row[0], tolerance=margin, better="lower")
 
 
-def _inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str]]], stem: str) -> Reading:
-    named = _INDUCTOR_NAME.match(re.sub(r"^(?:ci_expected_accuracy|expected_ci_perf)_", "", stem.lower()))
-    fields: dict[str, Any] = {"suite": "TorchInductor", "backend": "inductor"}
-    fields |= {key: value for key, value in (named.groupdict() if named else {}).items() if value}
-    metrics = [name for name in names if name not in ("device", "model", "batch_size", "")]
-    # A failed run has a batch size of 0, so the size tells series apart only where a model ran at several.
-    batches: dict[str, set[str]] = defaultdict(set)
-    for cells in (defaultdict(str, zip(names, row, strict=False)) for _, row in rows):
-        batches[cells["model"]] |= {cells["batch_size"]} - {"0", ""}
-
-    def convert(row: list[str]) -> Iterator[Result]:
-        cells = _cells(names, row)
-        if not cells["model"]:
-            raise BadRecordError("the row has no name")
-        values = {name: sheet.number(cells[name], name) for name in metrics}
-        batch = {"batch_size": cells["batch_size"]} if cells["batch_size"] else {}
-        several = cells["batch_size"] != "0" and len(batches[cells["model"]]) > 1
-        own = fields | {"model": cells["model"], "device": cells["device"], "extra": batch}
-        own["params"] = batch if several else {}
-        words = [each for each in (values.get("accuracy"), values.get("speedup")) if isinstance(each, str)]
-        failure = next((each for each in words if has_failed("accuracy", each)), None)
-        if failure or values.get("speedup") == 0:
-            yield from (measured(name, [], status=FAILED, text=failure or "it did not run", **own) for name in metrics)
-            return
-        for name, value in values.items():
-            if value is not None and (value or not unit_of(name)):  # a time, size or ratio of 0 was not measured
-                yield measured(name, [value if name == "accuracy" else number(value, name)], **own)
-
-    return read_each("TorchInductor CSV", rows, convert)
-
-
 def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[Result]:
     long = "metric" in cells or "value" in cells
-    taken = (*_ABOUT, *_REMARKS, *(_OF_A_VALUE if long else metrics))
+    taken = (*_ABOUT, *_REMARKS, *metrics, *_OF_A_VALUE * long)
     params = params_of(cells["params"])
     status = cells["status"].lower()
     fields: dict[str, Any] = {name: cells[name] for name in LABELS} | {name: cells[name] or None for name in _ORIGIN}
     fields |= {
-        "params": params | {name: cell for name, cell in cells.items() if name not in taken and cell},
+        "params": params | {name.removeprefix("param_"): cell for name, cell in cells.items() if name not in taken and cell},
         "time": moment(cells["time"]),
         "commit_time": moment(cells["commit_time"]),
         "better": direction(cells["better"]),
         "unit": spelled(cells["unit"]),
-        "status": SKIPPED if status.startswith("skip") else FAILED if has_failed("", status) else OK,
+        "status": SKIPPED if status.startswith("skip") else OK if status in (*PASSES, "", "0", "true") else FAILED,
         "private": cells["private"].lower() not in ("", "0", "false", "no", "n"),
-        "hosts": list(filter(None, [cells["host"]])),
+        "hosts": [cell for name, cell in cells.items() if HOST.fullmatch(name.removesuffix("s")) and cell.strip("0123456789")],
+        "extra": {name: cells[name] for name in metrics if long and name not in _OF_A_VALUE},
     }
     if fields["status"] != OK:
         fields["text"] = (cells["text"] or cells["status"])[:LONGEST_TEXT]

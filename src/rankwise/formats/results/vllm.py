@@ -63,8 +63,10 @@ def _serving(plain: dict[str, Any], stem: str, fields: dict[str, Any]) -> Iterat
     }
     with suppress(ValueError):
         fields["time"] = datetime.strptime(label(plain.get("date")), "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
-    if plain.get("completed") == 0:
-        fields |= {"status": FAILED, "text": "no request was completed"}
+    completed, asked = plain.get("completed"), plain.get("num_prompts")
+    # A server that drops requests answers the rest sooner.
+    if isinstance(completed, int) and 20 * completed < 19 * (asked if isinstance(asked, int) else 1):
+        fields |= {"status": FAILED, "text": f"only {completed} requests were completed"}
     for name, value in plain.items():
         if value is not None and (_SERVING.fullmatch(name) or name in (*_RATES, "failed")):
             yield measured(name, [value], unit=_RATES.get(name, ""), **fields)

@@ -15,7 +15,6 @@ import msgspec
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
-from rankwise.formats.results.record import label
 from rankwise.history.adding import text_of
 from rankwise.node.results import Inventory
 
@@ -72,6 +71,10 @@ class Plan(NamedTuple):
     fail_fast: bool
 
 
+def _text(value: _Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def filled(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda found: f"{{{found[1]}}}" if found[1] else values[found[2]], text)
 
@@ -107,7 +110,7 @@ def read_plan(path: str) -> Plan:
 
 def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
     axes = {
-        _SINGULAR.get(name, name): list(map(label, values if isinstance(values, list) else [values]))
+        _SINGULAR.get(name, name): list(map(_text, values if isinstance(values, list) else [values]))
         for name, values in (*suite.matrix.items(), *own.matrix.items())
     }
     if math.prod(map(len, axes.values())) > room:
@@ -120,9 +123,9 @@ def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
         raise RankwiseError(f"{where}: the command cannot be split: {error}. Write it as a list.") from None
     if not command or (isinstance(own.command, str) and {"|", ">", "&&", ";"} & set(command)):
         raise RankwiseError(f'{where}: the command must be one program. For a shell, write ["sh", "-c", "..."].')
-    env = {name: label(value) for name, value in (suite.env | own.env).items()}
+    env = {name: _text(value) for name, value in (suite.env | own.env).items()}
     used = {found[2] for text in (*command, own.results, *env.values()) for found in _PLACEHOLDER.finditer(text)}
-    excluded = [{name: label(value) for name, value in each.items()} for each in (*suite.exclude, *own.exclude)]
+    excluded = [{name: _text(value) for name, value in each.items()} for each in (*suite.exclude, *own.exclude)]
     anywhere = {_SINGULAR.get(name, name) for each in suite.benchmark for name in each.matrix}
     unknown = (used - {None, *_ALWAYS}) | ({name for each in excluded for name in each} - {"benchmark"} - anywhere)
     if unknown := unknown - axes.keys():

@@ -20,7 +20,7 @@ from rankwise.failures.logs.rules import Retry
 from rankwise.formats.results.record import FAILED, OK, SKIPPED
 from rankwise.history.adding import add_files
 from rankwise.history.origin import Setting
-from rankwise.history.results import SCHEMA, Outcome, SuiteRun
+from rankwise.history.results import SCHEMA, Added, Outcome, SuiteRun
 from rankwise.history.rows import digest
 from rankwise.history.store import Location
 from rankwise.history.suite.plan import Job, filled, unfit
@@ -49,7 +49,7 @@ class Runner:
 
     def run(self, jobs: list[Job], fail_fast: bool) -> SuiteRun:
         machine, outcomes, stopped = inventory(), list[Outcome](), ""
-        keeper(self.store, self.server, self.setting)  # fails now, and not after the first job
+        keeper(self.store, self.server)  # fails now, and not after the first job
         for job in jobs:
             if reason := unfit(job, machine):
                 outcome = Outcome(job.id, "unfit", reason=reason)
@@ -110,24 +110,25 @@ class Runner:
                 job.id, FAILED, reason=f"it did not start: {command[0]}: {getattr(error, 'strerror', error)}"
             ), False
         seconds = round(time.monotonic() - began, 3)
-        if status != 0:
-            return _failure(job, status, log)
         written = [name for name, stamp in _matches(pattern).items() if before.get(name) != stamp]
         promised = job.results != "{output}" or any("{output}" in each for each in job.command)
-        if promised and not written:
-            return Outcome(job.id, FAILED, reason=f"no results: it wrote nothing to {pattern}"), False
+        if status != 0 or (promised and not written):
+            missing = Outcome(job.id, FAILED, reason=f"no results: it wrote nothing to {pattern}"), False
+            outcome, transient = missing if status == 0 else _failure(job, status, log)
+            return replace(outcome, results=self._add(job, written).added if written else 0), transient
         # With no file, it may have printed its results. If not, its time is the result.
-        setting = self._setting(job)
-        added = add_files(written or [str(log)], setting, keeper(self.store, self.server, setting))
-        if written and added.problems:
-            return Outcome(
-                job.id, FAILED, results=added.added, reason=f"bad results: {added.problems[0].message}"
-            ), False
-        return Outcome(job.id, OK, seconds=seconds, results=added.added), False
+        added = self._add(job, written or [str(log)])
+        if added.problems and (written or added.files):
+            reason = f"bad results: {added.problems[0].message}"
+            return Outcome(job.id, FAILED, results=added.added, reason=reason), False
+        failures = sum(each.failures for each in added.files)
+        reason = f"{failures:,} of its results are failures" * bool(failures)
+        return Outcome(job.id, OK, seconds=seconds, results=added.added, reason=reason), False
 
-    def _setting(self, job: Job) -> Setting:
+    def _add(self, job: Job, files: list[str]) -> Added:
         labels = {"suite": job.suite} | job.values | self.setting.labels
-        return msgspec.structs.replace(self.setting, labels=labels, model=job.benchmark)
+        setting = msgspec.structs.replace(self.setting, labels=labels, model=job.benchmark)
+        return add_files(files, setting, keeper(self.store, self.server))
 
     def _record(self, job: Job, status: str, text: str, seconds: float | None = None) -> None:
         """As a v3 file, which a store and a server both take."""
@@ -138,8 +139,7 @@ class Runner:
         }
         path = self._folder(job, "") / "wall_time.json"
         path.write_bytes(msgspec.json.encode(record))
-        setting = self._setting(job)
-        if problems := add_files([str(path)], setting, keeper(self.store, self.server, setting)).problems:
+        if problems := self._add(job, [str(path)]).problems:
             raise RankwiseError(problems[0].message)
 
 
