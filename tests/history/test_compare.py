@@ -116,7 +116,9 @@ def test_names_stay_text_in_markdown():
 
 def test_a_nightly_suite_finds_its_own_base_and_a_lost_series_is_listed():
     plant({"quick": [1] * 11, "quick/memory": [1] * 10})
-    plant({"big": [100] * 8 + [None, None, 300], "broken": ["OOM"] * 8 + [None, None, "OOM"]}, labels={"suite": "nightly"})
+    plant(
+        {"big": [100] * 8 + [None, None, 300], "broken": ["OOM"] * 8 + [None, None, "OOM"]}, labels={"suite": "nightly"}
+    )
     result = history.compare("c9", "c10")
     assert (models(result.regressions), models(result.existing_failures)) == (["big"], ["broken"])
     assert (result.only_base, "its base is c7" in result.warnings[0]) == (("quick: memory",), True)

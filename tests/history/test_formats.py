@@ -257,9 +257,15 @@ def test_every_published_sample_loads_but_the_one_with_no_metric():
         ("model,train_ms\na,OOM", ("", "train_ms", "failed")),
         ("model,status,train_ms\na,killed,0", ("", "train_ms", "failed")),
         ("model,result,train_ms\na,failed,", ("", "train_ms", "failed")),
-        ("model,concurrency,param_level,shape,ms_per_token\na,8,3,4x4,1", ("concurrency=8, level=3, shape=4x4", "ms_per_token", "ok")),
+        (
+            "model,concurrency,param_level,shape,ms_per_token\na,8,3,4x4,1",
+            ("concurrency=8, level=3, shape=4x4", "ms_per_token", "ok"),
+        ),
         ("model,metric,value,stddev,torch,node\na,ms,1,0.2,2.5.1,box-1", ("torch=2.5.1", "ms", "ok")),
-        (json.dumps(v3("ms", [1], extra_info={"shape": [4, 4], "log_path": "x", "hostname": "box-1"})), ("shape=[4, 4]", "ms", "ok")),
+        (
+            json.dumps(v3("ms", [1], extra_info={"shape": [4, 4], "log_path": "x", "hostname": "box-1"})),
+            ("shape=[4, 4]", "ms", "ok"),
+        ),
         ('{"num_prompts": 200, "completed": 3, "p99_ttft_ms": 1}', ("num_prompts=200", "p99_ttft_ms", "failed")),
     ],
     ids=range(7),

@@ -3,25 +3,21 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
 from rankwise.core.confidence import Confidence
-from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
 from rankwise.formats.results.metrics import unit_factor
-from rankwise.formats.results.record import LABELS
 from rankwise.history.database import Connection
 from rankwise.history.differences import Reading, judge, parts
 from rankwise.history.models import Model, failure_kind, models_at, relative_speed, speedups
 from rankwise.history.naming import machine_difference, share_of, short, telling_labels, title
 from rankwise.history.points import Points, load_commits, load_points, withheld
 from rankwise.history.policy import Policy
-from rankwise.history.results import SCHEMA, Both, Comparison, Difference, Failure, Kind, Series
-from rankwise.history.sides import Side, choose_sides, fields_of
+from rankwise.history.results import SCHEMA, Both, Comparison, Difference, Failure, Kind
+from rankwise.history.sides import choose_sides
 
 
 def compare(connection: Connection, base: str, head: str, at: str | None, policy: Policy) -> Comparison:
@@ -70,7 +66,10 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
             for series, (index, point) in own[key].points.items()
             if series not in other[key].points and points.passed[point] and not other[key].fails
         ]
-        return (*(names[key] for key in own if key not in other), *(f"{title(each, labels)}: {each.metric}" for each in singles))
+        return (
+            *(names[key] for key in own if key not in other),
+            *(f"{title(each, labels)}: {each.metric}" for each in singles),
+        )
 
     if {key[:-1] for key in old.keys() - new.keys()} & {
         key[:-1] for key in new.keys() - old.keys()
@@ -174,7 +173,7 @@ def _verdict(differences: dict[Kind, list[Difference]], failures: list[Failure],
     if unsure:
         sentences.append(
             f"{doubted.get(Kind.REGRESSION, 0):,} series got worse and {doubted.get(Kind.IMPROVEMENT, 0):,} "
-"better, with too little history to tell that from noise. Run each side 3 times."
+            "better, with too little history to tell that from noise. Run each side 3 times."
         )
     if moved := len(differences[Kind.MACHINE]):
         sentences.append(f"{moved:,} series moved on a changed machine, so the code cannot be judged by those.")

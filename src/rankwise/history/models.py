@@ -32,7 +32,9 @@ class Model:
 def models_at(points: Points, side: Side, varied: set[str], commits: dict[str, int]) -> dict[_Key, Model]:
     """`commits` gives the one that counts for each suite."""
     models: dict[_Key, Model] = defaultdict(Model)
-    at = np.flatnonzero(points.commit == np.array([commits.get(each.suite, -1) for each in points.series])[points.owner])
+    at = np.flatnonzero(
+        points.commit == np.array([commits.get(each.suite, -1) for each in points.series])[points.owner]
+    )
     for index, point in zip(points.owner[at].tolist(), at.tolist(), strict=True):
         if side.takes(series := points.series[index]):
             fields = {name: value for name, value in fields_of(series).items() if name not in varied}
@@ -111,5 +113,3 @@ def speedups(points: Points, models: _Pairs) -> Both | None:
         return None
     old, new = (round(geometric_mean(side), 4) for side in zip(*means, strict=True))
     return Both(old, new, len(means))
-
-

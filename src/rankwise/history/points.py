@@ -134,8 +134,9 @@ def _numbered(names: list[str]) -> pa.Table:
 
 def _series(connection: Connection) -> list[Series]:
     """The latest unit counts, and results in another unit of time or size are converted to it."""
+    labels = ", ".join(f"any_value({name})" for name in KEY[:-1])
     rows = connection.execute(f"""
-        SELECT series, {", ".join(f"arg_max({name}, commit_number)" if name == "metric" else f"any_value({name})" for name in KEY)},
+        SELECT series, {labels}, arg_max(metric, commit_number),
             coalesce(arg_max(nullif(unit, ''), commit_number), ''), arg_max(better, commit_number),
             arg_max(tolerance, commit_number)
         FROM taken GROUP BY series ORDER BY {", ".join(str(at + 2) for at in range(len(KEY)))}

@@ -100,7 +100,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Part:
-    """A kernel's, operator's, collective's or finding's time a step. None where it was not among that side's largest."""
+    """A kernel's, operator's, collective's or finding's time a step. None where that side does not list it."""
 
     kind: str
     name: str

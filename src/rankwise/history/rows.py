@@ -110,7 +110,9 @@ def _origin(result: Result, setting: Setting) -> dict[str, Any]:
     names = Origin.__struct_fields__
     known = setting.commits.get(result.commit or "", Origin())
     own = msgspec.structs.replace(result, commit=known.commit) if known.commit else result
-    layers = [{name: getattr(each, name, None) for name in names} for each in (setting.given, own, known, setting.found)]
+    layers = [
+        {name: getattr(each, name, None) for name in names} for each in (setting.given, own, known, setting.found)
+    ]
     commit = next(filter(None, (layer["commit"] for layer in layers)), None)
     for layer in layers:
         if layer["commit"] not in (None, commit):

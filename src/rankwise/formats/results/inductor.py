@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwise.formats.results.metrics import unit_of
-from rankwise.formats.results.record import FAILED, BadRecordError, Reading, Result, has_failed, measured, number, read_each
+from rankwise.formats.results.record import (
+    FAILED,
+    BadRecordError,
+    Reading,
+    Result,
+    has_failed,
+    measured,
+    number,
+    read_each,
+)
 from rankwise.formats.results.sheets import Sheet, cells_of, is_number
 
 _INDUCTOR_NAME = re.compile(
@@ -20,7 +29,9 @@ def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str
     fields: dict[str, Any] = {"suite": "TorchInductor", "backend": "inductor"}
     fields |= {key: value for key, value in (named.groupdict() if named else {}).items() if value}
     numeric = {name for _, row in rows for name, cell in zip(names, row, strict=False) if is_number(cell)}
-    metrics = [name for name in names if name in (*numeric, "accuracy", "speedup") and name not in ("model", "batch_size", "")]
+    metrics = [
+        name for name in names if name in (*numeric, "accuracy", "speedup") and name not in ("model", "batch_size", "")
+    ]
     # A failed run has a batch size of 0, so the size tells series apart only where a model ran at several.
     batches: dict[str, set[str]] = defaultdict(set)
     for cells in (defaultdict(str, zip(names, row, strict=False)) for _, row in rows):
@@ -45,5 +56,3 @@ def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str
                 yield measured(name, [value if name == "accuracy" else number(value, name)], **own)
 
     return read_each("TorchInductor CSV", rows, convert)
-
-

@@ -91,5 +91,3 @@ def role_of(metric: str, unit: str) -> str | None:
 
 def unit_factor(unit: str, wanted: str) -> float:
     return SCALES[unit] / SCALES[wanted] if unit in SCALES and wanted in SCALES else 1.0
-
-

@@ -163,6 +163,4 @@ def _details(own: _Analysis) -> dict[str, dict[str, float]]:
     blamed = [each for each in own.findings if each.ranks and not each.upper_bound]
     return {
         "finding": {f"{each.cause or each.kind} on {numbered('rank', each.ranks)}": each.gain_us for each in blamed}
-    } | {
-        table: {name: round(us, 1) for name, us in times.most_common(100)} for table, times in tables.items() if times
-    }
+    } | {table: {name: round(us, 1) for name, us in times.most_common(100)} for table, times in tables.items() if times}

@@ -16,7 +16,9 @@ OK, FAILED, SKIPPED = "ok", "failed", "skipped"
 # With `metric` and `params`, these tell one series from another.
 LABELS = ("suite", "model", "backend", "mode", "dtype", "device", "arch")
 MOST_RESULTS, LONGEST_NAME, LONGEST_TEXT = 1_000_000, 2000, 2000
-HOST = re.compile(r"(?:.+_)?(?:host|hostname|hostnames|host_name|node|nodename|node_name|server|machine|runner)", re.IGNORECASE)
+HOST = re.compile(
+    r"(?:.+_)?(?:host|hostname|hostnames|host_name|node|nodename|node_name|server|machine|runner)", re.IGNORECASE
+)
 PASSES = ("pass", "passed", "pass_due_to_skip", "eager_variation", "ok", "success", "succeeded", "done", "completed")
 _FAILS = re.compile(r"(?<![a-z])(fail|oom\b|crash|kill|abort|segfault)|error\b|exception|time.?.?out|out.?of.?memory")
 _Item = TypeVar("_Item")

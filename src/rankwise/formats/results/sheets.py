@@ -87,5 +87,3 @@ def cells_of(names: list[str], row: list[str]) -> dict[str, str]:
     if any(row[len(names) :]):
         raise BadRecordError(f"the row has {len(row)} cells under {len(names)} headings. Quote cells that hold a comma")
     return defaultdict(str, {name: cell for name, cell in zip_longest(names, row, fillvalue="") if name})
-
-

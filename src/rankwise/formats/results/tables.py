@@ -1,9 +1,7 @@
 """Results in CSV: TorchInductor's, pr_time's, and any table with a heading."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Any
 
 from rankwise.formats.results.inductor import read_inductor
@@ -12,9 +10,9 @@ from rankwise.formats.results.record import (
     FAILED,
     HOST,
     LABELS,
-    PASSES,
     LONGEST_TEXT,
     OK,
+    PASSES,
     SKIPPED,
     BadRecordError,
     Reading,
@@ -64,7 +62,11 @@ def read_table(text: str, stem: str) -> Reading | None:
     rows = [(line, row) for line, row in sheet.rows[1:] if row != first]
     if "model" not in names and not {"metric", "value"} <= set(names) and "commit" not in names:
         return None
-    if first[:3] == ["dev", "name", "batch_size"] or {"batch_size", "speedup", "device"} <= set(names) or {"accuracy", "graph_breaks"} <= set(names):
+    if (
+        first[:3] == ["dev", "name", "batch_size"]
+        or {"batch_size", "speedup", "device"} <= set(names)
+        or {"accuracy", "graph_breaks"} <= set(names)
+    ):
         return read_inductor(sheet, names, rows, stem)
     long = "metric" in names or "value" in names
     columns = {name: [row[at] for _, row in rows if row[at:] and row[at]] for at, name in enumerate(names)}
@@ -118,14 +120,17 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
     status = cells["status"].lower()
     fields: dict[str, Any] = {name: cells[name] for name in LABELS} | {name: cells[name] or None for name in _ORIGIN}
     fields |= {
-        "params": params | {name.removeprefix("param_"): cell for name, cell in cells.items() if name not in taken and cell},
+        "params": params
+        | {name.removeprefix("param_"): cell for name, cell in cells.items() if name not in taken and cell},
         "time": moment(cells["time"]),
         "commit_time": moment(cells["commit_time"]),
         "better": direction(cells["better"]),
         "unit": spelled(cells["unit"]),
         "status": SKIPPED if status.startswith("skip") else OK if status in (*PASSES, "", "0", "true") else FAILED,
         "private": cells["private"].lower() not in ("", "0", "false", "no", "n"),
-        "hosts": [cell for name, cell in cells.items() if HOST.fullmatch(name.removesuffix("s")) and cell.strip("0123456789")],
+        "hosts": [
+            cell for name, cell in cells.items() if HOST.fullmatch(name.removesuffix("s")) and cell.strip("0123456789")
+        ],
         "extra": {name: cells[name] for name in metrics if long and name not in _OF_A_VALUE},
     }
     if fields["status"] != OK:

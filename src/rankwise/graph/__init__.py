@@ -1,0 +1,10 @@
+"""Runs the independent branches of a model on several threads. It needs torch."""
+
+from rankwise.core.extras import require
+
+require("torch", "torch", "rankwise.graph")
+
+from rankwise.graph.executor import ParallelExecutor  # noqa: E402
+from rankwise.graph.tracing import GraphError  # noqa: E402
+
+__all__ = ["GraphError", "ParallelExecutor"]

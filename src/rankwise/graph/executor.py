@@ -1,0 +1,162 @@
+"""The executor as users hold it: chooses a plan for each call, or the module itself."""
+
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from rankwise.core.torch_state import is_intercepted, is_profiling
+from rankwise.graph.inheritance import Inheritance
+from rankwise.graph.plan import Plan, make_plan
+from rankwise.graph.run import Run
+from rankwise.graph.shim import shim
+from rankwise.graph.tracing import GraphError, trace
+
+_MOST_EXPORTS, _MOST_REMEMBERED = 16, 4096
+_PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device)
+_Shapes = tuple[torch.Size, ...]
+
+
+class ParallelExecutor:
+    """Runs the independent branches of `module` on `workers` threads, the caller's among them. Call it like the module.
+
+    `example_inputs` is a tuple of arguments, a dict of keywords, or one tensor. Work that is estimated to take under
+    `inline_below_us` is not handed to another thread.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        example_inputs: tuple[Any, ...] | list[Any] | Mapping[str, Any] | Tensor,
+        workers: int | None = None,
+        *,
+        inline_below_us: float = 300,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise GraphError(f"ParallelExecutor takes an nn.Module, not {type(module).__name__}.")
+        if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
+            raise GraphError(f"workers must be from 1 to 1,024, not {workers!r}.")
+        self.module, self.workers, self._inline_below_us = module, workers or torch.get_num_threads(), inline_below_us
+        self._families: dict[object, list[tuple[_Shapes, Plan]]] = {}  # by all that a call has but its sizes
+        self._chosen: dict[object, Plan | None] = {}
+        self._serial: set[object] = set()
+        self._exports = 0
+        self._start()
+        keywords = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
+        given = example_inputs if isinstance(example_inputs, tuple | list) else () if keywords else (example_inputs,)
+        leaves, layout = pytree.tree_flatten((tuple(given), keywords))
+        self._example_sizes = tuple(each.shape for each in leaves if isinstance(each, Tensor))
+        plan = self._plan_for(leaves, layout, first=True)
+        self.branches = plan.branches if plan else 0
+        """How many pieces of the example's graph can run beside another. With 0, it just calls the module."""
+
+    def _start(self) -> None:
+        self._process, self._planning = os.getpid(), threading.Lock()
+        self._pool = ThreadPoolExecutor(max(self.workers - 1, 1), "rankwise-graph")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The module itself is right for any input, so this key can be a quick and loose one.
+        quick = _sizes(args[0] if len(args) == 1 and not kwargs else (args, kwargs))
+        if quick in self._serial or self.workers == 1 or is_intercepted():
+            return self.module(*args, **kwargs)
+        if self._process != os.getpid():  # a fork has none of the threads
+            self._start()
+        leaves, layout = pytree.tree_flatten((args, kwargs))
+        plan, helper = self._plan_for(leaves, layout), None
+        if plan and not plan.branches and len(self._serial) < _MOST_REMEMBERED:
+            # A call in training mode, say, must not make the example's own sizes serial for good.
+            sizes = tuple(each.shape for each in leaves if isinstance(each, Tensor))
+            self._serial.update([quick] * (sizes != self._example_sizes or not self.branches))
+        if plan is None or not plan.branches or (is_profiling() and (helper := shim()) is None):
+            return self.module(*args, **kwargs)
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        outputs = Run(plan, tensors, self._pool, self.workers, Inheritance(helper)).result()
+        return pytree.tree_unflatten(outputs, plan.traced.output_layout)
+
+    def _plan_for(self, leaves: list[Any], layout: pytree.TreeSpec, first: bool = False) -> Plan | None:
+        """None where there can be no graph."""
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        suits = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and not each.is_nested for each in tensors)
+        if self.workers == 1 or not suits or not all(isinstance(each, (Tensor, *_PLAIN)) for each in leaves):
+            return None
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        kinds = [
+            (each.dtype, each.layout, each.dim()) if isinstance(each, Tensor) else (type(each), each) for each in leaves
+        ]
+        family, shapes = (str(layout), self.module.training, autocast, *kinds), tuple(each.shape for each in tensors)
+        try:
+            return self._chosen[family, shapes]
+        except KeyError:
+            pass
+        with self._planning:
+            known = self._families.setdefault(family, [])
+            plan = next((plan for own, plan in known if own == shapes or _fits(plan, own, shapes, tensors)), None)
+            if plan is None:
+                plan = self._export(leaves, layout, known, shapes, first)
+            if len(self._chosen) >= _MOST_REMEMBERED:
+                self._chosen.clear()
+            if not known:
+                del self._families[family]
+            self._chosen[family, shapes] = plan
+        return plan
+
+    def _export(
+        self,
+        leaves: list[Any],
+        layout: pytree.TreeSpec,
+        known: list[tuple[_Shapes, Plan]],
+        shapes: _Shapes,
+        first: bool,
+    ) -> Plan | None:
+        """Sizes that have varied become symbolic, so that a second export usually serves all batches."""
+        self._exports += 1
+        if self._exports > _MOST_EXPORTS:
+            if self._exports == _MOST_EXPORTS + 1:
+                warnings.warn(
+                    f"After {_MOST_EXPORTS} exports, ParallelExecutor runs new kinds of input serially.", stacklevel=4
+                )
+            return None
+        varying = [
+            {at for at, size in enumerate(shape) if size > 1 and any(own[tensor][at] != size for own, _ in known)}
+            for tensor, shape in enumerate(shapes)
+        ]
+        try:
+            plan = make_plan(trace(self.module, leaves, layout, varying), self._inline_below_us)
+        except GraphError:
+            if first:
+                raise
+            return None  # if the input is at fault, the module says so in its own words
+        known.append((shapes, plan))
+        return plan
+
+    def close(self) -> None:
+        """End the threads. Later calls run on the caller's alone."""
+        self._pool.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _sizes(value: Any) -> object:
+    if type(value) is Tensor:
+        return value.shape
+    if isinstance(value, tuple | list | dict):
+        return tuple(map(_sizes, value.values() if isinstance(value, dict) else value))
+    return None
+
+
+def _fits(plan: Plan, traced: _Shapes, shapes: _Shapes, tensors: list[Tensor]) -> bool:
+    """Export assumes that a symbolic size is over 1 without checking it, and the costs hold only near its own."""
+    pairs = (pair for one, other in zip(traced, shapes, strict=True) for pair in zip(one, other, strict=True))
+    return all(
+        old == new or (min(old, new) > 1 and 1 / 8 < new / old < 8) for old, new in pairs
+    ) and plan.traced.accepts(tensors)

@@ -1,0 +1,1 @@
+"""Matrix products for groups of rows, as in a mixture of experts."""

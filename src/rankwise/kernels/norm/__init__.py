@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, which differ only in whether rows are centred."""
