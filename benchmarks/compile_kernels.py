@@ -36,7 +36,8 @@ LAUNCHES = []
 
 def record(kernel, _grid, *arguments, **constants):
     if isinstance(kernel, triton.runtime.Autotuner):
-        LAUNCHES.extend((kernel.fn, arguments, constants | each.all_kwargs()) for each in kernel.configs)
+        configs = grouped.fitting(kernel.configs, dict(zip(kernel.arg_names, arguments, strict=False)))
+        LAUNCHES.extend((kernel.fn, arguments, constants | each.all_kwargs()) for each in configs)
     else:
         LAUNCHES.append((kernel, arguments, constants))
 

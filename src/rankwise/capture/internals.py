@@ -70,8 +70,8 @@ class Patches:
 
     def kernel(self, namespace: str, name: str, hook: Callable[..., Any]) -> None:
         """BackendSelect is the one key that every call passes, from Python or C++, even in inference mode."""
-        library = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
-        library.impl(name, uncompiled(hook), "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+        library = torch.library.Library(namespace, "IMPL")
+        library.impl(name, uncompiled(hook), "BackendSelect", with_keyset=True)
         self._undo.append(library._destroy)
 
     def replace(self, owner: Any, name: str, new: Any) -> None:

@@ -74,7 +74,7 @@ def versions() -> dict[str, str]:
     found |= {name: str(version) for name in ("cuda", "hip", "xpu") if (version := getattr(torch.version, name, None))}
     if dist.is_nccl_available():
         with suppress(Exception):
-            found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+            found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return found
 
 

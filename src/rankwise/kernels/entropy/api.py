@@ -25,7 +25,9 @@ def cross_entropy(
     """
     check_tensors("cross_entropy", logits, target=target, weight=weight)
     _check("cross_entropy", logits, logits.shape[-1], target, weight, reduction, label_smoothing, z_loss)
+    reduction, count = _counted_apart(target, weight, ignore_index, reduction)
     loss = plain.cross_entropy(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss)[0]
+    loss = loss if count is None else loss / count
     return loss.to(dtype or (torch.float32 if autocasts(logits) else logits.dtype))
 
 
@@ -57,8 +59,19 @@ def linear_cross_entropy(
     # Without a loss scale, which only the backward pass knows, float16 gradients would underflow.
     early = torch.is_grad_enabled() and reduction != "none" and torch.float16 not in dtypes
     wanted = [early and each is not None and each.requires_grad for each in layer]
+    reduction, count = _counted_apart(target, weight, ignore_index, reduction)
     options = (ignore_index, reduction, label_smoothing, z_loss)
-    return linear.linear_cross_entropy(layer[0], layer[1], target, layer[2], weight, *options, wanted)[0].to(dtype)
+    loss = linear.linear_cross_entropy(layer[0], layer[1], target, layer[2], weight, *options, wanted)[0]
+    return (loss if count is None else loss / count).to(dtype)
+
+
+def _counted_apart(
+    target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str
+) -> tuple[str, Tensor | None]:
+    """For DTensors, a mean is the ranks' sums over all their rows. With class weights the rows are gathered."""
+    if reduction != "mean" or weight is not None or not hasattr(target, "placements"):
+        return reduction, None
+    return "sum", (target != ignore_index).sum()
 
 
 def _check(

@@ -11,8 +11,8 @@ from torch import Tensor
 from rankwise.kernels.gpu import launch
 
 _CONFIGS = [
-    triton.Config({"TALL": tall, "WIDE": wide, "DEEP": 32}, num_warps=warps, num_stages=2)
-    for tall, wide, warps in ((16, 64, 4), (64, 64, 4), (128, 64, 8), (128, 128, 8))
+    triton.Config({"TALL": tall, "WIDE": wide}, num_warps=warps, num_stages=2)
+    for tall, wide, warps in ((16, 64, 4), (32, 64, 4), (128, 64, 8), (128, 128, 8))
 ]
 
 
@@ -22,8 +22,15 @@ def _timed(call: Callable[[], None], quantiles: list[float]) -> list[float]:
     return triton.testing.do_bench(call, quantiles=quantiles)
 
 
+def fitting(configs: list[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
+    """In float32 the widest tile spills."""
+    return [each for each in configs if each.kwargs["WIDE"] < 128 or arguments["result"].element_size() == 2]
+
+
 # Triton adds the dtypes. A tensor in the key would be kept alive, and an exact size would tune again at every step.
-_tuned = triton.autotune(_CONFIGS, key=["shape_class"], do_bench=_timed)
+_tuned = triton.autotune(
+    _CONFIGS, key=["shape_class"], do_bench=_timed, prune_configs_by={"early_config_prune": fitting}
+)
 
 
 def _shape_class(rows: int, groups: int, inner: int, width: int) -> int:
@@ -34,6 +41,13 @@ def _shape_class(rows: int, groups: int, inner: int, width: int) -> int:
 def _precision(x: Tensor) -> str:
     allowed = x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed and x.dtype == torch.float32 else "ieee"
+
+
+def _depth(*operands: Tensor) -> int:
+    """Of a step along the sum. Wide values, or ones that must be loaded singly, would spill with the deeper one."""
+    sizes = [size for each in operands for size in (*each.stride(), *each.shape[1:]) if size != 1]
+    aligned = not any(size % 16 for size in (*sizes, *(each.data_ptr() for each in operands)))
+    return 32 if aligned and operands[0].element_size() == 2 else 16
 
 
 def _bounds(offs: Tensor, rows: int) -> Tensor:
@@ -50,7 +64,7 @@ def product(x: Tensor, weights: Tensor, offs: Tensor, result: Tensor) -> None:
 
     sizes = (groups, inner, width, _shape_class(rows, groups, inner, width))
     arguments = (x, weights, _bounds(offs, rows), result, x.stride(0), *weights.stride(), *sizes)
-    launch(_product, grid, *arguments, PRECISION=_precision(x))
+    launch(_product, grid, *arguments, PRECISION=_precision(x), DEEP=_depth(x, weights))
 
 
 def outer_sums(left: Tensor, right: Tensor, offs: Tensor, result: Tensor) -> None:
@@ -61,7 +75,7 @@ def outer_sums(left: Tensor, right: Tensor, offs: Tensor, result: Tensor) -> Non
 
     sizes = (height, width, _shape_class(rows, groups, height, width))
     arguments = (left, right, _bounds(offs, rows), result, left.stride(0), right.stride(0), *sizes)
-    launch(_outer_sums, grid, *arguments, PRECISION=_precision(left))
+    launch(_outer_sums, grid, *arguments, PRECISION=_precision(left), DEEP=_depth(left, right))
 
 
 @_tuned

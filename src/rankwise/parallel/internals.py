@@ -1,0 +1,151 @@
+"""DTensor's private APIs. `tests/parallel/test_internals.py` says which one a new PyTorch has changed."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from numbers import Number
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.distributed._functional_collectives import _are_we_tracing
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo
+from torch.distributed.tensor._ops import single_dim_strategy
+from torch.distributed.tensor._ops._math_ops import _NormPartial as NormPartial
+from torch.distributed.tensor._sharding_prop import LocalLRUCache
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils import _pytree as pytree
+
+__all__ = ["NormPartial", "OpSchema", "Spec", "StridedShard", "TensorMeta"]
+
+Op = torch._ops.OpOverload
+AnyShard: Any = single_dim_strategy._ShardingPlaceholder  # of a dimension, in whichever way the inputs are sharded
+# From an operator and its arguments, with a TensorMeta for each tensor, to rules: the outputs' placements on one mesh
+# dimension, and then the inputs'.
+Rules = Callable[[Op, Sequence[Any], dict[str, Any]], list[list[Any]]]
+_dispatcher: Any = DTensor._op_dispatcher
+_propagator: Any = _dispatcher.sharding_propagator
+forget_decisions: Callable[[], None] = _clear_sharding_prop_cache
+
+
+def decide(schema: OpSchema) -> Any:
+    """By the rules in force: the outputs' specs, and those that the inputs must first have."""
+    return _propagator.propagate_op_sharding_non_cached(schema)
+
+
+def decide_as_pytorch(schema: OpSchema) -> Any:
+    return type(_propagator).propagate_op_sharding_non_cached(_propagator, schema)
+
+
+def decide_by(rules: Rules, schema: OpSchema) -> Any:
+    own = copy.copy(_propagator)
+    own.op_single_dim_strategy_funcs = {schema.op: single_dim_strategy._SingleDimStrategyInfo(rules, True, True)}
+    return type(own).propagate_op_sharding_non_cached(own, schema)
+
+
+def has_rule(op: Op) -> bool:
+    return any(op in each for each in (_propagator.op_single_dim_strategy_funcs, _propagator.op_strategy_funcs))
+
+
+def key_of(op: Op, sees_scalars: bool) -> RuntimeSchemaInfo:
+    """What of a call DTensor's cache must tell apart."""
+    names = [each.name for each in op._schema.arguments if each.kwarg_only]
+    lists = op._opname.startswith("_foreach_")
+    return RuntimeSchemaInfo(0, names, lists) if sees_scalars else RuntimeSchemaInfo(needs_pytree=lists)
+
+
+def register_for_good(op: Op, rules: Rules) -> None:
+    register: Any = single_dim_strategy.register_single_dim_strategy
+    register(op, key_of(op, True), allow_unbacked_sharding=True, allow_uneven_sharding=True)(rules)
+
+
+def _seeing_numbers(decider: Callable[[OpSchema], Any], keys: dict[Op, Any]) -> Callable[..., Any]:
+    """DTensor's C++ cache takes `x * 2` and `x * -2` for one call. It keeps decisions, but not finished results."""
+    original = _dispatcher._propagate_op_sharding_dispatch_slow_path
+    remembered = lru_cache(1024)(lambda schema, _types: decider(schema))
+
+    def on_a_miss(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], info: Any, *rest: Any, **more: Any) -> Any:
+        pairs = zip(args, op._schema.arguments, strict=False)
+        numbers = op in keys and any(isinstance(each, Number) and "Tensor" in str(own.type) for each, own in pairs)
+        if not numbers or not any(each.is_partial() for spec in specs_in(info.schema) for each in spec.placements):
+            return original(op, args, kwargs, info, *rest, **more)
+        types = tuple(map(type, args))
+        info.output_sharding = decider(info.schema) if _are_we_tracing() else remembered(info.schema, types)
+        local = _dispatcher._dispatch_get_local_results_slow_path(op, args, info)
+        if op._schema.is_mutable:  # no rule lets it change the placements of what it writes to
+            return kwargs.get("out", args[0])
+        return _dispatcher.wrap(local, info.output_sharding.output_spec)
+
+    return on_a_miss
+
+
+def take_over(decider: Callable[[OpSchema], Any], keys: dict[Op, Any], handlers: dict[Op, Any]) -> ExitStack:
+    """Closing the result gives everything back."""
+    stack = ExitStack()
+    stack.callback(forget_decisions)
+    stack.enter_context(mock.patch.object(_propagator, "propagate_op_sharding_non_cached", decider))
+    stack.enter_context(mock.patch.object(_propagator, "propagate_op_sharding", LocalLRUCache(decider)))
+    on_a_miss = _seeing_numbers(decider, keys)
+    stack.enter_context(mock.patch.object(_dispatcher, "_propagate_op_sharding_dispatch_slow_path", on_a_miss))
+    for table, entries in ((_propagator.op_to_schema_info, keys), (_dispatcher._custom_op_handlers, handlers)):
+        for op, entry in entries.items():
+            stack.callback(*((table.__setitem__, op, table[op]) if op in table else (table.pop, op)))
+            table[op] = entry
+    forget_decisions()
+    return stack
+
+
+def specs_in(schema: OpSchema) -> list[Spec]:
+    leaves = pytree.tree_leaves((schema.args_schema, schema.kwargs_schema), lambda each: isinstance(each, Spec))
+    return [each for each in leaves if isinstance(each, Spec)]
+
+
+def spec_of(mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor) -> Spec:
+    return Spec(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype))
+
+
+def wrap(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """Below autograd, where `from_local` must not be used."""
+    strides = torch._prims_common.make_contiguous_strides_for(list(shape))
+    spec = Spec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    return _dispatcher.wrap(local.contiguous(), spec)
+
+
+def local_as(tensor: DTensor, placements: Sequence[Placement]) -> torch.Tensor:
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    if tuple(placements) == tensor.placements:
+        return tensor._local_tensor
+    wanted = Spec(tensor.device_mesh, tuple(placements), tensor._spec.tensor_meta)
+    return redistribute_local_tensor(tensor._local_tensor, tensor._spec, wanted)
+
+
+def imaginary_mesh(ranks: int) -> DeviceMesh:
+    """Rules can be asked about it with no process group."""
+    return DeviceMesh("cpu", torch.arange(ranks), _init_backend=False, _rank=0)
+
+
+@contextmanager
+def watching_redistributions(watch: Callable[[OpSchema, OpSchema, Callable[[], None]], None]) -> Iterator[None]:
+    """`watch` gets a call as it is and as it must be, and a function that does the redistribution."""
+    original = _dispatcher.redistribute_local_args
+
+    def watched(info: Any, wanted: OpSchema, *rest: Any) -> None:
+        arguments = (
+            pytree.tree_unflatten(info.flat_args_schema, info.args_tree_spec)
+            if info.args_tree_spec
+            else info.flat_args_schema
+        )
+        if not isinstance(wanted.op, Op):
+            return original(info, wanted, *rest)
+        given = OpSchema(wanted.op, tuple(arguments), wanted.kwargs_schema, key_of(wanted.op, True))
+        return watch(given, wanted, lambda: original(info, wanted, *rest))
+
+    with mock.patch.object(_dispatcher, "redistribute_local_args", watched):
+        yield

@@ -1,0 +1,1 @@
+"""Data-parallel replication on FSDP2's machinery."""

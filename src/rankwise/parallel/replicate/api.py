@@ -1,0 +1,87 @@
+"""Applies PyTorch's `replicate` unit by unit, and gives the ranks one starting point."""
+
+import hashlib
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
+from torch.distributed.tensor import DTensor
+
+from rankwise.core.text import numbered
+from rankwise.parallel.errors import ParallelError
+from rankwise.parallel.replicate.reduction import Group
+from rankwise.parallel.replicate.units import unclaimed, units
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_BROADCAST_BYTES = 250 << 20
+
+
+def apply_replicate(
+    model: _Model, mesh: DeviceMesh, mp_policy: MixedPrecisionPolicy | None = None, *, unit_bytes: int = 25 << 20
+) -> _Model:
+    """Replicate `model` over a one-dimensional `mesh`, in place. Every rank starts from the first rank's values.
+
+    Apply tensor parallelism, checkpointing, compilation and any `fully_shard` of submodules first, and make the
+    optimiser afterwards. Blocks are grouped until they have `unit_bytes`.
+    """
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+        raise ParallelError(f'apply_replicate takes a one-dimensional mesh, such as mesh["dp"], not {mesh!r}.')
+    if isinstance(model, FSDPModule):
+        raise ParallelError(
+            f"{type(model).__name__} is sharded or replicated already. Use those on its submodules only."
+        )
+    modules = list(dict.fromkeys(unclaimed(model)))
+    waits = any(each.is_meta for each in _tensors(modules))
+    _check_alike(modules, mesh)
+    stock: Any = replicate
+    for unit in [*units(model, unit_bytes), list[nn.Module]([model])]:
+        stock(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=mp_policy or MixedPrecisionPolicy())
+        state = stock.state(unit[0])
+        # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
+        state._get_state_for_module = _get_module_fsdp_state
+        for group in state._fsdp_param_groups:
+            group.__class__, group.context = Group, lambda state=state: state._state_ctx
+
+    def start(*_: Any) -> None:
+        hook.remove()
+        _broadcast(modules, mesh)
+
+    if waits:
+        hook = model.register_forward_pre_hook(torch.compiler.disable(start), prepend=True)
+    else:
+        _broadcast(modules, mesh)
+    return model
+
+
+def _tensors(modules: list[nn.Module]) -> list[torch.Tensor]:
+    found = dict.fromkeys(each for own in modules for each in (*own.parameters(False), *own.buffers(False)))
+    return [each._local_tensor if isinstance(each, DTensor) else each for each in found]
+
+
+def _check_alike(modules: list[nn.Module], mesh: DeviceMesh) -> None:
+    """Or the ranks would hang, or mix up their gradients."""
+    if mesh.size() == 1:
+        return
+    own = [(tuple(each.shape), each.dtype) for each in _tensors(modules)]
+    own += [(each.requires_grad,) for module in modules for each in module.parameters(False)]  # type: ignore[misc]
+    digests: list[Any] = [None] * mesh.size()
+    dist.all_gather_object(digests, hashlib.sha256(repr(own).encode()).digest(), mesh.get_group())
+    if odd := [rank for rank, each in zip(mesh.mesh.tolist(), digests, strict=True) if each != digests[0]]:
+        raise ParallelError(
+            f"The model on {numbered('rank', odd)} differs from the first rank's in its shapes, dtypes or frozen "
+            "parameters. Build the same one on every rank of the mesh."
+        )
+
+
+@torch.no_grad()
+def _broadcast(modules: list[nn.Module], mesh: DeviceMesh) -> None:
+    tensors = [each.detach() for each in _tensors(modules) if each.numel()]
+    if any(each.is_meta for each in tensors):
+        raise ParallelError("The model is still on the meta device. Call to_empty() and initialise it first.")
+    if mesh.size() > 1 and tensors:
+        torch._C._distributed_c10d._broadcast_coalesced(mesh.get_group(), tensors, _BROADCAST_BYTES, 0)

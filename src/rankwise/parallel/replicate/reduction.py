@@ -1,0 +1,155 @@
+"""FSDP2's parameter group, with another way of reducing gradients. This and `api` use FSDP2's private parts.
+
+Every rank reduces every unit's trainable parameters, in one order, whichever of them it has used.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+from rankwise.parallel.errors import ParallelError
+
+
+class Group(FSDPParamGroup):
+    context: Any  # gives what all the model's FSDP states share, once it has run
+    calls = 0  # forward calls whose backward has not come yet
+    in_doubt = done = finalized = False
+    pending: tuple[Tensor, list[Any], list[bool], Any] | None = None
+
+    def wait_for_unshard(self) -> None:
+        """FSDP2 would copy the parameters for each step. With nothing to gather or cast, they are used in place."""
+        if not self._all_gather_result or not all(map(_is_usable_as_it_is, self.fsdp_params)):
+            return super().wait_for_unshard()
+        with torch.inference_mode(False):
+            for each in self.fsdp_params:
+                if vars(each).get("rankwise_source") is not each._sharded_param_data:
+                    vars(each).pop("_unsharded_param", None)
+                    vars(each)["rankwise_source"] = each._sharded_param_data
+                    each.all_gather_outputs = [each._sharded_param_data]
+                    each.init_unsharded_param()
+                    each.all_gather_outputs = []  # or resharding would free them
+        self._to_unsharded()  # type: ignore[no-untyped-call]
+        self._all_gather_result = None
+        return None
+
+    def _register_post_backward_hook(self, args: Any, kwargs: Any) -> Any:
+        # A reentrant checkpoint calls it during the backward pass, any number of times.
+        self.in_doubt |= not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
+        self.calls += torch.is_grad_enabled()
+        return super()._register_post_backward_hook(args, kwargs)
+
+    def post_backward(self, *_: Any) -> None:
+        self._training_state = TrainingState.POST_BACKWARD
+        for each in self.fsdp_params:
+            if hasattr(each, "_unsharded_param") and not self._reduces:
+                each.accumulate_unsharded_grad_if_needed()
+                each.to_accumulated_grad_if_needed()
+        if self.reshard_after_backward:
+            self.reshard()
+        self.calls -= 1
+        self.done = self.calls == 0 and not self.in_doubt
+        ours, everyone = self._in_order()
+        # Beside fully_shard's collectives, a rank that skipped a unit would start ours at another point.
+        for group in ours if self.context().is_last_backward and len(ours) == everyone else ():
+            if not group.done:
+                break
+            group.launch()
+
+    def finalize_backward(self) -> None:
+        super().finalize_backward()  # type: ignore[no-untyped-call]
+        self.finalized, (ours, _) = True, self._in_order()
+        if all(group.finalized for group in ours):
+            for group in ours:
+                group.launch()
+            for group in ours:
+                group.finish()
+
+    @property
+    def _reduces(self) -> bool:
+        return self.reduce_grads and self.all_reduce_grads
+
+    def _in_order(self) -> tuple[list["Group"], int]:
+        context = self.context()
+        if "rankwise_groups" not in vars(context):
+            groups = [group for state in reversed(context.all_states) for group in state._fsdp_param_groups]
+            context.rankwise_groups = [each for each in groups if isinstance(each, Group)], len(groups)
+        return context.rankwise_groups
+
+    @torch.no_grad()
+    def launch(self) -> None:
+        """One buffer holds the gradients, and then a flag for each that says whether this rank had one."""
+        trainable = [each for each in self.fsdp_params if each.sharded_param.requires_grad]
+        if self.pending or not self._reduces or not trainable:
+            return
+        sizes = [each.sharded_size.numel() for each in trainable]
+        dtype = self._reduce_dtype or trainable[0].param_dtype or trainable[0].sharded_param.dtype
+        flat, group = (
+            torch.empty(sum(sizes) + len(sizes), dtype=dtype, device=self.device),
+            self._all_reduce_process_group,
+        )
+        *rooms, flags = flat.split_with_sizes([*sizes, len(sizes)])
+        grads, scale = [*map(_take_gradient, trainable)], 1 / (self.gradient_divide_factor or group.size())
+        for room, grad in zip(rooms, grads, strict=True):
+            if grad is None:
+                room.zero_()
+            else:
+                torch.mul(grad.to(dtype), scale, out=room.view(grad.shape))
+        used = [each is not None for each in grads]
+        flags.fill_(1) if all(used) else flags.copy_(torch.tensor(used))
+        work = dist.all_reduce(flat, group=group, async_op=True) if group.size() > 1 else None
+        self.pending = (flat, trainable, used, work)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        pending, self.pending, self.calls = self.pending, None, 0
+        self.in_doubt = self.done = self.finalized = False
+        if pending is None:
+            return
+        flat, trainable, used, work = pending
+        if work:
+            work.wait()
+        if any(_take_gradient(each) is not None for each in trainable):
+            raise ParallelError(
+                f"A parameter of {self._module_fqn} got a gradient after its unit was reduced, so something "
+                "outside the "
+                "unit uses it. Give apply_replicate a unit_bytes larger than the model."
+            )
+        if self._all_reduce_hook:
+            self._all_reduce_hook(flat[: -len(used)])
+        # A parameter that no rank used keeps no gradient, so that the optimiser leaves it alone.
+        anywhere = used if all(used) else flat[-len(used) :].tolist()
+        sizes = [each.sharded_size.numel() for each in trainable]
+        values = flat[: -len(used)].to(trainable[0].sharded_param.dtype).split_with_sizes(sizes)
+        for each, value, wanted in zip(trainable, values, anywhere, strict=True):
+            parameter = each.sharded_param
+            if wanted and parameter.grad is None:
+                parameter.grad = each.to_sharded_dtensor(value.view(each.sharded_size))
+            elif wanted:
+                parameter.grad._local_tensor += value.view(each.sharded_size)
+            for hook in (parameter._post_accumulate_grad_hooks or {}).values() if wanted else ():
+                hook(parameter)
+
+    def _reset_iter_state(self) -> None:
+        super()._reset_iter_state()
+        self.pending, self.calls, self.in_doubt, self.done, self.finalized = None, 0, False, False, False
+
+
+def _is_usable_as_it_is(parameter: Any) -> bool:
+    plain = type(parameter._sharded_local_tensor) is Tensor and not parameter.all_gather_outputs
+    return plain and parameter.param_dtype in (None, parameter.orig_dtype)
+
+
+def _take_gradient(parameter: Any) -> Tensor | None:
+    if not hasattr(parameter, "_unsharded_param"):
+        return None
+    parameter.accumulate_unsharded_grad_if_needed()
+    if parameter.unsharded_accumulated_grad is not None:
+        grad, parameter.unsharded_accumulated_grad = parameter.unsharded_accumulated_grad_data, None
+        return grad
+    grad = None if parameter.unsharded_param.grad is None else parameter.unsharded_grad_data
+    parameter.unsharded_param.grad = None
+    return grad

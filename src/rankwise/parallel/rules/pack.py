@@ -1,0 +1,117 @@
+"""Turns the rules on and off. A call with no partial value is still decided by PyTorch, where that has a rule."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rankwise.core.text import listing
+from rankwise.core.version import VERSION
+from rankwise.parallel import internals
+from rankwise.parallel.errors import ParallelError
+from rankwise.parallel.internals import Op, OpSchema, Spec
+from rankwise.parallel.rules.algebra import Category, Declaration
+from rankwise.parallel.rules.derive import Entry, kind_of, overloads_of, rules_for, variants
+from rankwise.parallel.rules.handlers import HANDLERS
+from rankwise.parallel.rules.table import TABLE, WHOLE_DIMENSIONS
+
+_registered: dict[Op, Entry] = {}
+_holders: set[object] = set()
+_installed = ExitStack()
+_PRODUCTS = (torch.ops.aten.mul.Tensor, torch.ops.aten.mul.Scalar)
+
+
+@cache
+def built_in() -> dict[Op, Entry]:
+    entries = ((name, Entry(own, WHOLE_DIMENSIONS.get(name, 0))) for name, own in TABLE.items())
+    return {op: entry for name, own in entries for op, entry in variants(name, own)}
+
+
+def decide(schema: OpSchema) -> Any:
+    entry = _registered.get(schema.op) or built_in().get(schema.op)
+    if entry is None:
+        return internals.decide_as_pytorch(schema)
+    placements = [placement for spec in internals.specs_in(schema) for placement in spec.placements]
+    kinds = [kind_of(each) for each in placements if each.is_partial()]
+    # An embedding's masked partial carries state that only PyTorch's rules know.
+    if (not kinds or None in kinds) and internals.has_rule(schema.op):
+        return internals.decide_as_pytorch(schema)
+    if schema.op in _PRODUCTS and kinds and {*kinds} in ({"max"}, {"min"}) and any(map(_is_zero, schema.args_schema)):
+        return _times_zero(schema, -math.inf if kinds[0] == "max" else math.inf)
+    return internals.decide_by(partial(rules_for, entry, placements=placements), schema)
+
+
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def _times_zero(schema: OpSchema, neutral: float) -> Any:
+    """A rank with nothing to add to a maximum holds minus infinity, which must not make the product NaN."""
+
+    def product(*operands: Any) -> Tensor:
+        tensor, zero = sorted(operands, key=_is_zero)
+        return (tensor * zero).masked_fill(tensor == neutral, 0)
+
+    ones = tuple(each if isinstance(each, Spec) else type(each)(1) for each in schema.args_schema)  # type: ignore[call-arg]
+    decision = decide(OpSchema(schema.op, ones, {}))
+    decision.redistribute_schema = copy.copy(decision.redistribute_schema or schema)
+    decision.redistribute_schema.op, decision.needs_redistribute = product, True
+    return decision
+
+
+def _refresh() -> None:
+    _installed.close()
+    if _holders:
+        keys = {op: internals.key_of(op, entry.sees_scalars) for op, entry in (built_in() | _registered).items()}
+        _installed.enter_context(internals.take_over(decide, keys, HANDLERS))
+        # Or torch.compile would take a graph from its cache on disk that was traced under other rules.
+        tag = (
+            f"{torch.compiler.config.cache_key_tag} rankwise {VERSION} "
+            f"{[(str(op), own.declarations[0][:2]) for op, own in _registered.items()]}"
+        )
+        _installed.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
+        torch.compiler.config.cache_key_tag = tag
+
+
+class sharding_rules:
+    """Turn the rules on: for a `with` block, or for good. Do it before anything is compiled."""
+
+    def __init__(self) -> None:
+        _holders.add(self)
+        if len(_holders) == 1:
+            _refresh()
+
+    def __enter__(self) -> Self:
+        self.__init__()  # type: ignore[misc]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _holders.discard(self)
+        if not _holders:
+            _refresh()
+
+
+def register_op(op: Any, category: Category | str, *, operands: tuple[int, ...] = ()) -> Callable[[], None]:
+    """Add an operator to the rules. `operands` are the positions that the category is about, if not the first.
+
+    Returns a function that takes it out again.
+    """
+    try:
+        entry = Entry([Declaration(Category(category.lower().replace("-", "_").replace(" ", "_")), tuple(operands))])
+    except (ValueError, AttributeError):
+        raise ParallelError(f"There is no category {category!r}. There are {listing(list(Category), 20)}.") from None
+    ops = overloads_of(op)
+
+    def remove() -> None:
+        for each in ops:
+            _registered.pop(each, None)
+        _refresh()
+
+    _registered.update(dict.fromkeys(ops, entry))
+    _refresh()
+    return remove
