@@ -24,6 +24,6 @@ lint: install
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
-	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[comms,history,kernels,plot,tables,remote,dask,dev]'
+	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[comms,embedding,history,kernels,plot,tables,remote,dask,dev]'
 	.venv/bin/python -m compileall -q src
 	touch $@

@@ -93,6 +93,7 @@ def spilled(compiled):
 
 def build(job):
     (kernel, arguments, constants), name = LAUNCHES[job[0]], job[1]
+    constants = constants | grouped.registers("DEEP" in constants and name != "gfx942")
     backend = make_backend(TARGETS[name])
     bound, specialisation, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
         *arguments, **constants

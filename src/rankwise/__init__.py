@@ -43,7 +43,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `rankwise --help` does not wait for NumPy."""
-    if name in ("comms", "graph", "history", "kernels", "node", "parallel"):
+    if name in ("checkpoint", "comms", "embedding", "graph", "history", "kernels", "node", "parallel"):
         return import_module(f"rankwise.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")

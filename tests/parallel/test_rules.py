@@ -38,7 +38,8 @@ WRONG_IN_PYTORCH = {
     "min": "F.threshold(p, 0, 5); torch.special.modified_bessel_k0(p)",
 }
 COSTLY = {
-    "sum": "p + 0; p + 1; p / 2; p * q; p.relu(); p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3)",
+    "sum": "p + 0; p + 1; p / 2; p * q; p.relu(); "
+    "p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3)",
     "max": "p * r; p ** 2; p + q; F.leaky_relu(p, -1); p * math.inf; p.maximum(q); p.bool(); p.long()",
     "norm": "p * -2; p + q; p + 1",
 }

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli import history
+from rankwise.cli import checkpoint, history
 from rankwise.cli.analyze import analyze
 from rankwise.cli.bench import bench
 from rankwise.cli.diff import diff
@@ -35,6 +35,7 @@ app.command(context_settings={"allow_interspersed_args": False})(record)
 for command in (request, analyze, ops, what_if, diff, timeline, hang, logs, doctor, bench):
     app.command()(command)
 app.add_typer(history.app, name="history")
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def _show_version(wanted: bool) -> None:

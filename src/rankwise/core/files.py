@@ -33,3 +33,12 @@ def atomic(target: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
     return Path(os.environ.get("RANKWISE_CACHE_DIR") or Path(home, "rankwise"))
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every system can
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

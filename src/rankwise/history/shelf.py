@@ -13,14 +13,13 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rankwise.core.errors import RankwiseError
-from rankwise.core.files import atomic, cache_folder
+from rankwise.core.files import atomic, cache_folder, sync_folder
+from rankwise.core.urls import put_whole, without_secrets
 from rankwise.history.rows import digest
-from rankwise.pipeline.remote import without_secrets
 
 VERSION = 1
 PREFIX = f"v{VERSION}-"
 _NAME = re.compile(r"v(\d+)-[0-9a-z-]+\.(?:parquet|json)")
-_WHOLE_OBJECTS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "memory"}  # an upload that is cut short leaves nothing
 
 
 class GoneError(RankwiseError):
@@ -93,16 +92,9 @@ class Shelf:
                     shutil.copyfileobj(content, file)
                     file.flush()
                     os.fsync(file.fileno())
-                _sync(Path(self._address(name)).parent)
-                return
-            protocols = self._files.protocol
-            if _WHOLE_OBJECTS & ({protocols} if isinstance(protocols, str) else set(protocols)):
-                self._files.pipe_file(self._address(name), content.read())
-                return
-            partial = self._address(f"{name}.{os.urandom(4).hex()}.partial")
-            self._files.makedirs(partial.rpartition("/")[0], exist_ok=True)
-            self._files.pipe_file(partial, content.read())
-            self._files.mv(partial, self._address(name))
+                sync_folder(Path(self._address(name)).parent)
+            else:
+                put_whole(self._files, self._address(name), content.read())
 
     def remove(self, name: str) -> None:
         with self._explained(), suppress(FileNotFoundError):
@@ -136,12 +128,3 @@ def _sizes(folder: str) -> Iterator[tuple[str, int]]:
         for entry in entries:
             with suppress(FileNotFoundError):
                 yield entry.name, entry.stat().st_size
-
-
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # not every system can
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

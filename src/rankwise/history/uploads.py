@@ -13,11 +13,11 @@ from urllib.parse import urlencode
 import msgspec
 
 from rankwise.core.errors import RankwiseError
+from rankwise.core.urls import without_secrets
 from rankwise.history.adding import Keep
 from rankwise.history.origin import Setting
 from rankwise.history.rows import Batch
 from rankwise.history.store import Location, Store
-from rankwise.pipeline.remote import without_secrets
 
 ROUTE, TOKEN = "/api/results", "RANKWISE_TOKEN"
 

@@ -12,10 +12,10 @@ from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.study import Study, study
 from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
+from rankwise.core.urls import without_secrets
 from rankwise.formats.run_folder import LOG_NAME
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
-from rankwise.pipeline.remote import without_secrets
 from rankwise.pipeline.sources import Source
 from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
 from rankwise.traces.columns import Trace

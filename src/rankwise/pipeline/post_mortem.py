@@ -12,6 +12,7 @@ from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.compression import BrokenStreamError, text_chunks, whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
+from rankwise.core.urls import without_secrets
 from rankwise.failures.hang.explain import explain
 from rankwise.failures.hang.results import Hang
 from rankwise.failures.logs.first_cause import first_cause
@@ -20,7 +21,6 @@ from rankwise.failures.logs.rules import Rule, RuleSet, built_in_rules, parse_ru
 from rankwise.failures.logs.scan import Scan, scan
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.rank_states import from_dumps, from_records
-from rankwise.pipeline.remote import without_secrets
 
 # gzip cannot pass 1,032 times, and a log that repeats one line comes close.
 _MOST_LOG_EXPANSION = 20_000

@@ -1,21 +1,16 @@
 """Lists the files at an fsspec URL."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
+from rankwise.core.urls import without_secrets
 from rankwise.pipeline.sources import Source
 from rankwise.traces.filenames import looks_like_trace
 
 # What stores call the fields that change with an object's content.
 _VERSIONS = ("ETag", "etag", "md5Hash", "generation", "VersionId", "LastModified", "last_modified", "mtime", "created")
-
-
-def without_secrets(text: str) -> str:
-    """Drops passwords and signed queries from any URL in the text."""
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/@\s]*@", "", text))
 
 
 def remote_sources(url: str) -> list[Source]:

@@ -38,8 +38,17 @@ def _shape_class(rows: int, groups: int, inner: int, width: int) -> int:
     return min((rows // groups).bit_length() // 2, 6) * 10_000 + inner.bit_length() * 100 + width.bit_length()
 
 
+def _on_nvidia(x: Tensor) -> bool:
+    return x.is_cuda and not torch.version.hip
+
+
+def registers(nvidia: bool) -> dict[str, int]:
+    """Left to itself, NVIDIA's assembler spills a few bytes to get under a round number of registers."""
+    return {"maxnreg": 255} if nvidia else {}
+
+
 def _precision(x: Tensor) -> str:
-    allowed = x.is_cuda and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = _on_nvidia(x) and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed and x.dtype == torch.float32 else "ieee"
 
 
@@ -64,7 +73,7 @@ def product(x: Tensor, weights: Tensor, offs: Tensor, result: Tensor) -> None:
 
     sizes = (groups, inner, width, _shape_class(rows, groups, inner, width))
     arguments = (x, weights, _bounds(offs, rows), result, x.stride(0), *weights.stride(), *sizes)
-    launch(_product, grid, *arguments, PRECISION=_precision(x), DEEP=_depth(x, weights))
+    launch(_product, grid, *arguments, PRECISION=_precision(x), DEEP=_depth(x, weights), **registers(_on_nvidia(x)))
 
 
 def outer_sums(left: Tensor, right: Tensor, offs: Tensor, result: Tensor) -> None:
@@ -75,7 +84,14 @@ def outer_sums(left: Tensor, right: Tensor, offs: Tensor, result: Tensor) -> Non
 
     sizes = (height, width, _shape_class(rows, groups, height, width))
     arguments = (left, right, _bounds(offs, rows), result, left.stride(0), right.stride(0), *sizes)
-    launch(_outer_sums, grid, *arguments, PRECISION=_precision(left), DEEP=_depth(left, right))
+    launch(
+        _outer_sums,
+        grid,
+        *arguments,
+        PRECISION=_precision(left),
+        DEEP=_depth(left, right),
+        **registers(_on_nvidia(left)),
+    )
 
 
 @_tuned

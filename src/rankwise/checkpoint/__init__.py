@@ -1,0 +1,23 @@
+"""Checkpoints in PyTorch's distributed format, with uneven shards, atomic commits and checksums."""
+
+from rankwise.core.extras import require
+
+for _module in ("torch", "fsspec", "xxhash"):
+    require(_module, "checkpoint", "rankwise.checkpoint")
+
+from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError, UnverifiedWarning  # noqa: E402
+from rankwise.checkpoint.loading import load, verify  # noqa: E402
+from rankwise.checkpoint.saving import save  # noqa: E402
+from rankwise.checkpoint.series import Checkpoints  # noqa: E402
+from rankwise.checkpoint.shards import UnevenShard  # noqa: E402
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "CorruptCheckpointError",
+    "UnevenShard",
+    "UnverifiedWarning",
+    "load",
+    "save",
+    "verify",
+]

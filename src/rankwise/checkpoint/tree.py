@@ -1,0 +1,76 @@
+"""Nested state as named leaves, with the names that torch.distributed.checkpoint gives them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rankwise.checkpoint.errors import CheckpointError
+from rankwise.checkpoint.index import Path
+from rankwise.checkpoint.shards import Streamed, UnevenShard
+
+_DEEPEST = 100
+
+
+class Leaf(NamedTuple):
+    path: Path
+    holder: Any
+    key: Any
+    of_optimizer: bool
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key]
+
+
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
+
+
+def is_optimizer_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() >= {"state", "param_groups"}
+
+
+def _has_parts(value: Any, depth: int) -> bool:
+    """PyTorch keeps a tuple whole, and so do we unless that would pickle a shard."""
+    if depth > _DEEPEST:
+        raise CheckpointError(f"The state is nested over {_DEEPEST} deep. Check that it does not hold itself.")
+    if isinstance(value, list):
+        return any(isinstance(each, Tensor | UnevenShard | Streamed) or _has_parts(each, depth + 1) for each in value)
+    if isinstance(value, tuple):
+        return any(
+            isinstance(each, UnevenShard | Streamed) or hasattr(each, "placements") or is_stateful(each)
+            for each in value
+        )
+    return isinstance(value, Mapping) or is_stateful(value)
+
+
+def leaves(state: Any, opened: Callable[[Path, Any, Any], None] = lambda *_: None) -> dict[str, Leaf]:
+    """`opened` sees each mapping, with the stateful object that gave it if one did, before its leaves are taken."""
+
+    def walk(path: Path, node: Any, of_optimizer: bool) -> Iterator[Leaf]:
+        owner, node = (node, node.state_dict()) if is_stateful(node) else (None, node)
+        if isinstance(node, Mapping):
+            opened(path, node, owner)
+        elif owner is not None:
+            raise CheckpointError(f"The state_dict() of {name_of(path)} must give a dict, not {type(node).__name__}.")
+        for key in list(node) if isinstance(node, Mapping) else range(len(node)):
+            own, within = (
+                (*path, str(key) if isinstance(node, Mapping) else key),
+                of_optimizer or is_optimizer_state(node),
+            )
+            yield from (
+                walk(own, node[key], within) if _has_parts(node[key], len(own)) else [Leaf(own, node, key, within)]
+            )
+
+    if not (isinstance(state, Mapping) or is_stateful(state)):
+        raise CheckpointError(f"The state must be a dict, or have state_dict(), unlike {type(state).__name__}.")
+    found: dict[str, Leaf] = {}
+    for leaf in walk((), state, False):
+        if found.setdefault(name_of(leaf.path), leaf) is not leaf:
+            raise CheckpointError(f"Two entries are both named {name_of(leaf.path)}. Rename one.")
+    return found

@@ -1,0 +1,60 @@
+"""Writes a rank's data file, and commits a checkpoint."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from rankwise.checkpoint import index
+from rankwise.checkpoint.boxes import Box
+from rankwise.checkpoint.errors import CheckpointError
+from rankwise.checkpoint.folder import Folder
+from rankwise.checkpoint.index import Item, Place
+from rankwise.checkpoint.records import CHUNK_BYTES, write_record, write_tensor
+
+# A name, its box, and either its pickle, or its dtype and a function that gives any part of the box.
+Task = tuple[str, Box, memoryview | tuple[torch.dtype, Callable[[Box], Tensor]]]
+Written = list[tuple[str, Box, Place]]
+_DATA = re.compile(rf"(?:[0-9a-f]{{16}}_\d+|__\d+_\d+)\.distcp|{re.escape(index.NAME)}\.[0-9a-f]+\.partial")
+
+
+def file_name(token: str, rank: int) -> str:
+    return f"{token}_{rank}.distcp"
+
+
+def write_file(folder: Folder, name: str, tasks: Iterable[Task]) -> Written:
+    written: Written = []
+    if not (tasks := [each for each in tasks if each[1].elements]):
+        return written
+    with folder.creating(name) as file:
+        for key, box, source in tasks:
+            if isinstance(source, memoryview):
+                written.append((key, box, write_record(file, name, source)))
+                continue
+            for slab in box.slabs(CHUNK_BYTES // source[0].itemsize):
+                written.append((key, slab, write_tensor(file, name, source[1](slab))))
+    return written
+
+
+def commit(folder: Folder, items: dict[str, Item], written: Iterable[Written]) -> None:
+    """Replacing the metadata is the one step from the old checkpoint to the new."""
+    files = set()
+    for name, box, place in (each for own in written for each in own):
+        items[name].chunks.append((box, place))
+        files.add(place.file)
+    if lost := sorted(files - set(folder.names())):
+        raise CheckpointError(
+            f"The first rank cannot see {lost[0]} in {folder.name}. All ranks must share that folder."
+        )
+    folder.replace(index.NAME, index.encode(items))
+    with suppress(CheckpointError):  # the next save will try again
+        remove_data(folder, files)
+
+
+def remove_data(folder: Folder, but: set[str]) -> None:
+    """An earlier checkpoint's, and what killed saves have left."""
+    for name in folder.names():
+        if _DATA.fullmatch(name) and name not in but:
+            folder.remove(name)

@@ -1,0 +1,23 @@
+"""What all users of fsspec URLs need."""
+
+import os
+import re
+from typing import Any
+
+_WHOLE_OBJECTS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "memory"}  # an upload that is cut short leaves nothing
+
+
+def without_secrets(text: str) -> str:
+    """Drops passwords and signed queries from any URL in the text."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/@\s]*@", "", text))
+
+
+def put_whole(files: Any, address: str, content: bytes) -> None:
+    """So that a reader sees the old content or the new."""
+    if _WHOLE_OBJECTS & ({files.protocol} if isinstance(files.protocol, str) else set(files.protocol)):
+        files.pipe_file(address, content)
+        return
+    partial = f"{address}.{os.urandom(4).hex()}.partial"
+    files.makedirs(address.rpartition("/")[0], exist_ok=True)
+    files.pipe_file(partial, content)
+    files.mv(partial, address)

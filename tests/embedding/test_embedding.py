@@ -1,0 +1,177 @@
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from rankwise import checkpoint
+from rankwise.embedding import KVEmbedding, KVEmbeddingBag, KVTensor, RowWiseAdagrad, SparseSGD, Table, TableError
+from tests.ranks import run_ranks
+
+IDS = [0, 1, -1, 2**63 - 1, -(2**63), *range(1000, 1020)]
+ACTIONS = ["put"] * 4 + ["snapshot", "release", "commit", "crash", "clear"]
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([0, 100, 1 << 20]),
+    st.lists(st.tuples(st.sampled_from(ACTIONS), st.lists(st.sampled_from(IDS))), max_size=30),
+)
+def test_a_table_and_its_snapshots_behave_like_dicts(cache_bytes, program):
+    with tempfile.TemporaryDirectory() as folder:
+        table, now, committed, snapshots = Table(folder, 2, cache_bytes=cache_bytes), {}, {}, []
+        initial = dict(zip(IDS, table.get(IDS).tolist(), strict=True))
+        for turn, (action, ids) in enumerate(program):
+            if action == "put":
+                table.put(ids, rows := torch.tensor([[turn, at] for at in range(len(ids))]).view(-1, 2))
+                now = now | dict(zip(ids, rows.tolist(), strict=True))
+            elif action == "snapshot":
+                snapshots.append((table.snapshot(), now))
+            elif action == "release" and snapshots:
+                snapshots.pop(len(ids) % len(snapshots))[0].release()
+            elif action == "commit":
+                table.commit()
+                committed = now
+            elif action == "crash":
+                table.close(commit=False)
+                table, now, snapshots = Table(folder, cache_bytes=cache_bytes), committed, []
+            elif action == "clear" and not snapshots:
+                table.clear()
+                now = {}
+            for source, expected in ((table, now), *snapshots):
+                assert source.get(IDS).tolist() == [*(initial | expected).values()]
+                assert (sorted(source.ids().tolist()), len(source)) == (sorted(expected), len(expected))
+        table.close()
+
+
+def test_a_kill_at_any_step_of_a_commit_leaves_a_whole_commit(tmp_path):
+    ids, seen = torch.arange(5000), []
+    with Table(tmp_path, 8, cache_bytes=4000) as table:
+        table.put(ids, torch.zeros(5000, 8))
+    for step in range(1, 7):
+        if not (child := os.fork()):
+            calls, sync = iter(range(step - 1)), os.fsync
+            os.fsync = lambda own, calls=calls, sync=sync: (
+                sync(own) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+            )
+            try:
+                torch.set_num_threads(1)
+                table = Table(tmp_path, cache_bytes=4000)
+                table.put(ids, torch.full((5000, 8), step))
+                table.commit()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        with (tmp_path / "journal").open("ab") as journal:
+            journal.write(b"torn")
+        with Table(tmp_path) as table:
+            seen.append(table.get(ids).unique().tolist())
+    assert seen == [[0], [2], [3], [4], [5], [6]]
+
+
+def test_space_is_reclaimed_and_a_second_writer_is_refused(tmp_path):
+    ids, rows = torch.arange(2000), torch.ones(2000, 4)
+    with Table(tmp_path, 4) as table:
+        table.put(ids, rows)
+        with table.snapshot() as snapshot:
+            for value in range(5):
+                table.put(ids, rows * value)
+                table.commit()
+            assert 2 * rows.nbytes <= table.size_bytes <= 3 * rows.nbytes and snapshot.get(ids).eq(1).all()
+        table.commit()
+        assert table.size_bytes == rows.nbytes and table.get(ids).eq(4).all()
+        for action, words in ((lambda: Table(tmp_path), "open already"), (lambda: snapshot.get(ids), "released")):
+            with pytest.raises(TableError, match=words):
+                action()
+    with pytest.raises(TableError, match="dim=4, not 5"):
+        Table(tmp_path, 5)
+
+
+def test_initial_values_depend_on_the_seed_and_the_id_alone(tmp_path):
+    one, same, other = (Table(tmp_path / str(at), 64, seed=seed, init_scale=0.5) for at, seed in enumerate((1, 1, 2)))
+    rows = one.get(range(2000))
+    assert torch.equal(rows[[7, 3]], same.get([7, 3])) and not torch.equal(rows[7], other.get(7))
+    assert (rows.abs().max() <= 0.5, abs(rows.mean()) < 0.01, abs(rows.std() - 0.2887) < 0.01) == (True,) * 3
+    assert torch.equal(one.get([2**64 - 1]), one.get([-1]))
+
+
+def test_a_view_acts_like_a_tensor_and_is_saved_as_one(tmp_path):
+    view = KVTensor(table := Table(tmp_path / "table", 3), 10)
+    dense = view[:].clone()
+    for each in (view, dense):
+        each[2:4] = torch.ones(2, 3)
+        each[torch.tensor([9, 0]), 1:] = 5.0
+    assert (view.shape, view.dtype, view.device) == (dense.shape, dense.dtype, dense.device)
+    for read in (lambda x: x[-1], lambda x: x[1:8:2, 0], lambda x: x.narrow(0, 3, 4), lambda x: x.narrow(1, 1, 2)):
+        assert torch.equal(read(view), read(dense))
+    saving = checkpoint.save({"weight": view}, tmp_path / "saved", background=True)
+    view.set_range(0, torch.zeros(10, 3))
+    saving.result()
+    checkpoint.load(stock := nn.Embedding(10, 3), tmp_path / "saved")
+    checkpoint.load({"weight": view}, tmp_path / "saved")
+    assert torch.equal(stock.weight, dense) and torch.equal(table.get(range(10)), dense)
+
+
+def batch(step, rank=0):
+    return torch.randint(12, (5, 4), generator=torch.Generator().manual_seed(10 * step + rank))
+
+
+def row_wise_adagrad(weight, sums):
+    sums += weight.grad.square().mean(1, keepdim=True)
+    weight.data -= 0.1 * weight.grad / (sums.sqrt() + 1e-10)
+
+
+@pytest.mark.parametrize("adagrad", [False, True])
+@pytest.mark.parametrize("mode", [None, "sum", "mean", "max"])
+def test_training_matches_pytorchs_modules(tmp_path, mode, adagrad):
+    table, sums = Table(tmp_path, 6, state_width=1), torch.zeros(12, 1)
+    kind, options = (nn.EmbeddingBag, {"mode": mode}) if mode else (nn.Embedding, {})
+    stock = kind.from_pretrained(table.get(range(12)), freeze=False, padding_idx=3, **options)
+    ours = (KVEmbeddingBag if mode else KVEmbedding)(table, padding_idx=3, **options)
+    optimizer = (RowWiseAdagrad if adagrad else SparseSGD)(ours, 0.1)
+    for step in range(15):
+        bags = (batch(step, 1).flatten(), torch.tensor([0, 7, 7]), torch.linspace(0, 1, 20) if mode == "sum" else None)
+        for module in (stock, ours):
+            module.zero_grad()
+            for inputs in ((batch(step),), bags[: 3 if mode else 1]):
+                (module(*inputs) - 1).square().mean().backward()
+        optimizer.step()
+        row_wise_adagrad(stock.weight, sums) if adagrad else stock.weight.data.sub_(0.1 * stock.weight.grad)
+    torch.testing.assert_close(table.get(range(12)), stock.weight.data)
+
+
+def sharded(rank, folder, first):
+    """A rank after the second has no input, and the loss is scaled so that any number of ranks trains alike."""
+    ranks = dist.get_world_size()
+    table = Table(Path(folder, f"{first}-{rank}"), 6, state_width=1, seed=first)
+    table.put([rank + 600 * first], torch.ones(1, 6)) if first else None
+    model = nn.Sequential(KVEmbedding(table, group=dist.group.WORLD))
+    state = {"model": model, "optimizer": (optimizer := RowWiseAdagrad(model, 1 if first else 0.1))}
+    if first:
+        checkpoint.load(state, folder / "saved")
+    for step in range(first, first + 4):
+        ((model(batch(step, rank)[: 5 * (rank < 2)]) - 1).square().sum() * ranks).backward()
+        optimizer.step()
+    checkpoint.save(state, folder / "saved", background=True).result()
+    return table.ids().tolist(), model(torch.arange(14)).tolist()
+
+
+def test_a_sharded_table_and_its_state_load_onto_another_number_of_ranks(tmp_path):
+    stock, sums = (
+        nn.Embedding.from_pretrained(Table(tmp_path / "dense", 6).get(range(14)), freeze=False),
+        torch.zeros(14, 1),
+    )
+    for step in range(8):
+        stock.zero_grad()
+        (stock(torch.cat([batch(step, 0), batch(step, 1)])) - 1).square().sum().backward()
+        row_wise_adagrad(stock.weight, sums)
+    run_ranks(sharded, 2, tmp_path, 0)
+    for rank, (ids, rows) in enumerate(run_ranks(sharded, 3, tmp_path, 4)):
+        assert sorted(ids) == list(range(rank, 12, 3))
+        torch.testing.assert_close(torch.tensor(rows), stock.weight.data)
