@@ -1,6 +1,8 @@
 """A checkpoint's files, in a folder or at an fsspec URL."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.files import sync_folder
 from rankwise.core.urls import put_whole, without_secrets
 
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 Location = str | os.PathLike[str]
 # Fills a buffer from an offset, and says whether the file reached that far.
 Fill = Callable[[int, memoryview], bool]
@@ -105,6 +108,12 @@ class Folder:
                 if self._local:
                     file.flush()
                     os.fsync(file.fileno())
+
+    def hurry(self, file: BinaryIO) -> None:
+        """Has the disk start on what is written so far, so that the final sync has little left to wait for."""
+        if self._local and sys.platform == "linux":
+            whole = ctypes.c_int64(0)
+            ctypes.CDLL(None).sync_file_range(file.fileno(), whole, whole, _START_WRITING)
 
     def replace(self, name: str, content: bytes) -> None:
         """At once."""

@@ -103,11 +103,11 @@ class _Load:
             values.update(dict.fromkeys(self.reader.items[name].path[len(path)] for name in self._below[path]))
 
     def fill(self) -> None:
+        self.reader.read_all([(name, *each) for name, parts in self._parts.items() if parts for each in parts.local])
         for name, leaf in self.leaves.items():
-            if parts := self._parts[name]:
-                for box, tensor in parts.local:
-                    self.reader.read(name, box, tensor)
-            elif isinstance(leaf.value, Streamed):
+            if self._parts[name]:
+                continue
+            if isinstance(leaf.value, Streamed):
                 leaf.value.restore(self.reader, name)
             elif not isinstance(leaf.holder, tuple):
                 leaf.holder[leaf.key] = self._rebuilt(leaf.path)

@@ -1,6 +1,8 @@
 """Reads any part of any tensor of a checkpoint."""
 
+import copy
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -13,7 +15,7 @@ from rankwise.checkpoint.folder import Fill, Folder
 from rankwise.checkpoint.index import Item, Place, read_index
 from rankwise.checkpoint.records import CHUNK_BYTES, DamageError, Record, bytes_of, loads, stored_length
 
-_MOST_OPEN = 64
+_MOST_OPEN, _MOST_THREADS = 64, 4
 
 
 class Reader:
@@ -70,6 +72,29 @@ class Reader:
             )
         self._covered.add(name)
         return item
+
+    def read_all(self, wanted: list[tuple[str, Box, Tensor]]) -> None:
+        """Large reads into the host's memory share torch's threads. Tensors that share memory stay on one."""
+        lanes: list[list[tuple[str, Box, Tensor]]] = [[] for _ in range(min(torch.get_num_threads(), _MOST_THREADS))]
+        chosen: dict[int, int] = {}
+        for each in wanted:
+            large = type(each[2]) is Tensor and each[2].is_cpu and each[2].untyped_storage().nbytes() >= 1 << 20
+            lane = chosen.setdefault(each[2].untyped_storage().data_ptr(), len(chosen) % len(lanes)) if large else 0
+            lanes[lane].append(each)
+        inference = torch.is_inference_mode_enabled()
+
+        def run(lane: list[tuple[str, Box, Tensor]]) -> None:
+            own = copy.copy(self)
+            own._stack, own._files = ExitStack(), {}
+            with own, torch.inference_mode(inference):
+                for each in lane:
+                    own.read(*each)
+
+        with ThreadPoolExecutor(len(lanes)) as pool:
+            others = [pool.submit(run, lane) for lane in lanes[1:] if lane]
+            run(lanes[0])
+            for other in others:
+                other.result()
 
     def read(self, name: str, wanted: Box, into: Tensor | None = None) -> Tensor:
         item = self.covered(name)

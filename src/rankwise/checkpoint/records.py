@@ -1,6 +1,6 @@
 """One chunk in a data file: what `torch.save` writes, and then a checksum for each block of that.
 
-The blocks are the part before the values, each 64 KiB of them, and the part after. So part of a chunk can be read
+The blocks are the part before the values, each 256 KiB of them, and the part after. So part of a chunk can be read
 straight into a tensor's memory, and checked.
 """
 
@@ -8,6 +8,7 @@ import io
 import pickle
 import re
 import struct
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +23,9 @@ from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Fill
 from rankwise.checkpoint.index import Place
 
-BLOCK, CHUNK_BYTES = 1 << 16, 8 << 20
+BLOCK, CHUNK_BYTES = 1 << 18, 8 << 20
 _DIGEST = 8
+_decoding = threading.RLock()  # torch's allow-list is global
 _NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
 _NUMPY += list({type(np.dtype(code)) for code in "?bhilqBHILQefdFD"})
 
@@ -49,9 +51,8 @@ def loads(data: bytes | bytearray | memoryview, device: str = "cpu") -> Any:
 
 @contextmanager
 def _allowing() -> Iterator[None]:
-    missing = [each for each in _NUMPY if each not in torch.serialization.get_safe_globals()]
     try:
-        with torch.serialization.safe_globals(missing):
+        with _decoding, torch.serialization.safe_globals([*{*_NUMPY} - {*torch.serialization.get_safe_globals()}]):
             yield
     except Exception as error:  # a damaged pickle can raise anything
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):

@@ -36,7 +36,8 @@ class Slots:
                 f"A table holds up to {MOST_SLOTS:,} rows, old versions included. Shard it over more ranks."
             )
         if slots > len(self.of):
-            self.of = np.concatenate([self.of, np.zeros(max(slots - len(self.of), len(self.of) // 2), _SLOT)])
+            # In place, since a copy would double the memory. No view of it outlives a call.
+            self.of.resize(max(slots, len(self.of) * 5 // 4), refcheck=False)
         if 3 * rows > 2 * len(self._heads):
             old, self._heads = self._heads, np.full(1 << (3 * rows // 2).bit_length(), NONE, np.int32)
             _rehash(old, self._heads, self.of)

@@ -12,7 +12,7 @@ from rankwise.kernels.gpu import launch
 
 _CONFIGS = [
     triton.Config({"TALL": tall, "WIDE": wide}, num_warps=warps, num_stages=2)
-    for tall, wide, warps in ((16, 64, 4), (32, 64, 4), (128, 64, 8), (128, 128, 8))
+    for tall, wide, warps in ((16, 64, 4), (32, 64, 4), (64, 64, 8), (128, 128, 8))
 ]
 
 
