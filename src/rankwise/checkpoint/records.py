@@ -60,10 +60,27 @@ def _allowing() -> Iterator[None]:
         raise DamageError(f"it cannot be decoded ({type(error).__name__})") from None
 
 
-def write_tensor(file: BinaryIO, name: str, tensor: Tensor) -> Place:
+class Room(io.RawIOBase):
+    """Memory that serves one chunk after another. New memory is slow to touch."""
+
+    def __init__(self) -> None:
+        self._bytes, self._used = np.empty(CHUNK_BYTES + BLOCK, np.uint8).data, 0
+
+    def write(self, data: Any) -> int:
+        self._bytes[self._used : self._used + len(data)] = data
+        self._used += len(data)
+        return len(data)
+
+    def saved(self, tensor: Tensor) -> memoryview:
+        self._used = 0
+        torch.save(tensor, self)  # type: ignore[arg-type]
+        return self._bytes[: self._used]
+
+
+def write_tensor(file: BinaryIO, name: str, tensor: Tensor, room: Room) -> Place:
     dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     # torch.save would write all of a view's storage.
-    record = dumps(torch.frombuffer(bytes_of(dense), dtype=dense.dtype).view(dense.shape))
+    record = room.saved(torch.frombuffer(bytes_of(dense), dtype=dense.dtype).view(dense.shape))
     return write_record(file, name, record, _values_at(Window(_from_memory(record), 0, len(record))), dense.nbytes)
 
 

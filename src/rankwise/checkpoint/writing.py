@@ -12,7 +12,7 @@ from rankwise.checkpoint.boxes import Box
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Folder
 from rankwise.checkpoint.index import Item, Place
-from rankwise.checkpoint.records import BLOCK, CHUNK_BYTES, write_record, write_tensor
+from rankwise.checkpoint.records import BLOCK, CHUNK_BYTES, Room, write_record, write_tensor
 
 # A name, its box, and either its pickle, or its dtype and a function that gives any part of the box.
 Task = tuple[str, Box, memoryview | tuple[torch.dtype, Callable[[Box], Tensor]]]
@@ -28,13 +28,14 @@ def write_file(folder: Folder, name: str, tasks: Iterable[Task]) -> Written:
     written: Written = []
     if not (tasks := [each for each in tasks if each[1].elements]):
         return written
+    room = Room()
     with folder.creating(name) as file:
         for key, box, source in tasks:
             if isinstance(source, memoryview):
                 written.append((key, box, write_record(file, name, source)))
                 continue
             for slab in box.slabs(CHUNK_BYTES // source[0].itemsize):
-                written.append((key, slab, write_tensor(file, name, source[1](slab))))
+                written.append((key, slab, write_tensor(file, name, source[1](slab), room)))
                 if written[-1][2].length > BLOCK:
                     folder.hurry(file)
     return written
