@@ -105,8 +105,10 @@ def test_the_matrix_for_github(cli):
         ("", "[[exclude]]\ndtype = 'x'", "has no dtype"),
         ("", "\n".join(f"{name} = {[*range(100)]}" for name in "abcdef"), "limit of 10,000"),
         ("[", "", "line 1"),
+        ("retries =\xa01", "", r"That line is 'retries =\\xa01'"),
+        ("", "[[exclude]]\nmodel = 'A'", "no model 'A' to exclude, only a"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_mistakes_in_a_suite(top, matrix, words):
     with pytest.raises(RankwiseError, match=words):

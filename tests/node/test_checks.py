@@ -6,10 +6,12 @@ import time
 from collections import namedtuple
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from rankwise.node.api import CHECKS
 from rankwise.node.checks import network
+from rankwise.pipeline.saved import compare_nodes
 from tests.node_trees import Tree
 
 PUBLIC = Path(os.environ.get("RANKWISE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "node"
@@ -301,3 +303,11 @@ def test_a_mac_has_its_inventory(tree, monkeypatch, displays, gpus):
     own = tree.answer("sysctl", "Apple M2\n17179869184\n").answer("system_profiler", displays).examine().inventory
     assert (own.cpu, own.memory_bytes) == ("Apple M2", 16 << 30)
     assert [(gpu.vendor, gpu.name) for gpu in own.gpus] == gpus
+
+
+def test_saved_examinations_whose_numbers_another_tool_rewrote(tree, tmp_path):
+    text = msgspec.json.encode(tree.examine())
+    (saved := tmp_path / "saved").mkdir()
+    for name, number in (("a", int), ("b", float), ("c", str)):
+        (saved / f"{name}.json").write_text(json.dumps(json.loads(text, parse_int=number)))
+    assert compare_nodes(saved).verdict.startswith("The 3 nodes are alike.")

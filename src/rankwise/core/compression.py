@@ -1,16 +1,22 @@
 """A file's text as a stream of UTF-8 chunks, however it was compressed or encoded."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import BinaryIO, cast
 
 from isal import igzip_lib
 
+from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
+
 # Small enough that a chunk and the objects decoded from it stay in the processor's cache.
 CHUNK_BYTES = 1 << 18
 # Real traces expand 8 to 40 times.
 MOST_EXPANSION = 500
+
+Opener = Callable[[], AbstractContextManager[BinaryIO]]
 
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
 
@@ -37,20 +43,33 @@ class _Input:
 def text_chunks(raw: BinaryIO, most_expansion: int = MOST_EXPANSION) -> Iterator[bytes]:
     file = _Input(raw)
     if file.magic.startswith(_GZIP):
-        return _as_utf8(_bounded(_gunzip(file), file, most_expansion))
+        return _transcoded(_bounded(_gunzip(file), file, most_expansion))
     if file.magic == _ZSTD or file.magic[1:] == _ZSTD_SKIPPABLE:
-        return _as_utf8(_bounded(_unzstd(file), file, most_expansion))
-    return _as_utf8(iter(lambda: file.read(CHUNK_BYTES), b""))
+        return _transcoded(_bounded(_unzstd(file), file, most_expansion))
+    return _transcoded(iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
-def whole_text(raw: BinaryIO, most_bytes: int) -> bytes | None:
-    """None as soon as it passes the limit."""
+def whole_text(opener: Opener, name: str, most_bytes: int) -> bytes:
+    """Stops as soon as it passes the limit."""
     text = bytearray()
-    for chunk in text_chunks(raw):
-        text += chunk
-        if len(text) > most_bytes:
-            return None
+    try:
+        with opener() as file:
+            for chunk in text_chunks(file):
+                text += chunk
+                if len(text) > most_bytes:
+                    raise RankwiseError(f"{name} is over the limit of {most_bytes / 2**20:g} MiB. Split it.")
+    except (OSError, BrokenStreamError) as error:
+        raise RankwiseError(f"{name} cannot be read: {reason_of(error)}.") from None
     return bytes(text)
+
+
+def as_utf8(text: bytes, name: str) -> str:
+    """For a file in which a wrong character would change a name or a pattern."""
+    try:
+        return text.decode()
+    except UnicodeDecodeError as error:
+        line = text.count(b"\n", 0, error.start) + 1
+        raise RankwiseError(f"{name}, line {line}: it is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def whole_lines(chunks: Iterator[bytes], size: int, longest_line: int) -> Iterator[bytes]:
@@ -111,7 +130,7 @@ def _unzstd(file: _Input) -> Iterator[bytes]:
         raise BrokenStreamError("its zstd data is corrupt") from error
 
 
-def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _transcoded(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = b""
     for chunk in chunks:
         first += chunk

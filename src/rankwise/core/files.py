@@ -1,4 +1,4 @@
-"""Writes files whole or not at all."""
+"""Writes files whole or not at all, and says why one could not be used."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.core.errors import RankwiseError
+from rankwise.core.urls import without_secrets
+
+
+def reason_of(error: BaseException) -> str:
+    """To follow a colon. The errors of object stores often have no `strerror`, and may quote a signed URL."""
+    system = getattr(error, "strerror", None)
+    text = f"{system[:1].lower()}{system[1:]}" if isinstance(system, str) and system else str(error)
+    return without_secrets(text).rstrip(".") or type(error).__name__
 
 
 @contextmanager

@@ -9,12 +9,14 @@ from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.core.errors import RankwiseError
 from rankwise.formats.benchmark import Measurement
 
+_LONGEST_LINE = 1000
 _NUMBER = r"\d[\d.]{0,20}(?:e[-+]?\d+)?"
 _TIMING = rf"\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})\s+(N/A|{_NUMBER})"
 _ROW = re.compile(
     rf"(?<![\w.])(\d{{1,18}})\s+(\d{{1,18}})\s+([a-z]\w*)(?:\s+([a-z]+))?(?:\s+(-?\d+))?{_TIMING}{_TIMING}"
 )
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,7}).*? on\s+(\S+)")
+_GPU = re.compile(r"device\s+\d+ \[[^\]]{0,30}\] +(.{1,80})")
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf\b")
 
 
@@ -35,7 +37,7 @@ def read_nccl_tests(text: str, name: str) -> list[Measurement]:
     found: list[Measurement] = []
     program = None
     for section in re.split(r"#\s*nThread", text):
-        lines = [line[:1000] for line in section.splitlines()]
+        lines = [line[:_LONGEST_LINE] for line in section.splitlines()]
         if rows := list(_rows(lines)):
             hosts = {int(each[1]): each[2] for line in lines if (each := _RANK.search(line))}
             if not hosts:
@@ -61,6 +63,12 @@ def read_nccl_tests(text: str, name: str) -> list[Measurement]:
             ]
         program = next(reversed(_PROGRAM.findall(re.sub(r"test concluded.*", "", section))), None)
     return found
+
+
+def hosts_and_gpu(text: str) -> tuple[list[str], str | None]:
+    ranks = [found for line in text.splitlines() if (found := _RANK.search(line[:_LONGEST_LINE]))]
+    gpu = next((found[1].strip() for each in ranks if (found := _GPU.search(each.string))), None)
+    return sorted({each[2] for each in ranks}), gpu
 
 
 def _rows(lines: list[str]) -> Iterator[_Row]:

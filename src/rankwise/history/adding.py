@@ -4,10 +4,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
-from typing import BinaryIO
 
-from rankwise.core.compression import BrokenStreamError, whole_text
+from rankwise.core.compression import Opener, whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
 from rankwise.formats.results.recognise import UnknownFormatError, read_results
@@ -20,16 +18,6 @@ from rankwise.pipeline.discover import discover
 MOST_BYTES = 256 << 20
 # Takes a batch, its setting, and the file's name and text. Returns whether it was new.
 Keep = Callable[[Batch, Setting, str, bytes], bool]
-
-
-def text_of(file: BinaryIO, name: str, most_bytes: int = MOST_BYTES) -> bytes:
-    try:
-        data = whole_text(file, most_bytes)
-    except BrokenStreamError as error:
-        raise RankwiseError(f"{name} cannot be read: {error}.") from None
-    if data is None:
-        raise RankwiseError(f"{name} is over the limit of {most_bytes / 2**20:g} MiB. Split it.")
-    return data
 
 
 def described(batch: Batch, name: str, format: str, new: bool) -> AddedFile:
@@ -50,12 +38,8 @@ def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
     files, problems, warnings = [], list[Problem](), list[str]()
     for name, opener, named in _openers(names, problems, warnings):
         try:
-            with opener() as file:
-                data = text_of(file, name)
+            data = whole_text(opener, name, MOST_BYTES)
             reading = read_results(data, name)
-        except OSError as error:
-            problems.append(Problem(name, None, f"{name} cannot be read: {error.strerror or error}."))
-            continue
         except RankwiseError as error:
             # A folder holds logs and the like, too.
             if isinstance(error, UnknownFormatError) and not named and not name.lower().endswith((".json", ".csv")):
@@ -89,14 +73,12 @@ def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
     return Added(SCHEMA, " ".join(sentences), new, tuple(files), tuple(problems), tuple(warnings))
 
 
-def _openers(
-    names: list[str], problems: list[Problem], warnings: list[str]
-) -> Iterator[tuple[str, Callable[[], BinaryIO], bool]]:
+def _openers(names: list[str], problems: list[Problem], warnings: list[str]) -> Iterator[tuple[str, Opener, bool]]:
     if not names:
         raise RankwiseError("No results were given. Name files, a folder or a glob.")
     for name in names:
         if name == "-":
-            yield "stdin", partial(nullcontext, sys.stdin.buffer), True  # type: ignore[misc]
+            yield "stdin", lambda: nullcontext(sys.stdin.buffer), True
             continue
         try:
             sources, unlisted = discover([name], "results")

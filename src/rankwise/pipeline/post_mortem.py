@@ -1,30 +1,29 @@
 """The functions for a stuck or failed job that `rankwise` exports."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.core.collectives import MOST_RANKS
-from rankwise.core.compression import BrokenStreamError, text_chunks, whole_text
+from rankwise.core.compression import BrokenStreamError, Opener, text_chunks
 from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
 from rankwise.core.text import listing
 from rankwise.core.urls import without_secrets
 from rankwise.failures.hang.explain import explain
 from rankwise.failures.hang.results import Hang
 from rankwise.failures.logs.first_cause import first_cause
 from rankwise.failures.logs.results import LogFailure
-from rankwise.failures.logs.rules import Rule, RuleSet, built_in_rules, parse_rules
+from rankwise.failures.logs.rules import RuleSet, built_in_rules, read_rules
 from rankwise.failures.logs.scan import Scan, scan
 from rankwise.pipeline.discover import Paths, discover, listed
 from rankwise.pipeline.rank_states import from_dumps, from_records
 
 # gzip cannot pass 1,032 times, and a log that repeats one line comes close.
 _MOST_LOG_EXPANSION = 20_000
-_MOST_RULE_BYTES = 1 << 20
 
 
 def hang(path: Paths, *, world_size: int | None = None) -> Hang:
@@ -62,31 +61,25 @@ def logs(path: Paths, *, rules: Paths = ()) -> LogFailure:
     `path` is log files, folders or globs, or `-` for standard input. `rules` names TOML files whose rules come before
     the built-in ones.
     """
-    rule_set = RuleSet([*(rule for name in listed(rules) for rule in _read_rules(name)), *built_in_rules()])
+    rule_set = RuleSet([*(rule for name in listed(rules) for rule in read_rules(name)), *built_in_rules()])
     names = listed(path)
     streams = [name for name in names if name == "-" or Path(name).is_fifo()]
     files = [name for name in names if name not in streams]
     sources, warnings = discover(files, "logs") if files or not streams else ([], [])
-    openers: dict[str, Callable[[], BinaryIO]] = {name: partial(_open, name) for name in streams} | {
-        each.name: each.open for each in sources
-    }
+    openers: dict[str, Opener] = {name: partial(_open_stream, name) for name in streams}
+    openers |= {each.name: each.open for each in sources}
     scans: dict[str, Scan] = {}
     for name, opener in openers.items():
         try:
-            with ExitStack() as stack:
-                file = sys.stdin.buffer if name == "-" else stack.enter_context(opener())
+            with opener() as file:
                 chunks = text_chunks(file, _MOST_LOG_EXPANSION)
                 first = next(chunks, b"")
-                if _is_binary(first, name):
-                    warnings += [f"{name} is not text, and is passed over. Unpack it if it is an archive."] * (
-                        name in names
-                    )
-                    continue
-                scans[name] = scan(chain([first], chunks), rule_set)
-        except OSError as error:
-            warnings.append(f"{name} cannot be read: {(error.strerror or type(error).__name__).lower()}.")
-        except BrokenStreamError as error:
-            warnings.append(f"{name} cannot be read: {error}.")
+                if not _is_binary(first, name):
+                    scans[name] = scan(chain([first], chunks), rule_set)
+                elif name in names:
+                    warnings.append(f"{name} is not text, and is passed over. Unpack it if it is an archive.")
+        except (OSError, BrokenStreamError) as error:
+            warnings.append(f"{name} cannot be read: {reason_of(error)}.")
     warnings += [f"{name} was read only in part: {each.broken}." for name, each in scans.items() if each.broken]
     if not scans:
         raise RankwiseError(
@@ -95,8 +88,8 @@ def logs(path: Paths, *, rules: Paths = ()) -> LogFailure:
     return first_cause(scans, rule_set, warnings)
 
 
-def _open(name: str) -> BinaryIO:
-    return Path(name).open("rb")
+def _open_stream(name: str) -> AbstractContextManager[BinaryIO]:
+    return nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb")
 
 
 def _is_binary(start: bytes, name: str) -> bool:
@@ -106,14 +99,3 @@ def _is_binary(start: bytes, name: str) -> bool:
         (".tail", "_trace.json.gz", "_collectives.jsonl.gz", ".safetensors", ".py", ".sh", ".toml")
     )
     return packed or recorded
-
-
-def _read_rules(name: str) -> list[Rule]:
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            text = whole_text(file, _MOST_RULE_BYTES)
-    except (OSError, BrokenStreamError) as error:
-        raise RankwiseError(f"Cannot read the rules in {name}: {getattr(error, 'strerror', error)}.") from None
-    if text is None:
-        raise RankwiseError(f"{name} is over the limit of {_MOST_RULE_BYTES >> 20} MiB for a file of rules.")
-    return parse_rules(text.decode(errors="replace"), name)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rankwise.core.compression import BrokenStreamError, whole_text
+from rankwise.core.compression import whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 from rankwise.failures.logs.prefixes import without_colours
@@ -67,14 +67,8 @@ def read_benchmarks(paths: Paths) -> tuple[list[benchmark.Measurement], set[str]
 
 
 def _text(source: Source) -> str:
-    try:
-        with source.open() as file:
-            data = whole_text(file, MOST_BYTES)
-    except (OSError, BrokenStreamError) as error:
-        raise RankwiseError(f"{source.name} cannot be read: {getattr(error, 'strerror', error)}.") from None
-    if data is None:
-        raise RankwiseError(f"{source.name} is over the limit of {MOST_BYTES >> 20} MiB for a saved result.")
-    return without_colours(data).decode(errors="replace")
+    """A launcher's lines around the result may be in any encoding."""
+    return without_colours(whole_text(source.open, source.name, MOST_BYTES)).decode(errors="replace")
 
 
 def _documents(text: str, name: str, kind: str, version: int, shape: type[_Saved]) -> list[_Saved]:
@@ -94,6 +88,6 @@ def _documents(text: str, name: str, kind: str, version: int, shape: type[_Saved
     if any(type(each.get("schema")) is int and each["schema"] > version for each in found):
         raise RankwiseError(f"{name} was written by a later rankwise. Upgrade to read it.")
     try:
-        return [msgspec.convert(each, shape) for each in found]
+        return [msgspec.convert(each, shape, strict=False) for each in found]
     except msgspec.ValidationError as error:
         raise RankwiseError(f"{name} is damaged: {error}. Save it again.") from None

@@ -1,16 +1,16 @@
 """The rules that recognise a line, in order."""
 
-import tomllib
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
-from importlib.resources import files
-from typing import Any
+from importlib.resources import as_file, files
+from typing import Annotated, Any
 
 import msgspec
 import re2
 
 from rankwise.core.errors import RankwiseError
+from rankwise.formats.toml import read_toml
 
 VERSION = 1
 MOST_RULES = 1000
@@ -33,7 +33,7 @@ class Retry(StrEnum):
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: str
+    name: Annotated[str, msgspec.Meta(min_length=1)]
     pattern: str
     category: str = "other"
     role: Role = Role.CAUSE
@@ -55,25 +55,17 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 def _options() -> Any:
     """RE2 takes linear time whatever the pattern. Latin-1 lets it match any bytes."""
     options = re2.Options()
-    options.encoding, options.log_errors, options.never_nl, options.max_mem = (
-        options.Encoding.LATIN1,
-        False,
-        True,
-        128 << 20,
-    )
+    options.encoding = options.Encoding.LATIN1
+    options.log_errors = False
+    options.never_nl = True
+    options.max_mem = 128 << 20
     return options
 
 
-def parse_rules(text: str, name: str) -> list[Rule]:
-    try:
-        parsed = msgspec.convert(tomllib.loads(text), _File)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RankwiseError(f"{name} is not valid TOML: {error}. Write patterns in 'single quotes'.") from None
-    except msgspec.ValidationError as error:
-        keys = ", ".join(Rule.__struct_fields__)
-        raise RankwiseError(f"{name}: {error}. It must hold [[rule]] tables, whose keys are {keys}.") from None
-    if parsed.version != VERSION:
-        raise RankwiseError(f"{name} has version {parsed.version}, and this rankwise reads {VERSION}. Upgrade it.")
+def read_rules(name: str) -> list[Rule]:
+    keys = Rule.__struct_fields__
+    help = f"It must hold [[rule]] tables, whose keys are {', '.join(keys)}."
+    parsed = read_toml(name, _File, VERSION, (*keys, *_File.__struct_fields__), help)
     if len(parsed.rule) > MOST_RULES:
         raise RankwiseError(f"{name} has over {MOST_RULES:,} rules. Join like ones with |.")
     for rule in parsed.rule:
@@ -91,7 +83,8 @@ def parse_rules(text: str, name: str) -> list[Rule]:
 
 
 def built_in_rules() -> list[Rule]:
-    return parse_rules(files(__package__).joinpath("rules.toml").read_text("utf-8"), "rules.toml")
+    with as_file(files(__package__).joinpath("rules.toml")) as path:
+        return read_rules(str(path))
 
 
 class RuleSet:

@@ -4,9 +4,10 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+from rankwise.core.compression import as_utf8
 from rankwise.core.errors import RankwiseError
 from rankwise.formats import benchmark
-from rankwise.formats.nccl_tests import read_nccl_tests
+from rankwise.formats.nccl_tests import hosts_and_gpu, read_nccl_tests
 from rankwise.formats.results import harnesses, ours, pytorch, vllm
 from rankwise.formats.results.documents import Document, Documents
 from rankwise.formats.results.record import BadRecordError, Reading, read_each
@@ -29,12 +30,12 @@ def read_results(data: bytes, name: str) -> Reading:
         reading: Reading | None = _nccl_tests(data.decode(errors="replace"), name)
     else:
         try:
-            text = data.decode()
+            text = as_utf8(data, name)
+        except RankwiseError as error:
+            raise UnknownFormatError(str(error)) from None
+        try:
             documents = Documents(text)
             reading = _json(documents, stem) if documents.found or documents.problems else read_table(text, stem)
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise UnknownFormatError(f"{name}, line {line}: it is not UTF-8 text. Save it as UTF-8.") from None
         except BadRecordError as error:
             raise RankwiseError(f"{name}: {error}.") from None
     if reading is None:
@@ -45,14 +46,8 @@ def read_results(data: bytes, name: str) -> Reading:
 
 
 def _nccl_tests(text: str, name: str) -> Reading:
-    hosts = sorted(set(re.findall(r"#\s+Rank\s+\d+[^\n]{0,80}? on\s+(\S+)", text)))
-    gpu = re.search(r"device\s+\d+ \[[^\]\n]{0,30}\] +([^\r\n]{1,80})", text)
-    fields = {
-        "suite": "nccl-tests",
-        "backend": "nccl",
-        "hosts": hosts,
-        "machine": {"gpu": gpu[1].strip()} if gpu else {},
-    }
+    hosts, gpu = hosts_and_gpu(text)
+    fields = {"suite": "nccl-tests", "backend": "nccl", "hosts": hosts, "machine": {"gpu": gpu} if gpu else {}}
     rows = read_nccl_tests(text, name)
     return read_each("nccl-tests", [(1, rows)], lambda own: ours.collectives(own, None, **fields))
 

@@ -14,11 +14,13 @@ from flask import Flask, Response, abort, request
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
+from rankwise.core.compression import whole_text
 from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
 from rankwise.core.text import printable
 from rankwise.formats.results.recognise import read_results
 from rankwise.history import tokens
-from rankwise.history.adding import described, problems_of, text_of
+from rankwise.history.adding import described, problems_of
 from rankwise.history.dashboard.content import Content, script, shell
 from rankwise.history.dashboard.live import Live
 from rankwise.history.origin import Origin, Setting
@@ -111,7 +113,7 @@ def _upload(store: Store, most_bytes: int) -> Response:
     setting.given = Origin(**(msgspec.structs.asdict(setting.given) | plain))
     setting.private |= runner.private or request.args.get("private", "").lower() not in ("", "0", "false")
     try:
-        text = text_of(io.BytesIO(request.get_data()), name, most_bytes)
+        text = whole_text(lambda: io.BytesIO(request.get_data()), name, most_bytes)
     except RankwiseError as error:
         abort(413 if "limit" in str(error) else 422, str(error))
     try:
@@ -148,7 +150,7 @@ def serve(
             ident=None,
         )
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
+        reason = reason_of(error)
         raise RankwiseError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from None
     threading.Thread(target=live.poll, daemon=True).start()
     ready(f"http://{f'[{host}]' if ':' in host else host}:{server.effective_port}/")

@@ -1,21 +1,18 @@
 """Reads a suite's TOML, and expands its matrix into jobs."""
 
-import difflib
 import itertools
 import math
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
-from rankwise.history.adding import text_of
+from rankwise.formats.toml import read_toml
 from rankwise.node.results import Inventory
 
 VERSION, MOST_JOBS = 1, 10_000
@@ -80,39 +77,40 @@ def filled(text: str, values: Mapping[str, str]) -> str:
 
 
 def read_plan(path: str) -> Plan:
-    try:
-        with Path(path).open("rb") as file:
-            plain = tomllib.loads(text_of(file, path, 1 << 20).decode())
-        if isinstance(plain.get("version"), int) and plain["version"] > VERSION:
-            raise RankwiseError(f"{path} is for a later rankwise. Upgrade to run it.")
-        suite = msgspec.convert(plain, _Suite)
-    except OSError as error:
-        raise RankwiseError(f"Cannot read the suite {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        reason = str(error).replace("`$.", "`")
-        unknown = re.search(r"unknown field `(.*?)`", reason)
-        near = (
-            difflib.get_close_matches(unknown[1], {*_Suite.__struct_fields__, *_Benchmark.__struct_fields__}, 1)
-            if unknown
-            else []
-        )
-        hint = f"Did you mean {near[0]}?" if near else "rankwise history run --help shows one."
-        raise RankwiseError(f"{path} is not a valid suite: {reason}. {hint}") from None
+    keys = (*_Suite.__struct_fields__, *_Benchmark.__struct_fields__)
+    suite = read_toml(path, _Suite, VERSION, keys, "rankwise history run --help shows a suite.")
     jobs: dict[str, Job] = {}
     for benchmark in suite.benchmark:
         for job in _expand(suite, benchmark, f"{path}, benchmark {benchmark.name}", MOST_JOBS - len(jobs)):
             if jobs.setdefault(job.id, job) is not job:
                 raise RankwiseError(f"{path} has the job {job.id} twice. Rename a benchmark, or drop a repeated value.")
+    _check_exclusions(suite, path)
     if not jobs:
         raise RankwiseError(f"The matrix of {path} is empty. Check its lists and what it excludes.")
     return Plan(list(jobs.values()), suite.fail_fast)
 
 
-def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
-    axes = {
+def _axes(suite: _Suite, own: _Benchmark) -> dict[str, list[str]]:
+    return {
         _SINGULAR.get(name, name): list(map(_text, values if isinstance(values, list) else [values]))
         for name, values in (*suite.matrix.items(), *own.matrix.items())
     }
+
+
+def _check_exclusions(suite: _Suite, path: str) -> None:
+    """A misspelt one would exclude nothing, and the job that it was meant to keep out would run."""
+    known = {("benchmark", each.name) for each in suite.benchmark}
+    known |= {(name, value) for each in suite.benchmark for name, own in _axes(suite, each).items() for value in own}
+    for exclusion in (*suite.exclude, *(each for own in suite.benchmark for each in own.exclude)):
+        for name, value in exclusion.items():
+            if (name, _text(value)) not in known:
+                values = listing(sorted(each for axis, each in known if axis == name))
+                has = f"{name} {_text(value)!r} to exclude, only {values}" if values else f"{name} to exclude"
+                raise RankwiseError(f"{path}: the matrix has no {has}. Correct that exclusion, or drop it.")
+
+
+def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
+    axes = _axes(suite, own)
     if math.prod(map(len, axes.values())) > room:
         raise RankwiseError(f"{where}: the matrix passes the limit of {MOST_JOBS:,} jobs. Split the suite.")
     if not all(re.fullmatch("[1-9][0-9]{0,6}", each) for each in axes.get("ranks", ())):
@@ -126,9 +124,7 @@ def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
     env = {name: _text(value) for name, value in (suite.env | own.env).items()}
     used = {found[2] for text in (*command, own.results, *env.values()) for found in _PLACEHOLDER.finditer(text)}
     excluded = [{name: _text(value) for name, value in each.items()} for each in (*suite.exclude, *own.exclude)]
-    anywhere = {_SINGULAR.get(name, name) for each in suite.benchmark for name in each.matrix}
-    unknown = (used - {None, *_ALWAYS}) | ({name for each in excluded for name in each} - {"benchmark"} - anywhere)
-    if unknown := unknown - axes.keys():
+    if unknown := used - {None, *_ALWAYS, *axes}:
         raise RankwiseError(
             f"{where}: the matrix has no {listing(sorted(unknown))}. Add it there, or write {{{{name}}}} for plain "
             "braces."

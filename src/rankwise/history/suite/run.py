@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
 from rankwise.core.text import count, listing
 from rankwise.failures.logs.rules import Retry
 from rankwise.formats.results.record import FAILED, OK, SKIPPED
@@ -106,9 +107,7 @@ class Runner:
         except KeyboardInterrupt:
             return Outcome(job.id, "interrupted", reason="interrupted"), False
         except (OSError, ValueError) as error:
-            return Outcome(
-                job.id, FAILED, reason=f"it did not start: {command[0]}: {getattr(error, 'strerror', error)}"
-            ), False
+            return Outcome(job.id, FAILED, reason=f"it did not start: {command[0]}: {reason_of(error)}"), False
         seconds = round(time.monotonic() - began, 3)
         written = [name for name, stamp in _matches(pattern).items() if before.get(name) != stamp]
         promised = job.results != "{output}" or any("{output}" in each for each in job.command)
