@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import rankwise
 from rankwise.core.pickles import NotPlainError, load_plain
+from tests import long_runs
 
 PUBLIC = Path(os.environ.get("RANKWISE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "hangs"
 GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [0, 2], "4": [1, 3]}
@@ -115,6 +116,14 @@ def test_a_missing_dump_is_not_blamed_where_another_rank_explains_all(tmp_path):
     (save(tmp_path, ranks) / "nccl_trace_rank_0").unlink()
     result = rankwise.hang(tmp_path)
     assert (result.culprits, "rank 0, which may be at fault too" in result.warnings[0]) == ((3,), True)
+
+
+def test_damage_in_collective_records_is_told(tmp_path):
+    long_runs.write(long_runs.Run(ranks=2, steps=2), tmp_path)
+    with (tmp_path / "collectives/rank1_collectives.jsonl.gz").open("ab") as file:
+        file.write(gzip.compress(b'{"type": "call", "kind\n'))
+    (warning,) = rankwise.hang(tmp_path).warnings
+    assert warning.endswith("rank1_collectives.jsonl.gz has 1 damaged passage, left out.")
 
 
 def test_one_dump_of_many_is_too_little(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import rankwise
-from rankwise.failures.logs.rules import built_in_rules
+from rankwise.failures.logs.rules import RuleSet, built_in_rules
+from rankwise.node.checks.gpus import FATAL_XIDS
 from tests.programs import free_ports
 from tests.ranks import LOOPBACK
 
@@ -143,6 +144,19 @@ def test_a_hardware_fault_explains_the_error_that_it_caused(read):
     assert (result.cause.captures["xid"], result.retry) == ("79", "elsewhere")
 
 
+def test_the_xids_of_hardware_are_those_that_fail_a_node():
+    rules = RuleSet(built_in_rules())
+    matched = {xid: rules.first_match(b"NVRM: Xid (PCI:0000:3b:00): %d, pid=1" % xid) for xid in range(200)}
+    assert {
+        xid for xid, at in matched.items() if at is not None and rules.rules[at].name == "xid_hardware"
+    } == FATAL_XIDS
+
+
+@pytest.mark.parametrize(("lines", "words"), [(0, "is empty"), (1, "the only line"), (2, "any of the 2 lines")])
+def test_a_log_with_no_match(read, lines, words):
+    assert words in read(*["fine"] * lines).verdict
+
+
 def test_what_a_job_got_over_is_not_the_cause(read):
     noise = [
         "ModuleNotFoundError: No module named 'apex'",
@@ -191,6 +205,7 @@ def test_a_killed_rank_gets_its_global_number_from_torchruns_summary(read):
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "\r").encode("utf-8-sig"),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: b"\xff\x00\x00" * 9 + text.encode(),
         lambda text: gzip.compress(text.encode() + os.urandom(99))[:-40],
     ],
@@ -226,14 +241,17 @@ def test_users_rules_come_first_and_may_silence_ours(read, tmp_path):
     ("text", "words"),
     [
         ("[[rule]\n", "not valid TOML"),
-        ("[[rule]]\nname = 'a'\npatern = 'b'", "patern"),
+        ("[[rule]]\nname = 'a'\npatern = 'b'", "Did you mean pattern"),
+        ("[[rule]]\nname = ''\npattern = 'b'", r"rule\[0\].name"),
+        ('[[rule]]\nname = "a"\npattern = "\\d"', "single quotes"),
+        ("[[rule]]\nname = 'a'\npattern = 'café'", "line 3: it is not UTF-8"),
         ("[[rule]]\nname = 'a'\npattern = '(?<=b)c'", "rule 'a' is wrong"),
         ("[[rule]]\nname = 'a'\npattern = 'b*'", "empty line"),
         ("version = 2\nrule = []", "Upgrade"),
     ],
 )
 def test_a_bad_rule_is_explained(read, tmp_path, text, words):
-    (tmp_path / "rules.toml").write_text(text)
+    (tmp_path / "rules.toml").write_text(text, "cp1252")
     with pytest.raises(rankwise.RankwiseError, match=words):
         read("fine", rules=tmp_path / "rules.toml")
 

@@ -95,7 +95,7 @@ class LogStream:
             first = msgspec.json.decode(block.lstrip().partition(b"\n")[0], type=dict)
         except (ValueError, msgspec.MsgspecError, RecursionError):
             return
-        if first.get("format") == FORMAT and first.get("version") != VERSION:
+        if first.get("format") == FORMAT and type(first.get("version")) is int and first["version"] > VERSION:
             raise RankwiseError(f"{self._name} was written by a later rankwise. Upgrade to read it.")
 
     def _decode(self, block: bytes) -> list[Line]:

@@ -40,7 +40,7 @@ def versions(host: Host, torch: Path | None) -> dict[str, str]:
     # The runtime that counts is the one that is loaded: the wheel's, if that brings one.
     if not (torch and host.exists(torch / "lib/libamdhip64.so")):
         text = host.read(f"{rocm}/share/hip/version") or host.read(f"{rocm}/include/hip/hip_version.h")
-        found |= _dotted("hip", text, "HIP_VERSION") or {}
+        found |= _dotted("hip", text, "HIP_VERSION")
     if not (torch and host.exists(torch / "lib/librccl.so")):
         found |= _dotted("rccl", host.read(f"{rocm}/include/rccl/rccl.h"), "NCCL")
     if "nccl" not in found:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, text_chunks
 from rankwise.core.errors import RankwiseError
-from rankwise.core.text import listing
+from rankwise.core.files import reason_of
+from rankwise.core.text import count, listing
 from rankwise.failures.hang.dumps import looks_like_dump, read_dump
 from rankwise.failures.hang.records import read_records
 from rankwise.failures.hang.state import RankState
@@ -34,15 +35,21 @@ def from_records(sources: list[Source]) -> Found:
     newest = [each.logs[-1] for each in files.values()]
     read = partial(_read_records, files={each.logs[-1].name: each for each in files.values()})
     results = dict(locally(read, newest, Reading()))
-    warnings = [
-        f"{newest[at].name} cannot be used: {each}." for at, each in sorted(results.items()) if isinstance(each, str)
-    ]
-    good = {each[1].rank: each for each in results.values() if not isinstance(each, str)}
-    kept, notes = of_one_run({rank: header for rank, (header, _) in good.items()}) if good else ([], [])
-    return Found([good[rank][1] for rank in kept], max(kept, default=0), warnings + notes)
+    warnings, headers, states = [], {}, {}
+    for at, result in sorted(results.items()):
+        if isinstance(result, str):
+            warnings.append(f"{newest[at].name} cannot be used: {result}.")
+            continue
+        header, state, damaged = result
+        headers[state.rank], states[state.rank] = header, state
+        if damaged:
+            warnings.append(f"{newest[at].name} has {count(damaged, 'damaged passage')}, left out.")
+    kept, notes = of_one_run(headers) if headers else ([], [])
+    return Found([states[rank] for rank in kept], max(kept, default=0), warnings + notes)
 
 
-def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[Header, RankState] | str:
+def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[Header, RankState, int] | str:
+    """The number is of the passages that could not be read."""
     logs, tail = files[newest.name]
     try:
         with ExitStack() as stack:
@@ -50,11 +57,10 @@ def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[Header, 
             wanted = logs if newest.size_bytes < 1 << 20 else logs[-1:]
             streams = [LogStream(stack.enter_context(log.open()), log.name) for log in wanted]
             batches = (batch for stream in streams for batch in stream)
-            return read_records(batches, tail and stack.enter_context(tail.open())) or "it has no header"
-    except OSError as error:
-        return (error.strerror or type(error).__name__).lower()
-    except ValueError as error:
-        return str(error)
+            found = read_records(batches, tail and stack.enter_context(tail.open()))
+    except (OSError, ValueError) as error:
+        return reason_of(error)
+    return (*found, sum(stream.damaged for stream in streams)) if found else "it has no header"
 
 
 def from_dumps(sources: list[Source]) -> Found:
@@ -113,6 +119,6 @@ def _read_dump(source: Source) -> RankState | str | None:
                     return f"it is over the limit of {MOST_DUMP_BYTES >> 20} MiB"
         return read_dump(bytes(data), _rank(source) or 0)
     except OSError as error:
-        return (error.strerror or type(error).__name__).lower()
+        return reason_of(error)
     except (ValueError, BrokenStreamError) as error:
         return str(error) if data else None

@@ -69,13 +69,11 @@ def _verdict(job: Job, causes: list[Cause], fronts: list[Wait]) -> str:
         )
     if not is_stalled(job):
         ended = all(state.exited for state in job.states.values()) and not job.missing
+        if ended:
+            return "No hang: every rank ended by itself."
         return (
-            "No hang: every rank ended by itself."
-            if ended
-            else (
-                "No hang shows: no rank was stuck in a collective when these files were written. If the job died, "
-                "give its output to rankwise logs."
-            )
+            "No hang shows: no rank was stuck in a collective when these files were written. If the job died, give its "
+            "output to rankwise logs."
         )
     if gathered := [wait for wait in fronts if not (wait.awaited or wait.unknown)]:
         wait = max(gathered, key=lambda wait: len(wait.at_front))
@@ -109,13 +107,9 @@ def describe(collective: Collective) -> str:
 
 def _contents(call: Call) -> str:
     kind, dtype, size_bytes, root = call.signature
-    amount = (
-        None
-        if size_bytes is None
-        else f"{size_bytes:,} B"
-        if size_bytes < 10**6
-        else f"{size(size_bytes)} ({size_bytes:,} B)"
-    )
+    amount = None if size_bytes is None else f"{size_bytes:,} B"
+    if size_bytes and size_bytes >= 10**6:
+        amount = f"{size(size_bytes)} ({amount})"
     what = " ".join(filter(None, (amount, dtype and short_name(dtype))))
     return f"{kind}{f' of {what}' if what else ''}{'' if root is None else f' with root {root}'}"
 

@@ -56,12 +56,12 @@ def _has_lasted(job: Job, wait: Wait) -> bool:
     return (waited := waited_ns(job, wait)) is None or waited >= STALL_NS
 
 
-def has_failed(wait: Wait) -> bool:
+def _has_failed(wait: Wait) -> bool:
     return any(wait.calls[rank].status is Status.FAILED for rank in wait.stuck)
 
 
 def is_stalled(job: Job) -> bool:
-    return any(has_failed(wait) or _has_lasted(job, wait) for wait in job.waits)
+    return any(_has_failed(wait) or _has_lasted(job, wait) for wait in job.waits)
 
 
 def _mismatches(job: Job) -> Iterator[Root]:
@@ -177,7 +177,7 @@ def _never_arrived(job: Job) -> Iterator[Root]:
         if ranks := [rank for rank in wait.absent if rank in idle]:
             waited = waited_ns(job, wait)
             gone = all(job.states[rank].exited or is_silent(job, rank) for rank in ranks)
-            sure = waited is None or gone or has_failed(wait) or waited > 30 * STALL_NS
+            sure = waited is None or gone or _has_failed(wait) or waited > 30 * STALL_NS
             unclear = not lasted and len(idle) > 1 and not all(job.states[rank].exited for rank in idle)
             # Gloo's flight recorder sees no messages, so a rank that seems idle may be waiting for one.
             half_blind = job.states[wait.stuck[0]].backend == "gloo"

@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from rankwise.core.confidence import Confidence
-from rankwise.core.text import count
 from rankwise.failures.logs.results import SCHEMA, Echo, LogFailure, Match
 from rankwise.failures.logs.rules import Retry, Role, RuleSet
 from rankwise.failures.logs.scan import Hit, Scan, last_lines
@@ -16,6 +15,7 @@ _DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _MOST_CONTEXT, _MOST_OTHERS = 6, 10
 _RANK_IN_PATH = re.compile(r"(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,7})", re.IGNORECASE)
 _LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+[/\\](\d{1,4})[/\\]")  # torchrun --log-dir
+_NO_MATCH = {0: "There is no line to explain: the input is empty.", 1: "No rule matches the only line."}
 _NO_CAUSE = {
     Role.SYMPTOM: "These logs show only what followed from a failure elsewhere",
     Role.SUMMARY: "These logs say that the run failed, but not why",
@@ -33,7 +33,7 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
     if not found:
         ending = last_lines(next(reversed(scans.values())).ending, _MOST_CONTEXT)
         context = tuple(parts.message.decode(errors="replace") for parts in ending)
-        verdict = f"No rule matches any of the {count(lines, 'line')}."
+        verdict = _NO_MATCH.get(lines, f"No rule matches any of the {lines:,} lines.")
         advice = "If the run did fail, the cause may be in another rank's log or in dmesg. --rules adds your own."
         return LogFailure(
             SCHEMA, verdict, None, Confidence.LOW, Retry.UNKNOWN, advice, (), context, (), lines, tuple(warnings)
@@ -51,17 +51,14 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
     order = sorted(by_rule.keys() - {hit.rule}, key=lambda index: (list(Role).index(rules.rules[index].role), index))
     others = [each for each in rivals if each.match.category != match.category]
     contested = any(each.match.rank is not None or not rules.rules[each.hit.rule].last for each in others)
+    confidence = Confidence.MEDIUM if contested or rule.last else Confidence.HIGH
     who = f"rank {match.rank}" if match.rank is not None else f"local rank {match.local_rank}"
     on = "" if match.rank is None and match.local_rank is None else f" on {who}"
     return LogFailure(
         schema=SCHEMA,
         verdict=f"{_NO_CAUSE.get(role, 'The first cause')}{on if role is Role.CAUSE else ''}: {match.line[:400]}",
         cause=match,
-        confidence=Confidence.LOW
-        if role is not Role.CAUSE
-        else Confidence.MEDIUM
-        if contested or rule.last
-        else Confidence.HIGH,
+        confidence=confidence if role is Role.CAUSE else Confidence.LOW,
         retry=rule.outlook,
         advice=rule.advice,
         ranks=ranks[hit.rule],

@@ -67,6 +67,8 @@ def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
     try:
         for raw in whole_lines(chunks, _BLOCK_BYTES, _LONGEST_LINE):
             block = without_colours(raw)
+            if b"\xc2" in block:  # a log that was copied from a web page has no-break spaces
+                block = block.replace("\xa0".encode(), b" ")
             if b"\n" not in block:  # the line ends of old Macs
                 block = block.replace(b"\r", b"\n")
             block, counted = floods.drained(block), 0

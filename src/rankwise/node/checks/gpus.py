@@ -3,16 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from rankwise.core.text import count, listing, numbered
 from rankwise.node import nvidia
 from rankwise.node.checks.definition import FAIL, OK, SKIPPED, UNKNOWN, WARN, Seen, check
+from rankwise.node.host import Host
 from rankwise.node.node import Node
 from rankwise.node.results import Status
 from rankwise.node.software import numbers
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
-_FATAL_XIDS = frozenset({48, 63, 64, 74, 79, 94, 95})
+FATAL_XIDS = frozenset({48, 62, 63, 64, 74, 79, 94, 95, 119, 120, 140, 143})  # as in the log rule `xid_hardware`
 _SLOWDOWNS = {
     "hwpowerbrakeslowdown": (FAIL, "the power brake is on"),
     "hwthermalslowdown": (FAIL, "a hardware thermal slowdown is on"),
@@ -56,7 +58,7 @@ def vendor_tools(node: Node) -> Seen:
 )
 def driver_runtime(node: Node) -> Seen:
     yield SKIPPED, "there is no NVIDIA or AMD GPU"
-    versions = node.versions
+    versions, library_path = node.versions, node.host.environment.get("LD_LIBRARY_PATH", "")
     for present, runtime, name in ((node.has_nvidia, "cuda", "nvidia_driver"), (node.has_amd, "hip", "amd_driver")):
         built, driver = numbers(versions.get(runtime)), numbers(versions.get(name))
         if not present:
@@ -72,26 +74,21 @@ def driver_runtime(node: Node) -> Seen:
         else:
             least = _LEAST_DRIVER[built[0]]
             text = f"the driver is {versions[name]}, and torch's CUDA {versions[runtime]} needs {least} or later"
-            forward = "compat" in node.host.environment.get("LD_LIBRARY_PATH", "") or node.host.exists(
-                "/usr/local/cuda/compat"
-            )
-            yield (
-                (OK, text)
-                if driver[0] >= least
-                else (WARN, f"{text}. CUDA's compatibility package may cover that")
-                if forward
-                else (FAIL, text)
-            )
-    for folder in (
-        filter(None, node.host.environment.get("LD_LIBRARY_PATH", "").split(":"))
-        if node.torch and node.has_gpus
-        else ()
-    ):
+            if driver[0] >= least:
+                yield OK, text
+            elif "compat" in library_path or node.host.exists("/usr/local/cuda/compat"):
+                yield WARN, f"{text}. CUDA's compatibility package may cover that"
+            else:
+                yield FAIL, text
+    if node.torch and node.has_gpus:
+        yield from _hidden_libraries(node.host, node.torch, library_path)
+
+
+def _hidden_libraries(host: Host, torch: Path, library_path: str) -> Seen:
+    for folder in filter(None, library_path.split(":")):
         for library in ("libamdhip64.so", "librccl.so", "libnccl.so.2"):
-            assert node.torch
-            places = (node.torch / "lib", node.torch.parent / "nvidia/nccl/lib")
-            own = [place for place in places if node.host.exists(place / library)]
-            if own and node.host.exists(f"{folder}/{library}") and node.host.path(folder).resolve() != own[0].resolve():
+            own = [place for place in (torch / "lib", torch.parent / "nvidia/nccl/lib") if host.exists(place / library)]
+            if own and host.exists(f"{folder}/{library}") and host.path(folder).resolve() != own[0].resolve():
                 yield WARN, f"{folder}/{library} in LD_LIBRARY_PATH may hide the wheel's"
 
 
@@ -164,7 +161,7 @@ def gpu_count(node: Node) -> Seen:
 
 
 @check(
-    "These Xids mean faulty memory, a faulty link or a lost GPU.",
+    "These Xids mean faulty memory or firmware, a faulty link or a lost GPU.",
     "Drain the node and reset the GPU. To check this without root, run: sudo dmesg | rankwise logs -",
 )
 def xid_errors(node: Node) -> Seen:
@@ -174,7 +171,7 @@ def xid_errors(node: Node) -> Seen:
         yield UNKNOWN, f"the kernel's log cannot be read: {output.problem or 'it is empty'}"
     else:
         xids = dict.fromkeys(re.findall(r"NVRM: Xid \((?:PCI:)?([^)]{1,40})\): (\d{1,4})\b", output.text))
-        fatal = [f"Xid {xid} at {address}" for address, xid in xids if int(xid) in _FATAL_XIDS]
+        fatal = [f"Xid {xid} at {address}" for address, xid in xids if int(xid) in FATAL_XIDS]
         yield (FAIL, f"since the node started: {listing(fatal)}") if fatal else (OK, "no fatal Xid in the kernel's log")
 
 
