@@ -129,3 +129,16 @@ def test_an_old_flake_does_not_excuse_failing_every_attempt():
     for attempt in range(1, 5):
         plant({"m": [None] * 3 + ["timeout" if attempt == 1 else None] + [None] * 16 + ["crash"]}, attempt=attempt)
         assert bool(history.compare("c19", "c20").new_failures) == (attempt > 2)
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "kind"),
+    [((8, 16), (8, 0), "new"), ((8, 16, 32), (8, 16, 0), "new"), ((8,), (0, 8), "flaky")],
+)
+def test_an_inductor_failure_at_one_batch_size_is_not_a_retry(base, head, kind):
+    for name, sizes in (("base", base), ("head", head)):
+        lines = "".join(f"cuda,m,{size},{2.0 * bool(size)}\n" for size in sizes)
+        history.add(write("inductor.csv", f"dev,name,batch_size,speedup\n{lines}"), commit=name)
+    result = history.compare("base", "head")
+    assert (models(getattr(result, f"{kind}_failures")), result.worse) == (["m"], kind == "new")
+    assert result.pass_rate.head == (kind == "flaky")

@@ -206,8 +206,10 @@ def test_csv_as_people_save_it(data):
         ('{"a":' * 100_000, 0, "nested too deeply"),
         ("", 0, "is empty"),
         ("Some words.", 0, "not a known kind"),
+        ("model,metric,value\na,ms,1\nb,ms,#DIV/0!\n", 1, "line 3: the value is '#DIV/0!', a spreadsheet's error"),
+        ("model,metric,value\na,ms,timeout after 9 s\nb,ms,about 3\n", 1, "line 3: the value is 'about 3'"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_record_is_named_by_line_and_costs_only_itself(text, kept, words):
     result = history.add(write("bad.txt", text))
@@ -256,6 +258,10 @@ def test_every_published_sample_loads_but_the_one_with_no_metric():
     [
         ("model,train_ms\na,OOM", ("", "train_ms", "failed")),
         ("model,status,train_ms\na,killed,0", ("", "train_ms", "failed")),
+        ("model,status,train_ms\na,killed,exit 9", ("", "train_ms", "failed")),
+        ("model,bs,version,train_ms,remarks\na,8.0,2.0,1,checked", ("bs=8, version=2.0", "train_ms", "ok")),
+        ("model;bs;train\uff08ms\uff09\na;1.024;1,5", ("bs=1024", "train(ms)", "ok")),
+        ("dev,name,batch_size,speedup\ncuda,a,0.0,0.0", ("", "speedup", "failed")),
         ("model,result,train_ms\na,failed,", ("", "train_ms", "failed")),
         (
             "model,concurrency,param_level,shape,ms_per_token\na,8,3,4x4,1",
@@ -268,7 +274,7 @@ def test_every_published_sample_loads_but_the_one_with_no_metric():
         ),
         ('{"num_prompts": 200, "completed": 3, "p99_ttft_ms": 1}', ("num_prompts=200", "p99_ttft_ms", "failed")),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_is_a_parameter_a_metric_or_a_failure(text, expected):
     assert history.add(write("a.txt", text)).problems == ()

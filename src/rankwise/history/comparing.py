@@ -12,7 +12,7 @@ from rankwise.core.text import count, listing
 from rankwise.formats.results.metrics import unit_factor
 from rankwise.history.database import Connection
 from rankwise.history.differences import Reading, judge, parts
-from rankwise.history.models import Model, failure_kind, models_at, relative_speed, speedups
+from rankwise.history.models import Model, failure_kind, lost_a_setting, models_at, relative_speed, speedups
 from rankwise.history.naming import machine_difference, share_of, short, telling_labels, title
 from rankwise.history.points import Points, load_commits, load_points, withheld
 from rankwise.history.policy import Policy
@@ -33,6 +33,8 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         key: title(points.series[next(iter(own.points.values()))[0]], labels, False) for key, own in (old | new).items()
     }
     common = [key for key in new if key in old]
+    for key in common:
+        new[key].fails |= lost_a_setting(old[key], new[key])
     pairs = {
         model: [(old[model].points[key], own) for key, own in new[model].points.items() if key in old[model].points]
         for model in common
@@ -71,9 +73,9 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
             *(f"{title(each, labels)}: {each.metric}" for each in singles),
         )
 
-    if {key[:-1] for key in old.keys() - new.keys()} & {
-        key[:-1] for key in new.keys() - old.keys()
-    } and "arch" not in varied:
+    # A model's key ends with its arch.
+    left, joined = ({key[:-1] for key in own.keys() - other.keys()} for own, other in ((old, new), (new, old)))
+    if left & joined and "arch" not in varied:
         warnings.append(
             "Some models ran on other hardware on each side, and are not compared. --label arch=NAME joins them."
         )

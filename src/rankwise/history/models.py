@@ -25,7 +25,7 @@ class Model:
 
     points: dict[_Key, tuple[int, int]] = field(default_factory=dict)
     fails: bool = False  # some series had no attempt that passed
-    mixed: bool = False  # some series had attempts of both kinds
+    mixed: set[_Key] = field(default_factory=set)  # the series that had attempts of both kinds
     text: str = ""
 
 
@@ -39,10 +39,11 @@ def models_at(points: Points, side: Side, varied: set[str], commits: dict[str, i
         if side.takes(series := points.series[index]):
             fields = {name: value for name, value in fields_of(series).items() if name not in varied}
             model = models[tuple(fields.get(name) for name in LABELS)]
-            model.points[without_unit(series.metric), *sorted(fields.items())] = (index, point)
+            key = (without_unit(series.metric), *sorted(fields.items()))
+            model.points[key] = (index, point)
             if points.failed[point]:
                 model.fails |= not points.passed[point]
-                model.mixed |= bool(points.passed[point])
+                model.mixed |= {key} if points.passed[point] else set()
                 model.text = model.text or points.texts[index, points.commit[point]]
     if not models:
         offered = {
@@ -55,12 +56,21 @@ def models_at(points: Points, side: Side, varied: set[str], commits: dict[str, i
     return dict(models)
 
 
+def lost_a_setting(old: Model, new: Model) -> bool:
+    """Whether what looks like a retry is a failure at another setting.
+
+    Inductor gives a failed run no batch size, so if only one of several sizes is left, the failure falls into a series
+    with it. That series is then one that the base lacks, in place of several that it has.
+    """
+    return 0 < len(new.mixed - old.points.keys()) < len(old.points.keys() - new.points.keys())
+
+
 def failure_kind(points: Points, old: Model | None, new: Model) -> str | None:
     if not new.fails:
         return "flaky" if new.mixed else "fixed" if old and old.fails else None
     if old is None:
         return "new"
-    broken = {key for key, (_, point) in new.points.items() if not points.passed[point]}
+    broken = {key for key, (_, point) in new.points.items() if not points.passed[point]} or new.mixed
     # A model that fails at one size on the base may still newly fail at another.
     fresh = [old.points[key] for key in broken if key in old.points and points.passed[old.points[key][1]]]
     if old.fails and not fresh:

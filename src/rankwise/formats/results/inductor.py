@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rankwise.formats.results.metrics import unit_of
@@ -35,17 +36,19 @@ def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str
     # A failed run has a batch size of 0, so the size tells series apart only where a model ran at several.
     batches: dict[str, set[str]] = defaultdict(set)
     for cells in (defaultdict(str, zip(names, row, strict=False)) for _, row in rows):
-        batches[cells["model"]] |= {cells["batch_size"]} - {"0", ""}
+        with suppress(BadRecordError):  # `convert` reports it
+            batches[cells["model"]] |= {sheet.setting(cells["batch_size"], "batch_size")} - {"0", ""}
 
     def convert(row: list[str]) -> Iterator[Result]:
         cells = cells_of(names, row)
         if not cells["model"]:
             raise BadRecordError("the row has no name")
         values = {name: sheet.number(cells[name], name) for name in metrics}
-        batch = {"batch_size": cells["batch_size"]} if cells["batch_size"] else {}
-        several = cells["batch_size"] != "0" and len(batches[cells["model"]]) > 1
+        size = sheet.setting(cells["batch_size"], "batch_size")
+        batch = {"batch_size": size} if size else {}
         own = fields | {"model": cells["model"], "device": cells["device"], "extra": batch}
-        own |= {"params" if several else "conditions": batch if cells["batch_size"] != "0" else {}}
+        if size != "0":
+            own["params" if len(batches[cells["model"]]) > 1 else "conditions"] = batch
         words = [each for each in (values.get("accuracy"), values.get("speedup")) if isinstance(each, str)]
         failure = next((each for each in words if has_failed("accuracy", each)), None)
         if failure or values.get("speedup") == 0:

@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-from rankwise.formats.results.record import BadRecordError
+from rankwise.formats.results.record import BadRecordError, has_failed
 
 _EMPTY = ("", "-", "n/a", "na", "null", "none", "#n/a")
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand, or one with three decimals
 _WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
+_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # as in #DIV/0!, or a column that was too narrow
 _TO_POINT = str.maketrans(",.", ".,")
 
 
@@ -27,7 +28,9 @@ class Sheet(NamedTuple):
             return None
         bare = _bare(cell)
         if not _NUMERIC.fullmatch(bare):
-            if re.match(r"\W?\d", cell):
+            if _ERROR.fullmatch(cell):
+                raise BadRecordError(f"{column} is {cell[:40]!r}, a spreadsheet's error. Mend that cell")
+            if re.match(r"\W?\d", cell) or (re.search(r"\s\d", cell) and not has_failed("", cell)):
                 raise BadRecordError(f"{column} is {cell[:40]!r}. Write the number alone, and its unit in the heading")
             return cell
         if self.decimal is None and _GROUPED.fullmatch(bare) and ("," in bare or self.separator == ";"):
@@ -36,6 +39,11 @@ class Sheet(NamedTuple):
         if not _WITH_POINT.fullmatch(bare):
             raise BadRecordError(f"{column} is {cell[:40]!r}, unlike the file's other numbers. Use one decimal mark")
         return float(bare.replace(",", ""))
+
+    def setting(self, cell: str, column: str) -> str:
+        """One spelling for a count, such as 1024, 1024.0 and 1,024, since each would start a series."""
+        value = self.number(cell, column) if is_number(cell) and not cell.isdecimal() else None
+        return str(int(value)) if isinstance(value, float) and value.is_integer() else cell
 
 
 def is_number(cell: str) -> bool:

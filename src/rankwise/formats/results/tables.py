@@ -1,6 +1,7 @@
 """Results in CSV: TorchInductor's, pr_time's, and any table with a heading."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,11 +42,15 @@ _SYNONYMS = {
 _ORIGIN = ("repo", "branch", "commit", "run", "job")
 _ABOUT = (*LABELS, *_ORIGIN, "time", "commit_time", "better", "unit", "status", "private", "params")
 _OF_A_VALUE = ("metric", "value", "samples", "text", "target", "tolerance", "series", "attempt", "run_attempt")
-_REMARKS = ("note", "notes", "comment", "comments", "description", "index", "iteration", "repetition", "seed", "trial")
-_SETTING = re.compile(
-    r"param_.+|(?:.+_)?(?:batch|bs|ranks|threads|workers|gpus|nodes|len|length|concurrency|version|request_rate)|"
+_REMARKS = (
+    *("note", "notes", "comment", "comments", "remark", "remarks", "description"),
+    *("index", "iteration", "repetition", "seed", "trial"),
+)
+_COUNT = re.compile(
+    r"(?:.+_)?(?:batch|bs|ranks|threads|workers|gpus|nodes|len|length|concurrency)|"
     r"(?:.*(?:batch|world|hidden|block|input|message|image|vocab)_)?size|[mnk]|[tpd]p"
 )
+_SETTING = re.compile(rf"param_.+|(?:.+_)?(?:version|request_rate)|{_COUNT.pattern}")
 _SCATTER = re.compile(r"(?:.+_)?(?:std|stddev|stdev|sd|var|min|max|mean|median|p\d+|ci|err|error|iterations|rounds)")
 
 
@@ -87,6 +92,7 @@ def _measures(name: str, cells: list[str], long: bool) -> bool:
 
 
 def _headings(cells: list[str], rows: list[list[str]]) -> list[str]:
+    cells = [unicodedata.normalize("NFKC", cell) for cell in cells]
     names = [re.sub(r"[\s-]+", "_", re.sub(r"\s*[(\[].*", "", cell).lower()) for cell in cells]
     for at, cell in enumerate(cells):
         if bracket := re.search(r"[(\[](.*)[)\]]", cell):
@@ -117,11 +123,13 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
     long = "metric" in cells or "value" in cells
     taken = (*_ABOUT, *_REMARKS, *metrics, *_OF_A_VALUE * long)
     params = params_of(cells["params"])
+    for name, cell in cells.items():
+        if cell and name not in taken:
+            params[name.removeprefix("param_")] = sheet.setting(cell, name) if _COUNT.fullmatch(name) else cell
     status = cells["status"].lower()
     fields: dict[str, Any] = {name: cells[name] for name in LABELS} | {name: cells[name] or None for name in _ORIGIN}
     fields |= {
-        "params": params
-        | {name.removeprefix("param_"): cell for name, cell in cells.items() if name not in taken and cell},
+        "params": params,
         "time": moment(cells["time"]),
         "commit_time": moment(cells["commit_time"]),
         "better": direction(cells["better"]),
@@ -133,10 +141,13 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
         ],
         "extra": {name: cells[name] for name in metrics if long and name not in _OF_A_VALUE},
     }
-    if fields["status"] != OK:
-        fields["text"] = (cells["text"] or cells["status"])[:LONGEST_TEXT]
     if long:
         fields |= {name: optional(sheet.number(cells[name], name), name) for name in ("target", "tolerance")}
+    if fields["status"] != OK:  # whatever its other cells hold
+        fields["text"] = (cells["text"] or cells["status"])[:LONGEST_TEXT]
+        yield from (measured(name, [], **fields) for name in ([cells.get("metric", "value")] if long else metrics))
+        return
+    if long:
         value = sheet.number(cells["value"], "the value") if cells["value"] else cells["text"] or None
         metric = cells.get("metric", "value")
         if cells["samples"] and not isinstance(value, str):
@@ -145,10 +156,10 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
             yield measured(metric, [] if value is None else [value], **fields)
         return
     values = {name: sheet.number(cells[name], name) for name in metrics}
-    if fields["status"] == OK and all(value is None for value in values.values()):
+    if all(value is None for value in values.values()):
         raise BadRecordError("the row has no value")
     for name, value in values.items():
         if isinstance(value, str) and name != "accuracy" and not has_failed(name, value):
             number(value, name)
-        if value is not None or fields["status"] != OK:
+        if value is not None:
             yield measured(name, [value], **fields)
