@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from rankwise import RankwiseError, history
@@ -136,8 +137,9 @@ def test_commands(cli):
         "total",
         "3.0",
     ]
-    assert cli("history", "query", "COPY results TO 'x.csv'").returncode == 2
-    assert "nothing" in cli("history", "query", "SELECT nothing FROM results").stderr
+    for sql, words in (("COPY results TO 'x.csv'", "one SELECT"), ("SELECT nothing FROM results", "nothing")):
+        with pytest.raises(RankwiseError, match=words):
+            history.query(sql)
 
 
 def test_private_results_and_host_names_stay_out_of_exports():
@@ -151,3 +153,29 @@ def test_private_results_and_host_names_stay_out_of_exports():
         assert history.export("public", format=format) == 2
         assert [word for word in ("secret", "regretted", "box-7") if word in Path("public").read_text()] == []
         assert (history.export("all", format=format, private=True), "box-7" in Path("all").read_text()) == (5, True)
+
+
+def test_only_the_same_run_or_a_note_hides_a_public_copy():
+    history.add(result(0), commit="a")
+    history.add(result(0), commit="b")
+    history.add(result(0), commit="b", private=True)
+    (batch, hidden), (_, other) = rows("SELECT batch, private FROM results ORDER BY commit")
+    assert (hidden, other) == (False, True)
+    write(f".rankwise/history/private/v1-{batch}.json", "{}")
+    assert rows("SELECT DISTINCT private FROM results") == [(True,)]
+
+
+def test_a_pack_that_is_replaced_while_it_is_open_is_read_again(monkeypatch):
+    from s3fs.utils import FileExpired  # not at the top, where every spawned writer would import it
+
+    history.add([result(0), result(1)], commit="a")
+    Store().compact()
+    faults, read = [FileExpired("pack", "tag")], pq.read_metadata
+
+    def expiring(file):
+        if faults:
+            raise faults.pop()
+        return read(file)
+
+    monkeypatch.setattr(pq, "read_metadata", expiring)
+    assert (rows(COUNT), faults) == ([(2, 2)], [])

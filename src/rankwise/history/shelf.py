@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rankwise.core.errors import RankwiseError
-from rankwise.core.files import atomic, cache_folder, sync_folder
+from rankwise.core.files import atomic, cache_folder, reason_of, sync_folder
 from rankwise.core.urls import put_whole, without_secrets
 from rankwise.history.rows import digest
 
@@ -50,9 +50,10 @@ class Shelf:
                 f"Cannot use {self.name}: {error}. For S3, run: pip install 'rankwise[remote]'"
             ) from None
         except Exception as error:  # each store has errors of its own
-            reason = without_secrets(str(getattr(error, "strerror", None) or error)).rstrip(".") or type(error).__name__
-            kind = GoneError if isinstance(error, FileNotFoundError) else RankwiseError
-            raise kind(f"Cannot use the store {self.name}: {reason}. Check the address and your access.") from None
+            # s3fs has an error of its own for a file that was removed or written again while it was open.
+            gone = isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired"
+            message = f"Cannot use the store {self.name}: {reason_of(error)}. Check the address and your access."
+            raise (GoneError if gone else RankwiseError)(message) from None
 
     def _address(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"

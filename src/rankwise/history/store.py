@@ -80,9 +80,8 @@ class Store:
         return RankwiseError(f"{name} in the store {self.name} is damaged. Restore it, or move it out of the store.")
 
     def parts(self) -> list[Part]:
-        loose = self.shelf.list(
-            "results"
-        )  # first, so that a file that is missed here is in a pack by the time of those
+        # Before the packs, so that a file that is missed here is in a pack by the time of those.
+        loose = self.shelf.list("results")
         seen: set[str] = set()
         parts = []
         for name, size in (*sorted(self._packs().items(), key=lambda each: -each[1]), *loose.items()):

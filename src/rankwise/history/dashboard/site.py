@@ -18,9 +18,8 @@ def write_site(content: Content, folder: Path) -> Path:
     with atomic(index) as file:
         file.write(shell())
     # An earlier site's files may hold what has since been made private.
-    for stale in {
-        path for kind in ("series", "models", "commits") for path in data.glob(f"{kind}/*.js")
-    } - files.keys():
+    earlier = {path for kind in ("series", "models", "commits") for path in data.glob(f"{kind}/*.js")}
+    for stale in earlier - files.keys():
         with stale.open("rb") as file:
             ours = file.read(9) == b"received("
         if ours:
