@@ -5,6 +5,9 @@ import random
 import resource
 import signal
 import sys
+import warnings
+from collections import Counter
+from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
 
@@ -18,11 +21,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from typer.testing import CliRunner
 
 from rankwise import checkpoint
 from rankwise.checkpoint import CheckpointError, Checkpoints, CorruptCheckpointError, UnevenShard, writing
 from rankwise.checkpoint.boxes import Box, flaw
 from rankwise.checkpoint.folder import Folder
+from rankwise.cli.checkpoint import app
 from tests.ranks import run_ranks, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -100,6 +105,14 @@ def random_partitions(rank, folder):
         checkpoint.save({"x": DENSE[:rank]}, folder)
     with pytest.raises(CheckpointError, match="with different values"):
         checkpoint.save({"x": UnevenShard(DENSE + rank, (0, 0), (10, 6))}, folder)
+    with pytest.raises(CheckpointError, match="Give every rank the same path"):
+        checkpoint.save({"x": DENSE}, folder / str(rank))
+    if (first := dist.new_group([0])) == dist.GroupMember.NON_GROUP_MEMBER:
+        with pytest.raises(CheckpointError, match="not in the given group"):
+            checkpoint.save({"x": DENSE}, folder, group=first)
+    own = {"array": np.arange(3) + rank, "set": {rank}, "one_value": torch.arange(1000) == rank + 1}
+    with nullcontext() if rank else pytest.warns(UserWarning, match="^array, set and one_value differ"):
+        checkpoint.save(own | {"same": ({"a", "b", "c"}, DENSE, np.ones(2))}, folder / "own")
 
 
 def onto_two(rank, folder):
@@ -112,6 +125,23 @@ def onto_two(rank, folder):
         checkpoint.load(state, folder)
         read.append(int(Path("/proc/self/io").read_text().split()[1]) - before)
     assert torch.equal(rows.local, DENSE.split([1, 9])[rank]) and read[1] < 4.5e6
+    factored_state(columns.device_mesh, folder / "factored")
+    with warnings.catch_warnings(action="error"):  # each stage leaves out only what the other takes
+        checkpoint.save(stage := {"model": nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2)})}, folder / "stages")
+        checkpoint.load(stage, folder / "stages")
+
+
+def factored_state(mesh, folder):
+    weights = []
+    for action in (checkpoint.save, checkpoint.load):
+        weight = nn.Parameter(distribute_tensor(DENSE.clone(), mesh))
+        weight.grad, optimizer = weight.detach() + 1, torch.optim.Adafactor([weight])
+        if action is checkpoint.save:
+            optimizer.step()
+        action({"weight": weight, "optimizer": optimizer}, folder)
+        optimizer.step()
+        weights.append(weight.to_local())
+    assert torch.equal(*weights)
 
 
 def test_any_layout_loads_into_any_other_and_a_rank_reads_only_its_part(tmp_path):
@@ -240,7 +270,12 @@ def test_a_wrong_name_or_shape_changes_nothing_and_plain_values_come_back(tmp_pa
     checkpoint.save(
         {"weight": DENSE, "random": np.random.RandomState(0).get_state(), "losses": [torch.ones(())]}, tmp_path
     )
-    for wrong, words in (({"wieght": DENSE}, "It has weight"), ({"weight": DENSE.T}, r"shape \(10, 6\)")):
+    for wrong, words in (
+        ({"wieght": DENSE}, "It has weight"),
+        ({"weight": DENSE.T}, r"shape \(10, 6\)"),
+        ({"weight": DENSE.char()}, "int8 cannot hold"),
+        ({"weight": nn.UninitializedParameter()}, "lazy module"),
+    ):
         with pytest.raises(CheckpointError, match=words):
             checkpoint.load(state := {"random": None} | wrong, tmp_path)
         assert state["random"] is None
@@ -248,14 +283,34 @@ def test_a_wrong_name_or_shape_changes_nothing_and_plain_values_come_back(tmp_pa
     assert (state["random"][1][1], state["losses"]) == (1, [1])
 
 
+def test_keys_that_are_not_strings_and_values_in_tuples_come_back(tmp_path):
+    saved = {"seen": Counter({3: 1, "4": 2, (1, "a"): 3}), "deep": {np.int64(7): {None: 1}}}
+    checkpoint.save(saved | {"pair": (nn.Identity(), 5)}, tmp_path)
+    checkpoint.load(state := {"seen": Counter(), "deep": None, "pair": (nn.Identity(), 0)}, tmp_path)
+    assert (state.pop("pair")[1], state) == (5, saved)
+    dcp.load(state := {"seen": {"3": 0}}, checkpoint_id=tmp_path)
+    assert state == {"seen": {"3": 1}}
+
+
+def test_a_module_or_list_that_takes_only_some_of_what_was_saved_is_warned_of(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save({"model": nn.Linear(2, 2), "losses": [DENSE, DENSE], "other": 1}, np.int64(5))
+    with pytest.warns(UserWarning, match=r"also holds model\.bias and losses\.1, which"):
+        assert checkpoints.load_latest({"model": nn.Linear(2, 2, bias=False), "losses": [DENSE.clone()]}) == 5
+
+
 def test_commands(cli, tmp_path):
     from safetensors.torch import load_file
 
+    def run(*arguments):
+        """In this process, which has imported torch already."""
+        return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+
     dcp.save({"model": {"w": DENSE, "b": DENSE[0].bfloat16()}, "step": 3}, checkpoint_id=tmp_path)
-    assert "unverified" in cli("checkpoint", "reshard", tmp_path, tmp_path, "--ranks", 4, "--dim", 1).stdout
-    listed = json.loads(cli("checkpoint", "inspect", tmp_path, "--json").stdout)
+    assert "unverified" in run("reshard", tmp_path, tmp_path, "--ranks", 4, "--dim", 1)
+    listed = json.loads(run("inspect", tmp_path, "--json"))
     assert (listed["checksums"], [each["chunks"] for each in listed["entries"]]) == (True, [3, 1, 1])
-    cli("checkpoint", "export", tmp_path, "-o", tmp_path / "m.safetensors", "--prefix", "model")
+    run("export", tmp_path, "-o", tmp_path / "m.safetensors", "--prefix", "model")
     torch.testing.assert_close(load_file(tmp_path / "m.safetensors"), {"w": DENSE, "b": DENSE[0].bfloat16()})
     (tmp_path / listed["files"][1]).write_bytes(b"")
     done = cli("checkpoint", "verify", tmp_path)

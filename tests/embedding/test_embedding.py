@@ -1,8 +1,11 @@
+import copy
 import os
 import signal
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,15 +110,71 @@ def test_a_view_acts_like_a_tensor_and_is_saved_as_one(tmp_path):
     for each in (view, dense):
         each[2:4] = torch.ones(2, 3)
         each[torch.tensor([9, 0]), 1:] = 5.0
+        each[[5, 5, 6], [0, 2, 1]] = 7.0
     assert (view.shape, view.dtype, view.device) == (dense.shape, dense.dtype, dense.device)
     for read in (lambda x: x[-1], lambda x: x[1:8:2, 0], lambda x: x.narrow(0, 3, 4), lambda x: x.narrow(1, 1, 2)):
         assert torch.equal(read(view), read(dense))
+    for index in (([1, 5], [0, 2]), (..., 1), (slice(3), None), (4, 1)):
+        assert torch.equal(view[index], dense[index])
     saving = checkpoint.save({"weight": view}, tmp_path / "saved", background=True)
     view.set_range(0, torch.zeros(10, 3))
     saving.result()
     checkpoint.load(stock := nn.Embedding(10, 3), tmp_path / "saved")
     checkpoint.load({"weight": view}, tmp_path / "saved")
     assert torch.equal(stock.weight, dense) and torch.equal(table.get(range(10)), dense)
+
+
+def test_a_table_is_found_from_the_home_folder_and_after_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("~/one", "two"):
+        monkeypatch.chdir(tmp_path)
+        with Table(name, np.int64(2), init_scale=np.float32(0.5)) as table:
+            table.put([1], torch.ones(1, 2))
+            monkeypatch.chdir(tmp_path / "one")
+        with Table(tmp_path / Path(name).name) as table:
+            assert (1 in table, 2 in table) == (True, False)
+    with pytest.raises(TableError, match="cannot be copied"):
+        copy.deepcopy(KVEmbedding(table))
+
+
+def test_a_forked_worker_does_not_keep_a_closed_table_locked(tmp_path):
+    with Table(tmp_path, 2):
+        if not (child := os.fork()):
+            signal.pause()
+    try:
+        Table(tmp_path).close()
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def test_a_failed_load_is_never_committed_and_can_be_made_again(tmp_path):
+    for name, weight in (("good", torch.ones(3, 2)), ("damaged", torch.ones(3, 2)), ("vector", torch.ones(3))):
+        checkpoint.save({"weight": weight}, tmp_path / name)
+    next((tmp_path / "damaged").glob("*.distcp")).unlink()
+    for again, expected in ((False, [9]), (True, [0, 1, 2])):
+        with Table(tmp_path / "table", 2) as table:
+            table.put([9], torch.ones(1, 2))
+            table.commit()
+            for name, words in (("vector", "neither a table nor a matrix"), ("damaged", "missing")):
+                with pytest.raises(checkpoint.CheckpointError, match=words):
+                    checkpoint.load(KVEmbedding(table), tmp_path / name)
+            if again:
+                checkpoint.load(KVEmbedding(table), tmp_path / "good")
+        with Table(tmp_path / "table") as table:
+            assert sorted(table.ids().tolist()) == expected
+
+
+def no_rows_are_dropped_silently(rank, folder):
+    with Table(folder / f"own-{rank}", 2) as table:
+        table.put([rank], torch.ones(1, 2))
+        with pytest.raises(checkpoint.CheckpointError, match="in 2 shards"):
+            checkpoint.save(KVEmbedding(table, group=dist.group.WORLD), folder / "own", alone=True)
+        with nullcontext() if rank else pytest.warns(UserWarning, match="differ between ranks"):
+            checkpoint.save(KVEmbedding(table), folder / "own")
+        table.put([0], torch.ones(1, 2))
+        with pytest.raises(checkpoint.CheckpointError, match="give its module a group"):
+            checkpoint.save(KVEmbedding(table), folder / "own")
 
 
 def batch(step, rank=0):
@@ -133,6 +192,7 @@ def test_training_matches_pytorchs_modules(tmp_path, mode, adagrad):
     table, sums = Table(tmp_path, 6, state_width=1), torch.zeros(12, 1)
     kind, options = (nn.EmbeddingBag, {"mode": mode}) if mode else (nn.Embedding, {})
     stock = kind.from_pretrained(table.get(range(12)), freeze=False, padding_idx=3, **options)
+    stock.weight.data[3] = 0
     ours = (KVEmbeddingBag if mode else KVEmbedding)(table, padding_idx=3, **options)
     optimizer = (RowWiseAdagrad if adagrad else SparseSGD)(ours, 0.1)
     for step in range(15):
@@ -155,6 +215,8 @@ def sharded(rank, folder, first):
     state = {"model": model, "optimizer": (optimizer := RowWiseAdagrad(model, 1 if first else 0.1))}
     if first:
         checkpoint.load(state, folder / "saved")
+    else:
+        no_rows_are_dropped_silently(rank, folder)
     for step in range(first, first + 4):
         ((model(batch(step, rank)[: 5 * (rank < 2)]) - 1).square().sum() * ranks).backward()
         optimizer.step()

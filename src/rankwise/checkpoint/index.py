@@ -38,6 +38,18 @@ _ALLOWED = {
 Path = tuple[str | int, ...]
 
 
+class Key(str):
+    """A dict's key that is not a string. PyTorch's format has only its text, so ours keeps the key beside that."""
+
+    original: Any
+
+    @classmethod
+    def of(cls, original: Any) -> "Key":
+        key = cls(original)
+        key.original = original
+        return key
+
+
 class Place(NamedTuple):
     file: str
     offset: int
@@ -94,9 +106,15 @@ def encode(items: dict[str, Item]) -> bytes:
         for box, place in item.chunks:
             places[dcp.MetadataIndex(name, box.offsets if item.dtype else None)] = info = _StorageInfo(*place[:3])
             vars(info)["seal"] = place.seal
-    paths = {name: item.path for name, item in items.items()}
-    body = pickle.dumps(dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), CURRENT_DCP_VERSION), 4)
-    body += struct.pack("<I", VERSION)
+    paths = {name: tuple(str(key) if type(key) is Key else key for key in own.path) for name, own in items.items()}
+    metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), CURRENT_DCP_VERSION)
+    vars(metadata)["original_keys"] = {
+        (name, depth): key.original
+        for name, item in items.items()
+        for depth, key in enumerate(item.path)
+        if isinstance(key, Key)
+    }
+    body = pickle.dumps(metadata, 4) + struct.pack("<I", VERSION)
     return body + xxh3_64_digest(body) + _END
 
 
@@ -148,9 +166,12 @@ def _items(metadata: dict[str, Any], sealed: bool) -> dict[str, Item]:
         seal = (*_naturals(own["seal"][:2]), bytes(memoryview(own["seal"][2]))) if sealed else None
         span: Any = (*_naturals((own["offset"], own["length"])), seal)
         places[key.state["fqn"], key.state.get("offset") or ()] = Place(own["relative_path"], *span)
-    items = {}
+    items, originals = {}, metadata.get("original_keys", {})
     for name, described in metadata["state_dict_metadata"].items():
-        items[str(name)] = item = Item(tuple((metadata.get("planner_data") or {}).get(name, (name,))))
+        path = enumerate((metadata.get("planner_data") or {}).get(name, (name,)))
+        items[str(name)] = item = Item(
+            tuple(Key.of(originals[name, at]) if (name, at) in originals else key for at, key in path)
+        )
         if own := getattr(described, "state", None):
             properties = own["properties"].state
             item.dtype, item.shape = (

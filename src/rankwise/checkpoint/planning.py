@@ -19,7 +19,7 @@ class Offer(NamedTuple):
     shape: tuple[int, ...]
     boxes: dict[Box, bytes]  # each with a fingerprint of its values
     exclusive: bool = False  # copies that differ are an error, and not only worth a warning
-    shard: int | None = None  # set where the rows follow those of the earlier shards
+    shard: tuple[int, int] | None = None  # which of how many, where the rows follow those of the earlier shards
 
 
 class Plan(NamedTuple):
@@ -36,24 +36,24 @@ def plan(offers: list[dict[str, Offer]]) -> Plan:
     items, tasks, loads, differing = {}, [list[tuple[str, Box]]() for _ in offers], [0] * len(offers), []
     for name, holders in by_name.items():
         first, like = next(iter(holders.items()))
-        skip = like.shard is not None
         for rank, offer in holders.items():
-            if (offer.dtype, offer.shape[skip:], offer.shard is None) != (like.dtype, like.shape[skip:], not skip):
+            if _form(offer) != _form(like):
                 raise CheckpointError(
                     f"{name} is {like.dtype} {like.shape} on rank {first}, and {offer.dtype} {offer.shape} on rank "
-                    f"{rank}. "
-                    "If those are parts of one tensor, wrap each in UnevenShard. Otherwise name them by rank."
+                    f"{rank}. If those are parts of one tensor, wrap each in UnevenShard. Otherwise name them by rank."
                 )
-        shape, owners = _stacked(holders) if skip else (like.shape, _owners(name, holders))
+        shape, owners = _stacked(name, holders) if like.shard else (like.shape, _owners(name, holders))
         for box, ranks in owners.items():
-            alike = skip or len({holders[rank].boxes[box] for rank in ranks}) == 1
+            alike = len({holders[rank].boxes[Box.whole(box.sizes) if like.shard else box] for rank in ranks}) == 1
             if not alike and like.exclusive:
                 raise CheckpointError(
                     f"{name}{box} overlaps: {numbered('rank', ranks)} each have it, with different values. Correct the "
                     "offsets, or give each rank's a name of its own."
                 )
             differing += [name] * (not alike)
-            rank = min(ranks, key=loads.__getitem__) if alike and box.elements >= _WORTH_SHARING else ranks[0]
+            # Copies of a table may order their rows differently, so its ids and its rows come from one rank.
+            shared = alike and not like.shard and box.elements >= _WORTH_SHARING
+            rank = min(ranks, key=loads.__getitem__) if shared else ranks[0]
             tasks[rank].append((name, box))
             loads[rank] += box.elements
         items[name] = Item(like.path, like.dtype, shape)
@@ -62,6 +62,11 @@ def plan(offers: list[dict[str, Offer]]) -> Plan:
         "name them by rank."
     )
     return Plan(items, tasks, warning if differing else "")
+
+
+def _form(offer: Offer) -> object:
+    """What all ranks must agree on."""
+    return (offer.dtype, offer.shape[1:], offer.shard[1]) if offer.shard else (offer.dtype, offer.shape)
 
 
 def _owners(name: str, holders: dict[int, Offer]) -> dict[Box, list[int]]:
@@ -79,10 +84,23 @@ def _owners(name: str, holders: dict[int, Offer]) -> dict[Box, list[int]]:
     return owners
 
 
-def _stacked(holders: dict[int, Offer]) -> tuple[tuple[int, ...], dict[Box, list[int]]]:
-    firsts = {offer.shard or 0: (rank, offer.shape) for rank, offer in reversed(holders.items())}
+def _stacked(name: str, holders: dict[int, Offer]) -> tuple[tuple[int, ...], dict[Box, list[int]]]:
+    by_shard: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for rank, offer in holders.items():
+        by_shard[offer.shard or (0, 1)].append(rank)
+    if len(by_shard) < (shards := next(iter(by_shard))[1]):
+        raise CheckpointError(
+            f"{name} is in {shards} shards, and the ranks that are saving have only {len(by_shard)}. Save on every "
+            "rank that shares the table."
+        )
     owners, rows = {}, 0
-    for _, (rank, shape) in sorted(firsts.items()):
-        owners[Box((rows, *[0] * (len(shape) - 1)), shape)] = [rank]
+    for _, ranks in sorted(by_shard.items()):
+        shape = holders[ranks[0]].shape
+        if any(holders[rank].shape != shape for rank in ranks):
+            raise CheckpointError(
+                f"{name} has different rows on {numbered('rank', ranks)}. If they are shards of one table, give its "
+                "module a group. Otherwise name them by rank."
+            )
+        owners[Box((rows, *[0] * (len(shape) - 1)), shape)] = ranks
         rows += shape[0]
     return (rows, *shape[1:]), owners

@@ -16,6 +16,8 @@ class Ranks:
         together = not alone and dist.is_available() and dist.is_initialized()
         self._group = (group or dist.group.WORLD) if together else None
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if together else (0, 1)
+        if self.rank < 0:
+            raise CheckpointError(f"Rank {dist.get_rank()} is not in the given group. Call this on its members only.")
 
     def for_a_thread(self) -> "Ranks":
         """A thread's collectives must not mix with the training's."""

@@ -2,12 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_digest
@@ -23,7 +24,7 @@ from rankwise.checkpoint.shards import Rows, Streamed, UnevenShard, parts_of
 from rankwise.checkpoint.tree import leaves, name_of
 from rankwise.checkpoint.writing import Task, Written, commit, file_name, write_file
 
-_SAMPLES = 64
+_SAMPLES, _COMPARED_WHOLE = 64, 1 << 14  # elements
 _pending: list[Future[None]] = []
 os.register_at_fork(after_in_child=_pending.clear)
 
@@ -79,7 +80,7 @@ class _Save:
         self._sources: dict[str, Any] = {}
         self._items: dict[str, Item] = {}  # on the first rank
 
-    def offers(self, state: Any) -> dict[str, Offer]:
+    def offers(self, state: Any) -> tuple[str, dict[str, Offer]]:
         found: dict[str, Offer] = {}
         for leaf in leaves(state).values():
             values: dict[Path, Any] = {leaf.path: leaf.value}
@@ -92,13 +93,14 @@ class _Save:
                     else {leaf.path: frozen}
                 )
             found |= {name_of(path): self._offer(path, value, leaf.of_optimizer) for path, value in values.items()}
-        return found
+        return self._folder.name, found
 
     def _offer(self, path: Path, value: Any, of_optimizer: bool) -> Offer:
         name = name_of(path)
         if isinstance(value, Rows):
             self._sources[name] = value
-            return Offer(path, value.dtype, value.shape, {}, shard=value.shard)
+            first = _fingerprint(value.read(0, min(value.shape[0], _SAMPLES))) if self._shared else b""
+            return Offer(path, value.dtype, value.shape, {Box.whole(value.shape): first}, shard=value.shard)
         if parts := parts_of(name, value):
             self._sources[name] = dict(parts.local)
             boxes = {box: _fingerprint(tensor) if self._shared else b"" for box, tensor in parts.local}
@@ -112,13 +114,16 @@ class _Save:
                 "class to torch.serialization.add_safe_globals."
             ) from None
         self._sources[name] = pickled
-        plain = isinstance(value, int | float | str | bytes | list | tuple)
-        return Offer(
-            path, None, (), {Box((), ()): xxh3_64_digest(repr(value).encode(errors="replace")) if plain else b""}
-        )
+        return Offer(path, None, (), {Box((), ()): _fingerprint(value) if self._shared else b""})
 
-    def planned(self, offers: list[dict[str, Offer]]) -> list[tuple[str, list[tuple[str, Box]], str]]:
-        self._items, tasks, warning = plan(offers)
+    def planned(self, offers: list[tuple[str, dict[str, Offer]]]) -> list[tuple[str, list[tuple[str, Box]], str]]:
+        for rank, (folder, _) in enumerate(offers):
+            if folder != self._folder.name:
+                raise CheckpointError(
+                    f"Rank 0 is saving to {self._folder.name}, and rank {rank} to {folder}. Give every rank the same "
+                    "path, or pass alone=True for a checkpoint of each rank's own."
+                )
+        self._items, tasks, warning = plan([own for _, own in offers])
         token = os.urandom(8).hex()
         return [(token, own, "" if rank else warning) for rank, own in enumerate(tasks)]
 
@@ -164,8 +169,17 @@ def _from_rows(rows: Rows, box: Box, slab: Box) -> Tensor:
     return rows.read(first.start, first.stop)[(slice(None), *rest)]
 
 
-def _fingerprint(tensor: Tensor) -> bytes:
-    """Of a few values, which is enough to tell a copy from another rank's own tensor."""
-    places = torch.arange(_SAMPLES, device=tensor.device) * (tensor.numel() - 1) // (_SAMPLES - 1)
-    picked = tensor[torch.unravel_index(places, tensor.shape)] if tensor.dim() else tensor
-    return xxh3_64_digest(bytes_of(picked.resolve_conj().cpu().contiguous()))
+def _fingerprint(value: Any) -> bytes:
+    """Enough to tell a copy from another rank's own value. A pickle would not do: equal values' can differ."""
+    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
+        if value.numel() > _COMPARED_WHOLE:
+            places = torch.arange(_SAMPLES, device=value.device) * (value.numel() - 1) // (_SAMPLES - 1)
+            value = value[torch.unravel_index(places, value.shape)]
+        return xxh3_64_digest(bytes_of(value.detach().resolve_conj().resolve_neg().cpu().contiguous()))
+    if isinstance(value, np.ndarray | np.generic):
+        return xxh3_64_digest(value.tobytes())
+    if isinstance(value, list | tuple):
+        return xxh3_64_digest(b"".join(map(_fingerprint, value)))
+    if isinstance(value, set | Mapping):
+        return xxh3_64_digest(b"".join(sorted(map(_fingerprint, value if isinstance(value, set) else value.items()))))
+    return xxh3_64_digest(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else b""

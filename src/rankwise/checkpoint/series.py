@@ -4,6 +4,7 @@ import re
 import warnings
 from concurrent.futures import Future
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from rankwise.checkpoint import index
@@ -19,8 +20,8 @@ class Checkpoints:
     """In the folders `root/step-N`. With `keep=None`, none is removed."""
 
     def __init__(self, root: Location, keep: int | None = 3, *, group: Any = None, alone: bool = False) -> None:
-        if keep is not None and keep < 1:
-            raise CheckpointError(f"keep must be 1 or more, or None for all, not {keep}.")
+        if keep is not None and not (isinstance(keep, Integral) and keep >= 1):
+            raise CheckpointError(f"keep must be 1 or more, or None for all, not {keep!r}.")
         self._root, self._keep = Folder(root), keep
         self._who: dict[str, Any] = {"group": group, "alone": alone}
 
@@ -33,10 +34,10 @@ class Checkpoints:
         return [step for step, folder in self._folders().items() if folder.size(index.NAME) is not None]
 
     def save(self, state: Any, step: int, *, background: bool = False) -> Future[None] | None:
-        if not isinstance(step, int) or step < 0:
+        if not (isinstance(step, Integral) and 0 <= step < 10**18):
             raise CheckpointError(f"The step must be a whole number from 0, not {step!r}.")
         return save_then(
-            state, self._root.inside(f"step-{step}"), Ranks(**self._who), background, partial(self._prune, step)
+            state, self._root.inside(f"step-{step:d}"), Ranks(**self._who), background, partial(self._prune, step)
         )
 
     def _prune(self, newest: int) -> None:

@@ -46,9 +46,8 @@ class UnevenShard:
         def place(shapes: list[tuple[int, ...]]) -> list[tuple[list[int], list[int]]]:
             axis, starts = dim % len(shapes[0]), [0]
             for rank, shape in enumerate(shapes):
-                if shape[:axis] + shape[axis + 1 :] != shapes[0][:axis] + shapes[0][axis + 1 :] or len(shape) != len(
-                    shapes[0]
-                ):
+                others = [(len(each), each[:axis], each[axis + 1 :]) for each in (shape, shapes[0])]
+                if others[0] != others[1]:
                     raise CheckpointError(
                         f"Rank {rank}'s {shape} cannot be joined to rank 0's {shapes[0]} along dimension {dim}."
                     )
@@ -70,7 +69,7 @@ class Rows(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[int, int], Tensor]
-    shard: int = 0
+    shard: tuple[int, int] = (0, 1)  # which of how many
 
 
 class Streamed(ABC):
@@ -79,6 +78,10 @@ class Streamed(ABC):
     @abstractmethod
     def frozen(self) -> tuple[dict[str, Any] | Rows, Callable[[], None]]:
         """Its state at this moment, and a function to call when that is no longer needed."""
+
+    @abstractmethod
+    def check(self, reader: Reader, name: str) -> None:
+        """Raises if what was saved under that name does not fit."""
 
     @abstractmethod
     def restore(self, reader: Reader, name: str) -> None: ...
@@ -107,6 +110,8 @@ def parts_of(name: str, value: Any) -> Parts | None:
         found = Parts(value.dtype, tuple(value.size()), shards)
     elif not isinstance(value, Tensor):
         return None
+    elif torch.nn.parameter.is_lazy(value):
+        raise CheckpointError(f"{name} belongs to a lazy module, and has no shape yet. Call the module once first.")
     elif hasattr(value, "__create_chunk_list__"):
         found = Parts(value.dtype, tuple(value.shape), _declared(name, value))
     else:

@@ -1,12 +1,14 @@
 """Nested state as named leaves, with the names that torch.distributed.checkpoint gives them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from rankwise.checkpoint.errors import CheckpointError
-from rankwise.checkpoint.index import Path
+from rankwise.checkpoint.index import Key, Path
 from rankwise.checkpoint.shards import Streamed, UnevenShard
 
 _DEEPEST = 100
@@ -14,17 +16,25 @@ _DEEPEST = 100
 
 class Leaf(NamedTuple):
     path: Path
-    holder: Any
-    key: Any
+    value: Any
+    replace: Callable[[Any], None]
     of_optimizer: bool
-
-    @property
-    def value(self) -> Any:
-        return self.holder[self.key]
 
 
 def name_of(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def key_of(step: str | int) -> Any:
+    """The dict's key that a step of a path stands for."""
+    return step.original if isinstance(step, Key) else step
+
+
+def _step_of(key: Any) -> str:
+    plain = key.item() if isinstance(key, np.generic) else key
+    parts = plain if type(plain) is tuple else (plain,)
+    kept = type(plain) is not str and all(type(each) in (int, float, bool, str, type(None)) for each in parts)
+    return Key.of(plain) if kept and str(plain) == str(key) else str(key)
 
 
 def is_stateful(value: Any) -> bool:
@@ -52,25 +62,31 @@ def _has_parts(value: Any, depth: int) -> bool:
 def leaves(state: Any, opened: Callable[[Path, Any, Any], None] = lambda *_: None) -> dict[str, Leaf]:
     """`opened` sees each mapping, with the stateful object that gave it if one did, before its leaves are taken."""
 
-    def walk(path: Path, node: Any, of_optimizer: bool) -> Iterator[Leaf]:
+    def walk(path: Path, node: Any, replace: Callable[[Any], None], of_optimizer: bool) -> Iterator[Leaf]:
         owner, node = (node, node.state_dict()) if is_stateful(node) else (None, node)
         if isinstance(node, Mapping):
             opened(path, node, owner)
         elif owner is not None:
             raise CheckpointError(f"The state_dict() of {name_of(path)} must give a dict, not {type(node).__name__}.")
+        members = list(node) if isinstance(node, tuple) else node
+
+        def put(key: Any, value: Any) -> None:
+            members[key] = value
+            if members is not node:
+                replace(getattr(node, "_make", tuple)(members))
+
+        within = of_optimizer or is_optimizer_state(node)
         for key in list(node) if isinstance(node, Mapping) else range(len(node)):
-            own, within = (
-                (*path, str(key) if isinstance(node, Mapping) else key),
-                of_optimizer or is_optimizer_state(node),
-            )
-            yield from (
-                walk(own, node[key], within) if _has_parts(node[key], len(own)) else [Leaf(own, node, key, within)]
-            )
+            own = (*path, _step_of(key) if isinstance(node, Mapping) else key)
+            if _has_parts(node[key], len(own)):
+                yield from walk(own, node[key], partial(put, key), within)
+            else:
+                yield Leaf(own, node[key], partial(put, key), within)
 
     if not (isinstance(state, Mapping) or is_stateful(state)):
         raise CheckpointError(f"The state must be a dict, or have state_dict(), unlike {type(state).__name__}.")
     found: dict[str, Leaf] = {}
-    for leaf in walk((), state, False):
+    for leaf in walk((), state, lambda _: None, False):
         if found.setdefault(name_of(leaf.path), leaf) is not leaf:
             raise CheckpointError(f"Two entries are both named {name_of(leaf.path)}. Rename one.")
     return found

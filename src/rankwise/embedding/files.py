@@ -33,7 +33,7 @@ class Settings(msgspec.Struct, frozen=True):
 class Files:
     def __init__(self, folder: Path, given: dict[str, Any]) -> None:
         """`given` has the settings that the user named. They make a new table, and must match an old one."""
-        self.folder, self.entries = folder, 0
+        self.folder, self.entries, self._process = folder, 0, os.getpid()
         if "dim" not in given and not (folder / "table.json").exists():
             raise TableError(f"There is no table in {folder}. Give dim to make one.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,6 +54,12 @@ class Files:
         except BaseException:
             self.rows.close()
             raise
+
+    def close(self) -> None:
+        """A forked child, such as a data loader's worker, shares the lock, and would otherwise keep it."""
+        if not self.rows.closed and self._process == os.getpid():
+            fcntl.flock(self.rows, fcntl.LOCK_UN)
+        self.rows.close()
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         path = self.folder / "table.json"

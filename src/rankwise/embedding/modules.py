@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rankwise.embedding.files import TableError
-from rankwise.embedding.table import Table
+from rankwise.embedding.table import Table, as_ids, check_ids
 from rankwise.embedding.tensor import KVTensor, owners
 
 
@@ -32,10 +32,16 @@ class KVEmbedding(nn.Module):
 
     def __init__(self, table: Table, *, padding_idx: int | None = None, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
-        self.table, self.embedding_dim, self.padding_idx, self._group = table, table.dim, padding_idx, group
+        if not isinstance(table, Table):
+            raise TableError(f"{type(self).__name__} takes a Table, such as Table(folder, dim=64), not {table!r}.")
+        self.table, self.embedding_dim, self._group = table, table.dim, group
+        self.padding_idx = None if padding_idx is None else int(as_ids([padding_idx])[0])
         self._shard = (0, 1) if group is None else (group.rank(), group.size())
         self.anchor = torch.zeros(0, device="cpu", requires_grad=True)  # what makes a lookup part of autograd's graph
         self._gradients: list[tuple[Tensor, Tensor]] = []
+        padding = self.padding_idx  # its row starts as zeros, like PyTorch's
+        if padding is not None and int(owners([padding], self._shard[1])) == self._shard[0] and padding not in table:
+            table.put([padding], torch.zeros(1, table.dim, device="cpu"))
 
     @property
     def weight(self) -> KVTensor:
@@ -47,8 +53,7 @@ class KVEmbedding(nn.Module):
 
     def _rows(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """Each distinct id's row, each id's place among those, and the padding's."""
-        if ids.is_floating_point() or ids.dtype == torch.bool:
-            raise TableError(f"Ids must be whole numbers of up to 64 bits, not {ids.dtype}.")
+        check_ids(ids)
         distinct, places = torch.unique(ids.long(), return_inverse=True)
         padding = [] if self.padding_idx is None else (distinct == self.padding_idx).nonzero().flatten().tolist()
         rows = _Lookup.apply(self.anchor, self, distinct)  # type: ignore[no-untyped-call]

@@ -5,8 +5,9 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -17,18 +18,42 @@ from rankwise.embedding.compiled import initialise
 from rankwise.embedding.files import Files, TableError
 from rankwise.embedding.slots import Slots
 
-_WIDEST, _MOVED_BYTES = 1 << 20, 8 << 20
+_RANGES = {
+    "dim": (1, 1 << 20),
+    "state_width": (0, 1 << 20),
+    "seed": (0, 2**63 - 1),
+    "init_scale": (0, 1e30),
+    "cache_bytes": (0, 2**50),
+}
+_MOVED_BYTES = 8 << 20
+_IN_PART_LOADED = "was loaded only in part. Load it again, or open it again to go on from its last commit"
 _MOST_FREE = 0.4  # of the file, beyond which a commit shrinks it
+
+
+def check_ids(ids: Tensor | np.ndarray) -> None:
+    """An empty list has no dtype of its own."""
+    if all(ids.shape) and not str(ids.dtype).removeprefix("torch.").startswith(("int", "uint", ">i", ">u")):
+        raise TableError(f"Ids must be whole numbers of up to 64 bits, not {ids.dtype}.")
 
 
 def as_ids(ids: Any) -> np.ndarray:
     """An unsigned id is the signed one with the same bits."""
     if isinstance(ids, list | tuple | range) and all(type(each) is int and -(2**63) <= each < 2**64 for each in ids):
         ids = np.array([each % 2**64 for each in ids], np.uint64)
-    array = ids.detach().cpu().numpy() if isinstance(ids, Tensor) else np.asarray(ids)
-    if array.dtype.kind not in "iu" and array.size:
-        raise TableError(f"Ids must be whole numbers of up to 64 bits, not {array.dtype}.")
+    check_ids(ids := ids if isinstance(ids, Tensor) else np.asarray(ids))
+    array = ids.detach().cpu().numpy() if isinstance(ids, Tensor) else ids
     return np.require(array.astype(np.int64, copy=False), requirements=("C", "W"))
+
+
+def _checked(**settings: Any) -> dict[str, Any]:
+    """Those that were given, as Python's own numbers."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        whole, (least, most) = name != "init_scale", _RANGES[name]
+        if not (isinstance(value, Integral if whole else Real) and least <= settings[name] <= most):
+            raise TableError(f"{name} must be a {'whole ' * whole}number from {least} to {most:,}, not {value!r}.")
+        given[name] = int(settings[name]) if whole else float(settings[name])
+    return given
 
 
 class Table:
@@ -48,31 +73,15 @@ class Table:
         init_scale: float | None = None,
         cache_bytes: int = 256 << 20,
     ) -> None:
-        named = {
-            "dim": dim,
-            "state_width": state_width,
-            "seed": seed,
-            "init_scale": init_scale,
-            "cache_bytes": cache_bytes,
-        }
-        for name, least, most in (
-            ("dim", 1, _WIDEST),
-            ("state_width", 0, _WIDEST),
-            ("seed", 0, 2**63 - 1),
-            ("cache_bytes", 0, 2**50),
-        ):
-            if (value := named[name]) is not None and not (isinstance(value, int) and least <= value <= most):
-                raise TableError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
-        if not 0 <= (init_scale or 0) < 1e30:
-            raise TableError(f"init_scale must be 0 or more, not {init_scale!r}.")
-        self.folder, self._slots, self._lock, self._process = Path(folder), Slots(), threading.RLock(), os.getpid()
+        given = _checked(dim=dim, state_width=state_width, seed=seed, init_scale=init_scale, cache_bytes=cache_bytes)
+        cache_bytes = given.pop("cache_bytes", 0)
+        self.folder = Path(folder).expanduser().absolute()  # the job may change its working folder
+        self._slots, self._lock, self._process = Slots(), threading.RLock(), os.getpid()
         self._pins: set[int] = set()
         self._unpinned = self._cleared = False
         self._unusable = ""
         with self._explained():
-            self._files = Files(
-                self.folder, {name: own for name, own in named.items() if own is not None and name != "cache_bytes"}
-            )
+            self._files = Files(self.folder, given)
             self.dim, self.state_width = self._files.settings.dim, self._files.settings.state_width
             self._width = self.dim + self.state_width
             try:
@@ -83,7 +92,7 @@ class Table:
                     raise TableError(f"{self.folder / 'rows'} ends early. Restore the table from a checkpoint.")
                 self._cache = Cache(self._files.rows.fileno(), self._width, cache_bytes)
             except BaseException:
-                self._files.rows.close()
+                self._files.close()
                 raise
 
     @contextmanager
@@ -110,6 +119,13 @@ class Table:
 
     def __len__(self) -> int:
         return self._slots.rows
+
+    def __contains__(self, id: int) -> bool:
+        with self._turn():
+            return bool(self._slots.find(as_ids([id]), self._slots.epoch)[0] >= 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise TableError(f"The table in {self.folder} cannot be copied or pickled. Save it with rankwise.checkpoint.")
 
     @property
     def size_bytes(self) -> int:
@@ -204,14 +220,28 @@ class Table:
             self._slots.place(self._slots.of["id"][far], near)
             self._commit()
 
-    def clear(self, initial: tuple[int, float] | None = None) -> None:
-        """Forget every row, as of the next commit. `initial` is a new seed and scale, which hold at once."""
+    def clear(self) -> None:
+        """Forget every row, as of the next commit."""
         with self._turn():
             self._refuse_with_snapshots("cleared or loaded")
             self._slots.forget_all()
             self._cleared = self._unpinned = True
-            if initial not in (None, self.initial):
-                self._files.adopt(*initial or ())
+
+    @contextmanager
+    def replacing(self, initial: tuple[int, float]) -> Iterator[None]:
+        """The block puts all of the new rows. If it fails, they are never committed over the old ones."""
+        with self._lock:
+            self._unusable = "" if self._unusable == _IN_PART_LOADED else self._unusable
+            self.clear()
+            try:
+                yield
+            except BaseException:
+                self._unusable = self._unusable or _IN_PART_LOADED
+                raise
+            if initial != self.initial:
+                with self._turn():
+                    self._files.adopt(*initial)
+            self.commit()
 
     def _refuse_with_snapshots(self, done: str) -> None:
         if self._pins:
@@ -226,7 +256,7 @@ class Table:
                     self.commit()
             finally:
                 self._unusable = "is closed"
-                self._files.rows.close()
+                self._files.close()
                 vars(self).pop("_cache", None)
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ from rankwise.embedding.table import Snapshot, Table, as_ids
 _VERSION = 1
 
 
-def owners(ids: Tensor, shards: int) -> Tensor:
+def owners(ids: Any, shards: int) -> Tensor:
     return torch.from_numpy((as_ids(ids).view(np.uint64) % np.uint64(shards)).astype(np.int64))
 
 
@@ -61,26 +61,32 @@ class KVTensor(Streamed):
         return self[(slice(None),) * (dim % 2) + (slice(start, start + length),)]
 
     def _ids(self, index: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """The ids to read, and the index into their rows that gives what `index` asks for."""
         rows, *rest = index if isinstance(index, tuple) else (index,)
+        if rows is Ellipsis and len(rest) < 2:
+            rows = slice(None)
         if isinstance(rows, slice):
             if rows.stop is None and self._num_rows is None:
                 raise TableError("This KVTensor spans every id. Give the range an end, or the KVTensor num_rows.")
-            return np.arange(*rows.indices(len(self)), dtype=np.int64), (..., *rest)
+            return np.arange(*rows.indices(len(self)), dtype=np.int64), (slice(None), *rest)
         ids = as_ids(rows)
         if self._num_rows is not None:
             if ids.size and not -len(self) <= ids.min() <= ids.max() < len(self):
                 raise IndexError(f"An id is outside the {len(self):,} rows.")
             ids = np.where(ids < 0, ids + len(self), ids)
-        return ids, (..., *rest)
+        if not rest:
+            return ids, (...,)
+        distinct, places = np.unique(ids, return_inverse=True)
+        return distinct, (torch.from_numpy(places.reshape(ids.shape)), *rest)
 
     def __getitem__(self, index: Any) -> Tensor:
-        ids, columns = self._ids(index)
-        return self.source.get(ids)[columns]
+        ids, within = self._ids(index)
+        return self.source.get(ids)[within]
 
     def __setitem__(self, index: Any, values: Tensor | float) -> None:
-        ids, columns = self._ids(index)
+        ids, within = self._ids(index)
         rows = self.source.get(ids, with_state=True)
-        rows[..., : self.shape[1]][columns] = (
+        rows[..., : self.shape[1]][within] = (
             values.detach().to("cpu", torch.float32) if isinstance(values, Tensor) else values
         )
         self._table().put(ids, rows)
@@ -100,36 +106,39 @@ class KVTensor(Streamed):
         if self._num_rows is not None:
             return Rows(self.dtype, tuple(self.shape), lambda start, end: own.get(np.arange(start, end))), release
         return {
-            "ids": Rows(torch.int64, (len(own),), own.ids, self._shard[0]),
-            "rows": Rows(self.dtype, (len(own), own.dim + own.state_width), own.rows, self._shard[0]),
+            "ids": Rows(torch.int64, (len(own),), own.ids, self._shard),
+            "rows": Rows(self.dtype, (len(own), own.dim + own.state_width), own.rows, self._shard),
             "settings": (_VERSION, own.dim, *own.table.initial),
         }, release
+
+    def check(self, reader: Reader, name: str) -> None:
+        table, dense = self._table(), name in reader.items
+        names = [name] if dense else [f"{name}.{each}" for each in ("rows", "ids", "settings")]
+        if not reader.items.keys() >= {*names} or len(reader.items[names[0]].shape) != 2:
+            raise CheckpointError(f"{name} in {reader.folder.name} is neither a table nor a matrix. Check the name.")
+        count, width = reader.items[names[0]].shape
+        version, dim = (_VERSION, width) if dense else reader.value(f"{name}.settings")[:2]
+        if version > _VERSION:
+            raise CheckpointError(f"{name} was saved by a later rankwise. Upgrade to read it.")
+        if dense and self._num_rows not in (None, count):
+            raise CheckpointError(f"{name} has {count:,} rows in {reader.folder.name}, and {self._num_rows:,} here.")
+        if dim != table.dim or width - dim not in (0, table.state_width):
+            raise CheckpointError(
+                f"{name} was saved with dim={dim} and state_width={width - dim}, which do not fit a table of "
+                f"dim={table.dim} and state_width={table.state_width}. Make the table like the saved one."
+            )
 
     def restore(self, reader: Reader, name: str) -> None:
         table, dense = self._table(), name in reader.items
         rows = name if dense else f"{name}.rows"
-        version, dim, *initial = (
-            (_VERSION, reader.items[name].shape[-1], *table.initial) if dense else reader.value(f"{name}.settings")
-        )
+        seed, scale = table.initial if dense else reader.value(f"{name}.settings")[2:]
         count, width = reader.items[rows].shape
-        if version > _VERSION:
-            raise CheckpointError(f"{name} was saved by a later rankwise. Upgrade to read it.")
-        if (
-            dim != table.dim
-            or width - dim not in (0, table.state_width)
-            or (dense and self._num_rows not in (None, count))
-        ):
-            raise CheckpointError(
-                f"{name} was saved as {count:,} rows of {dim}, with {width - dim} of state, which do not fit a "
-                "table of "
-                f"dim={table.dim} and state_width={table.state_width}."
-            )
-        table.clear((int(initial[0]), float(initial[1])))
         step = max(CHUNK_BYTES // (4 * width), 1)
-        for start in range(0, count, step):
-            end = min(start + step, count)
-            ids = torch.arange(start, end) if dense else reader.read(f"{name}.ids", Box((start,), (end - start,)))
-            if len(mine := (owners(ids, self._shard[1]) == self._shard[0]).nonzero()[:, 0]):
-                first, last = int(mine[0]), int(mine[-1]) + 1
-                table.put(ids[mine], reader.read(rows, Box((start + first, 0), (last - first, width)))[mine - first])
-        table.commit()
+        with table.replacing((int(seed), float(scale))):
+            for start in range(0, count, step):
+                end = min(start + step, count)
+                ids = torch.arange(start, end) if dense else reader.read(f"{name}.ids", Box((start,), (end - start,)))
+                if len(mine := (owners(ids, self._shard[1]) == self._shard[0]).nonzero()[:, 0]):
+                    first, last = int(mine[0]), int(mine[-1]) + 1
+                    values = reader.read(rows, Box((start + first, 0), (last - first, width)))
+                    table.put(ids[mine], values[mine - first])
