@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,36 @@ def test_other_arguments_shapes_and_modes_get_their_own_graph():
     assert executor._exports == 7  # 5 rows share the graph of 4
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         executor({"a": same, "b": same.T})
+
+
+def test_strides_grad_mode_and_a_submodules_mode_get_their_own_graph():
+    def forward(own, x):
+        with torch.no_grad():
+            fixed = own.linear(x)
+        return fixed, own.dropout(x.contiguous().view(-1))
+
+    model, x = Function(forward), torch.randn(4, 4)
+    model.dropout = nn.Dropout(1.0)
+    nn.utils.parametrizations.weight_norm(model.linear)
+    executor = eager_executor(model.eval(), x)
+    torch.testing.assert_close(executor(x.T), model(x.T))
+    with torch.enable_grad():
+        assert not executor(x)[0].requires_grad
+    model.dropout.train()
+    assert not executor(x)[1].any()
+
+
+def test_export_leaves_nothing_in_the_module_and_refuses_state_that_is_assigned():
+    model = Function(lambda own, x: own.linear(x) + own.cache.setdefault("sine", x.sin()))
+    model.cache = {}
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's, of that attribute
+        eager_executor(model, torch.ones(4))
+    assert not model.cache
+    for calls in (0, nn.Buffer(torch.zeros(()))):
+        model = Function(lambda own, x: setattr(own, "calls", own.calls + 1) or x * own.calls)
+        model.calls = calls
+        with pytest.raises(GraphError, match="assigns to calls"):
+            ParallelExecutor(model, torch.ones(4), 2)
 
 
 STEPS = {

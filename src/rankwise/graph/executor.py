@@ -48,8 +48,9 @@ class ParallelExecutor:
         self._serial: set[object] = set()
         self._exports = 0
         self._start()
-        keywords = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
-        given = example_inputs if isinstance(example_inputs, tuple | list) else () if keywords else (example_inputs,)
+        self._parts = list(module.modules())
+        given, keywords = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (example_inputs, {})
+        given = given if isinstance(given, tuple | list) else (given,)
         leaves, layout = pytree.tree_flatten((tuple(given), keywords))
         self._example_sizes = tuple(each.shape for each in leaves if isinstance(each, Tensor))
         plan = self._plan_for(leaves, layout, first=True)
@@ -86,10 +87,8 @@ class ParallelExecutor:
         if self.workers == 1 or not suits or not all(isinstance(each, (Tensor, *_PLAIN)) for each in leaves):
             return None
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        kinds = [
-            (each.dtype, each.layout, each.dim()) if isinstance(each, Tensor) else (type(each), each) for each in leaves
-        ]
-        family, shapes = (str(layout), self.module.training, autocast, *kinds), tuple(each.shape for each in tensors)
+        modes = (autocast, torch.is_grad_enabled(), bytes([bool(each.training) for each in self._parts]))
+        family, shapes = (str(layout), modes, *map(_kind, leaves)), tuple(each.shape for each in tensors)
         try:
             return self._chosen[family, shapes]
         except KeyError:
@@ -144,6 +143,13 @@ class ParallelExecutor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _kind(leaf: Any) -> object:
+    """Export drops a call of `contiguous()` on a tensor that is so already."""
+    if isinstance(leaf, Tensor):
+        return leaf.dtype, leaf.layout, leaf.dim(), leaf.layout == torch.strided and leaf.is_contiguous()
+    return type(leaf), leaf
 
 
 def _sizes(value: Any) -> object:

@@ -40,7 +40,9 @@ class _Flat(nn.Module):
             args, kwargs = pytree.tree_unflatten(
                 [next(given) if isinstance(each, Tensor) else each for each in leaves], layout
             )
+            before = _state(inner)
             outputs, output_layout = pytree.tree_flatten(inner(*args, **kwargs))
+            _refuse_changes(before, _state(inner))
             seen(output_layout)
             return outputs
 
@@ -50,11 +52,32 @@ class _Flat(nn.Module):
         return self._call(tensors)
 
 
+def _state(module: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, own in module.named_modules()
+        for name, value in (vars(own) | own._buffers).items()
+        if name in own._buffers or isinstance(value, int | float)
+    }
+
+
+def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """A graph would see the same value at every call."""
+    for name, old in before.items():
+        new = after.get(name)
+        if new is not old and not (isinstance(old, int | float) and isinstance(new, int | float) and old == new):
+            raise GraphError(
+                f"The forward pass assigns to {name}, which a graph cannot do. Make that a buffer and change it in "
+                "place, or wrap only a part of the module."
+            )
+
+
 def _twin(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
     """It has the same tensors. Export puts fakes in their place for a time, which other callers must not see."""
     if id(module) not in made:
-        made[id(module)] = twin = copy.copy(module)
-        vars(twin).update({name: copy.copy(vars(module)[name]) for name in ("_parameters", "_buffers")})
+        made[id(module)] = twin = object.__new__(type(module))  # a parametrised module refuses `copy`
+        for name, value in vars(module).items():
+            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
         vars(twin)["_modules"] = {
             name: None if each is None else _twin(each, made) for name, each in module._modules.items()
         }
@@ -71,6 +94,8 @@ def trace(module: nn.Module, leaves: Sequence[Any], layout: pytree.TreeSpec, var
         try:
             flat = _Flat(_twin(module, {}), leaves, layout, layouts.append)
             graph = torch.export.export(flat, (tensors,), dynamic_shapes=shapes, strict=False).module()
+        except GraphError:
+            raise
         except Exception as error:  # the module is any code at all
             reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             raise GraphError(
