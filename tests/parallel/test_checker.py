@@ -63,6 +63,10 @@ def test_a_planted_rule_is_caught_and_the_right_category_suggested(op, planted, 
 def test_mistakes():
     with pytest.raises(ParallelError, match="no category 'cubic'"):
         register_op(cube, "cubic")
+    with pytest.raises(ParallelError, match=r"positions of .* 0 to 0"):
+        register_op(cube, "linear", operands=(1,))
+    with pytest.raises(ParallelError, match="tuple of arguments"):
+        check_rules(cube, torch.ones(3, 3))
     with pytest.raises(ParallelError, match="no operator"):
         check_rules("nothing")
     with pytest.raises(ParallelError, match="Give arguments"):

@@ -11,10 +11,13 @@ from rankwise.parallel import internals
 
 USED = {
     type(internals._propagator): "propagate_op_sharding_non_cached op_single_dim_strategy_funcs op_to_schema_info",
-    type(internals._dispatcher): "_custom_op_handlers redistribute_local_args wrap",
+    type(internals._dispatcher): (
+        "_custom_op_handlers redistribute_local_args wrap _propagate_op_sharding_dispatch_slow_path "
+        "_dispatch_get_local_results_slow_path"
+    ),
     FSDPParamGroup: "post_backward finalize_backward _register_post_backward_hook wait_for_unshard all_reduce_grads",
     FSDPParam: "accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed init_unsharded_param",
-    FSDPState: "_get_state_for_module _state_ctx _fsdp_param_groups",
+    FSDPState: "_get_state_for_module _state_ctx _fsdp_param_groups _register_root_post_backward_final_callback",
 }
 
 

@@ -1,6 +1,7 @@
 """Real gloo ranks beside one process, over several optimiser steps."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,6 +116,30 @@ def one_variant(variant, rank, mesh):
     assert model.spare.weight.grad is None
 
 
+class Wrapped(nn.Module):
+    """Its gradient is sparse, and its output lies where FSDP2 does not look."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 2, sparse=True)
+
+    def forward(self, ids):
+        return SimpleNamespace(rows=self.table(ids))
+
+
+def awkward_uses(rank, mesh):
+    for policy in (None, MixedPrecisionPolicy(torch.bfloat16, torch.float32)):
+        model = apply_replicate(Wrapped(), mesh, policy)
+        weight, ids = model.table.weight, torch.tensor([rank])
+        with torch.no_grad():
+            model(ids)
+        assert model.table.weight is weight  # or an optimiser that is made now would train nothing
+        model(ids).rows.sum().backward()
+        assert weight.grad.to_local().tolist() == [[0.5, 0.5]] * 2
+    with pytest.raises(ParallelError, match="on rank 1 differs"):
+        apply_replicate(nn.Linear(2, 2 + rank), mesh)
+
+
 def variants(rank):
     mesh = init_device_mesh("cpu", (2,))
     for variant in [
@@ -132,8 +157,7 @@ def variants(rank):
             one_variant(variant, rank, mesh)
         except Exception as error:
             raise AssertionError(variant) from error
-    with pytest.raises(ParallelError, match="on rank 1 differs"):
-        apply_replicate(nn.Linear(2, 2 + rank), mesh)
+    awkward_uses(rank, mesh)
 
 
 def test_it_matches_one_process_whatever_it_is_combined_with():
@@ -173,9 +197,9 @@ def test_it_matches_one_process_with_tensor_and_pipeline_parallelism(shape):
     run_ranks(with_others, shape[0] * shape[1] * shape[2], shape)
 
 
-def collectives(_, unit_bytes):
-    counts = []
-    for mesh in (init_device_mesh("cpu", (2, 1), mesh_dim_names=("two", "one"))[name] for name in ("two", "one")):
+def collectives(_):
+    counts, both = [], init_device_mesh("cpu", (2, 1), mesh_dim_names=("two", "one"))
+    for mesh, unit_bytes in ((both["two"], UNIT), (both["two"], 1 << 20), (both["one"], UNIT)):
         with torch.profiler.profile() as profiler:
             model = apply_replicate(Model(), mesh, unit_bytes=unit_bytes)
             loss_of(model(batch(0, 0))).backward()
@@ -191,6 +215,5 @@ def collectives(_, unit_bytes):
     return counts
 
 
-@pytest.mark.parametrize(("unit_bytes", "order"), [(UNIT, "bbRbbRbbRR"), (1 << 20, "bbbbbbR")])
-def test_blocks_are_grouped_by_bytes_and_a_group_of_one_makes_no_collective(unit_bytes, order):
-    assert run_ranks(collectives, 2, unit_bytes)[0] == [order, "bbbbbb"]
+def test_blocks_are_grouped_by_bytes_and_a_group_of_one_makes_no_collective():
+    assert run_ranks(collectives, 2)[0] == ["bbRbbRbbRR", "bbbbbbR", "bbbbbb"]

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,18 +31,19 @@ FREE = {
         "r.add(p, alpha=2)"
     ),
     "min": "p * -0.5; 0 * p; p * 3.0; p / 2; p / -2; p.clone().div_(2)",
-    "norm": "p * 2; p ** 2; p.double(); p.float()",
+    "norm": "p * 2; p ** 2; p.double(); p.float(); torch.stack([p, q])",
 }
 WRONG_IN_PYTORCH = {
     "sum": "torch.div(2.0, p); p.clone().fill_(1.0)",
     "max": "F.threshold(p, 0, 5); (p * 1e308).nan_to_num(posinf=0)",
     "min": "F.threshold(p, 0, 5); torch.special.modified_bessel_k0(p)",
+    "norm": "p.sum(); p.sum(0); p.nansum(); torch.cat([p, r]); torch.stack([r, p])",
 }
 COSTLY = {
     "sum": "p + 0; p + 1; p / 2; p * q; p.relu(); "
     "p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3)",
     "max": "p * r; p ** 2; p + q; F.leaky_relu(p, -1); p * math.inf; p.maximum(q); p.bool(); p.long()",
-    "norm": "p * -2; p + q; p + 1",
+    "norm": "p * -2; p + q; p + 1; p.sum(); p.sum(0); torch.cat([p, r])",
 }
 
 
@@ -170,6 +172,10 @@ def reductions(_):
             calls += [partial(torch.linalg.vector_norm, ord=each, **over) for each in (2, 1, 0, math.inf, -math.inf)]
             for call in [*calls, lambda x, over=over: torch.std_mean(x, **over)[1]]:
                 torch.testing.assert_close(call(x).full_tensor(), call(dense.double()).float(), rtol=3e-6, atol=0)
+    assert distribute_tensor(torch.full((9,), 200.0).half(), line, [Shard(0)]).norm().full_tensor() == 600
+    for call in (lambda: x.var(2), lambda: x.norm(dim=(0, -2))):
+        with pytest.raises(IndexError, match="dimensions from -2 to 1"):
+            call()
     leaf = distribute_tensor(dense[:8, :3].double(), line, [Shard(0)]).requires_grad_()
     whole = leaf.full_tensor().detach().requires_grad_()
     for function in (
@@ -238,7 +244,7 @@ def explained(_):
     given = operands(mesh, "sum")
     r = given["r"].requires_grad_()
     with explain_redistributions() as report:
-        given["p"].clone()
+        given["p"].tril()
         given["p"].exp()
         y = r.tanh()
         y.backward(given["q"])
@@ -250,7 +256,7 @@ def test_hidden_redistributions_are_explained():
     found, text = run_ranks(explained, 2)[0]
     first = explained.__code__.co_firstlineno + 5
     assert [(each.op, each.source, each.backward, each.removed_by_pack) for each in found] == [
-        ("aten.clone.default", f"{__file__}:{first}", False, True),
+        ("aten.tril.default", f"{__file__}:{first}", False, True),
         ("aten.exp.default", f"{__file__}:{first + 1}", False, False),
         ("aten.tanh_backward.default", f"{__file__}:{first + 2}", True, True),
     ]

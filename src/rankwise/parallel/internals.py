@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo
@@ -41,6 +41,20 @@ def decide(schema: OpSchema) -> Any:
 
 def decide_as_pytorch(schema: OpSchema) -> Any:
     return type(_propagator).propagate_op_sharding_non_cached(_propagator, schema)
+
+
+def decide_with_whole_norms(schema: OpSchema) -> Any:
+    """As PyTorch would once each partial norm is reduced."""
+
+    def reduced(spec: Spec) -> Spec:
+        placements = tuple(Replicate() if isinstance(each, NormPartial) else each for each in spec.placements)
+        return Spec(spec.mesh, placements, spec.tensor_meta)
+
+    arguments = pytree.tree_map_only(Spec, reduced, schema.args_schema, lambda each: isinstance(each, Spec))
+    decision = decide_as_pytorch(wanted := OpSchema(schema.op, arguments, schema.kwargs_schema, schema.schema_info))
+    if not decision.needs_redistribute:
+        decision.redistribute_schema, decision.needs_redistribute = wanted, True
+    return decision
 
 
 def decide_by(rules: Rules, schema: OpSchema) -> Any:

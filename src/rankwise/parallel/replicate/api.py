@@ -39,18 +39,27 @@ def apply_replicate(
     waits = any(each.is_meta for each in _tensors(modules))
     _check_alike(modules, mesh)
     stock: Any = replicate
+    groups: list[Group] = []
     for unit in [*units(model, unit_bytes), list[nn.Module]([model])]:
         stock(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=mp_policy or MixedPrecisionPolicy())
         state = stock.state(unit[0])
         # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
         state._get_state_for_module = _get_module_fsdp_state
         for group in state._fsdp_param_groups:
-            group.__class__, group.context = Group, lambda state=state: state._state_ctx
+            group.__class__, group.state = Group, state
+            groups.append(group)
+
+    def put_back(*_: Any) -> None:
+        """With no backward pass to do it, the model would keep stand-ins that no optimiser or clipping reaches."""
+        if not torch.is_grad_enabled():
+            for group in groups:
+                group.reshard()
 
     def start(*_: Any) -> None:
         hook.remove()
         _broadcast(modules, mesh)
 
+    model.register_forward_hook(torch.compiler.disable(put_back))
     if waits:
         hook = model.register_forward_pre_hook(torch.compiler.disable(start), prepend=True)
     else:

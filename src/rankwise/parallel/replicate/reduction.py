@@ -15,7 +15,7 @@ from rankwise.parallel.errors import ParallelError
 
 
 class Group(FSDPParamGroup):
-    context: Any  # gives what all the model's FSDP states share, once it has run
+    state: Any  # its module's FSDP state
     calls = 0  # forward calls whose backward has not come yet
     in_doubt = done = finalized = False
     pending: tuple[Tensor, list[Any], list[bool], Any] | None = None
@@ -40,7 +40,14 @@ class Group(FSDPParamGroup):
         # A reentrant checkpoint calls it during the backward pass, any number of times.
         self.in_doubt |= not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
         self.calls += torch.is_grad_enabled()
+        for each in self.fsdp_params:
+            if (own := each.unsharded_param).requires_grad and not own._post_accumulate_grad_hooks:
+                own.register_post_accumulate_grad_hook(self._expect_the_end)
         return super()._register_post_backward_hook(args, kwargs)
+
+    def _expect_the_end(self, _: Tensor) -> None:
+        """FSDP2 learns of a backward pass from the outputs, and misses one inside an object or changed in place."""
+        self.state._register_root_post_backward_final_callback()
 
     def post_backward(self, *_: Any) -> None:
         self._training_state = TrainingState.POST_BACKWARD
@@ -54,7 +61,7 @@ class Group(FSDPParamGroup):
         self.done = self.calls == 0 and not self.in_doubt
         ours, everyone = self._in_order()
         # Beside fully_shard's collectives, a rank that skipped a unit would start ours at another point.
-        for group in ours if self.context().is_last_backward and len(ours) == everyone else ():
+        for group in ours if self.state._state_ctx.is_last_backward and len(ours) == everyone else ():
             if not group.done:
                 break
             group.launch()
@@ -73,7 +80,7 @@ class Group(FSDPParamGroup):
         return self.reduce_grads and self.all_reduce_grads
 
     def _in_order(self) -> tuple[list["Group"], int]:
-        context = self.context()
+        context = self.state._state_ctx  # all the model's states share it, once it has run
         if "rankwise_groups" not in vars(context):
             groups = [group for state in reversed(context.all_states) for group in state._fsdp_param_groups]
             context.rankwise_groups = [each for each in groups if isinstance(each, Group)], len(groups)
@@ -87,17 +94,15 @@ class Group(FSDPParamGroup):
             return
         sizes = [each.sharded_size.numel() for each in trainable]
         dtype = self._reduce_dtype or trainable[0].param_dtype or trainable[0].sharded_param.dtype
-        flat, group = (
-            torch.empty(sum(sizes) + len(sizes), dtype=dtype, device=self.device),
-            self._all_reduce_process_group,
-        )
+        flat = torch.empty(sum(sizes) + len(sizes), dtype=dtype, device=self.device)
+        group = self._all_reduce_process_group
         *rooms, flags = flat.split_with_sizes([*sizes, len(sizes)])
         grads, scale = [*map(_take_gradient, trainable)], 1 / (self.gradient_divide_factor or group.size())
         for room, grad in zip(rooms, grads, strict=True):
             if grad is None:
                 room.zero_()
             else:
-                torch.mul(grad.to(dtype), scale, out=room.view(grad.shape))
+                torch.mul((grad.to_dense() if grad.is_sparse else grad).to(dtype), scale, out=room.view(grad.shape))
         used = [each is not None for each in grads]
         flags.fill_(1) if all(used) else flags.copy_(torch.tensor(used))
         work = dist.all_reduce(flat, group=group, async_op=True) if group.size() > 1 else None
@@ -115,8 +120,7 @@ class Group(FSDPParamGroup):
         if any(_take_gradient(each) is not None for each in trainable):
             raise ParallelError(
                 f"A parameter of {self._module_fqn} got a gradient after its unit was reduced, so something "
-                "outside the "
-                "unit uses it. Give apply_replicate a unit_bytes larger than the model."
+                "outside the unit uses it. Give apply_replicate a unit_bytes larger than the model."
             )
         if self._all_reduce_hook:
             self._all_reduce_hook(flat[: -len(used)])

@@ -167,6 +167,8 @@ def check_rules(op: Any, *examples: tuple[Any, ...], trials: int = 8, seed: int 
     Arguments are made from its schema. If that is not enough, give `examples`, each a tuple of arguments.
     """
     ops = [each for each in overloads_of(op) if not is_composite(each)]
+    if not all(isinstance(each, tuple) for each in examples):
+        raise ParallelError("Each example is a tuple of arguments, as in check_rules(op, (x,), (x, 2.0)).")
     cases: list[_Case] = []
     with torch.no_grad():
         for own in ops:

@@ -14,7 +14,7 @@ from rankwise.core.text import listing
 from rankwise.core.version import VERSION
 from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.internals import Op, OpSchema, Spec
+from rankwise.parallel.internals import NormPartial, Op, OpSchema, Spec
 from rankwise.parallel.rules.algebra import Category, Declaration
 from rankwise.parallel.rules.derive import Entry, kind_of, overloads_of, rules_for, variants
 from rankwise.parallel.rules.handlers import HANDLERS
@@ -35,7 +35,7 @@ def built_in() -> dict[Op, Entry]:
 def decide(schema: OpSchema) -> Any:
     entry = _registered.get(schema.op) or built_in().get(schema.op)
     if entry is None:
-        return internals.decide_as_pytorch(schema)
+        return (internals.decide_with_whole_norms if _misreads_norms(schema) else internals.decide_as_pytorch)(schema)
     placements = [placement for spec in internals.specs_in(schema) for placement in spec.placements]
     kinds = [kind_of(each) for each in placements if each.is_partial()]
     # An embedding's masked partial carries state that only PyTorch's rules know.
@@ -44,6 +44,15 @@ def decide(schema: OpSchema) -> Any:
     if schema.op in _PRODUCTS and kinds and {*kinds} in ({"max"}, {"min"}) and any(map(_is_zero, schema.args_schema)):
         return _times_zero(schema, -math.inf if kinds[0] == "max" else math.inf)
     return internals.decide_by(partial(rules_for, entry, placements=placements), schema)
+
+
+def _misreads_norms(schema: OpSchema) -> bool:
+    """PyTorch takes a partial norm for a partial sum when it adds its values up, or joins it to another placement."""
+    if schema.op._opname not in ("sum", "nansum", "cat", "stack") or schema.is_out_variant_op():
+        return False
+    placements = {spec.placements for spec in internals.specs_in(schema)}
+    norms = any(isinstance(each, NormPartial) for own in placements for each in own)
+    return norms and (schema.op._opname.endswith("sum") or len(placements) > 1)
 
 
 def _is_zero(value: object) -> bool:
@@ -106,6 +115,9 @@ def register_op(op: Any, category: Category | str, *, operands: tuple[int, ...] 
     except (ValueError, AttributeError):
         raise ParallelError(f"There is no category {category!r}. There are {listing(list(Category), 20)}.") from None
     ops = overloads_of(op)
+    most = max(len(each._schema.arguments) for each in ops)
+    if not all(isinstance(at, int) and 0 <= at < most for at in operands):
+        raise ParallelError(f"operands must be positions of {ops[0]}'s arguments, 0 to {most - 1}, not {operands}.")
 
     def remove() -> None:
         for each in ops:

@@ -19,9 +19,11 @@ _ROW = 1 << 10  # a float32 norm of more loses digits on a CPU
 class _Reduction:
     def __init__(self, tensor: DTensor, call: Call) -> None:
         given = call.get("dim")
-        self.dims = sorted({each % max(tensor.ndim, 1) for each in given} if given else range(tensor.ndim))[
-            : tensor.ndim
-        ]
+        count = max(tensor.ndim, 1)
+        dims = {each % count for each in given or range(count) if -count <= each < count}
+        if given and len(dims) < len(given):
+            raise IndexError(f"dim must name different dimensions from {-count} to {count - 1}, not {given}.")
+        self.dims = sorted(dims) if tensor.ndim else []
         self._tensor, self._keeps = tensor, bool(call.get("keepdim"))
         self._placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
         self.local = local_as(tensor, self._placements)
@@ -106,12 +108,21 @@ def vector_norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
     """Nothing is exchanged until the result is needed whole."""
     call = Call(op, args, kwargs)
     own, order, dtype = _Reduction(args[0], call), call.get("ord"), call.get("dtype")
-    x, placement = own.local, Partial("sum") if order == 0 else NormPartial(order)
+    placement = Partial("sum") if order == 0 else NormPartial(order)
     if math.isinf(order):
         placement = Partial("max" if order > 0 else "min")
+    elif own.across and (dtype or own.local.dtype) == torch.float16:  # whose squares overflow from 256 on
+        wide = own.result(_local_norm(op, own, order, torch.float32), placement)
+        whole = [Replicate() if each.is_partial() else each for each in wide.placements]
+        return wrap(local_as(wide, whole).half(), wide.device_mesh, whole, wide.shape)
+    return own.result(_local_norm(op, own, order, dtype), placement)
+
+
+def _local_norm(op: Op, own: _Reduction, order: float, dtype: torch.dtype | None) -> Tensor:
+    x = own.local
     if own.across and not all(x.shape[each] for each in own.dims):
         empty = op(x, 2, own.dims, True, dtype=dtype)
-        return own.result(empty if order >= 0 else empty + math.inf, placement)
+        return empty if order >= 0 else empty + math.inf
     if (
         order in (1, 2)
         and dtype is None
@@ -121,12 +132,12 @@ def vector_norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
         powers = _in_blocks(
             x, own.dims, lambda block: (block * block if order == 2 else block.abs()).sum(own.dims, True)[None]
         )
-        return own.result(powers[0].pow(1 / order).to(x.dtype), placement)
+        return powers[0].pow(1 / order).to(x.dtype)
     if order == 2 and dtype is None and _is_large(x):
         rows, rest = x.view(-1).split_with_sizes([x.numel() // _ROW * _ROW, x.numel() % _ROW])
         parts = torch.cat([op(rows.view(-1, _ROW), 2, [1]), rest])
-        return own.result(op(parts, 2, dtype=torch.float64).to(x.dtype).view([1] * x.dim()), placement)
-    return own.result(op(x, order, own.dims or None, True, dtype=dtype), placement)
+        return op(parts, 2, dtype=torch.float64).to(x.dtype).view([1] * x.dim())
+    return op(x, order, own.dims or None, True, dtype=dtype)
 
 
 def _is_large(x: Tensor) -> bool:
