@@ -107,17 +107,16 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
 
 
 def _origin(result: Result, setting: Setting) -> dict[str, Any]:
-    names = Origin.__struct_fields__
-    known = setting.commits.get(result.commit or "", Origin())
-    own = msgspec.structs.replace(result, commit=known.commit) if known.commit else result
-    layers = [
-        {name: getattr(each, name, None) for name in names} for each in (setting.given, own, known, setting.found)
-    ]
-    commit = next(filter(None, (layer["commit"] for layer in layers)), None)
-    for layer in layers:
-        if layer["commit"] not in (None, commit):
-            layer |= {"commit_time": None, "parent": None}
-    origin = {name: next(filter(None, (layer[name] for layer in layers)), None) for name in names}
+    known = setting.commits.get(result.commit or "")
+    own = msgspec.structs.replace(result, commit=known.commit) if known and known.commit else result
+    layers = [each for each in (setting.given, own, known, setting.found) if each]
+    commit = next((each.commit for each in layers if each.commit), None)
+    origin: dict[str, Any] = dict.fromkeys(Origin.__struct_fields__)
+    for layer in reversed(layers):
+        of_another = layer.commit not in (None, commit)
+        for name in origin:
+            if (value := getattr(layer, name, None)) and not (of_another and name in ("commit_time", "parent")):
+                origin[name] = value
     if not 0 <= (origin["run_attempt"] or 0) < 2**31:
         raise BadRecordError(f"{origin['run_attempt']} is no run_attempt")
     return origin | {"branch": origin["branch"] and origin["branch"].removeprefix("refs/heads/")}

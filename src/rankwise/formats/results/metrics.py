@@ -1,6 +1,7 @@
 """What a metric's name says: its unit, which way is better, and what it is to an overview."""
 
 import re
+from functools import lru_cache
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 BYTES = {"B": 1.0, "kB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2.0**10, "MiB": 2.0**20, "GiB": 2.0**30}
@@ -44,6 +45,7 @@ def spelled(unit: str) -> str:
     return _SPELLINGS.get(unit.strip().lower(), unit.strip()) if unit.strip() not in ("b", "Mb", "Gb") else unit.strip()
 
 
+@lru_cache(maxsize=1024)  # a file has few metrics and many rows
 def unit_of(metric: str) -> str:
     if bracketed := re.search(r"[(\[]([^()\[\]]{1,12})[)\]]\s*$", metric):
         return spelled(bracketed[1])
@@ -55,6 +57,7 @@ def unit_of(metric: str) -> str:
     return _KNOWN.get(metric) or suffix or ("instructions" if "instruction count" in words else "")
 
 
+@lru_cache(maxsize=1024)
 def without_unit(metric: str) -> str:
     """`latency (ms)` and `latency (us)` are one metric."""
     name = re.sub(r"\s*[(\[][^()\[\]]{1,12}[)\]]\s*$", "", metric)
@@ -62,6 +65,7 @@ def without_unit(metric: str) -> str:
     return f"{name} in time" if unit in SECONDS else f"{name} in bytes" if unit in BYTES else metric
 
 
+@lru_cache(maxsize=1024)
 def better_of(metric: str, unit: str) -> str | None:
     """None where the name does not tell. A guess would turn regressions into improvements."""
     words = _words(metric)

@@ -13,6 +13,8 @@ _EMPTY = ("", "-", "n/a", "na", "null", "none", "#n/a")
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand, or one with three decimals
 _WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}\b)")
+_GUARD = re.compile(r"^'(?=[=+\-@])")  # the apostrophe that keeps a spreadsheet from running a cell
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # as in #DIV/0!, or a column that was too narrow
 _TO_POINT = str.maketrans(",.", ".,")
 
@@ -51,7 +53,7 @@ def is_number(cell: str) -> bool:
 
 
 def _bare(cell: str) -> str:
-    return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", cell).replace("\u2212", "-")
+    return _GROUPING_SPACE.sub("", cell).replace("\u2212", "-")
 
 
 def read_sheet(text: str) -> Sheet:
@@ -74,8 +76,7 @@ def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int,
     rows, line = [], 1
     try:
         for row in islice(reader, most):
-            # An apostrophe is what keeps a spreadsheet from running a cell.
-            cells = [re.sub(r"^'(?=[=+\-@])", "", cell.strip()) for cell in row]
+            cells = [_GUARD.sub("", cell.strip()) for cell in row]
             if any(cells) and not cells[0].startswith("# "):
                 rows.append((line, cells))
             line = reader.line_num + 1
