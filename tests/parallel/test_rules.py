@@ -173,6 +173,10 @@ def reductions(_):
             for call in [*calls, lambda x, over=over: torch.std_mean(x, **over)[1]]:
                 torch.testing.assert_close(call(x).full_tensor(), call(dense.double()).float(), rtol=3e-6, atol=0)
     assert distribute_tensor(torch.full((9,), 200.0).half(), line, [Shard(0)]).norm().full_tensor() == 600
+    sides = distribute_tensor(torch.tensor([3.0, 4.0]), line, [Shard(0)])
+    values = [sides.norm(), distribute_tensor(torch.tensor(-1.0), line), (2 * sides).norm()]
+    with CommDebugMode() as seen:
+        assert (torch.stack(values).full_tensor().tolist(), seen.get_total_counts()) == ([5, -1, 10], 1)
     for call in (lambda: x.var(2), lambda: x.norm(dim=(0, -2))):
         with pytest.raises(IndexError, match="dimensions from -2 to 1"):
             call()

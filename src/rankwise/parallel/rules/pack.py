@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Replicate
 
 from rankwise.core.text import listing
 from rankwise.core.version import VERSION
@@ -35,7 +36,7 @@ def built_in() -> dict[Op, Entry]:
 def decide(schema: OpSchema) -> Any:
     entry = _registered.get(schema.op) or built_in().get(schema.op)
     if entry is None:
-        return (internals.decide_with_whole_norms if _misreads_norms(schema) else internals.decide_as_pytorch)(schema)
+        return _with_whole_norms(schema) if _misreads_norms(schema) else internals.decide_as_pytorch(schema)
     placements = [placement for spec in internals.specs_in(schema) for placement in spec.placements]
     kinds = [kind_of(each) for each in placements if each.is_partial()]
     # An embedding's masked partial carries state that only PyTorch's rules know.
@@ -55,6 +56,31 @@ def _misreads_norms(schema: OpSchema) -> bool:
     return norms and (schema.op._opname.endswith("sum") or len(placements) > 1)
 
 
+def _with_whole_norms(schema: OpSchema) -> Any:
+    """PyTorch's clipping stacks a norm for each parameter, and those must not cost a collective each."""
+    decision, specs = internals.decide_with_whole_norms(schema), internals.specs_in(schema)
+    kinds = {type(each) for spec in specs for each in spec.placements}
+    if schema.op._opname != "stack" or specs[0].ndim or not kinds <= {NormPartial, Replicate}:
+        return decision
+
+    def stacked(scalars: list[Tensor], _dim: int = 0) -> Tensor:
+        mesh, whole = specs[0].mesh, dict[int, Tensor]()
+        for placements in dict.fromkeys(spec.placements for spec in specs):
+            places = [at for at, spec in enumerate(specs) if spec.placements == placements]
+            own = internals.wrap(torch.stack([scalars[at] for at in places]), mesh, placements, [len(places)])
+            whole.update(zip(places, internals.local_as(own, [Replicate()] * mesh.ndim).unbind(), strict=True))
+        return torch.stack([whole[at] for at in range(len(specs))])
+
+    return _run_as(stacked, decision, schema)
+
+
+def _run_as(function: Callable[..., Tensor], decision: Any, inputs: OpSchema) -> Any:
+    """Has `function` take the operator's place, on inputs that are placed as in `inputs`."""
+    decision.redistribute_schema = copy.copy(inputs)
+    decision.redistribute_schema.op, decision.needs_redistribute = function, True
+    return decision
+
+
 def _is_zero(value: object) -> bool:
     return isinstance(value, int | float) and value == 0
 
@@ -68,9 +94,7 @@ def _times_zero(schema: OpSchema, neutral: float) -> Any:
 
     ones = tuple(each if isinstance(each, Spec) else type(each)(1) for each in schema.args_schema)  # type: ignore[call-arg]
     decision = decide(OpSchema(schema.op, ones, {}))
-    decision.redistribute_schema = copy.copy(decision.redistribute_schema or schema)
-    decision.redistribute_schema.op, decision.needs_redistribute = product, True
-    return decision
+    return _run_as(product, decision, decision.redistribute_schema or schema)
 
 
 def _refresh() -> None:
