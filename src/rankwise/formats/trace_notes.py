@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 NOTES_VERSION = 1  # of the "rankwise" key and the `comms_*` arguments in a packed trace
 CALL_MARKER, CLOCK_MARKER = "rankwise.call#", "rankwise.clock#"
+SYNCHRONIZED_GC = "rankwise.parallel.synchronize_gc"  # the event around each of its collections
 
 
 class CallNote(NamedTuple):

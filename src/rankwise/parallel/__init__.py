@@ -1,4 +1,4 @@
-"""Sharding rules for DTensor, and data-parallel replication. Importing it lets `rankwise.kernels` take DTensors."""
+"""Sharding rules, replication and synchronised garbage collection. Importing it lets our kernels take DTensors."""
 
 from rankwise.core.extras import require
 
@@ -7,6 +7,7 @@ require("torch", "torch", "rankwise.parallel")
 from rankwise.parallel.clipping import clip_grad_norm_  # noqa: E402
 from rankwise.parallel.errors import ParallelError  # noqa: E402
 from rankwise.parallel.explain import explain_redistributions  # noqa: E402
+from rankwise.parallel.garbage import synchronize_gc  # noqa: E402
 from rankwise.parallel.replicate.api import apply_replicate  # noqa: E402
 from rankwise.parallel.rules import kernels  # noqa: E402, F401
 from rankwise.parallel.rules.algebra import Category  # noqa: E402
@@ -22,4 +23,5 @@ __all__ = [
     "explain_redistributions",
     "register_op",
     "sharding_rules",
+    "synchronize_gc",
 ]
