@@ -1,11 +1,17 @@
 """The private APIs that recording leans on. When PyTorch changes one, its test here says which."""
 
+import importlib
+from functools import partial
+from operator import attrgetter
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from rankwise.capture import internals
 from rankwise.capture.operators import NOT_COLLECTIVES, OPERATORS
+from rankwise.capture.pauses import PAUSES, name_pauses
+from rankwise.traces.vocabulary import activity_of, role_of
 from tests.ranks import run_ranks
 
 
@@ -58,3 +64,15 @@ def hook_and_undo(_):
 
 def test_a_kernel_sees_a_call_until_it_is_removed():
     assert run_ranks(hook_and_undo, 1) == [([(True, True, True)], [0], True)]
+
+
+@pytest.mark.parametrize("event", [each for each in PAUSES if "lightning" not in each and "transformers" not in each])
+def test_a_pause_is_wrapped_until_undone_and_its_name_gives_its_cause(event):
+    module, path = PAUSES[event]
+    find = partial(attrgetter(path), importlib.import_module(module))
+    before, patches = find(), internals.Patches()
+    name_pauses(patches)
+    assert find().__wrapped__ is before
+    patches.undo()
+    assert find() is before
+    assert activity_of(role_of("cpu_op", event), event) == ("data_loading" if "Loader" in event else "checkpoint")

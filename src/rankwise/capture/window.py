@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from rankwise.capture import internals, process
 from rankwise.capture.calls import Call, comms_id
+from rankwise.capture.pauses import name_pauses
 from rankwise.capture.tracker import tracker
 from rankwise.formats.plan import VARIABLE, Plan
 from rankwise.formats.run_folder import trace_path
@@ -34,6 +35,7 @@ class Window:
         self._collection_start_ns = 0
         self._clock_ns: list[int] = []
         self._annotation: Any = None
+        self._patches = internals.Patches()
         self._who = process.identity()
         self._facts = _facts()
         self._profiler = torch.profiler.profile(
@@ -49,6 +51,7 @@ class Window:
             self._profiler.start_trace()
             self.recording = True
             tracker.on_call = self._mark_call
+            name_pauses(self._patches)
             gc.callbacks.append(self._note_collection)
         self._annotation = torch.profiler.record_function(f"ProfilerStep#{number}")
         self._annotation.__enter__()
@@ -74,6 +77,7 @@ class Window:
 
     def detach(self) -> None:
         tracker.on_call = None
+        self._patches.undo()
         with suppress(ValueError):
             gc.callbacks.remove(self._note_collection)
 
