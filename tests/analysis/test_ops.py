@@ -99,7 +99,7 @@ def test_graphs_are_split_by_kernel_and_the_rest_is_owned_up_to(tmp_path):
     rows = [(each.name, each.origin, each.family) for each in result.operators]
     assert rows == [
         ("flash_fwd_kernel", "graph", "attention"),
-        ("aten::add", "operator", "other"),
+        ("aten::add", "operator", "elementwise"),
         ("mine", "unattributed", "other"),
     ]
     assert (result.device_us, result.graph_us, result.unattributed_us) == (1500, 900, 300)

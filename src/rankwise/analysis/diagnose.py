@@ -13,7 +13,7 @@ from rankwise.core.text import count, numbered
 
 def diagnose(study: Study) -> Analysis:
     job = study.job
-    findings, notes = find_all(study)
+    findings, notes, combined_gain_us = find_all(study)
     obstacle = why_not_comparable(study)
     steps = sum(map(len, study.step_times_ns))
     warnings = [*limits(study), *notes]
@@ -36,6 +36,7 @@ def diagnose(study: Study) -> Analysis:
         collectives=traffic(study),
         ranks=rank_results(study),
         unprofiled_step_us=study.unprofiled_step_us,
+        combined_gain_us=combined_gain_us,
     )
 
 

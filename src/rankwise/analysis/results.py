@@ -25,6 +25,10 @@ class FindingKind(StrEnum):
     LAYOUT_CHANGES = "layout_changes"
     TINY_KERNELS = "tiny_kernels"
     STRAY_FP32 = "stray_fp32"
+    UNFUSED_NORM = "unfused_norm"
+    UNFUSED_CROSS_ENTROPY = "unfused_cross_entropy"
+    UNFUSED_ALL_REDUCE = "unfused_all_reduce"
+    REDISTRIBUTION = "redistribution"
 
 
 class Cause(StrEnum):
@@ -78,6 +82,16 @@ class Onset:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A part of rankwise that fixes a finding."""
+
+    code: str  # the line to write, after `import rankwise`
+    extra: str  # the one to install for it
+    gain_us: float
+    upper_bound: bool  # what the remedy itself costs is unknown, so the gain is no prediction
+
+
+@dataclass(frozen=True)
 class Finding:
     """`gain_us` is the time saved per step by this fix alone, or over the whole trace if it has no steps."""
 
@@ -89,12 +103,13 @@ class Finding:
     summary: str
     advice: str
     gain_share: float
-    upper_bound: bool
+    upper_bound: bool  # it blames no particular rank, and its gain is the whole of the cost that it names
     gain_after_others_us: float | None  # set where other findings hide part of this one
     evidence: tuple[Evidence, ...]
     differences: tuple[Difference, ...]
     caveats: tuple[str, ...]  # why the confidence is not high
     began: Onset | None = None  # only from collective records
+    remedy: Remedy | None = None
 
 
 @dataclass(frozen=True)
@@ -263,6 +278,7 @@ class Analysis:
     unprofiled_step_us: float | None = None  # the step just before the profiler started, where rankwise recorded
     source: str = "traces"  # or "collectives", for records that hold nothing else, and so have no replay
     fabric: Fabric | None = None  # where a benchmark was given
+    combined_gain_us: float | None = None  # of fixing, all at once, each finding whose gain is not just a bound
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def ops(
     request = Request(patterns, family, phase, sort.lower(), device, peak_tflops, peak_gb_per_s)
     loaded = load(path, job, Reading(**reading))
     rank = loaded.study.job.ranks[0] if rank is None else rank
-    return profile(loaded.study, rank, loaded.traces([rank]), request, find_all(loaded.study)[0])
+    return profile(loaded.study, rank, loaded.traces([rank]), request, find_all(loaded.study).findings)
 
 
 def what_if(

@@ -14,14 +14,21 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
     findings = result.findings
     leads = bool(findings) and findings[0].summary == result.verdict
     yield Text(result.verdict, bold=True)
-    for index, finding in enumerate(findings if verbose else findings[: _IN_FULL + _IN_BRIEF]):
+    shown = [each for at, each in enumerate(findings) if verbose or at < _IN_FULL + _IN_BRIEF or each.remedy]
+    for index, finding in enumerate(shown):
         if index or not leads:
             yield from [Text()] * (verbose or index <= _IN_FULL)
             yield Text(finding.summary, f"{index + 1}. ")
         if verbose or index < _IN_FULL:
             yield from _details(finding, verbose, with_evidence=verbose or not index)
-    if not verbose and (rest := findings[_IN_FULL + _IN_BRIEF :]):
-        yield Text(f"{count(len(rest), 'more finding')} with --verbose.")
+        else:
+            yield from remedy_blocks(finding)
+    if rest := len(findings) - len(shown):
+        yield Text(f"{count(rest, 'more finding')} with --verbose.")
+    predicted = [str(at) for at, each in enumerate(shown, 1) if _is_predicted(each)]
+    if result.combined_gain_us and len(predicted) == sum(map(_is_predicted, findings)) > 1:
+        saving = duration(result.combined_gain_us) + " a step" * bool(result.steps)
+        yield Text(f"Fixing {listing(predicted)} together would save about {saving}.")
     yield Text()
     yield from _overview(result)
     if result.fabric:
@@ -35,18 +42,29 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
         yield from tables(result)
 
 
+def _is_predicted(finding: Finding) -> bool:
+    return not finding.upper_bound or bool(finding.remedy and not finding.remedy.upper_bound)
+
+
 def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[Block]:
     if with_evidence:
         shown = finding.evidence if verbose else finding.evidence[:1] + finding.evidence[1:][-1:]
         for index, evidence in enumerate(shown):
             yield Text(_evidence(evidence), "   Evidence:   " if not index else " " * 15)
     yield Text(finding.advice, "   Do:         ")
+    yield from remedy_blocks(finding)
     yield Text(" ".join([f"{finding.confidence}.", *finding.caveats]), "   Confidence: ")
     if verbose and finding.differences:
         rows = [
             (short_name(each.name, 100), duration(each.own_us), duration(each.peers_us)) for each in finding.differences
         ]
         yield Table("   Where it differs", ("<Work", "Here", "Peers"), rows)
+
+
+def remedy_blocks(finding: Finding) -> Iterator[Block]:
+    if remedy := finding.remedy:
+        needs = f"  # needs the extra {remedy.extra!r}" * (remedy.extra != "torch")
+        yield Text(remedy.code + needs, "   Write:      ")
 
 
 def _evidence(evidence: Evidence) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
 from rankwise.core.text import count, dimensions, duration, percent, short_name
-from rankwise.report.analyze import step_summary
+from rankwise.report.analyze import remedy_blocks, step_summary
 from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _IDLE = {"host": "the host being late", "host_sync": "after syncs", "unknown": "behind unrecorded work"}
@@ -47,7 +47,8 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
         yield Table("Syncs", ("<Operator", "<Source", "Calls", "Host blocked", "Device idle after"), rows)
     for index, finding in enumerate(result.findings if verbose else result.findings[:3], 1):
         yield from (Text(), Text(f"{finding.summary} Confidence: {finding.confidence}.", f"{index}. "))
-        yield Text(finding.advice, "   Do: ")
+        yield Text(finding.advice, "   Do:         ")
+        yield from remedy_blocks(finding)
     yield from warning_blocks(result.warnings, None if verbose else 4)
 
 

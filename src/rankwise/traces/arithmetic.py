@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from rankwise.core.dtypes import dtype_of, element_bytes
-from rankwise.traces.families import Family, family_of
+from rankwise.traces.families import POINTWISE, Family, family_of
 from rankwise.traces.inputs import Inputs
 
 
@@ -142,11 +142,6 @@ HEAVY: dict[str, _Model] = PRODUCTS | {
     "aten::_efficient_attention_backward": partial(_flat_backward, causal=14),
 }
 
-_POINTWISE = re.compile(
-    r"aten::(?:add|sub|rsub|mul|div|neg|abs|exp|log|pow|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|erf|relu|leaky_relu"
-    r"|gelu|silu|elu|hardtanh|hardswish|threshold|clamp|clamp_min|clamp_max|maximum|minimum|where|masked_fill|lerp"
-    r"|addcmul|addcdiv|eq|ne|lt|le|gt|ge|native_dropout|_softmax|_log_softmax)(?:_backward(?:_data)?)?_?$"
-)
 # Per element, roughly. Norms are bound by memory whatever the exact count.
 _NORM_FLOPS, _NORM_BACKWARD_FLOPS = 5, 8
 
@@ -157,7 +152,7 @@ def _light(name: str, inputs: Inputs) -> Arithmetic | None:
     count, dtype, moved = prod(inputs.shapes[largest]), _dtype(inputs, largest), _bytes(inputs)
     if name in ("aten::copy_", "aten::fill_", "aten::zero_"):
         return Arithmetic(Family.COPY if name == "aten::copy_" else Family.ELEMENTWISE, dtype, 0, moved)
-    if _POINTWISE.match(name):
+    if POINTWISE.match(name):
         count = _broadcast(*(inputs.shapes[at] for at in tensors))
         return Arithmetic(Family.ELEMENTWISE, dtype, count, moved + count * _width(inputs, largest))
     # Operators from outside ATen, and generated kernels, take their outputs as arguments.

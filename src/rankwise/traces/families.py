@@ -21,6 +21,12 @@ class Family(StrEnum):
 
 ARITHMETIC = (Family.GEMM, Family.ATTENTION, Family.CONVOLUTION)
 
+POINTWISE = re.compile(
+    r"aten::(?:add|sub|rsub|mul|div|neg|abs|exp|log|pow|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|erf|relu|leaky_relu"
+    r"|gelu|silu|elu|hardtanh|hardswish|threshold|clamp|clamp_min|clamp_max|maximum|minimum|where|masked_fill|lerp"
+    r"|addcmul|addcdiv|eq|ne|lt|le|gt|ge|native_dropout|_softmax|_log_softmax)(?:_backward(?:_data)?)?_?$"
+)
+
 # The first match wins. A convolution may be an implicit GEMM, and a transposed convolution changes no layout.
 _PATTERNS = [
     (family, re.compile(pattern, re.IGNORECASE))
@@ -54,4 +60,4 @@ def family_of(name: str) -> Family:
     for text in (function_name(name)[:300], name[:300]):
         if family := next((family for family, pattern in _PATTERNS if pattern.search(text)), None):
             return family
-    return Family.OTHER
+    return Family.ELEMENTWISE if POINTWISE.match(name) else Family.OTHER

@@ -57,7 +57,7 @@ _ANNOTATIONS = (
         re.compile(
             # Activation checkpointing is compute, and Lightning wraps every hook of its ModelCheckpoint callback.
             r"^(?!.*(?:activation|recomput|gradient|forward|backward|function|wrapper|\[callback\]))"
-            r".*(?:checkpoint|ckpt|(?:torch|dcp)\.(?:async_)?save|save.(?:model|state))",
+            r".*(?:checkpoint|ckpt|(?:torch|dcp|safetensors)\.(?:async_)?save|save.(?:model|state|pretrained))",
             re.IGNORECASE,
         ),
     ),

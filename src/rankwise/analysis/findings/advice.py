@@ -1,6 +1,7 @@
 """What to do about each finding."""
 
 from rankwise.analysis.results import Cause, FindingKind
+from rankwise.traces.idioms import Idiom
 
 ONE_RANK = {
     Cause.DATA_LOADING: (
@@ -8,12 +9,12 @@ ONE_RANK = {
         "its loader's workers. More num_workers or a higher prefetch_factor can hide the rest."
     ),
     Cause.GC: (
-        "Find what that rank allocates and the others do not, such as logging or metrics. Call gc.freeze() after "
-        "set-up, or gc.disable() with a gc.collect() on every rank at the same step."
+        "Find what that rank allocates and the others do not, such as logging or metrics. Or let all ranks "
+        "collect rarely, and at the same step."
     ),
     Cause.CHECKPOINT: (
-        "Let every rank write its own shard with torch.distributed.checkpoint, and use async_save to take the "
-        "writing out of the step."
+        "Save on every rank, so that each writes a part, and in the background, so that training waits only for a "
+        "copy to host memory."
     ),
     Cause.COMPILE: (
         "Run with TORCH_LOGS=recompiles to see which guard fails on that rank, then pad its inputs or mark the "
@@ -25,19 +26,21 @@ ONE_RANK = {
     ),
 }
 SLOW_DEVICE = (
-    "Nearly all its kernels are slower by the same factor, which points to the device: check its clocks, power and "
-    "temperature (nvidia-smi -q -d PERFORMANCE, or rocm-smi) and whether another process shares it. If those are "
-    "fine, check whether it gets larger batches."
+    "Nearly all its kernels are slower by the same factor, which points to the device. While the job runs, run "
+    "`rankwise doctor` on {host}: it checks for throttling and errors. If that passes, check whether another process "
+    "shares the device, and whether it gets larger batches."
 )
 SLOW_WORK = (
-    "Compare the inputs of that work on this rank and on a peer (record_shapes=True). If the shapes differ, balance "
-    "the data or the experts. If not, check that rank's {hardware} and library versions."
+    "Compare the inputs of that work on this rank and on a peer (record with --shapes). If the shapes differ, balance "
+    "the data or the experts. If not, save `rankwise doctor --json` on {host} and on its peers' hosts, and compare "
+    "their {hardware} and versions with `rankwise doctor FILE...`."
+)
+EXTRA_WORK = (
+    "Its peers do not run that work at all. Look for code under a test of the rank, such as logging or metrics, and "
+    "run it less often, or share it out. To find the line, record with --stacks and run `rankwise ops --rank {rank}`."
 )
 ROTATING = {
-    Cause.GC: (
-        "Make the ranks collect together: call gc.disable() after set-up, then gc.collect() on every rank at the "
-        "same step, every few hundred steps."
-    ),
+    Cause.GC: "Make the ranks collect at the same steps, so that their pauses overlap.",
     Cause.COMPUTE: (
         "Even out the work per rank: pack or bucket sequences by length, balancing the sum of squared lengths for "
         "attention, or balance the experts' load with a capacity factor or an auxiliary loss."
@@ -47,8 +50,8 @@ ROTATING = {
         "persistent_workers=True. Then look for outsized samples and slow storage."
     ),
     Cause.HOST: (
-        "Unnamed pauses like these are often Python's garbage collector. Try gc.disable() with a gc.collect() on "
-        "every rank at the same step, or record with --stacks or with_stack=True to name the code."
+        "Unnamed pauses like these are often Python's garbage collector. Record with `rankwise record`, which "
+        "names collections, and add --stacks to name other code. If it is that, use rankwise.parallel.synchronize_gc."
     ),
 }
 BY_KIND = {
@@ -57,12 +60,14 @@ BY_KIND = {
         "first the embedding, so they need fewer layers."
     ),
     FindingKind.SLOW_LINK: (
-        "Run an all-reduce benchmark on those ranks and on a like group. Check their NICs and NVLinks for errors and "
-        "for links below full width, and NCCL_DEBUG=INFO for a fallback to sockets or PCIe."
+        "Find the link: start `-m rankwise bench --pairwise` with the job's own torchrun options, in place of its "
+        "script. Then run `rankwise doctor` on the hosts at its ends, for NICs and NVLinks that are down or count "
+        "errors. NCCL_DEBUG=INFO shows a fallback to sockets or PCIe."
     ),
     FindingKind.EXPOSED_COMMUNICATION: (
         "Overlap it with compute (smaller DDP buckets, FSDP prefetching, async tensor parallelism), or send less: "
-        "reduce gradients in bf16, or accumulate them over more micro-batches."
+        "reduce gradients in bf16, or accumulate them over more micro-batches. To see whether the fabric is at "
+        "fault, run `rankwise bench --replay` on these traces."
     ),
     FindingKind.SMALL_COLLECTIVES: (
         "Merge them: flatten the tensors into one buffer, raise DDP's bucket_cap_mb, wrap larger FSDP units, and "
@@ -88,8 +93,7 @@ BY_KIND = {
         "varies with torch._dynamo.mark_dynamic."
     ),
     FindingKind.CHECKPOINT_STALL: (
-        "Use torch.distributed.checkpoint.async_save, so that training waits only for the copy to host memory, or "
-        "save less often."
+        "Save in the background, so that training waits only for a copy to host memory, or save less often."
     ),
     FindingKind.SLOW_GEMM: (
         'Let PyTorch search for a better kernel: torch.compile(mode="max-autotune"), or TunableOp '
@@ -107,7 +111,33 @@ BY_KIND = {
         "Bring that code under torch.autocast, and look for .float() calls before it. Where it needs fp32's range, "
         'allow TF32 with torch.set_float32_matmul_precision("high").'
     ),
+    FindingKind.UNFUSED_ALL_REDUCE: (
+        "Do both in one call, which on one host needs no socket. What is added must be the same on every rank, as a "
+        "bias or a residual is. It has no gradient, so in training call it inside your autograd.Function."
+    ),
+    FindingKind.REDISTRIBUTION: (
+        "Run one step under rankwise.parallel.explain_redistributions(), which gives each one's line and says whether "
+        "the sharding rules remove it. If they do, turn them on before the model is built."
+    ),
 }
+GATHERED_MOMENT = "Turn the sharding rules on before the model is built. Under them, call .item() on every rank."
+UNFUSED = {
+    Idiom.RMS_NORM: "Patch the model before it is wrapped. Outside a module, call rankwise.kernels.rms_norm.",
+    Idiom.LAYER_NORM: "If it normalises the last dimension, replace its arithmetic with one call.",
+    Idiom.CROSS_ENTROPY: (
+        "Patch the model before it is wrapped. That swaps a loss module inside it, and a Hugging Face model's loss. "
+        "Elsewhere, call rankwise.kernels.cross_entropy in place of PyTorch's."
+    ),
+}
+UNTIMED_ON_A_GPU = "This remedy has not been timed on a GPU, so measure its gain with `rankwise diff`."
+UNEVEN_GARBAGE = (
+    "The ranks already collect together, but some have more to go through. Find what builds many Python objects within "
+    "a step, such as parsing a shard, and move it to the loader's workers."
+)
+LOADER_RESTARTS = (
+    "A wait in some steps only is often a loader that starts its workers for a new epoch: set persistent_workers=True. "
+    "Otherwise look for outsized samples and slow storage, and raise prefetch_factor."
+)
 EXPOSED_SENDS = (
     "Post the sends and recvs early with batch_isend_irecv and compute meanwhile, or send less: bf16 activations, "
     "split across the tensor-parallel ranks."

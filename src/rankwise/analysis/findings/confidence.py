@@ -36,7 +36,7 @@ def why_not_comparable(study: Study) -> str | None:
         return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
     peerless = np.array([group.point_to_point and group.members is None for group in job.groups])
     if peerless[collectives.group].mean() > 0.2:
-        return "the sends and recvs name no peers. Record with record_shapes=True"
+        return "the sends and recvs name no peers. Record with `rankwise record`, or with record_shapes=True"
     testable = collectives.matched | collectives.partial
     if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
         return "too few collectives could be matched across the ranks. Record every rank over the same steps"

@@ -33,7 +33,7 @@ def share_evidence(job: Job, share: int, note: str) -> Evidence:
     return Evidence(
         rank=job.ranks[shares.row[share]],
         step=job.step_number(int(shares.step[share])),
-        event=kind if np.isnan(size_bytes) else f"{kind} of {size(size_bytes)}",
+        event=f"{kind} of {size(size_bytes)}" if size_bytes > 0 else kind,
         time_us=job.file_time_us(int(shares.node[share]), shares.start[share]),
         duration_us=int(shares.end[share] - shares.start[share]) / 1000,
         note=note,

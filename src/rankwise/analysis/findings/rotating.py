@@ -67,7 +67,11 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
 
 def _common_pauses(ledger: Ledger) -> Iterator[str]:
     """Steps in which every rank stops for something that the traces do not name, or to collect garbage."""
-    for cause, remedy in ((Cause.HOST, "Record with with_stack=True to name it."), (Cause.GC, "Collect less often.")):
+    remedies = {
+        Cause.HOST: "Record with --stacks or with_stack=True to name it.",
+        Cause.GC: "Collect less often, as with rankwise.parallel.synchronize_gc.",
+    }
+    for cause, remedy in remedies.items():
         shortest = np.nan_to_num(np.fmin.reduce(ledger.matrix(cause), 0))
         extra = np.where(ledger.opens, 0, shortest - quantile(shortest, 0.5) * (cause is Cause.HOST))
         long = extra > (0.25 if cause is Cause.HOST else 0.05) * ledger.study.period_ns

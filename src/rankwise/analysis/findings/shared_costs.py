@@ -62,7 +62,8 @@ def _activity(ledger: Ledger, cost: Cost, kind: FindingKind, cause: Cause, what:
     who = "every rank" if len(rows) == len(job.ranks) > 1 else numbered("rank", (job.ranks[row] for row in rows))
     when = job.per_step if steps.all() else f"in {numbered('step', job.steps.number[steps].tolist())}"
     caveats = []
-    if kind is not FindingKind.INPUT_BOUND and not steps.all():
+    rare = 2 * steps.sum() < len(steps) if kind is FindingKind.INPUT_BOUND else not steps.all()
+    if rare:
         text = "The gain is averaged over the recorded steps. Over a whole run it depends on how often this happens."
         caveats.append(Caveat(Confidence.MEDIUM, text))
     if kind is FindingKind.RECOMPILE and job.steps.number[steps].max() <= 1:
@@ -73,7 +74,7 @@ def _activity(ledger: Ledger, cost: Cost, kind: FindingKind, cause: Cause, what:
         cause=cause,
         change=ledger.change(relief),
         claim=f"{what} takes {duration(float(spent[struck].mean()) / 1000)} {when} on {who}.",
-        advice=advice.BY_KIND[kind],
+        advice=advice.LOADER_RESTARTS if rare and kind is FindingKind.INPUT_BOUND else advice.BY_KIND[kind],
         evidence=_largest(job, relief, "the training thread does nothing else meanwhile"),
         caveats=tuple(caveats),
         sporadic=not steps.all() and kind is not FindingKind.INPUT_BOUND,

@@ -13,7 +13,7 @@ from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
 from rankwise.core.arrays import Floats, Mask, median, median_along
-from rankwise.core.text import capitalised, duration, numbered, printable
+from rankwise.core.text import capitalised, duration, listing, numbered, printable
 
 _MOST_APART = 4  # more sets of late ranks than this, with one cause, are told as one
 
@@ -119,7 +119,7 @@ def straggler(
             f"{_subject(job, rows, cause)} holds the job back: it takes {duration(own_us)} {when}, "
             f"against {peers} {'its' if len(rows) == 1 else 'their'} peers{detail}."
         ),
-        advice=_advice(job, cause, found, own_us / max(peers_us, 1e-9)),
+        advice=_advice(job, rows, cause, found, own_us / max(peers_us, 1e-9)),
         evidence=worst_pieces(ledger, relief, 2) + worst_wait(ledger.study, rows),
         differences=found,
         caveats=caveats,
@@ -138,10 +138,15 @@ def _subject(job: Job, rows: list[int], cause: Cause) -> str:
     return capitalised(f"{subject} on {ranks}" + (f", all of host {printable(host or '')}," if whole_host else ""))
 
 
-def _advice(job: Job, cause: Cause, found: tuple[Difference, ...], ratio: float) -> str:
+def _advice(job: Job, rows: list[int], cause: Cause, found: tuple[Difference, ...], ratio: float) -> str:
     if cause is not Cause.COMPUTE:
         return advice.ONE_RANK[cause]
+    excess = [(each.own_us - each.peers_us, each.peers_us) for each in found]
+    if sum(over for over, peers in excess if not peers) > 0.6 * sum(over for over, _ in excess):
+        return advice.EXTRA_WORK.format(rank=job.ranks[rows[0]])
     alike = all(each.own_us - each.peers_us <= 1.5 * (ratio - 1) * each.peers_us for each in found)
+    names = sorted({printable(name[:60]) for row in rows if (name := job.hosts[row])})
+    host = listing(names) or f"the host of {numbered('rank', (job.ranks[row] for row in rows))}"
     if job.has_device and alike:
-        return advice.SLOW_DEVICE
-    return advice.SLOW_WORK.format(hardware="device" if job.has_device else "cores")
+        return advice.SLOW_DEVICE.format(host=host)
+    return advice.SLOW_WORK.format(host=host, hardware="device" if job.has_device else "cores")

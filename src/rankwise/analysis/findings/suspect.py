@@ -15,6 +15,13 @@ class Caveat(NamedTuple):
     text: str
 
 
+class Fix(NamedTuple):
+    code: str
+    extra: str
+    upper_bound: bool = False
+    cost_ns: float = 0  # what it adds to a step, beyond the suspect's change
+
+
 @dataclass(frozen=True)
 class Suspect:
     kind: FindingKind
@@ -31,3 +38,4 @@ class Suspect:
     wait_deficit_ns: float | None = None  # how much less than its peers it waits, per step
     given: Change | None = None  # it counts only for what it still gains once this is done
     worth_if: Change | None = None  # it is reported only if it would still matter once this is done
+    fix: Fix | None = None

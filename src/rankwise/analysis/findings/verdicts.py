@@ -1,27 +1,30 @@
 """Asks the replay what each suspect is worth, and keeps those that matter."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.findings.advice import RECORD_LIGHTLY
+from rankwise.analysis.findings.advice import RECORD_LIGHTLY, UNEVEN_GARBAGE
 from rankwise.analysis.findings.confidence import (
     comparison_caveats,
     confidence_of,
     replay_caveats,
     why_not_comparable,
 )
+from rankwise.analysis.findings.fixes import collects_together, fix_for
 from rankwise.analysis.findings.kernels import find_kernel_costs
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.links import find_slow_links
+from rankwise.analysis.findings.replaceable import find_replaceable
 from rankwise.analysis.findings.rotating import find_rotating
 from rankwise.analysis.findings.shared_costs import find_shared_costs
 from rankwise.analysis.findings.stages import find_slow_stages
 from rankwise.analysis.findings.stragglers import find_stragglers
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.results import Cause, Confidence, Finding, FindingKind
+from rankwise.analysis.results import Cause, Confidence, Finding, FindingKind, Remedy
 from rankwise.analysis.study import Study
 from rankwise.core.statistics import spread
 from rankwise.core.text import duration, numbered, percent
@@ -33,8 +36,13 @@ class _Worth(NamedTuple):
     after_others_ns: float | None = None
 
 
-def find_all(study: Study) -> tuple[list[Finding], list[str]]:
-    """The findings, most important first, and notes on what was seen but is no finding."""
+class Verdicts(NamedTuple):
+    findings: list[Finding]  # most important first
+    notes: list[str]  # on what was seen but is no finding
+    combined_gain_us: float | None
+
+
+def find_all(study: Study) -> Verdicts:
     ledger = Ledger(study)
     notes: list[str] = []
     suspects: list[Suspect] = []
@@ -47,11 +55,23 @@ def find_all(study: Study) -> tuple[list[Finding], list[str]]:
     claimed = Change(study.job.node_totals(study.job.pieces.time - ledger.left))
     explained = sum((each.change for each in suspects if each.kind is FindingKind.SLOW_LINK), claimed)
     shared = sorted(
-        _shared(study, [*find_shared_costs(ledger, explained), *find_kernel_costs(ledger)]),
+        _shared(
+            study, [*find_shared_costs(ledger, explained), *find_kernel_costs(ledger), *find_replaceable(study.job)]
+        ),
         key=lambda each: -each.gain_ns,
     )
     findings = [_finding(study, each, upper_bound=False) for each in particular]
-    return findings + [_finding(study, each, upper_bound=True) for each in shared], notes
+    findings += [_finding(study, each, upper_bound=True) for each in shared]
+    fixable = [each for each in shared if each.suspect.fix and not each.suspect.fix.upper_bound]
+    return Verdicts(findings, notes, _combined_us(study, [each.suspect for each in (*particular, *fixable)]))
+
+
+def _combined_us(study: Study, suspects: list[Suspect]) -> float | None:
+    if not suspects:
+        return None
+    change, sporadic = sum((each.change for each in suspects), Change()), any(each.sporadic for each in suspects)
+    cost_ns = sum(fix.cost_ns for fix in {fix_for(study.job, each) for each in suspects} if fix)
+    return round(max(_gain(study, replace(suspects[0], change=change, sporadic=sporadic)) - cost_ns, 0)) / 1000
 
 
 def _gain(study: Study, suspect: Suspect, given: Change | None = None) -> float:
@@ -112,7 +132,7 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
     caveats: list[Caveat] = [*suspect.caveats, *replay_caveats(study)]
     if not upper_bound:
         caveats += comparison_caveats(study)
-    advice = suspect.advice
+    advice = UNEVEN_GARBAGE if suspect.cause is Cause.GC and collects_together(job) else suspect.advice
     if suspect.cause is Cause.HOST and study.heavy_profiler:
         text = "The profiler's own overhead slows the host here."
         caveats.append(Caveat(Confidence.LOW if upper_bound else Confidence.MEDIUM, text))
@@ -120,6 +140,9 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
     share = worth.gain_ns / study.period_ns
     saving = f"{duration(worth.gain_ns / 1000)} {job.per_step} ({percent(share)})"
     outlook = f"At most {saving} can be saved." if upper_bound else f"Fixing it would save {saving}."
+    fix = fix_for(study.job, suspect)
+    if upper_bound and fix and not fix.upper_bound:
+        outlook = f"Fixing it would save about {saving}."
     if worth.after_others_ns is not None:
         later = duration(worth.after_others_ns / 1000)
         outlook = f"Fixing it alone would save {saving}, and {later} once the other faults are fixed."
@@ -137,4 +160,5 @@ def _finding(study: Study, worth: _Worth, upper_bound: bool) -> Finding:
         evidence=suspect.evidence,
         differences=suspect.differences,
         caveats=tuple(caveat.text for caveat in caveats),
+        remedy=fix and Remedy(fix.code, fix.extra, round(max(worth.gain_ns - fix.cost_ns, 0)) / 1000, fix.upper_bound),
     )

@@ -8,6 +8,7 @@ from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.model import Job, JobSteps
 from rankwise.analysis.job.window import Window
 from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edges
+from rankwise.analysis.rank.idioms import Idioms, Part
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.tuning import Product, Tuning
@@ -40,6 +41,8 @@ class _Builder:
         self.pieces: list[Pieces] = []
         self.products: dict[Product, int] = {}
         self.tunings: list[Tuning] = []
+        self.parts: dict[Part, int] = {}
+        self.idioms: list[list[Pieces]] = []
         self.shares: list[Shares] = []
         self.collectives: list[Collectives] = []
         self.node_count, self.step_count = 1, 0
@@ -93,6 +96,8 @@ class _Builder:
         self.pieces.append(moved(graph.pieces, label))
         saved = (tuning.tiny_saved[0] + first, tuning.tiny_saved[1])
         self.tunings.append(Tuning([], moved(tuning.product_pieces, product), moved(tuning.tiny_runs, label), saved))
+        part = np.array([self.parts.setdefault(each, len(self.parts)) for each in summary.idioms.parts], np.int32)
+        self.idioms.append([moved(pieces, part) for pieces in summary.idioms[1:]])
         self.traces.append((row, len(graph.nodes.end), graph.host_nodes, summary.origin_ns - shift))
         self.node_count += len(graph.nodes.end)
         return first
@@ -149,6 +154,7 @@ class _Builder:
             pieces=pieces,
             labels=list(self.labels),
             tuning=self._tuning(),
+            idioms=Idioms(list(self.parts), *(stacked(list(each)) for each in zip(*self.idioms, strict=True))),
             groups=list(self.groups),
             shares=shares,
             collectives=collectives,

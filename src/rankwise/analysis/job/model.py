@@ -8,6 +8,7 @@ import numpy as np
 from rankwise.analysis.job.channels import Group
 from rankwise.analysis.job.collectives import KINDS, Collectives, Shares
 from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
+from rankwise.analysis.rank.idioms import Idioms
 from rankwise.analysis.rank.labels import Cost, Label
 from rankwise.analysis.rank.tuning import Tuning
 from rankwise.core.arrays import Floats, Ints, Mask, sum_by
@@ -45,6 +46,7 @@ class Job:
     pieces: Pieces
     labels: list[Label]
     tuning: Tuning
+    idioms: Idioms
     groups: list[Group]
     shares: Shares
     collectives: Collectives

@@ -9,6 +9,7 @@ from rankwise.analysis.rank.blocking import find_blocking
 from rankwise.analysis.rank.breakdown import Split, device_ends, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
 from rankwise.analysis.rank.host import read_host
+from rankwise.analysis.rank.idioms import Idioms, find_idioms
 from rankwise.analysis.rank.labels import Label, Labels
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
@@ -63,6 +64,7 @@ class RankSummary:
     labels: list[Label]
     graph: Graph
     tuning: Tuning
+    idioms: Idioms
     specs: list[CommSpec]
     parts: Parts
 
@@ -115,6 +117,7 @@ def summarise(trace: Trace) -> RankSummary:
         labels=list(labels),
         graph=graph,
         tuning=tuning,
+        idioms=find_idioms(trace, work, blocking.waits, graph, builder.node),
         specs=comms.specs,
         parts=Parts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.study import Study
+from rankwise.core.arrays import median
 from rankwise.core.text import capitalised, count, duration, numbered, percent, short_name
 
 _FAR_CLOCK_NS = 10**10
@@ -99,9 +100,10 @@ def _clocks(study: Study) -> Iterator[str]:
 
 
 def _recording(study: Study) -> Iterator[str]:
-    if (before_us := study.unprofiled_step_us) and study.step_ns / 1000 > 1.2 * before_us:
+    usual_us = median(np.concatenate([[], *study.step_times_ns])) / 1000  # a step that saves or evaluates is no sign
+    if (before_us := study.unprofiled_step_us) and usual_us > 1.2 * before_us:
         yield (
-            f"A profiled step takes {duration(study.step_ns / 1000)}, against {duration(before_us)} just before. If "
+            f"A profiled step takes {duration(usual_us)}, against {duration(before_us)} just before. If "
             "that is the profiler's cost, host times are inflated. Record with less detail to see."
         )
     yield from unlike_setups({each.rank: dict(each.summary.header.setup) for each in study.windows[0].recordings})

@@ -20,7 +20,7 @@ function markRanks(finding) {
 }
 
 function findingCard(finding) {
-  const bound = finding.upper_bound ? "at most " : "";
+  const bound = finding.upper_bound ? (finding.remedy?.upper_bound === false ? "about " : "at most ") : "";
   const gain = el("span", { className: "gain" },
     el("b", {}, percent(finding.gain_share)),
     el("small", {}, `${bound}${duration(finding.gain_us)} ${data.has_steps ? "a step" : "in all"}`),
@@ -35,6 +35,7 @@ function findingCard(finding) {
     part("Evidence", el("ul", {}, finding.evidence.map(evidenceItem))),
     part("Where it differs from its peers", el("ul", {}, differences)),
     part("What to do", el("p", {}, finding.advice)),
+    part("The line to write", el("p", {}, finding.remedy && [el("code", {}, finding.remedy.code), ` with the extra “${finding.remedy.extra}”`])),
     part("Why the confidence is not high", el("p", {}, finding.caveats.join(" "))),
   );
   const text = finding.summary.replace(/(\d) us\b/g, "$1 µs");
@@ -53,7 +54,7 @@ function bandwidthChart() {
     size: 5,
     text: `${row.kind} of ${bytes(row.size_bytes)}, ${row.group}\n${row.lower_bound ? "at least " : ""}${figure(row.bus_gb_per_s)} GB/s`,
   }));
-  if (!points.length) return card(el("h3", {}, title), "No collective has a size. Record with record_shapes=True.");
+  if (!points.length) return card(el("h3", {}, title), "No collective has a size. Record with --shapes or record_shapes=True.");
   return scatter(title, points, ["Message size", bytes], ["Bus GB/s", figure]);
 }
 
@@ -61,7 +62,7 @@ function roofline() {
   const { rank, rows, peaks } = data.operators;
   const title = `Roofline of rank ${rank}${peaks ? ` on ${peaks.device}` : ""}`;
   const counted = rows.filter((row) => row.tflops && row.gb_per_s);
-  if (!counted.length) return card(el("h3", {}, title), "No operator has countable shapes. Record with record_shapes=True.");
+  if (!counted.length) return card(el("h3", {}, title), "No operator has countable shapes. Record with --shapes or record_shapes=True.");
   const points = counted.map((row) => ({
     x: (1000 * row.tflops) / row.gb_per_s,
     y: row.tflops,
@@ -91,7 +92,7 @@ section("findings", "Findings", "What each fix alone would save. Click one for i
 const memory = peakMemory();
 const rankNotes = [
   data.has_stages && "Even in a healthy pipeline, the first and last stages make the others wait while it fills and drains.",
-  !memory && "For peak memory too, record with profile_memory=True.",
+  !memory && "For peak memory too, record with --memory or profile_memory=True.",
 ];
 section("ranks", "Ranks", rankNotes.filter(Boolean).join(" "),
   el("div", { className: "row" }, heatMap(), breakdown(), memory),

@@ -62,6 +62,7 @@ def _finding(finding: Finding, places: list[tuple[int, int] | None]) -> dict[str
         "who": numbered("rank", finding.ranks),
         "evidence": evidence,
         "differences": differences,
+        "remedy": finding.remedy and asdict(finding.remedy),
     }
 
 

@@ -1,0 +1,29 @@
+"""The lines that apply rankwise's remedies."""
+
+from rankwise.analysis.findings.suspect import Fix, Suspect
+from rankwise.analysis.job.model import Job
+from rankwise.analysis.rank.labels import Cost
+from rankwise.analysis.results import Cause
+from rankwise.formats.trace_notes import SYNCHRONIZED_GC
+
+_GC_EVERY = 100
+
+PATCH = Fix("rankwise.kernels.patch(model)", "kernels")
+LAYER_NORM = Fix("rankwise.kernels.layer_norm(x, weight, bias, eps)", "kernels")
+ALL_REDUCE = Fix("rankwise.comms.all_reduce(output, bias, group)", "comms")
+SHARDING_RULES = Fix("rankwise.parallel.sharding_rules()", "torch")
+ON_A_GPU = {"kernels": "triton", "comms": "torch"}  # the extra to install there
+
+
+def collects_together(job: Job) -> bool:
+    return any(name == SYNCHRONIZED_GC for _, name, _ in job.labels)
+
+
+def fix_for(job: Job, suspect: Suspect) -> Fix | None:
+    if suspect.cause is Cause.GC and not collects_together(job):
+        full_ns = int(job.pieces.longest[job.costing(Cost.GC)].max(initial=0))  # it still comes, on all ranks at once
+        return Fix(f"{SYNCHRONIZED_GC}(optimizer, every={_GC_EVERY})", "torch", cost_ns=full_ns / _GC_EVERY)
+    if suspect.cause is Cause.CHECKPOINT:
+        # How long the copy to the host takes, and whether the writer finds a free core, is in no trace.
+        return Fix("rankwise.checkpoint.save(state, path, background=True)", "checkpoint", upper_bound=True)
+    return suspect.fix

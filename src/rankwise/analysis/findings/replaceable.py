@@ -1,0 +1,203 @@
+"""Work that one of rankwise's remedies can replace, and what would be left of it.
+
+What is left is known from benchmarks on CPUs alone. On a device, the gain is therefore the bound: all of it gone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rankwise.analysis.findings import advice, fixes
+from rankwise.analysis.findings.evidence import longest_transfers, piece_evidence
+from rankwise.analysis.findings.suspect import Caveat, Fix, Suspect
+from rankwise.analysis.job.model import Job
+from rankwise.analysis.job.replay import Change
+from rankwise.analysis.rank.graph import Pieces
+from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
+from rankwise.core.arrays import Floats, Ints, Mask, median, sum_by
+from rankwise.core.text import count, duration, listing, short_name, size
+from rankwise.traces.idioms import Idiom, only_allocates
+from rankwise.traces.vocabulary import is_autograd_node
+
+# From forward and backward passes of 128 kB to 128 MB in float32 and bfloat16, under the profiler.
+_KERNEL_CALL_NS = 280_000
+_NORM_LEFT = 0.12
+_LOSS_LEFT, _LEAST_LOSS_LEFT = 0.6, 0.1
+# From benchmarks/all_reduce.py and benchmarks/parallel.py, with the profiler's cost for a call.
+_ALL_REDUCE_CALL_NS, _ALL_REDUCE_BYTES_PER_NS = 50_000, 5
+_MOMENT_CALL_NS, _MOMENT_LEFT = 1_000_000, 0.2
+
+_BY_ITS_OPERATORS = Caveat(Confidence.MEDIUM, "It is recognised by its operators alone.")
+_MODELLED = Caveat(Confidence.MEDIUM, "What the fix itself costs is estimated from benchmarks on another CPU.")
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Every occurrence of some idioms within the steps."""
+
+    job: Job
+    wanted: Mask  # by part
+
+    def within(self, pieces: Pieces) -> Ints:
+        return np.flatnonzero(self.wanted[pieces.label] & (self.job.nodes.step[pieces.node] >= 0))
+
+    @cached_property
+    def work(self) -> Pieces:
+        """The kernels, or on a CPU the operators."""
+        pieces = self.job.idioms.device if self.job.has_device else self.job.idioms.host
+        return Pieces(*(column[self.within(pieces)] for column in pieces))
+
+    @cached_property
+    def calls(self) -> Ints:
+        """By part."""
+        host = self.job.idioms.host
+        own = self.within(host)
+        return sum_by(host.label[own], host.calls[own], len(self.wanted)).astype(np.int64)
+
+    @cached_property
+    def shares(self) -> Mask:
+        transfers = self.job.idioms.transfers
+        return np.isin(self.job.shares.node, transfers.node[self.within(transfers)])
+
+    @cached_property
+    def collectives(self) -> Mask:
+        return np.isin(np.arange(len(self.job.collectives.kind)), self.job.shares.collective[self.shares])
+
+    @cached_property
+    def rows(self) -> list[int]:
+        host = self.job.idioms.host
+        return np.unique(self.job.node_row[host.node[self.within(host)]]).tolist()
+
+    @cached_property
+    def by_node(self) -> Floats:
+        job, size = self.job, len(self.job.work)
+        time = job.transfers(self.collectives)
+        for pieces in (job.idioms.host, job.idioms.device):
+            own = self.within(pieces)
+            time += sum_by(pieces.node[own], pieces.time[own], size)
+        if not job.has_device:  # the hand-over to gloo's thread
+            arrivals = job.shares.node[self.shares] - 1
+            time[arrivals] = job.work[arrivals]
+        return time
+
+    def per_step(self, total: float) -> float:
+        return total / max(int(self.job.steps.present[self.rows].sum()), 1)
+
+    def replaced(self, left_ns: float) -> Change:
+        total = max(float(self.by_node.sum()), 1)
+        share = 1 if self.job.has_device else max(1 - left_ns / total, 0)
+        # Gloo's thread takes a call over a little after its launch, and that delay is on an edge.
+        instant = not self.job.has_device and 2 * self.shares.sum() > len(self.shares)
+        return Change(self.by_node * share, instant_launches=bool(instant))
+
+    def evidence(self, note: str) -> tuple[Evidence, ...]:
+        if not len(self.work.node):
+            return ()
+        later = ~self.job.steps.opens[self.job.nodes.step[self.work.node]]
+        piece = int((self.work.longest * (1 + 3 * later)).argmax())
+        event = short_name(self.job.idioms.parts[self.work.label[piece]].event)
+        return (piece_evidence(self.job, piece, note, self.work, event),)
+
+
+def find_replaceable(job: Job) -> Iterator[Suspect]:
+    def found(*idioms: Idiom) -> _Found:
+        return _Found(job, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
+
+    for idiom, name, fix in (
+        (Idiom.RMS_NORM, "RMS norm", fixes.PATCH),
+        (Idiom.LAYER_NORM, "layer norm", fixes.LAYER_NORM),
+    ):
+        if len((norms := found(idiom)).work.node):
+            yield _norms(norms, name, fix, advice.UNFUSED[idiom])
+    if len((losses := found(Idiom.CROSS_ENTROPY)).work.node):
+        yield _losses(losses)
+    if (biased := found(Idiom.BIAS_ADD)).collectives.any() and _has_fused_path(biased):
+        yield _bias_adds(biased)
+    moments, early = found(Idiom.GATHERED_MOMENT), found(Idiom.EARLY_REDUCTION)
+    for each in (moments, early):
+        if each.collectives.any():
+            yield _redistributions(each, is_moment=each is moments)
+
+
+def _suspect(
+    found: _Found, kind: FindingKind, claim: str, do: str, fix: Fix, left_ns: float, *caveats: Caveat
+) -> Suspect:
+    job, communicates = found.job, found.collectives.any()
+    return Suspect(
+        kind=kind,
+        rows=found.rows,
+        cause=None if communicates else Cause.COMPUTE,
+        change=found.replaced(left_ns),
+        claim=claim,
+        advice=f"{do} {advice.UNTIMED_ON_A_GPU}" if job.has_device else do,
+        evidence=longest_transfers(job, found.collectives, "of transfer")
+        if communicates
+        else found.evidence("one of several passes over the same tensor"),
+        caveats=caveats or (() if job.has_device else (_MODELLED,)),
+        fix=fix._replace(upper_bound=True, extra=fixes.ON_A_GPU.get(fix.extra, fix.extra)) if job.has_device else fix,
+    )
+
+
+def _spent(found: _Found) -> str:
+    return f"{duration(found.per_step(float(found.work.time.sum())) / 1000)} {found.job.per_step}"
+
+
+def _norms(found: _Found, name: str, fix: Fix, do: str) -> Suspect:
+    forward = np.array([not is_autograd_node(part.event) for part in found.job.idioms.parts], bool)
+    number = max(round(found.per_step(int(found.calls[forward].sum()))), 1)
+    claim = f"{count(number, name)} run{'s' * (number == 1)} unfused, in {_spent(found)}."
+    left_ns = _NORM_LEFT * found.work.time.sum() + _KERNEL_CALL_NS * found.calls.sum()
+    doubts = [_BY_ITS_OPERATORS] * (fix is fixes.LAYER_NORM)  # a batch norm or a group norm looks the same
+    return _suspect(found, FindingKind.UNFUSED_NORM, claim, do, fix, left_ns, *doubts)
+
+
+def _losses(found: _Found) -> Suspect:
+    """Each of PyTorch's three passes pays for a fresh tensor, and one does nothing else. That cost is mostly page
+    faults, which the fused kernel avoids, and it varies tenfold with the allocator."""
+    total = float(found.work.time.sum())
+    allocates = np.array([only_allocates(part.event) for part in found.job.idioms.parts], bool)
+    arithmetic = total - 3 * float(found.work.time[allocates[found.work.label]].sum())
+    left_ns = max(_LOSS_LEFT * arithmetic, _LEAST_LOSS_LEFT * total) + _KERNEL_CALL_NS * found.calls.sum()
+    claim = f"Cross-entropy runs unfused, in {_spent(found)}."
+    do = advice.UNFUSED[Idiom.CROSS_ENTROPY]
+    return _suspect(found, FindingKind.UNFUSED_CROSS_ENTROPY, claim, do, fixes.PATCH, left_ns)
+
+
+def _has_fused_path(found: _Found) -> bool:
+    """No group may be known to span hosts."""
+    job = found.job
+    host = dict(zip(job.ranks, job.hosts, strict=True))
+    used = (job.groups[each] for each in np.unique(job.collectives.group[found.collectives]).tolist())
+    return all(len({host.get(rank) for rank in group.members or ()} - {None}) < 2 for group in used)
+
+
+def _bias_adds(found: _Found) -> Suspect:
+    job = found.job
+    sizes = job.collectives.size_bytes[job.shares.collective[found.shares]]
+    claim = (
+        f"Each rank runs {count(max(round(found.per_step(len(sizes))), 1), 'small all-reduce')} {job.per_step} with an "
+        f"add straight after, typically of {size(median(sizes))}."
+    )
+    left_ns = _ALL_REDUCE_CALL_NS * len(sizes) + float(np.nansum(sizes)) / _ALL_REDUCE_BYTES_PER_NS
+    doubts = [Caveat(Confidence.MEDIUM, "The add is taken to be to the all-reduce's result.")]
+    if None in job.hosts:
+        doubts.append(Caveat(Confidence.LOW, "The traces name no hosts, and the fix gains only within one."))
+    kind = FindingKind.UNFUSED_ALL_REDUCE
+    return _suspect(found, kind, claim, advice.BY_KIND[kind], fixes.ALL_REDUCE, left_ns, *doubts)
+
+
+def _redistributions(found: _Found, is_moment: bool) -> Suspect:
+    job, kind = found.job, FindingKind.REDISTRIBUTION
+    most = [job.idioms.parts[each].event for each in np.argsort(-found.calls, kind="stable") if found.calls[each]]
+    times = count(max(round(found.per_step(int(found.shares.sum()))), 1), "time")
+    where = f"{times} {job.per_step}, in {listing(most, 3)}"
+    if is_moment:
+        left_ns = _MOMENT_LEFT * found.by_node.sum() + _MOMENT_CALL_NS * found.calls.sum()
+        claim = f"DTensor gathers a whole tensor {where}, where three numbers for each result would do."
+        return _suspect(found, kind, claim, advice.GATHERED_MOMENT, fixes.SHARDING_RULES, left_ns)
+    claim = f"DTensor reduces a partial value {where}, which a sum could pass unreduced."
+    doubt = Caveat(Confidence.LOW, "A later operator may need the reduction all the same.")
+    fix = fixes.SHARDING_RULES._replace(upper_bound=True)
+    return _suspect(found, kind, claim, advice.BY_KIND[kind], fix, 0, doubt)
