@@ -1,12 +1,12 @@
 """`rankwise analyze`"""
 
-import sys
 from typing import Annotated
 
 import typer
 
 import rankwise
 from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Traces, Verbose, Workers, reading
+from rankwise.cli.verbs import wrote
 
 _FABRIC = "Set the transfers against this result of rankwise bench or nccl-tests. Repeatable."
 _EXPORT = "Write the tables of events, collectives, steps and kernels into this folder."
@@ -28,7 +28,10 @@ def analyze(
     no_cache: NoCache = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Name the ranks that hold a job back, why, and the gain."""
+    """Name the ranks that hold a job back, why, and the gain.
+
+    Example: rankwise analyze traces --html report.html
+    """
     from rankwise.report.analyze import render
     from rankwise.report.output import show
 
@@ -45,6 +48,4 @@ def analyze(
             result.export(export, export_format)
     finally:
         show(result, None if as_json else render(result, verbose))
-    for written in (html, export):
-        if written is not None:
-            print(f"Wrote {written}", file=sys.stderr)
+    wrote(html, export)

@@ -1,7 +1,6 @@
 """`rankwise bench`"""
 
 import os
-import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 import rankwise
 from rankwise.cli.options import Json, Verbose
+from rankwise.cli.verbs import wrote
 from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
@@ -42,7 +42,9 @@ def bench(
 ) -> None:
     """Benchmark collectives through PyTorch. Exits with 1 on a wrong result.
 
-    Examples: rankwise bench --ranks 2 --ops all; torchrun --nproc-per-node 8 -m rankwise bench --pairwise
+    Examples:
+      rankwise bench --ranks 2 --ops all
+      torchrun --nproc-per-node 8 -m rankwise bench --pairwise
     """
     from rankwise.pipeline import bench_cases
     from rankwise.report.bench import render
@@ -94,6 +96,5 @@ def bench(
             write_plot(result, plot)
     finally:
         show(result, None if as_json else render(result, verbose))
-    for written in filter(None, (output, plot)):
-        print(f"Wrote {written}", file=sys.stderr)
+    wrote(output, plot)
     raise typer.Exit(int(bool(result.wrong)))

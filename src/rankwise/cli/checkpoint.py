@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rankwise.cli.options import Json, Verbose
+from rankwise.cli.verbs import group
 from rankwise.core.text import count, dimensions, size
 
 if TYPE_CHECKING:
     from rankwise.checkpoint.reader import Reader
 
-app = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="Look into, check and convert checkpoints, offline."
-)
+_ABOUT = """Look into, check and convert checkpoints, offline.
+
+Example: rankwise checkpoint verify runs/step-100
+"""
 _Checkpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A folder or URL, saved by rankwise or by PyTorch.")
 ]
@@ -28,16 +30,11 @@ def _open(path: str) -> "Reader":
 
 
 def _say(verdict: str, reader: "Reader", as_json: bool, **fields: object) -> None:
-    from rankwise.report.output import Text, show
+    from rankwise.report.output import show_verdict
 
-    verdict += _UNVERIFIED * (not reader.verified)
-    show(
-        {"schema": 1, "verdict": verdict, "verified": reader.verified, **fields},
-        None if as_json else [Text(verdict, bold=True)],
-    )
+    show_verdict(verdict + _UNVERIFIED * (not reader.verified), as_json, verified=reader.verified, **fields)
 
 
-@app.command()
 def inspect(checkpoint: _Checkpoint, as_json: Json = False, verbose: Verbose = False) -> None:
     """List what it holds, from its metadata alone.
 
@@ -89,7 +86,6 @@ def inspect(checkpoint: _Checkpoint, as_json: Json = False, verbose: Verbose = F
     )
 
 
-@app.command()
 def verify(checkpoint: _Checkpoint, as_json: Json = False) -> None:
     """Check every byte against its checksum. Exits with 1 on damage.
 
@@ -114,7 +110,6 @@ def verify(checkpoint: _Checkpoint, as_json: Json = False) -> None:
     raise typer.Exit(1)
 
 
-@app.command()
 def reshard(
     checkpoint: _Checkpoint,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="Where the new one goes. It may be the same place.")],
@@ -122,7 +117,9 @@ def reshard(
     dim: Annotated[int, typer.Option(metavar="N", help="The dimension to cut.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Write it again, with checksums, in one file for each rank. Loading never needs this, but then reads less.
+    """Write it again, in one file for each rank. It gets checksums.
+
+    Loading never needs this, but then reads less.
 
     Example: rankwise checkpoint reshard runs/step-100 for-8 --ranks 8
     """
@@ -134,7 +131,6 @@ def reshard(
     _say(f"Wrote {folder.name} for {count(ranks, 'rank')}, from {reader.folder.name}.", reader, as_json)
 
 
-@app.command()
 def export(
     checkpoint: _Checkpoint,
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .safetensors file.")],
@@ -155,3 +151,6 @@ def export(
         + f" It leaves out {count(len(left), 'other value')}." * bool(left)
     )
     _say(verdict, reader, as_json, tensors=list(names.values()), left_out=left)
+
+
+app = group(_ABOUT, inspect, verify, reshard, export)

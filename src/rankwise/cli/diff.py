@@ -1,12 +1,12 @@
 """`rankwise diff`"""
 
-import sys
 from typing import Annotated
 
 import typer
 
 import rankwise
 from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Verbose, Workers, parse_share, reading
+from rankwise.cli.verbs import complain, wrote
 
 _FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
 
@@ -25,7 +25,10 @@ def diff(
     no_cache: NoCache = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Say whether the step time changed between two runs, and where."""
+    """Say whether the step time changed between two runs, and where.
+
+    Example: rankwise diff before after --fail-above 5%
+    """
     from rankwise.report.diff import render
     from rankwise.report.output import show
 
@@ -38,15 +41,18 @@ def diff(
             after_job=after_job,
             **options,
         )
-    if html is not None:
-        result.write_html(html)
-    show(result, None if as_json else render(result, verbose))
+    try:
+        if html is not None:
+            result.write_html(html)
+    finally:
+        show(result, None if as_json else render(result, verbose))
+    wrote(html)
     if limit is None or result.change_share <= limit:
         return
     over = f"The {'step' if result.before.steps else 'trace'} is {result.change_share:.1%} slower"
     over += f", above the limit of {limit * 100:g}%"
     if result.significant is False:
-        print(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.", file=sys.stderr)
+        complain(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.")
     else:
-        print(f"{over}.", file=sys.stderr)
+        complain(f"{over}.")
         raise typer.Exit(1)

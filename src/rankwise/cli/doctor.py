@@ -10,7 +10,7 @@ _SAVED = "The saved JSON of many nodes, to compare. Without it, this node is exa
 
 
 def doctor(
-    saved: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help=_SAVED)] = None,
+    saved: Annotated[list[str] | None, typer.Argument(metavar="FILE", help=_SAVED)] = None,
     as_json: Json = False,
     verbose: Verbose = False,
     gpus: Annotated[int | None, typer.Option(metavar="N", help="How many GPUs there should be.")] = None,

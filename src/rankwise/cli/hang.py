@@ -12,7 +12,7 @@ _WORLD_SIZE = "The job's ranks, where gloo's dumps do not tell."
 
 
 def hang(
-    files: Annotated[list[str], typer.Argument(metavar="DIR...", help=_FILES)],
+    files: Annotated[list[str], typer.Argument(metavar="DIR", help=_FILES)],
     as_json: Json = False,
     verbose: Verbose = False,
     world_size: Annotated[int | None, typer.Option(metavar="N", help=_WORLD_SIZE)] = None,

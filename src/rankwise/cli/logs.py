@@ -11,7 +11,7 @@ _RULES = "A TOML file of rules that come before the built-in ones. Repeatable."
 
 
 def logs(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Logs, folders or globs, or - for a pipe.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Logs, folders or globs, or - for a pipe.")],
     rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
     as_json: Json = False,
     verbose: Verbose = False,

@@ -4,7 +4,7 @@ import gc
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,21 +19,21 @@ from rankwise.cli.logs import logs
 from rankwise.cli.ops import ops
 from rankwise.cli.record import record, request
 from rankwise.cli.timeline import timeline
+from rankwise.cli.verbs import complain, group
 from rankwise.cli.what_if import what_if
 from rankwise.core.errors import RankwiseError
-from rankwise.core.text import printable
 
-# Rich's help pages would double the start-up time.
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"allow_interspersed_args": False})(record)
-for command in (request, analyze, ops, what_if, diff, timeline, hang, logs, doctor, bench):
-    app.command()(command)
+_ABOUT = """Find what slows a distributed PyTorch job: which ranks, why, and what a fix would gain.
+
+The exit status is 0, 1 for a check that fails, or 2 for input that cannot be used.
+
+Examples:
+  rankwise record -o traces -- torchrun --nproc-per-node 2 train.py
+  rankwise analyze traces
+"""
+_UsageError: Any = typer.BadParameter.__base__  # Click's in some releases of Typer, and its own in others
+
+app = group(_ABOUT, doctor, bench, record, request, analyze, ops, what_if, diff, timeline, hang, logs, completion=True)
 app.add_typer(history.app, name="history")
 app.add_typer(checkpoint.app, name="checkpoint")
 
@@ -48,7 +48,34 @@ def _show_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Find what slows a distributed PyTorch job: which ranks, why, and what a fix would gain."""
+    pass
+
+
+def _run() -> int:
+    try:
+        return app(prog_name="rankwise", standalone_mode=False) or 0
+    except _UsageError as error:
+        message = error.format_message()
+        if message.startswith("Usage:"):  # a group with no verb
+            print(message, file=sys.stderr)
+        else:
+            complain(
+                f"{message.removesuffix('.')}{'.' * (not message.endswith(('?', ')')))} See {_asked(error)} --help."
+            )
+    except RankwiseError as error:
+        complain(error)
+    except OSError as error:  # as when the output goes to a full disk
+        complain(f"Cannot use {error.filename or 'a file or stream'}: {error.strerror or error}.")
+        sys.stdout = io.StringIO()  # or Python would try to flush it again at exit
+    except MemoryError:
+        complain("Out of memory. Give fewer files at once or fewer --workers, or use a larger machine.")
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    return 2
+
+
+def _asked(error: Any) -> str:
+    return error.ctx.command_path if error.ctx else "rankwise"
 
 
 def main() -> None:
@@ -59,10 +86,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="rankwise")
-    except RankwiseError as error:
-        print("rankwise: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        sys.exit(2)
-    finally:
-        gc.freeze()  # spares the interpreter a last collection over everything
+    status = _run()
+    gc.freeze()  # spares the interpreter a last collection over everything
+    sys.exit(status)

@@ -31,7 +31,10 @@ def ops(
     no_cache: NoCache = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Split one rank's time by operator, shape, phase and module."""
+    """Split one rank's time by operator, shape, phase and module.
+
+    Example: rankwise ops traces --rank 3 --family gemm
+    """
     from rankwise.report.ops import render
     from rankwise.report.output import show
 

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from rankwise.pipeline.api import ReadingOptions
 
 Traces = Annotated[
-    list[str], typer.Argument(metavar="TRACES...", help="Folders, files, globs or URLs of profiler traces.")
+    list[str], typer.Argument(metavar="TRACES", help="Folders, files, globs or URLs of profiler traces.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print the full tables too.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print everything, with the full tables.")]
 Job = Annotated[int | None, typer.Option(metavar="N", help="Which job to take, where the traces hold several.")]
 StepMarker = Annotated[
     str | None, typer.Option(metavar="NAME", help="The annotation that spans each step, if not ProfilerStep.")

@@ -9,16 +9,19 @@ from typing import Annotated
 
 import typer
 
+from rankwise.cli.options import Json, Verbose
+from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
 from rankwise.formats.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
 from rankwise.formats.run_folder import absolute
 
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
+_JSON = "Print the analysis as JSON, and send what the job prints to standard error."
 _PROMETHEUS = "Keep each rank's collective latencies in this folder, for node_exporter."
 
 
 def record(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The job, as you would start it.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The job, as you would start it.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = "traces",
     skip: Annotated[int, typer.Option(metavar="N", help="Steps before the window.")] = DEFAULT_SKIP,
     steps: Annotated[int, _Steps] = DEFAULT_STEPS,
@@ -32,6 +35,8 @@ def record(
         bool, typer.Option("--collectives-only", help="Run no profiler: only time the collectives.")
     ] = False,
     prometheus: Annotated[str | None, typer.Option(metavar="DIR", help=_PROMETHEUS)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON)] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Profile an unmodified job on every rank.
 
@@ -45,18 +50,18 @@ def record(
         )
     details = (on_request, shapes, stacks, memory, threads, collectives_only, prometheus and absolute(prometheus))
     plan = Plan(absolute(output), skip, steps, every, *details, launch=os.urandom(8).hex(), python=sys.executable)
-    status = run_recorded(command, plan)
+    status = run_recorded(command, plan, stdout=sys.stderr if as_json else None)
     try:
-        _report(output, plan, status)
+        _report(output, plan, status, as_json, verbose)
     except RankwiseError as error:  # the exit status is the job's
-        print(f"rankwise: {error}", file=sys.stderr)
+        complain(error)
     if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that a shell's loop ends as it would have
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _report(output: str, plan: Plan, status: int) -> None:
+def _report(output: str, plan: Plan, status: int, as_json: bool, verbose: bool) -> None:
     from rankwise.pipeline.recorded import what_was_recorded
 
     found, folder = what_was_recorded(plan), shlex.quote(output)
@@ -75,20 +80,21 @@ def _report(output: str, plan: Plan, status: int) -> None:
 
         result = rankwise.analyze(plan.folder)
         if not (found.traced or plan.collectives_only or plan.on_request or result.steps):
-            print(
-                "rankwise: No steps were found to profile. They end with an optimiser's step, else a backward pass, "
-                "else a model's call. Mark others with rankwise.profile().",
-                file=sys.stderr,
+            complain(
+                "No steps were found to profile. They end with an optimiser's step, else a backward pass, else a "
+                "model's call. Mark others with rankwise.profile()."
             )
-        show(result, [Text(), *render(result, False), Text(), Text(f"For more: rankwise analyze {folder} --verbose")])
+        more = [Text(), Text(f"For more: rankwise analyze {folder} --verbose")] * (not verbose)
+        show(result, None if as_json else [Text(), *render(result, verbose), *more])
     elif 0 in found.ranks:
-        print(f"rankwise: Once every rank's files are in one folder: rankwise analyze {folder}", file=sys.stderr)
+        complain(f"Once every rank's files are in one folder: rankwise analyze {folder}")
 
 
 def request(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that the job records to.")],
     steps: Annotated[int | None, _Steps] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")] = 90,
+    as_json: Json = False,
 ) -> None:
     """Start a window in a job that records on request.
 
@@ -96,6 +102,9 @@ def request(
     """
     from rankwise.core.text import numbered
     from rankwise.pipeline.launch import request_window
+    from rankwise.report.output import show_verdict
 
     window = request_window(folder, steps, timeout)
-    print(f"Every rank will record {numbered('step', window)} into {folder / f'iteration_{window.start}'}.")
+    place = str(folder / f"iteration_{window.start}")
+    verdict = f"Every rank will record {numbered('step', window)} into {place}."
+    show_verdict(verdict, as_json, path=place, first_step=window.start, steps=len(window))

@@ -5,7 +5,18 @@ from typing import Annotated
 import typer
 
 import rankwise
-from rankwise.cli.options import Job, NoCache, Scheduler, StepMarker, Traces, Workers, parse_numbers, reading
+from rankwise.cli.options import (
+    Job,
+    Json,
+    NoCache,
+    Scheduler,
+    StepMarker,
+    Traces,
+    Verbose,
+    Workers,
+    parse_numbers,
+    reading,
+)
 from rankwise.core.text import count, numbered
 
 _OUTPUT = "Where to write it. A name that ends in .gz is gzipped."
@@ -18,13 +29,18 @@ def timeline(
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT)] = "merged.json.gz",
     ranks: Annotated[str | None, typer.Option("--ranks", metavar="RANKS", help=_RANKS)] = None,
     steps: Annotated[str | None, typer.Option("--steps", metavar="STEPS", help=_STEPS)] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
     job: Job = None,
     step_marker: StepMarker = None,
     workers: Workers = None,
     no_cache: NoCache = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Merge the ranks into one trace for Perfetto, on one clock."""
+    """Merge the ranks into one trace for Perfetto, on one clock.
+
+    Example: rankwise timeline traces -o merged.json.gz --ranks 0-3
+    """
     from rankwise.report.output import Text, show, warning_blocks
 
     kept_ranks, kept_steps = (
@@ -40,7 +56,13 @@ def timeline(
         steps=every_step if steps == "all" and every_step else kept_steps,
     )
     held = numbered("rank", written.ranks) + (f" in {numbered('step', written.steps)}" if written.steps else "")
-    blocks = [Text(f"Wrote {output}: {count(written.slices, 'event')} of {held}. Open it at https://ui.perfetto.dev.")]
+    blocks = [
+        Text(
+            f"Wrote {output}: {count(written.slices, 'event')} of {held}. Open it at https://ui.perfetto.dev.",
+            bold=True,
+        )
+    ]
     if (ranks is None and len(written.ranks) < len(result.ranks)) or (steps is None and written.steps):
         blocks.append(Text("It is cut down so that the viewer can open it. Choose otherwise with --ranks and --steps."))
-    show(written, [*blocks, *warning_blocks(result.warnings, None if len(result.warnings) < 4 else 3)])
+    fields = {"schema": 1, "verdict": blocks[0].text, **written._asdict(), "warnings": result.warnings}
+    show(fields, None if as_json else [*blocks, *warning_blocks(result.warnings, None if verbose else 3)])

@@ -36,7 +36,10 @@ def what_if(
     no_cache: NoCache = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Predict the step time after a change of your choice."""
+    """Predict the step time after a change of your choice.
+
+    Example: rankwise what-if traces --kernels gemm --speedup 1.5
+    """
     from rankwise.report.output import show
     from rankwise.report.what_if import render
 

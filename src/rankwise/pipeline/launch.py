@@ -9,6 +9,7 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import TextIO
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
@@ -19,7 +20,7 @@ _BOOT = Path(__file__).parents[1] / "capture" / "boot"
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
-def run_recorded(command: list[str], plan: Plan) -> int:
+def run_recorded(command: list[str], plan: Plan, stdout: TextIO | None = None) -> int:
     """The command's exit status, or minus the signal that ended it."""
     if os.name != "posix":
         raise RankwiseError("rankwise record needs Linux or macOS.")
@@ -32,7 +33,7 @@ def run_recorded(command: list[str], plan: Plan) -> int:
     for name in (f".probe{plan.launch}", REQUEST, ANSWER):
         (folder / name).unlink(missing_ok=True)
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path})
+    return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path}, stdout)
 
 
 class _Witness:
@@ -57,13 +58,13 @@ class _Witness:
             self._process.communicate()
 
 
-def _supervise(command: list[str], environment: dict[str, str]) -> int:
+def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO | None) -> int:
     received: deque[int] = deque()
     # What is ignored, as under nohup, stays ignored in the job.
     numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, lambda sent, _: received.append(sent)) for number in numbers}
     try:
-        job = subprocess.Popen(command, env=environment, close_fds=False)
+        job = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
         with closing(_Witness()) as witness:
             while job.poll() is None:
                 if not received:

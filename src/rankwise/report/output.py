@@ -69,6 +69,11 @@ def show(result: object, blocks: Iterable[Block] | None) -> None:
     sys.stdout.flush()
 
 
+def show_verdict(verdict: str, as_json: bool, **fields: object) -> None:
+    """For a verb whose result is one sentence."""
+    show({"schema": 1, "verdict": verdict, **fields}, None if as_json else [Text(verdict, bold=True)])
+
+
 def warning_blocks(warnings: Sequence[str], most: int | None) -> list[Block]:
     shown = warnings if most is None or len(warnings) <= most + 1 else warnings[:most]
     blocks: list[Block] = [Text(warning, "Warning: ") for warning in shown]

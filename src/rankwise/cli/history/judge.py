@@ -36,7 +36,7 @@ def check(
 
 
 def accept(
-    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="As `history check` lists them.")] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="As `history check` lists them.")] = None,
     commit: Annotated[str | None, typer.Option(metavar="SHA", help="Every regression that began here.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Every open regression.")] = False,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Why. The dashboard shows it.")] = "",
@@ -53,7 +53,7 @@ def accept(
     """
     needs_extra()
     from rankwise.history import api
-    from rankwise.report.output import Text, show
+    from rankwise.report.output import show_verdict
 
     if not (ids or commit or every):
         raise RankwiseError("Say what to accept: ids from rankwise history check, --commit or --all.")
@@ -71,7 +71,7 @@ def accept(
     api.accept(chosen.values(), store, reason=reason)
     left = sum(each.id not in chosen for each in found.regressions)
     verdict = f"Accepted {count(len(chosen), 'change')}. Still open: {count(left, 'regression')}."
-    show({"verdict": verdict, "accepted": list(chosen)}, None if as_json else [Text(verdict)])
+    show_verdict(verdict, as_json, accepted=list(chosen))
 
 
 def compare(

@@ -12,6 +12,7 @@ import typer
 
 from rankwise.cli.history.options import Store, needs_extra, pairs
 from rankwise.cli.options import Json, Verbose
+from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing, printable
 
@@ -28,7 +29,7 @@ _Name = Annotated[str | None, typer.Option(metavar="NAME", help="In place of wha
 
 
 def add(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Results, folders or globs, or - for a pipe.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Results, folders or globs, or - for a pipe.")],
     store: Store = None,
     commit: _Commit = None,
     branch: _Branch = None,
@@ -71,14 +72,14 @@ def add(
     show(result, None if as_json else render_added(result, verbose))
     shown = result.problems if verbose else result.problems[:_MOST_PROBLEMS]
     for problem in shown:
-        print(f"rankwise: {printable(problem.message)}", file=sys.stderr)
+        complain(printable(problem.message))
     if len(shown) < len(result.problems):
-        print(f"rankwise: {len(result.problems) - len(shown):,} more are shown with --verbose.", file=sys.stderr)
+        complain(f"{len(result.problems) - len(shown):,} more are shown with --verbose.")
     raise typer.Exit(2 if result.problems else 0)
 
 
 def run(
-    suite: Annotated[str, typer.Argument(metavar="SUITE.toml")],
+    suite: Annotated[str, typer.Argument(metavar="SUITE", help="A TOML file.")],
     store: Store = None,
     only: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this job; * is wild. Repeatable.")] = None,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first job that fails.")] = False,
@@ -97,8 +98,6 @@ def run(
     """Run the jobs of a suite that fit this machine, and store their results. Exits with 1 if one fails.
 
     Example: rankwise history run suite.toml, where that holds:
-
-    \b
       [matrix]
       model = ["small", "large"]
       device = ["cpu", "cuda"]
@@ -132,7 +131,7 @@ def run(
         rows = [{"id": job.id, "unfit": plan.unfit(job, machine)} for job in jobs]
         verdict = f"{sum(not each['unfit'] for each in rows)} of {count(len(rows), 'job')} would run here."
         table = Table("Jobs", ("<id", "<why not"), [list(each.values()) for each in rows])
-        show({"verdict": verdict, "jobs": rows}, None if as_json else [Text(verdict, bold=True), table])
+        show({"schema": 1, "verdict": verdict, "jobs": rows}, None if as_json else [Text(verdict, bold=True), table])
         return
 
     def report(job: Outcome) -> None:

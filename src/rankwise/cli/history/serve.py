@@ -11,7 +11,6 @@ from rankwise.cli.options import Json
 from rankwise.core.text import count
 
 _Runner = Annotated[str, typer.Argument(metavar="NAME", help="The runner's.")]
-tokens = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Let runners upload to `history serve`.")
 
 
 def serve(
@@ -23,8 +22,9 @@ def serve(
     thresholds: Thresholds = None,
     better: Better = None,
     private: WithPrivate = False,
+    as_json: Json = False,
 ) -> None:
-    """Serve the dashboard, and take uploads from runners that have a token.
+    """Serve the dashboard, and take uploads. A runner needs a token for those.
 
     Example: rankwise history serve --store s3://bucket/history
     """
@@ -32,9 +32,12 @@ def serve(
     from rankwise.history.dashboard import server
     from rankwise.history.policy import Policy
     from rankwise.history.store import Store as Opened
+    from rankwise.report.output import to_json
 
     def ready(address: str) -> None:
-        print(f"The dashboard is at {address}", flush=True)
+        verdict = f"The dashboard is at {address}"
+        # Not through `show`: a server must outlive a client that closes its connection.
+        print(to_json({"schema": 1, "verdict": verdict, "url": address}) if as_json else verdict, flush=True)
 
     rules = Policy(**policy(thresholds, better))
     server.serve(Opened(store), branch, rules, private, (host, port), int(max_upload_mib * 2**20), ready)
@@ -47,8 +50,9 @@ def dashboard(
     thresholds: Thresholds = None,
     better: Better = None,
     private: WithPrivate = False,
+    as_json: Json = False,
 ) -> None:
-    """Write the dashboard as a static site, which also opens from a folder.
+    """Write the dashboard as a static site. It also opens from a folder.
 
     Example: rankwise history dashboard -o site
     """
@@ -57,16 +61,18 @@ def dashboard(
     from rankwise.history.dashboard.site import write_site
     from rankwise.history.policy import Policy
     from rankwise.history.store import Store as Opened
+    from rankwise.report.output import show_verdict
 
     content = Content(Opened(store), branch, Policy(**policy(thresholds, better)), private)
-    print(f"Wrote {write_site(content, Path(output).expanduser())}." + " It holds private results." * private)
+    page = write_site(content, Path(output).expanduser())
+    show_verdict(f"Wrote {page}." + " It holds private results." * private, as_json, path=str(page))
 
 
-@tokens.command()
 def create(
     name: _Runner,
     private: Annotated[bool, typer.Option("--private", help="Mark all that it uploads as private.")] = False,
     store: Store = None,
+    as_json: Json = False,
 ) -> None:
     """Print a new token. Only its hash is kept.
 
@@ -75,13 +81,18 @@ def create(
     needs_extra()
     from rankwise.history import tokens as kept
     from rankwise.history.store import Store as Opened
+    from rankwise.report.output import show_verdict
 
-    print(kept.create(Opened(store), name, private))
-    print("It is not shown again. Set it as RANKWISE_TOKEN on the runner.", file=sys.stderr)
+    token = kept.create(Opened(store), name, private)
+    verdict = "It is not shown again. Set it as RANKWISE_TOKEN on the runner."
+    if as_json:
+        show_verdict(verdict, as_json, name=name, token=token)
+    else:
+        print(token)
+        print(verdict, file=sys.stderr)
 
 
-@tokens.command("list")
-def list_tokens(store: Store = None, as_json: Json = False) -> None:
+def list_(store: Store = None, as_json: Json = False) -> None:
     """List the runners that have a token.
 
     Example: rankwise history token list
@@ -97,8 +108,7 @@ def list_tokens(store: Store = None, as_json: Json = False) -> None:
     show([each._asdict() for each in runners], None if as_json else [table if rows else Text("No runner has a token.")])
 
 
-@tokens.command()
-def revoke(name: _Runner, store: Store = None) -> None:
+def revoke(name: _Runner, store: Store = None, as_json: Json = False) -> None:
     """Refuse a runner's token from now on. What it uploaded stays.
 
     Example: rankwise history token revoke gpu-box-1
@@ -106,6 +116,7 @@ def revoke(name: _Runner, store: Store = None) -> None:
     needs_extra()
     from rankwise.history import tokens as kept
     from rankwise.history.store import Store as Opened
+    from rankwise.report.output import show_verdict
 
     kept.revoke(Opened(store), name)
-    print(f"Revoked the token of {name}.")
+    show_verdict(f"Revoked the token of {name}.", as_json, name=name)

@@ -8,6 +8,7 @@ import typer
 
 from rankwise.cli.history.options import Store, needs_extra
 from rankwise.cli.options import Json
+from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count
 
 _MOST_ROWS = 1000
@@ -67,6 +68,7 @@ def export(
     ] = None,
     store: Store = None,
     private: Annotated[bool, typer.Option("--private", help="Include private results and host names.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write every result as v3 records for PyTorch's database, or as CSV.
 
@@ -74,14 +76,16 @@ def export(
     """
     needs_extra()
     from rankwise.history import api
-    from rankwise.report.output import end_quietly_with_the_pipe
+    from rankwise.report.output import end_quietly_with_the_pipe, show_verdict
 
     end_quietly_with_the_pipe()
     format = format or ("csv" if (output or "").lower().endswith(".csv") else "v3")
     to_file = output not in (None, "-")
+    if as_json and not to_file and format.lower() == "csv":
+        raise RankwiseError("CSV and --json cannot both be printed. Give -o FILE for the CSV.")
     written = api.export(str(output) if to_file else sys.stdout.buffer, store, format=format, private=private)
     if to_file:
-        print(f"Wrote {count(written, 'result')} to {output}.")
+        show_verdict(f"Wrote {count(written, 'result')} to {output}.", as_json, path=output, results=written)
 
 
 def compact(store: Store = None, as_json: Json = False) -> None:
@@ -91,8 +95,8 @@ def compact(store: Store = None, as_json: Json = False) -> None:
     """
     needs_extra()
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import Text, show
+    from rankwise.report.output import show_verdict
 
     before, after = Opened(store).compact()
     verdict = f"Merged {count(before, 'file')} into {after:,}." if after < before else "There is nothing to merge."
-    show({"verdict": verdict, "files_before": before, "files_after": after}, None if as_json else [Text(verdict)])
+    show_verdict(verdict, as_json, files_before=before, files_after=after)
