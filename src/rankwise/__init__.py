@@ -8,7 +8,7 @@ from rankwise.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
-    from rankwise.analysis.results import Finding, Prediction
+    from rankwise.analysis.results import Finding, Prediction, Remedy
     from rankwise.capture.api import profile, record_collectives
     from rankwise.pipeline.api import analyze, diff, ops, what_if
     from rankwise.pipeline.post_mortem import hang, logs
@@ -22,6 +22,7 @@ __all__ = [
     "OperatorProfile",
     "Prediction",
     "RankwiseError",
+    "Remedy",
     "__version__",
     "analyze",
     "diff",
@@ -34,6 +35,7 @@ __all__ = [
 ]
 _MODULES = {
     "Finding": "analysis.results",
+    "Remedy": "analysis.results",
     "hang": "pipeline.post_mortem",
     "logs": "pipeline.post_mortem",
     "profile": "capture.api",

@@ -112,6 +112,8 @@ def disagreeing(rank, path):
             all_reduce(*(odd if rank == 2 else (kept := torch.ones(4),)))
         assert rank == 2 or kept.eq(1).all()
         said.append(str(caught.value))
+    with pytest.raises(AllReduceError, match="got a list"):
+        all_reduce([torch.ones(1)])
     return said, all_reduce(torch.ones(1)).item()
 
 

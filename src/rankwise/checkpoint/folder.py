@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import sync_folder
+from rankwise.core.files import reason_of
 from rankwise.core.urls import put_whole, without_secrets
 
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
@@ -46,8 +47,7 @@ class Folder:
         except RankwiseError:
             raise
         except Exception as error:  # each store has errors of its own
-            reason = without_secrets(str(getattr(error, "strerror", None) or error)).rstrip(".") or type(error).__name__
-            raise CheckpointError(f"Cannot {verb} {self.name}: {reason}.") from error
+            raise CheckpointError(f"Cannot {verb} {self.name}: {reason_of(error)}.") from error
 
     def _address(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"

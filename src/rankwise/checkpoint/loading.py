@@ -1,4 +1,4 @@
-"""Fills a state from a checkpoint, and verifies one."""
+"""Fills a state from a checkpoint."""
 
 import difflib
 import warnings
@@ -163,36 +163,3 @@ def _room_for(item: Item, parameter: Tensor) -> Tensor | None:
     if item.shape == parameter.shape:
         return torch.zeros_like(parameter, dtype=item.dtype)
     return parameter.new_zeros(item.shape, dtype=item.dtype)
-
-
-def verify(path: Location, *, group: Any = None, alone: bool = False) -> bool:
-    """Read every byte, each rank a share, and raise on damage. False means that it is whole, but has no checksums."""
-    finish_saving()
-    ranks = Ranks(group, alone)
-
-    def share() -> bool:
-        with Reader(Folder(path)) as reader:
-            for error in damage(reader, ranks.rank, ranks.size):
-                raise error
-            return reader.verified
-
-    return ranks.each(share)
-
-
-def damage(reader: Reader, share: int = 0, shares: int = 1) -> Iterator[CorruptCheckpointError]:
-    chunks = [(name, *chunk) for name, item in reader.items.items() for chunk in item.chunks]
-    for name, box, place in chunks[share::shares]:
-        try:
-            with reader.record(name, place) as record:
-                dtype = reader.covered(name).dtype
-                if dtype and record.unless_dense(dtype, box.sizes) is None:
-                    for start in range(0, length := box.elements * dtype.itemsize, CHUNK_BYTES):
-                        record.values(start, min(start + CHUNK_BYTES, length))
-        except CorruptCheckpointError as error:
-            yield error
-    ends: dict[str, int] = defaultdict(int)
-    for _, _, place in chunks if reader.verified else ():
-        ends[place.file] = max(ends[place.file], place.offset + stored_length(place))
-    for file, end in sorted(ends.items())[share::shares]:
-        if (reader.folder.size(file) or 0) > end:
-            yield CorruptCheckpointError(f"{reader.folder.name}/{file} is damaged: something was added to its end.")

@@ -92,7 +92,7 @@ def verify(checkpoint: _Checkpoint, as_json: Json = False) -> None:
     Example: rankwise checkpoint verify s3://bucket/runs/step-100
     """
     from rankwise.checkpoint import CorruptCheckpointError
-    from rankwise.checkpoint.loading import damage
+    from rankwise.checkpoint.verifying import damage
     from rankwise.report.output import Text, show
 
     try:

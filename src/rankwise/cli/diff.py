@@ -34,13 +34,7 @@ def diff(
 
     limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
     with reading(step_marker, workers, no_cache, scheduler) as options:
-        result = rankwise.diff(
-            before,
-            after,
-            before_job=before_job,
-            after_job=after_job,
-            **options,
-        )
+        result = rankwise.diff(before, after, before_job=before_job, after_job=after_job, **options)
     try:
         if html is not None:
             result.write_html(html)

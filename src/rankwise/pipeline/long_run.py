@@ -8,6 +8,7 @@ from rankwise.analysis.long_run.diagnose import diagnose
 from rankwise.analysis.long_run.summary import RecordSummary, summarise
 from rankwise.analysis.results import Analysis
 from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
 from rankwise.core.text import count
 from rankwise.formats.log_reader import Line, LogStream
 from rankwise.pipeline.records import RankFiles, by_rank, of_one_run
@@ -44,7 +45,7 @@ def _read(newest: Source, parts: dict[str, RankFiles], most_calls: int) -> tuple
             batches: Iterator[list[Line]] = (batch for stream in streams for batch in stream)
             summary = summarise(batches, most_calls)
     except OSError as error:
-        return None, f"cannot be read: {(error.strerror or type(error).__name__).lower()}"
+        return None, f"cannot be read: {reason_of(error)}"
     if summary is None:
         return None, "cannot be read: it has no header"
     damaged = sum(stream.damaged for stream in streams)

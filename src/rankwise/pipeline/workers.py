@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
+from rankwise.core.files import reason_of
 from rankwise.core.text import listing, short_name
 from rankwise.pipeline.cache import Cache
 from rankwise.pipeline.pool import in_pool
@@ -50,7 +51,7 @@ def read_source(source: Source, step_marker: str | None, every_input: bool = Fal
     except NotATraceError as error:
         return Failure(str(error), is_trace=False)
     except OSError as error:
-        return Failure((error.strerror or type(error).__name__).lower(), is_trace=False)
+        return Failure(reason_of(error), is_trace=False)
     except MemoryError:
         return Failure("there is not enough memory to read it", is_trace=True)
     except Exception as error:

@@ -14,7 +14,7 @@ ONE_RANK = {
     ),
     Cause.CHECKPOINT: (
         "Save on every rank, so that each writes a part, and in the background, so that training waits only for a "
-        "copy to host memory."
+        "copy to host memory. The writer needs a free core, or it slows training by as much."
     ),
     Cause.COMPILE: (
         "Run with TORCH_LOGS=recompiles to see which guard fails on that rank, then pad its inputs or mark the "
@@ -93,7 +93,8 @@ BY_KIND = {
         "varies with torch._dynamo.mark_dynamic."
     ),
     FindingKind.CHECKPOINT_STALL: (
-        "Save in the background, so that training waits only for a copy to host memory, or save less often."
+        "Save less often, or in the background, so that training waits only for a copy to host memory. The writer "
+        "needs a free core, or it slows training by as much."
     ),
     FindingKind.SLOW_GEMM: (
         'Let PyTorch search for a better kernel: torch.compile(mode="max-autotune"), or TunableOp '

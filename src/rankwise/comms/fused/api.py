@@ -101,6 +101,8 @@ def all_reduce(
         return tensor
     paths = _by_group.get(id(group)) or _paths_of(group)
     problem = _problem(tensor, bias)
+    if problem and not isinstance(tensor, torch.Tensor):  # with no device, there is no telling how to meet the peers
+        raise AllReduceError(problem)
     if tensor.is_cpu and type(segment := paths.host) is Segment:
         fused = problem is None and tensor.dtype in _CODES
         if fused and (tracker.active or internals.profiler_running()):
