@@ -1,4 +1,6 @@
 PYTHON ?= python3
+INSTALL = pip install --quiet --disable-pip-version-check
+TUTORIAL = tests/docs/test_tutorial.py
 
 .PHONY: demo test install lint
 
@@ -6,7 +8,8 @@ demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
 
 test: install
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TUTORIAL)
+	.venv/bin/pytest $(TUTORIAL)
 
 install: .venv/ready
 
@@ -18,12 +21,13 @@ lint: install
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --disable-pip-version-check --editable .
+	.venv-demo/bin/$(INSTALL) --editable .
 	touch $@
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
-	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[comms,embedding,history,kernels,plot,tables,remote,dask,dev]'
-	.venv/bin/python -m compileall -q src
+	.venv/bin/$(INSTALL) --no-compile torch==2.13.0
+	.venv/bin/$(INSTALL) --no-compile --editable '.[comms,embedding,history,kernels,plot,tables,remote,dask,dev]'
+	@# pip would compile on one core, and also the libraries' own tests and models
+	-.venv/bin/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' src .venv/lib
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -9,6 +10,10 @@ from tests.simulator import Fault, Job, write_traces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch, which doubles the simulator's time
 
 
 @pytest.fixture(autouse=True)

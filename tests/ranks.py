@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks. They are forked from a server that has imported torch, so they start quickly."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -12,13 +13,16 @@ from datetime import timedelta
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "numba", "s3fs", "pytest", "hypothesis"]
+)
 
 
 def _rank(function, rank, world_size, rendezvous, timeout_s, pipe, arguments):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # a full collection would copy every page of the server's
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=world_size)

@@ -1,5 +1,6 @@
 """Small real jobs, each with one cost that a remedy removes. Each takes whether to apply it, and returns its step."""
 
+import gc
 from pathlib import Path
 
 import torch
@@ -80,6 +81,7 @@ def early_reductions(fixed, _folder):
 
 def garbage(fixed, _folder, records=150_000):
     """Each rank parses its next shard into Python objects at a step of its own, which sets off a full collection."""
+    gc.unfreeze()
     weight, shards = torch.randn(512, 512), [[[]]]
     collector = rankwise.parallel.synchronize_gc() if fixed else None
 
