@@ -44,6 +44,19 @@ def test_windows_repeat_and_the_last_keeps_its_whole_steps(tmp_path):
     assert rankwise.analyze(tmp_path).steps == 8
 
 
+def long_then_short(_, folder):
+    with rankwise.profile(folder, skip=1, steps=2) as profile:
+        for seconds in (0, 0.3, 0):
+            time.sleep(seconds)
+            torch.ones(1)
+            profile.step()
+
+
+def test_a_short_last_step_is_a_step(tmp_path):
+    run_ranks(long_then_short, 1, tmp_path)
+    assert rankwise.analyze(tmp_path).steps == 2
+
+
 def test_too_few_steps_are_explained(tmp_path):
     ((said,),) = run_ranks(loop, 1, tmp_path, 4, {})
     assert "there were 4 steps, and the first 5 are skipped" in said

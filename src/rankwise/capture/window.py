@@ -44,6 +44,8 @@ class Window:
             profile_memory=plan.memory,
             experimental_config=internals.profiler_config(plan.threads, plan.stacks),
         )
+        with torch.profiler.record_function("rankwise"):  # its first use imports, which would lengthen the first step
+            pass
         self._profiler.prepare_trace()
 
     def open_step(self, number: int) -> None:

@@ -73,7 +73,8 @@ def find_steps(trace: Trace) -> Steps:
     number = np.array([trace.step_numbers[name] for name in names])
     if (np.diff(number) <= 0).any():
         number = number[0] + np.arange(len(rows))
-    return _without_stub(Steps(number, start, end, True, kinds))
+    steps = Steps(number, start, end, True, kinds)
+    return steps if trace.header.setup else _without_stub(steps)  # rankwise records whole steps only
 
 
 def _without_stub(steps: Steps) -> Steps:
