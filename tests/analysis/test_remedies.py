@@ -104,6 +104,7 @@ def test_on_a_cpu_the_gain_leaves_what_the_fused_kernel_takes(tmp_path, cli):
     assert result.combined_gain_us == pytest.approx(norm.remedy.gain_us + entropy.remedy.gain_us, abs=1)
     printed = cli("analyze", path).stdout
     assert printed.count("Write:      rankwise.kernels.patch(model)  # needs the extra 'kernels'") == 2
+    assert printed.count("Patch the model before it is wrapped") == 2
     assert "Fixing 1 and 2 together" in printed
 
 

@@ -49,6 +49,11 @@ def test_the_verdict_leads_and_a_click_shows_the_evidence(visit, slow_loader):
     assert "Rank 2: data loading" in hover(page, page.locator("#timeline canvas"), 0.4, 22 + 2 * 59 + 8)
 
 
+def test_a_remedy_shows_without_a_click(visit, tmp_path):
+    page = visit(rankwise.analyze(write_traces(Job(faults=(Fault("gc", 20_000, (1,)),)), tmp_path / "job")))
+    expect(page.locator(".finding summary code").first).to_contain_text("rankwise.parallel.synchronize_gc(")
+
+
 def test_the_charts_show_the_culprit_and_the_timeline_zooms(visit, slow_loader):
     page = visit(rankwise.analyze(slow_loader))
     heat = page.locator("#ranks canvas").first

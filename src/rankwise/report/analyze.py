@@ -21,7 +21,8 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
             yield Text(finding.summary, f"{index + 1}. ")
         if verbose or index < _IN_FULL:
             yield from _details(finding, verbose, with_evidence=verbose or not index)
-        else:
+        elif finding.remedy:  # the line alone could be written where it does nothing
+            yield Text(finding.advice, "   Do:         ")
             yield from remedy_blocks(finding)
     if rest := len(findings) - len(shown):
         yield Text(f"{count(rest, 'more finding')} with --verbose.")

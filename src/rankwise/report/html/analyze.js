@@ -39,7 +39,8 @@ function findingCard(finding) {
     part("Why the confidence is not high", el("p", {}, finding.caveats.join(" "))),
   );
   const text = finding.summary.replace(/(\d) us\b/g, "$1 µs");
-  const summary = el("summary", {}, gain, el("span", {}, text, el("span", { className: "tags" }, tags)));
+  const line = finding.remedy && el("code", { className: "remedy" }, finding.remedy.code);
+  const summary = el("summary", {}, gain, el("span", {}, text, line, el("span", { className: "tags" }, tags)));
   const node = el("details", { className: `card finding${finding.upper_bound ? "" : " blames"}` }, summary, detail);
   node.addEventListener("toggle", () => node.open && (markRanks(finding), repaintAll()));
   return node;
