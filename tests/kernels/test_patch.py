@@ -9,13 +9,14 @@ from rankwise import kernels
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
 DECODER = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
+TOKENS = torch.arange(6)[None]
 
 
-def language_model(family):
+def language_model(family, **settings):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(SMALL if family == "gpt2" else DECODER))
+    config = transformers.AutoConfig.for_model(family, **(SMALL if family == "gpt2" else DECODER) | settings)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -53,9 +54,10 @@ def test_a_hugging_face_model_trains_as_before(family, fuse_head, words):
     curves = [loss_curve(each, lambda own, x: own(x, labels=x, num_items_in_batch=40).loss) for each in (model, stock)]
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     assert curves[0][-1] < 0.95 * curves[0][0]
-    x = torch.arange(6)[None]
-    assert (model(x, labels=x).logits is None) == fuse_head
-    torch.testing.assert_close(*(tuple(each.eval()(x, labels=x)[:2]) for each in (model, stock)), rtol=1e-2, atol=1e-2)
+    assert (model(TOKENS, labels=TOKENS).logits is None) == fuse_head
+    torch.testing.assert_close(
+        *(tuple(each.eval()(TOKENS, labels=TOKENS)[:2]) for each in (model, stock)), rtol=1e-2, atol=1e-2
+    )
 
 
 def test_a_head_with_something_after_it_is_not_fused():
@@ -63,9 +65,43 @@ def test_a_head_with_something_after_it_is_not_fused():
     with pytest.raises(kernels.KernelError, match="with nothing after it"):
         kernels.patch(model, fuse_head=True)
     kernels.patch(model := language_model("llama"), fuse_head=True)
-    model.lm_head.register_forward_hook(lambda *own: own[2] * 2)
-    with pytest.raises(kernels.KernelError, match="changes its logits"):
-        model(torch.arange(6)[None], labels=torch.arange(6)[None])
+    for change in (torch.Tensor.mul, torch.Tensor.mul_):
+        hook = model.lm_head.register_forward_hook(lambda *own, change=change: change(own[2], 2))
+        with hook, pytest.raises(kernels.KernelError, match="changes its logits"):
+            model(TOKENS, labels=TOKENS)
+
+
+def test_a_head_or_a_loss_that_is_replaced_after_patching():
+    stock, model = language_model("llama"), language_model("llama")
+    kernels.patch(model, fuse_head=True)
+    for each in (stock, model):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(60, mean_resizing=False)
+    true = stock(TOKENS, labels=TOKENS)
+    with pytest.warns(UserWarning, match="lm_head was replaced"):
+        torch.testing.assert_close(model(TOKENS, labels=TOKENS)[:2], true[:2])
+    assert len(kernels.patch(model, fuse_head=True).changed) == 1
+    fused = model(TOKENS, labels=TOKENS)
+    assert fused.logits is None
+    torch.testing.assert_close(fused.loss, true.loss)
+    model.loss_function = lambda logits, **_: logits.sum()
+    torch.testing.assert_close(model(TOKENS, labels=TOKENS).loss, true.logits.sum())
+
+
+def test_a_loss_that_the_model_never_calls_is_not_reported_as_swapped():
+    model = language_model("bart", decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8)
+    with pytest.raises(kernels.KernelError, match="calls its loss_function"):
+        kernels.patch(model, fuse_head=True)
+    assert "left 1 x BartForCausalLM's loss" in str(kernels.patch(model))
+
+
+def test_a_model_still_knows_its_own_norms_when_it_initialises_them():
+    with torch.device("meta"):
+        model = language_model("qwen3_next", num_hidden_layers=0)
+    assert "(gemma)" in str(kernels.patch(model))
+    model = pickle.loads(pickle.dumps(model)).to_empty(device="cpu")
+    model.init_weights()
+    assert isinstance(model.model.norm, kernels.RMSNorm) and not model.model.norm.weight.any()
 
 
 class OddRMSNorm(nn.Module):

@@ -16,6 +16,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_REQUIRED = ("target", "linear_weight", "weights")  # any other tensor may be None
 _HUGE_PAGE = 2 << 20
 
 
@@ -23,14 +24,22 @@ class KernelError(RankwiseError, ValueError):
     """The arguments do not fit the operation."""
 
 
+class UnlikeError(Exception):
+    """Why `patch` leaves a module as it is."""
+
+
 def check_tensors(name: str, first: Tensor, **others: Tensor | None) -> None:
     if not isinstance(first, Tensor) or first.dtype not in FLOATS or first.dim() == 0:
         given = f"{first.dtype} of shape {tuple(first.shape)}" if isinstance(first, Tensor) else type(first).__name__
         raise KernelError(f"{name} takes a tensor of floats with at least one dimension, not {given}.")
+    if first.is_nested or first.is_sparse:
+        raise KernelError(f"{name} takes a dense tensor, not a nested or sparse one. Use PyTorch's own operation.")
     for role, other in others.items():
-        if other is not None and not isinstance(other, Tensor):
+        if other is None and role not in _REQUIRED:
+            continue
+        if not isinstance(other, Tensor):
             raise KernelError(f"{name}'s {role} must be a tensor, not {type(other).__name__}.")
-        if other is not None and other.device != first.device:
+        if other.device != first.device:
             raise KernelError(f"{name}'s {role} is on {other.device} and its input on {first.device}. Move one.")
 
 

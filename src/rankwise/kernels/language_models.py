@@ -1,12 +1,14 @@
 """The loss of a Hugging Face causal language model. Its hooks are plain functions, so the model can still be copied."""
 
+import inspect
+import warnings
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rankwise.kernels.common import KernelError
+from rankwise.kernels.common import KernelError, UnlikeError
 from rankwise.kernels.entropy.api import cross_entropy, linear_cross_entropy
 
 # Settings by which a model changes its logits after the head.
@@ -18,41 +20,61 @@ class _Head(nn.Linear):
 
     passing = False
     passed: Tensor | None = None
+    version: int | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.passing:
             return super().forward(input)
-        self.passed = input
+        self.passed, self.version = input, _version(input)
         return input
+
+
+def _version(tensor: Tensor) -> int | None:
+    """It rises with every change in place."""
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+
+
+def _fused_head(module: nn.Module) -> _Head | None:
+    """The head that the model's loss applies."""
+    own = getattr(module, "_loss_function", None)
+    return own.keywords["head"] if isinstance(own, partial) and own.func is _loss else None
 
 
 def _has_usual_loss(module: nn.Module) -> bool:
     if not isinstance(getattr(type(module), "loss_function", None), property):
         return False
     if own := vars(module).get("_loss_function"):
-        return own is _loss
+        return own is _loss or _fused_head(module) is not None
     named = getattr(module, "loss_type", None)  # a class that names none gets the causal loss, whatever it is for
     return named == "ForCausalLM" or (named is None and type(module).__name__.endswith("LMHeadModel"))
 
 
+def _calls_its_loss(module: nn.Module) -> bool:
+    """Older families, such as BART, have a `loss_function` and work out their loss without it."""
+    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(module).__mro__ if "forward" in vars(kind))
+    return any("loss_function" in each.__code__.co_names for each in forwards if hasattr(each, "__code__"))
+
+
 def has_plain_head(module: Any) -> bool:
-    if isinstance(getattr(module, "lm_head", None), _Head):
-        return True
-    if not _has_usual_loss(module) or type(getattr(module, "lm_head", None)) is not nn.Linear:
+    head = getattr(module, "lm_head", None)
+    if not (_has_usual_loss(module) and _calls_its_loss(module)):
         return False
-    return "forward" not in vars(module.lm_head) and not any(
-        getattr(module.config, each, None) for each in _AFTER_THE_HEAD
-    )
+    plain = isinstance(head, _Head) or (type(head) is nn.Linear and "forward" not in vars(head))
+    return plain and not any(getattr(module.config, each, None) for each in _AFTER_THE_HEAD)
 
 
 def swap_loss(module: Any, fuse_head: bool) -> str | None:
     if not _has_usual_loss(module):
         return None
-    if fuse_head and has_plain_head(module):
-        module.lm_head.__class__ = _Head
+    if not _calls_its_loss(module):
+        raise UnlikeError("its forward does not call loss_function")
+    if fuse_head and has_plain_head(module) and _fused_head(module) is not module.lm_head:
+        if type(module.lm_head) is nn.Linear:
+            module.lm_head.__class__ = _Head
         module.loss_function = partial(_loss, head=module.lm_head)
-        module.register_forward_pre_hook(_before, with_kwargs=True)
-        module.register_forward_hook(_after, always_call=True)
+        if _before not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_before, with_kwargs=True)
+            module.register_forward_hook(_after, always_call=True)
         return "rankwise.kernels.linear_cross_entropy"
     if "_loss_function" in vars(module):
         return None
@@ -61,12 +83,23 @@ def swap_loss(module: Any, fuse_head: bool) -> str | None:
 
 
 def _before(model: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
+    if (head := _fused_head(model)) is None:
+        return
+    if head is not model.lm_head:  # as after resizing the vocabulary, or wrapping the head in an adapter
+        model.loss_function = _loss
+        warnings.warn(
+            f"{type(model).__name__}'s lm_head was replaced after patch, so the model makes all its logits again. If "
+            "the new one is an nn.Linear, call patch(model, fuse_head=True) once more.",
+            stacklevel=1,
+        )
+        return
     as_tuple = keywords.get("return_dict", getattr(model.config, "return_dict", True)) is False
-    model.lm_head.passing = model.training and keywords.get("labels") is not None and not as_tuple
+    head.passing = model.training and keywords.get("labels") is not None and not as_tuple
 
 
 def _after(model: Any, _arguments: Any, output: Any) -> Any:
-    head = model.lm_head
+    if (head := _fused_head(model)) is None:
+        return None
     passed, unused, head.passing, head.passed = head.passing, head.passed is not None, False, None
     if not passed or output is None:
         return None
@@ -92,8 +125,13 @@ def _loss(
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "dtype": torch.float32}
     if head is None or head.passed is None:
         loss = cross_entropy(logits, target, **options)
-    elif logits is head.passed:
-        loss, head.passed = linear_cross_entropy(logits, head.weight, target, head.bias, **options), None
-    else:
+    elif logits is not head.passed or _version(logits) != head.version:
         raise KernelError("This model changes its logits after the head. Patch it without fuse_head.")
+    elif hasattr(head.weight, "placements") and not hasattr(logits, "placements"):
+        raise KernelError(
+            "lm_head's weight is sharded when the loss needs it. Under FSDP, leave lm_head in the root's unit, or "
+            "patch without fuse_head."
+        )
+    else:
+        loss, head.passed = linear_cross_entropy(logits, head.weight, target, head.bias, **options), None
     return loss if num_items_in_batch is None else loss / torch.as_tensor(num_items_in_batch, device=loss.device)
