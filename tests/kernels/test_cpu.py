@@ -158,6 +158,18 @@ def test_one_compiled_graph_serves_every_shape():
         torch.testing.assert_close(*((each, *torch.autograd.grad(each, leaves)) for each in losses))
 
 
+def test_what_pytorchs_norms_take_besides():
+    x = torch.randn(5, 4) / 1000
+    torch.testing.assert_close(kernels.rms_norm(x, eps=None), F.rms_norm(x, (4,)))
+    nested = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 2, 5]))
+    torch.testing.assert_close(kernels.LayerNorm(4)(nested).values(), F.layer_norm(x, (4,)))
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 X, TARGET = torch.zeros(4, 3), torch.zeros(4, dtype=torch.long)
 MISTAKES = {
     r"must have \(3,\)": lambda: kernels.rms_norm(X, torch.ones(4)),
@@ -169,6 +181,11 @@ MISTAKES = {
     "takes class indices": lambda: kernels.cross_entropy(X, X),
     "must end in order": lambda: kernels.grouped_gemm(X, torch.zeros(2, 3, 3), torch.tensor([3, 9])),
     "transpose": lambda: kernels.grouped_gemm(X, torch.zeros(1, 5, 3), torch.tensor([4])),
+    "target must be a tensor": lambda: kernels.cross_entropy(X, None),
+    "float32 and torch.float64": lambda: kernels.linear_cross_entropy(X, X, TARGET, torch.ones(4).double()),
+    "nested or sparse": lambda: kernels.rms_norm(X.to_sparse()),
+    "no forward-mode": lambda: torch.func.jvp(kernels.rms_norm, (X,), (X + 1,)),
+    "has been freed": lambda: kernels.rms_norm(X, freed(torch.ones(5)[2:])),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rankwise.kernels.common import KernelError, accumulator
+from rankwise.kernels.common import KernelError
 from rankwise.kernels.entropy.api import cross_entropy
 from rankwise.kernels.norm.api import STYLES, Style, layer_norm, rms_norm
 
@@ -42,9 +42,8 @@ class RMSNorm(nn.RMSNorm):
             nn.init.constant_(self.weight, float(self.style != "gemma"))
 
     def forward(self, x: Tensor) -> Tensor:
-        eps = torch.finfo(accumulator(x.dtype)).eps if self.eps is None else self.eps
         flat, weight = _flat(x, self.normalized_shape, self.weight)
-        y = rms_norm(flat, weight, eps, style=self.style)
+        y = rms_norm(flat, weight, self.eps, style=self.style)
         return y if flat.dim() == x.dim() else y.view(x.shape)
 
     def extra_repr(self) -> str:
@@ -52,7 +51,11 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
+    """Nested tensors go to PyTorch's own norm."""
+
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return super().forward(input)
         flat, weight, bias = _flat(input, self.normalized_shape, self.weight, self.bias)
         y = layer_norm(flat, weight, bias, self.eps)
         return y if flat.dim() == input.dim() else y.view(input.shape)

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from rankwise.core.torch_state import is_intercepted
+from rankwise.kernels.common import KernelError
 
 
 class Operator:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._function, self._with_autograd = function, None
+        self._name, self._function, self._with_autograd = name, function, None
         self._registered = torch.library.custom_op(f"rankwise::{name}", function, mutates_args=())
         self.register_fake = self._registered.register_fake
 
@@ -36,6 +38,8 @@ class Operator:
                 return self._function(*arguments)
             if self._with_autograd:
                 return self._with_autograd(*arguments)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would take it for zero
+            raise KernelError(f"{self._name} has no forward-mode derivative. Use PyTorch's own operation.")
         return self._registered(*arguments)
 
 
@@ -48,3 +52,7 @@ def _unwatched(arguments: tuple[Any, ...]) -> bool:
         if isinstance(each, Tensor) and (type(each) not in (Tensor, nn.Parameter) or each.is_meta or each.is_neg()):
             return False
     return not (torch.autograd.profiler._is_profiler_enabled or is_intercepted())
+
+
+def _has_tangent(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None

@@ -14,6 +14,7 @@ import torch
 from numba import cfunc
 
 from rankwise.core.threads import openmp
+from rankwise.kernels.common import KernelError
 from rankwise.kernels.cpu import vectors
 
 # Takes a `like` for each dtype, and returns a function of a pointer to its arguments.
@@ -67,5 +68,11 @@ def launch(kernel: Kernel, dtypes: tuple[torch.dtype, ...], tasks: int, elements
 
 def _word(argument: Any) -> int:
     if isinstance(argument, torch.Tensor):
-        return argument.data_ptr()
+        address = argument.data_ptr()
+        # Freed memory has the address 0, so only the view's offset is left. That is quicker to ask than the storage.
+        if address < 1 << 32 and argument.numel() and not argument.untyped_storage().nbytes():
+            raise KernelError(
+                "A tensor's memory has been freed, as FSDP does between uses. Pass one that holds its data."
+            )
+        return address
     return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument or 0

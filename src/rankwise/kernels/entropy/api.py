@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rankwise.core.text import listing
 from rankwise.kernels.common import KernelError, autocasts, check_shape, check_tensors, lowered
 from rankwise.kernels.entropy import linear, plain
 
@@ -55,7 +56,7 @@ def linear_cross_entropy(
     layer = [None if each is None else lowered(each) for each in (x, linear_weight, linear_bias)]
     dtypes = {each.dtype for each in layer if each is not None}
     if len(dtypes) > 1:
-        raise KernelError(f"{name}'s input and layer must have one dtype, not {x.dtype} and {linear_weight.dtype}.")
+        raise KernelError(f"{name}'s input and layer must have one dtype, not {listing(sorted(map(str, dtypes)))}.")
     # Without a loss scale, which only the backward pass knows, float16 gradients would underflow.
     early = torch.is_grad_enabled() and reduction != "none" and torch.float16 not in dtypes
     wanted = [early and each is not None and each.requires_grad for each in layer]

@@ -22,15 +22,17 @@ Style = Literal["torch", "llama", "gemma"]
 STYLES = ("torch", "llama", "gemma")
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, style: Style = "torch") -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = 1e-6, *, style: Style = "torch") -> Tensor:
     """Divide the last dimension by its root mean square, and scale it.
 
     The style `torch` rounds once, at the end. `gemma` does too, and scales by `1 + weight`. `llama` rounds to the
-    input's dtype before it scales, and gives the wider of the input's and the weight's dtypes.
+    input's dtype before it scales, and gives the wider of the input's and the weight's dtypes. An `eps` of None is
+    the accumulator's, as in PyTorch.
     """
     _check("rms_norm", x, weight, None)
     if style not in STYLES:
         raise KernelError(f"rms_norm's style is torch, llama or gemma, not {style!r}.")
+    eps = torch.finfo(accumulator(x.dtype)).eps if eps is None else eps
     dtype = _dtype(x) if style == "torch" else x.dtype  # the others are spelled out in operators that autocast leaves
     if style == "llama" and weight is not None:
         dtype = torch.promote_types(dtype, weight.dtype)
