@@ -1,3 +1,4 @@
+import copy
 import ctypes
 import gc
 import os
@@ -137,6 +138,15 @@ def awkward(rank, path):
     for bias in (freed, torch.ones(4).to_sparse(), 1.0, torch.ones(4) if rank else None):
         with pytest.raises(AllReduceError):
             all_reduce(torch.ones(4), bias)
+    for words, arguments in {
+        "passed no bias": (torch.ones(4).double(), torch.ones(4) if rank else None),
+        "overlap itself": (torch.ones(4).unfold(0, 2, 1),),
+        "cannot sum this dtype": (torch.ones(4).to(torch.float8_e4m3fn),),
+        "not a list": (torch.ones(4), None, [0, 1]),
+    }.items():
+        with pytest.raises(AllReduceError, match=words):
+            all_reduce(*arguments)
+    assert all_reduce(torch.ones(3, 5)[:, ::2]).eq(2).all()
     loss = (torch.ones(4, requires_grad=True) * (saved := torch.ones(4))).sum()
     assert all_reduce(saved, torch.ones(4)).eq(3).all()
     if path == "shared_memory":
@@ -222,6 +232,12 @@ def layer(rank):
         torch.testing.assert_close(torch.compile(part, backend="eager")(own), whole(features))
     with pytest.raises(AllReduceError, match="no gradient"):
         part(own.clone().requires_grad_())
+    with pytest.raises(AllReduceError, match="Pass its own part"):
+        part(features)
+    twin = copy.deepcopy(RowParallelLinear.from_linear(whole, dist.group.WORLD))
+    torch.testing.assert_close(twin(own), whole(features))
+    with pytest.raises(AllReduceError, match="no member"):
+        RowParallelLinear(whole.weight, None, dist.GroupMember.NON_GROUP_MEMBER)
 
 
 def test_the_row_parallel_layer_equals_the_whole_one():

@@ -4,7 +4,9 @@ from rankwise.core.extras import require
 
 require("torch", "torch", "rankwise.comms")
 
-from rankwise.comms.fused.api import AllReduceError, all_reduce, all_reduce_path  # noqa: E402
+from rankwise.comms.fused.agreement import AllReduceError  # noqa: E402
+from rankwise.comms.fused.api import all_reduce  # noqa: E402
 from rankwise.comms.fused.linear import RowParallelLinear  # noqa: E402
+from rankwise.comms.fused.paths import all_reduce_path  # noqa: E402
 
 __all__ = ["AllReduceError", "RowParallelLinear", "all_reduce", "all_reduce_path"]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankwise.comms.fused.api import all_reduce, all_reduce_path
+from rankwise.comms.fused.api import all_reduce
+from rankwise.comms.fused.paths import all_reduce_path
 
 _PERIOD = 251  # a prime, so that data in the wrong place shows
 _LARGEST_SUM = 120  # with a bias, it fits int8 and is exact in bfloat16

@@ -25,6 +25,8 @@ def reaching_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "Invalid scalar type" in str(error):
+            raise AllReduceError("The group's backend cannot sum this dtype. Convert the tensor first.") from error
         raise AllReduceError(f"A peer cannot be reached, and may have died or timed out. {reason(error)}") from error
 
 

@@ -1,88 +1,18 @@
 """`all_reduce`: checks the arguments, and takes the path that the group has agreed on."""
 
-import os
-import weakref
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankwise.capture import internals
 from rankwise.capture.tracker import tracker
-from rankwise.comms.fused import devices, layout
-from rankwise.comms.fused.agreement import DTYPE_NUMBERS, REFUSED, from_all, mismatch, reaching_peers
-from rankwise.comms.fused.agreement import AllReduceError as AllReduceError
-from rankwise.comms.fused.segment import Segment, connect
-
-_CODES = {torch.float32: layout.FLOAT32, torch.bfloat16: layout.BFLOAT16, torch.float16: layout.FLOAT16}
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_PATH_VARIABLE = "RANKWISE_ALL_REDUCE"
-
-
-class Path(NamedTuple):
-    name: str  # shared_memory, rccl_with_bias, symmetric_memory or backend
-    reason: str
-
-
-class _Paths:
-    """What one group has agreed on. Working any of it out is a collective, done at the first call that needs it."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = weakref.ref(group)
-        self.rank, self.size = group.rank(), group.size()
-        self._by_device: dict[torch.device, devices.DevicePath | None] = {}
-
-    @cached_property
-    def ruled_out(self) -> str | None:
-        if self.size == 1:
-            return "the group has one rank"
-        forced = any(from_all(os.environ.get(_PATH_VARIABLE, "").lower() == "backend", self._group()))
-        return f"{_PATH_VARIABLE} is backend" if forced else None
-
-    @cached_property
-    def host(self) -> Segment | str:
-        return self.ruled_out or connect(self._group())
-
-    def on_device(self, tensor: torch.Tensor) -> devices.DevicePath | None:
-        if not (tensor.is_cuda and tensor.dtype in _CODES):
-            return None
-        if tensor.device not in self._by_device:
-            usable = not self.ruled_out and internals.backend_name(self._group(), tensor.device) == "nccl"
-            with torch.cuda.device(tensor.device):
-                chosen = devices.choose(self._group(), tensor.device, devices.CANDIDATES) if usable else None
-            self._by_device[tensor.device] = chosen
-        path = self._by_device[tensor.device]
-        return path if path and 0 < tensor.numel() <= path.most_elements else None
-
-
-_by_group: dict[int, _Paths] = {}
-os.register_at_fork(after_in_child=_by_group.clear)
-
-
-def _paths_of(group: Any) -> _Paths:
-    if group is None:
-        raise AllReduceError("There is no process group. Call torch.distributed.init_process_group first.")
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise AllReduceError("This rank is no member of that group.")
-    if (paths := _by_group.get(id(group))) is None:
-        paths = _by_group[id(group)] = _Paths(group)
-        weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
-    return paths
-
-
-def all_reduce_path(tensor: torch.Tensor, group: Any = None) -> Path:
-    """The path that `all_reduce` takes for such a tensor, and why. Until that has run, every member must call this."""
-    paths = _paths_of(dist.group.WORLD if group is None else group)
-    if tensor.dtype not in _CODES:
-        return Path("backend", f"no fused path sums {tensor.dtype}")
-    if tensor.is_cpu:
-        host = paths.host
-        return Path("backend", host) if isinstance(host, str) else Path("shared_memory", "the ranks are on one host")
-    if fused := paths.on_device(tensor):
-        return Path(fused.name, "it gave the right answer on every rank")
-    return Path("backend", paths.ruled_out or "the stack offers no fused path for this group and size")
+from rankwise.comms.fused import layout
+from rankwise.comms.fused.agreement import DTYPE_NUMBERS, REFUSED, AllReduceError, mismatch, reaching_peers
+from rankwise.comms.fused.arguments import problem_with
+from rankwise.comms.fused.paths import CODES, by_group, paths_of
+from rankwise.comms.fused.segment import Segment
 
 
 @internals.uncompiled
@@ -99,18 +29,19 @@ def all_reduce(
         group = internals.default_group()
     elif group == dist.GroupMember.NON_GROUP_MEMBER:
         return tensor
-    paths = _by_group.get(id(group)) or _paths_of(group)
-    problem = _problem(tensor, bias)
+    paths = by_group.get(id(group)) or paths_of(group)
+    problem = problem_with(tensor, bias)
     if problem and not isinstance(tensor, torch.Tensor):  # with no device, there is no telling how to meet the peers
         raise AllReduceError(problem)
     if tensor.is_cpu and type(segment := paths.host) is Segment:
-        fused = problem is None and tensor.dtype in _CODES
+        fused = problem is None and tensor.dtype in CODES
         if fused and (tracker.active or internals.profiler_running()):
             return _observed(lambda: _in_memory(segment, tensor, bias, group, timeout_s), tensor, group)
         if fused:
             return _in_memory(segment, tensor, bias, group, timeout_s)
+        period = 0 if bias is None else layout.BIAS_ELSEWHERE
         _check_alike(
-            lambda own: _launch(segment, (segment.address, 0, 0, 0, own, 0, 0, False), group, timeout_s),
+            lambda own: _launch(segment, (segment.address, 0, 0, 0, own, 0, period, False), group, timeout_s),
             tensor,
             problem,
         )
@@ -123,39 +54,6 @@ def all_reduce(
         if path := paths.on_device(tensor):
             return _observed(lambda: path.reduce(tensor, bias), tensor, group)
         return _through_backend(tensor, bias if paths.rank == 0 else None, group)
-
-
-def _problem(tensor: torch.Tensor, bias: torch.Tensor | None) -> str | None:
-    for each in (tensor,) if bias is None else (tensor, bias):
-        if not isinstance(each, torch.Tensor):
-            return f"The call is all_reduce(tensor, bias, group), and it got a {type(each).__name__} for a tensor."
-        if type(each) not in _PLAIN or each.layout is not torch.strided:
-            return "all_reduce takes plain, dense tensors, and no subclass such as DTensor. Pass the local data."
-        # Freed memory has the address 0, so only the view's offset is left. That is quicker to ask than the storage.
-        if each.data_ptr() < 1 << 32 and each.numel() and not each.untyped_storage().nbytes():
-            return "A tensor's memory has been freed, as FSDP does between uses. Pass one that holds its data."
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return "all_reduce has no gradient. Call it under torch.no_grad() or torch.inference_mode()."
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        return "all_reduce works in place, so an inference tensor needs torch.inference_mode(). Or pass a clone."
-    if not tensor.is_contiguous() and _overlaps(tensor):
-        return "all_reduce works in place, so the tensor must not be an expanded one. Pass a contiguous copy."
-    if bias is None:
-        return None
-    if not ((bias.is_cpu and tensor.is_cpu) or bias.device == tensor.device) or (
-        bias.dtype is not tensor.dtype and not torch.can_cast(bias.dtype, tensor.dtype)
-    ):
-        return f"A bias of {bias.dtype} on {bias.device} does not suit a tensor of {tensor.dtype} on {tensor.device}."
-    shape, own = tensor.shape, bias.shape
-    if len(own) == 1 and shape and own[0] == shape[-1]:
-        return None
-    if len(own) > len(shape) or any(size not in (1, full) for size, full in zip(own[::-1], shape[::-1], strict=False)):
-        return f"A bias of shape {tuple(own)} does not broadcast to the tensor's {tuple(shape)}."
-    return None
-
-
-def _overlaps(tensor: torch.Tensor) -> bool:
-    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _check_alike(compare: Callable[[int], None], tensor: torch.Tensor, problem: str | None) -> None:
@@ -196,7 +94,7 @@ def _in_memory(
     except BaseException as error:
         segment.abandon(error)
         raise
-    call = (work.data_ptr(), count, _CODES[dtype], count << 8 | DTYPE_NUMBERS[dtype], bias_at, period, wide_bias)
+    call = (work.data_ptr(), count, CODES[dtype], count << 8 | DTYPE_NUMBERS[dtype], bias_at, period, wide_bias)
     _launch(segment, (segment.address, *call), group, timeout_s)
     if work is not tensor:
         return tensor.copy_(work)
@@ -229,7 +127,7 @@ def _launch(segment: Segment, arguments: tuple[Any, ...], group: Any, timeout_s:
 
 def _through_backend(tensor: torch.Tensor, bias: torch.Tensor | None, group: Any) -> torch.Tensor:
     if tensor.numel():
-        work = (tensor.float() if tensor.dtype in _CODES else tensor).resolve_neg().resolve_conj().contiguous()
+        work = (tensor.float() if tensor.dtype in CODES else tensor).resolve_neg().resolve_conj().contiguous()
         if bias is not None:
             work.add_(bias)
         with reaching_peers():
