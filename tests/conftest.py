@@ -16,6 +16,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, which doubles the simulator's time
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
@@ -40,8 +41,11 @@ LAYERS = {
     "bfloat16": (lambda x, _: RMSNorm(1024).bfloat16()(x.bfloat16()), "1 RMS norm runs"),
     "stock": (lambda x, weight: functional.rms_norm(x, [1024], weight), "1 RMS norm runs"),
     "gemma": (gemma, "1 RMS norm runs"),
-    "bert": (lambda x, w: w * (centred(x) / torch.sqrt(centred(x).pow(2).mean(-1, True) + 1e-5)) + w, "1 layer norm"),
-    "std": (lambda x, w: w * centred(x) / (x.std(-1, keepdim=True) + 1e-5) + w, "1 layer norm"),
+    "bert": (
+        lambda x, w: w * (centred(x) / torch.sqrt(centred(x).pow(2).mean(-1, True) + 1e-5)) + w,
+        "1 layer or batch norm",
+    ),
+    "std": (lambda x, w: w * centred(x) / (x.std(-1, keepdim=True) + 1e-5) + w, "1 layer or batch norm"),
     "loss": (lambda x, _: functional.cross_entropy(x, TARGET, label_smoothing=0.1), "Cross-entropy"),
     "nll": (lambda x, _: functional.nll_loss(x.log_softmax(-1), TARGET), "Cross-entropy"),
     "layer_norm": (lambda x, weight: functional.layer_norm(x, [1024], weight), None),
@@ -71,6 +75,23 @@ def test_real_layers_are_recognised_and_their_likes_are_not(tmp_path, monkeypatc
     assert found == [words] * bool(words)
     parts = [part.event for part in result._loaded.study.job.idioms.parts]
     assert any(event.startswith(NODE) for event in parts) == bool(words)
+
+
+class Normalising(torch.optim.Optimizer):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data -= each.grad / (each.grad.square().mean() + 1e-8).sqrt()
+
+
+def test_an_optimisers_arithmetic_is_no_norm(tmp_path):
+    weight = nn.Parameter(torch.ones(1 << 18))
+    optimizer = Normalising([weight], {})
+    with rankwise.profile(tmp_path, skip=1, steps=3) as profile:
+        for _ in range(4):
+            weight.sum().backward()
+            optimizer.step()
+            profile.step()
+    assert rankwise.analyze(tmp_path)._loaded.study.job.idioms.parts == []
 
 
 def in_steps(names, length_us=1000, on_device=False):
@@ -103,7 +124,7 @@ def test_on_a_cpu_the_gain_leaves_what_the_fused_kernel_takes(tmp_path, cli):
     assert (9000 < norm.gain_us < 11_000, 1500 < entropy.gain_us < 2800) == (True, True)
     assert result.combined_gain_us == pytest.approx(norm.remedy.gain_us + entropy.remedy.gain_us, abs=1)
     printed = cli("analyze", path).stdout
-    assert printed.count("Write:      rankwise.kernels.patch(model)  # needs the extra 'kernels'") == 2
+    assert printed.count("Write:      print(rankwise.kernels.patch(model))  # needs the extra 'kernels'") == 2
     assert printed.count("Patch the model before it is wrapped") == 2
     assert "Fixing 1 and 2 together" in printed
 
@@ -122,6 +143,11 @@ def test_on_a_gpu_only_a_bound_is_given(tmp_path):
     assert (norm.remedy.upper_bound, norm.remedy.extra, result.combined_gain_us) == (True, "triton", None)
     assert norm.gain_us == pytest.approx(12_000, rel=0.03)
     assert "At most" in norm.summary and "not been timed on a GPU" in norm.advice
+
+
+def test_a_gpu_job_without_its_kernels_gets_no_cpu_prediction(tmp_path):
+    events = [*in_steps([*NORM, "aten::mm", *NORM_BACKWARD]), launch(7000, 1)]
+    assert finding(rankwise.analyze(save(tmp_path / "trace.json", trace(events))), "unfused_norm") is None
 
 
 @pytest.mark.parametrize(
@@ -143,17 +169,34 @@ def test_a_bias_add_needs_one_host_and_more_than_a_metric(tmp_path, floats, host
     assert (bias is not None and bias.remedy.upper_bound and "5 small all-reduces" in bias.summary) == found
 
 
+REDUCTIONS = {"sum": (torch.float32, "SUM"), "max": (torch.float32, "MAX"), "counts": (torch.int64, "SUM")}
+
+
+def reduce_and_add(_, folder):
+    for name, (dtype, operation) in REDUCTIONS.items():
+        with rankwise.profile(folder / name, skip=1, steps=3) as profile:
+            for _ in range(4):
+                dist.all_reduce(values := torch.ones(256, dtype=dtype), getattr(dist.ReduceOp, operation))
+                values += values
+                profile.step()
+
+
+def test_only_a_sum_of_floats_can_be_fused(tmp_path):
+    run_ranks(reduce_and_add, 2, tmp_path)
+    assert [name for name in REDUCTIONS if rankwise.analyze(tmp_path / name)._loaded.study.job.idioms.parts] == ["sum"]
+
+
 REAL = {
     "bias_adds": ("rankwise.comms.all_reduce(", {}),
     "moments": ("rankwise.parallel.sharding_rules()", {}),
     "early_reductions": ("rankwise.parallel.sharding_rules()", {}),
     "garbage": ("rankwise.parallel.synchronize_gc(", {}),
-    "checkpoints": ("rankwise.checkpoint.save(", {"width": 1024}),
+    "checkpoints": ("rankwise.checkpoint.save(state, path, background=True, alone=True)", {"width": 1024}),
 }
 
 
 def record_both(rank, name, folder):
-    for fixed in (False, True)[: 1 + (name != "checkpoints")]:
+    for fixed in (False, True):
         remedy_jobs.record(rank, getattr(remedy_jobs, name), fixed, folder / str(fixed), 6, REAL[name][1])
 
 
@@ -164,7 +207,7 @@ def test_a_real_job_is_told_its_remedy_until_it_uses_it(tmp_path, name):
         any(each.remedy and each.remedy.code.startswith(REAL[name][0]) for each in rankwise.analyze(path).findings)
         for path in sorted(tmp_path.glob("*/traces"))
     ]
-    assert told == [True] + [False] * (name != "checkpoints")
+    assert told == [True, False]
 
 
 def test_the_gain_of_collecting_together_allows_for_the_collections_that_remain(tmp_path):

@@ -66,6 +66,7 @@ class Form:
     transfers: int = 1  # how many events gloo shows for one call
     ends_at_wait: bool = False  # it runs in the background, and nothing tells of its end before the wait for it does
     even: bool = False  # an all-to-all of equal parts
+    reduction: str | None = None  # an all-reduce's, while a profiler runs
     error: str | None = None
 
     def __post_init__(self) -> None:

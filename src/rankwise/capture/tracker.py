@@ -29,6 +29,8 @@ _MOST_OPEN = 8192
 
 _SLOT_BYTES = TAIL_SLOT.size
 _unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
+_Reduction = torch.distributed.ReduceOp.RedOpType
+_SUM = torch.distributed.ReduceOp.SUM.value
 _sessions = count()
 
 
@@ -89,6 +91,7 @@ class Tracker:
         splits_at, peer_at, tag_at, async_at = (
             names.index(each) if each in names else 0 for each in (operator.splits, operator.peer, "tag", "async_op")
         )
+        reduction_at = names.index("reduce_op") if operator.kind is Kind.ALL_REDUCE else 0
         always_async = operator.kind is not Kind.BARRIER
         routes: dict[int, Route] = {}
 
@@ -106,6 +109,9 @@ class Tracker:
                     raw,
                     first.dtype,
                     first.numel() if len(tensors) == 1 else tuple(tensor.numel() for tensor in tensors),
+                    arguments[reduction_at].op()
+                    if reduction_at and self.on_call
+                    else None,  # 2 us, so only for a trace
                     splits_at and not (arguments[splits_at] or arguments[splits_at - 1]),
                     arguments[peer_at] if peer_at else None,
                     arguments[tag_at] if tag_at else 0,
@@ -140,7 +146,7 @@ class Tracker:
             return
         group, key = (
             self.group_of(process_group),
-            ("allreduce_", tensor.device, tensor.dtype, tensor.numel(), False, None, 0, False),
+            ("allreduce_", tensor.device, tensor.dtype, tensor.numel(), _SUM, False, None, 0, False),
         )
         form = group.forms.get(key) or self._describe(group, process_group, key, [tensor], tensor.is_cpu)
         call, event = self.begin(form), None if form.device is None else self.clock.event(form.device)
@@ -178,7 +184,7 @@ class Tracker:
     def _describe(
         self, group: Group, process_group: Any, key: tuple[Any, ...], tensors: list[Any], on_host: bool
     ) -> Form:
-        name, *_, even, peer, tag, is_async = key
+        name, *_, reduction, even, peer, tag, is_async = key
         operator, first = OPERATORS[name], tensors[0]
         on_host = on_host or internals.backend_name(process_group, first.device) == "gloo"
         if not on_host and is_async:
@@ -198,6 +204,7 @@ class Tracker:
             device=None if on_host else first.device,
             transfers=len(tensors) if operator.kind is Kind.REDUCE_SCATTER else 1,
             even=bool(even),
+            reduction=None if reduction is None else _Reduction(reduction).name.lower(),
             ends_at_wait=on_host and is_async and operator.kind in WITHOUT_FUTURE,
         )
         return form

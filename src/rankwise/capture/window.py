@@ -150,4 +150,6 @@ def _note(call: Call) -> CallNote:
         call.end_ns if on_host else 0,
         call.thread,
         form.transfers,
+        form.dtype,
+        form.reduction,
     )

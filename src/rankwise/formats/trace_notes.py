@@ -19,6 +19,8 @@ class CallNote(NamedTuple):
     end_ns: int  # 0 where unknown
     thread: int  # the one that saw the end, or 0
     transfers: int  # the most events that gloo shows for it
+    dtype: str | None = None
+    reduction: str | None = None  # an all-reduce's
 
 
 class Notes(NamedTuple):

@@ -19,11 +19,8 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
         if index or not leads:
             yield from [Text()] * (verbose or index <= _IN_FULL)
             yield Text(finding.summary, f"{index + 1}. ")
-        if verbose or index < _IN_FULL:
+        if verbose or index < _IN_FULL or finding.remedy:  # its line alone could be written where it does nothing
             yield from _details(finding, verbose, with_evidence=verbose or not index)
-        elif finding.remedy:  # the line alone could be written where it does nothing
-            yield Text(finding.advice, "   Do:         ")
-            yield from remedy_blocks(finding)
     if rest := len(findings) - len(shown):
         yield Text(f"{count(rest, 'more finding')} with --verbose.")
     predicted = [str(at) for at, each in enumerate(shown, 1) if _is_predicted(each)]

@@ -100,6 +100,7 @@ class Comms:
     specs: list[CommSpec]
     twins: Ints  # rows that only repeat the batch of another row
     lost_calls: Ints  # rows of calls whose collective is not in the trace
+    no_float_sums: Ints  # the calls of all-reduces that are known to be of another operation or dtype
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, Kind, Members, kind_of
-from rankwise.core.dtypes import element_bytes
+from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.traces.columns import CommSpec
 from rankwise.traces.events import DECODE_ERRORS
 from rankwise.traces.header import parse_members, whole_number
@@ -50,6 +50,8 @@ class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
     comms_group: Any = None
     comms_size_bytes: Any = None
     comms_peer: Any = None
+    comms_dtype: Any = None
+    comms_reduction: Any = None
 
 
 NO_COMM_ARGS = CommArgs()
@@ -78,6 +80,13 @@ def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int]
         stamped=True,
     )
     return spec, int(args.comms_id, 16) >> 1
+
+
+def is_no_float_sum(args: CommArgs) -> bool:
+    """Whether they show that an all-reduce is something other than a sum of 16 or 32-bit floats."""
+    first_type = args.types[0] if isinstance(args.types, list) and args.types else None
+    dtype = dtype_of(str(args.comms_dtype or args.dtype or first_type))
+    return args.comms_reduction not in (None, "sum") or dtype not in (None, "fp32", "bf16", "fp16")
 
 
 def recorded_spec(kind: Kind, args: CommArgs, note: str, groups: dict[str, Members]) -> CommSpec:

@@ -9,7 +9,7 @@ import numpy as np
 from rankwise.core.arrays import Ints, covering, groups, take
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.traces.columns import Comms, CommSpec, Events, Role
-from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec, stamp_of
+from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, is_no_float_sum, recorded_spec, shaped_spec, stamp_of
 from rankwise.traces.header import Header, whole_number
 from rankwise.traces.vocabulary import function_name, gloo_transfer
 
@@ -32,7 +32,10 @@ def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole:
     specs: dict[CommSpec, int] = {}
     table = np.array([(p.row, p.call, specs.setdefault(p.spec, len(specs)), p.seq, p.channel) for p in parts], np.int64)
     row, call, spec, seq, channel = table.reshape(-1, 5).T
-    return Comms(row, call, spec, seq, channel, list(specs), np.array(twins, np.int64), np.array(lost_calls, np.int64))
+    reduces = (p for p in parts if p.spec.kind is Kind.ALL_REDUCE and p.call >= 0)
+    odd = [p.call for p in reduces if is_no_float_sum(args.get(p.row, NO_COMM_ARGS))]
+    listed = (np.array(rows, np.int64) for rows in (twins, lost_calls, odd))
+    return Comms(row, call, spec, seq, channel, list(specs), *listed)
 
 
 def _device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> Iterator[_Part]:

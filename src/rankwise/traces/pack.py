@@ -98,6 +98,7 @@ def _stamp(event: _Event, note: CallNote | None, by_external_id: dict[bytes, Cal
         by_external_id[external_id] = note
     if note := note or by_external_id.get(external_id):
         args |= {"comms_kind": note.kind, "comms_group": note.group, "comms_size_bytes": note.size_bytes}
+        args |= {"comms_dtype": note.dtype, "comms_reduction": note.reduction} if note.reduction else {}
         event["args"] = args | ({} if note.peer is None else {"comms_peer": note.peer}) | {"comms_id": note.comms_id}
 
 

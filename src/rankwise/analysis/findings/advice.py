@@ -3,6 +3,11 @@
 from rankwise.analysis.results import Cause, FindingKind
 from rankwise.traces.idioms import Idiom
 
+_SAVE = (
+    "Save less often, or in the background. That gains less than the whole: training still waits for a copy, and the "
+    "writer needs a free core. Unless it has alone=True, rankwise.checkpoint.save must be called by every rank with "
+    "one path, and each then writes a part. Read it back with rankwise.checkpoint.load."
+)
 ONE_RANK = {
     Cause.DATA_LOADING: (
         "Check what differs in that rank's input: its shard's file sizes, its storage mount, and the cores left for "
@@ -12,10 +17,7 @@ ONE_RANK = {
         "Find what that rank allocates and the others do not, such as logging or metrics. Or let all ranks "
         "collect rarely, and at the same step."
     ),
-    Cause.CHECKPOINT: (
-        "Save on every rank, so that each writes a part, and in the background, so that training waits only for a "
-        "copy to host memory. The writer needs a free core, or it slows training by as much."
-    ),
+    Cause.CHECKPOINT: _SAVE,
     Cause.COMPILE: (
         "Run with TORCH_LOGS=recompiles to see which guard fails on that rank, then pad its inputs or mark the "
         "dimension that varies with torch._dynamo.mark_dynamic."
@@ -92,10 +94,7 @@ BY_KIND = {
         "Run with TORCH_LOGS=recompiles to see which guard fails, then pad the inputs or mark the dimension that "
         "varies with torch._dynamo.mark_dynamic."
     ),
-    FindingKind.CHECKPOINT_STALL: (
-        "Save less often, or in the background, so that training waits only for a copy to host memory. The writer "
-        "needs a free core, or it slows training by as much."
-    ),
+    FindingKind.CHECKPOINT_STALL: _SAVE,
     FindingKind.SLOW_GEMM: (
         'Let PyTorch search for a better kernel: torch.compile(mode="max-autotune"), or TunableOp '
         "(PYTORCH_TUNABLEOP_ENABLED=1). Failing that, pad its sizes to multiples of 128, or split it in two."
@@ -113,8 +112,9 @@ BY_KIND = {
         'allow TF32 with torch.set_float32_matmul_precision("high").'
     ),
     FindingKind.UNFUSED_ALL_REDUCE: (
-        "Do both in one call, which on one host needs no socket. What is added must be the same on every rank, as a "
-        "bias or a residual is. It has no gradient, so in training call it inside your autograd.Function."
+        "If it is a sum, do both in one call, which on one host needs no socket. Pass None for the bias unless the add "
+        "is to the result and the same on every rank. It has no gradient, so in training call it inside your "
+        "autograd.Function."
     ),
     FindingKind.REDISTRIBUTION: (
         "Run one step under rankwise.parallel.explain_redistributions(), which gives each one's line and says whether "
@@ -123,13 +123,24 @@ BY_KIND = {
 }
 GATHERED_MOMENT = "Turn the sharding rules on before the model is built. Under them, call .item() on every rank."
 UNFUSED = {
-    Idiom.RMS_NORM: "Patch the model before it is wrapped. Outside a module, call rankwise.kernels.rms_norm.",
-    Idiom.LAYER_NORM: "If it normalises the last dimension, replace its arithmetic with one call.",
+    Idiom.RMS_NORM: (
+        "Patch the model before it is wrapped. Where that reports no change and the norm is over the last dimension, "
+        "replace its arithmetic with rankwise.kernels.rms_norm(x, weight, eps)."
+    ),
+    Idiom.LAYER_NORM: (
+        "If it is over the last dimension, replace its arithmetic with this call, which divides by sqrt(var + eps) "
+        "with the biased variance. Otherwise use PyTorch's BatchNorm or GroupNorm."
+    ),
     Idiom.CROSS_ENTROPY: (
-        "Patch the model before it is wrapped. That swaps a loss module inside it, and a Hugging Face model's loss. "
-        "Elsewhere, call rankwise.kernels.cross_entropy in place of PyTorch's."
+        "Patch the model before it is wrapped. If that reports no change to the loss, call "
+        "rankwise.kernels.cross_entropy(logits, target) in place of PyTorch's, with the classes last."
     ),
 }
+UNEVEN_ON_A_CPU = (
+    "First record with --shapes, and compare the ranks with `rankwise ops --rank N`. If their inputs are alike, give "
+    "each rank cores of its own. If not, bucket sequences by length, or balance the experts' load."
+)
+EXPOSED_LATENCY = "These are so small that their time is latency. Run fewer, or start them early with async_op=True."
 UNTIMED_ON_A_GPU = "This remedy has not been timed on a GPU, so measure its gain with `rankwise diff`."
 UNEVEN_GARBAGE = (
     "The ranks already collect together, but some have more to go through. Find what builds many Python objects within "

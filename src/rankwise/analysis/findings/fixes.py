@@ -7,8 +7,9 @@ from rankwise.analysis.results import Cause
 from rankwise.formats.trace_notes import SYNCHRONIZED_GC
 
 _GC_EVERY = 100
+_OUR_SAVE = "rankwise.checkpoint."
 
-PATCH = Fix("rankwise.kernels.patch(model)", "kernels")
+PATCH = Fix("print(rankwise.kernels.patch(model))", "kernels")
 LAYER_NORM = Fix("rankwise.kernels.layer_norm(x, weight, bias, eps)", "kernels")
 ALL_REDUCE = Fix("rankwise.comms.all_reduce(output, bias, group)", "comms")
 SHARDING_RULES = Fix("rankwise.parallel.sharding_rules()", "torch")
@@ -23,7 +24,8 @@ def fix_for(job: Job, suspect: Suspect) -> Fix | None:
     if suspect.cause is Cause.GC and not collects_together(job):
         full_ns = int(job.pieces.longest[job.costing(Cost.GC)].max(initial=0))  # it still comes, on all ranks at once
         return Fix(f"{SYNCHRONIZED_GC}(optimizer, every={_GC_EVERY})", "torch", cost_ns=full_ns / _GC_EVERY)
-    if suspect.cause is Cause.CHECKPOINT:
+    if suspect.cause is Cause.CHECKPOINT and not any(name.startswith(_OUR_SAVE) for _, name, _ in job.labels):
+        alone = ", alone=True" * (len(suspect.rows) < job.world_size)  # or it would wait for ranks that never call it
         # How long the copy to the host takes, and whether the writer finds a free core, is in no trace.
-        return Fix("rankwise.checkpoint.save(state, path, background=True)", "checkpoint", upper_bound=True)
+        return Fix(f"{_OUR_SAVE}save(state, path, background=True{alone})", "checkpoint", upper_bound=True)
     return suspect.fix

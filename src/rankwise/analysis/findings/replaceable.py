@@ -16,6 +16,7 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
+from rankwise.analysis.study import Study
 from rankwise.core.arrays import Floats, Ints, Mask, median, sum_by
 from rankwise.core.text import count, duration, listing, short_name, size
 from rankwise.traces.idioms import Idiom, only_allocates
@@ -29,7 +30,9 @@ _LOSS_LEFT, _LEAST_LOSS_LEFT = 0.6, 0.1
 _ALL_REDUCE_CALL_NS, _ALL_REDUCE_BYTES_PER_NS = 50_000, 5
 _MOMENT_CALL_NS, _MOMENT_LEFT = 1_000_000, 0.2
 
-_BY_ITS_OPERATORS = Caveat(Confidence.MEDIUM, "It is recognised by its operators alone.")
+_BY_ITS_OPERATORS = Caveat(
+    Confidence.MEDIUM, "It is recognised by its operators alone, which do not show the dimension."
+)
 _MODELLED = Caveat(Confidence.MEDIUM, "What the fix itself costs is estimated from benchmarks on another CPU.")
 
 
@@ -101,20 +104,24 @@ class _Found:
         return (piece_evidence(self.job, piece, note, self.work, event),)
 
 
-def find_replaceable(job: Job) -> Iterator[Suspect]:
+def find_replaceable(study: Study) -> Iterator[Suspect]:
+    job = study.job
+    if any(summary.lost_device for summary in study.summaries):  # its operators' times are only their launches
+        return
+
     def found(*idioms: Idiom) -> _Found:
         return _Found(job, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
 
     for idiom, name, fix in (
         (Idiom.RMS_NORM, "RMS norm", fixes.PATCH),
-        (Idiom.LAYER_NORM, "layer norm", fixes.LAYER_NORM),
+        (Idiom.LAYER_NORM, "layer or batch norm", fixes.LAYER_NORM),
     ):
         if len((norms := found(idiom)).work.node):
             yield _norms(norms, name, fix, advice.UNFUSED[idiom])
     if len((losses := found(Idiom.CROSS_ENTROPY)).work.node):
         yield _losses(losses)
     if (biased := found(Idiom.BIAS_ADD)).collectives.any() and _has_fused_path(biased):
-        yield _bias_adds(biased)
+        yield _bias_adds(biased, all(spec.stamped for window in study.windows for spec in window.specs))
     moments, early = found(Idiom.GATHERED_MOMENT), found(Idiom.EARLY_REDUCTION)
     for each in (moments, early):
         if each.collectives.any():
@@ -135,7 +142,7 @@ def _suspect(
         evidence=longest_transfers(job, found.collectives, "of transfer")
         if communicates
         else found.evidence("one of several passes over the same tensor"),
-        caveats=caveats or (() if job.has_device else (_MODELLED,)),
+        caveats=caveats if job.has_device or fix.upper_bound else (*caveats, _MODELLED),
         fix=fix._replace(upper_bound=True, extra=fixes.ON_A_GPU.get(fix.extra, fix.extra)) if job.has_device else fix,
     )
 
@@ -149,8 +156,7 @@ def _norms(found: _Found, name: str, fix: Fix, do: str) -> Suspect:
     number = max(round(found.per_step(int(found.calls[forward].sum()))), 1)
     claim = f"{count(number, name)} run{'s' * (number == 1)} unfused, in {_spent(found)}."
     left_ns = _NORM_LEFT * found.work.time.sum() + _KERNEL_CALL_NS * found.calls.sum()
-    doubts = [_BY_ITS_OPERATORS] * (fix is fixes.LAYER_NORM)  # a batch norm or a group norm looks the same
-    return _suspect(found, FindingKind.UNFUSED_NORM, claim, do, fix, left_ns, *doubts)
+    return _suspect(found, FindingKind.UNFUSED_NORM, claim, do, fix, left_ns, _BY_ITS_OPERATORS)
 
 
 def _losses(found: _Found) -> Suspect:
@@ -173,7 +179,7 @@ def _has_fused_path(found: _Found) -> bool:
     return all(len({host.get(rank) for rank in group.members or ()} - {None}) < 2 for group in used)
 
 
-def _bias_adds(found: _Found) -> Suspect:
+def _bias_adds(found: _Found, known_sums: bool) -> Suspect:
     job = found.job
     sizes = job.collectives.size_bytes[job.shares.collective[found.shares]]
     claim = (
@@ -182,6 +188,8 @@ def _bias_adds(found: _Found) -> Suspect:
     )
     left_ns = _ALL_REDUCE_CALL_NS * len(sizes) + float(np.nansum(sizes)) / _ALL_REDUCE_BYTES_PER_NS
     doubts = [Caveat(Confidence.MEDIUM, "The add is taken to be to the all-reduce's result.")]
+    if not known_sums:
+        doubts.append(Caveat(Confidence.LOW, "It is taken to be a sum. Only traces from `rankwise record` say so."))
     if None in job.hosts:
         doubts.append(Caveat(Confidence.LOW, "The traces name no hosts, and the fix gains only within one."))
     kind = FindingKind.UNFUSED_ALL_REDUCE

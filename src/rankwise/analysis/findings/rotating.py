@@ -1,6 +1,7 @@
 """Lateness that comes and goes: pauses that strike one rank after another, and work that is dealt out unevenly."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from rankwise.core.text import count, duration, numbered, short_name
 # With more ranks than cores, the scheduler alone gave healthy gloo ranks unnamed delays of up to a fifth of a step.
 _LEAST_CPU_SPIKE = 0.25
 
+_SHARED_CORES = Caveat(Confidence.LOW, "On a CPU, other processes and page faults make equal work look like this too.")
 _PAUSES = {
     Cause.COMPUTE: "extra compute",
     Cause.DATA_LOADING: "a slow batch from the data loader",
@@ -46,7 +48,7 @@ def find_rotating(ledger: Ledger, notes: list[str]) -> Iterator[Suspect]:
             relief = combined(levelled)
             suspect = _uneven(ledger, cause, relief)
             if len(suspect.rows) > 1:
-                yield suspect
+                yield _doubted(ledger, suspect)
             elif (ledger.totals(*relief)[suspect.rows] > 0).all() and ledger.width > 3:  # late by a varying amount
                 relief, reference = like_peers(ledger, cause, suspect.rows, ledger.cells(suspect.rows)[:, 0])
                 if len(relief.pieces):
@@ -117,7 +119,7 @@ def _sporadic(
         found = differences(ledger, own, int(struck.sum()), theirs, int(reference.sum()))
         typical_us = float(excess[struck].mean()) / 1000
         few = Caveat(Confidence.MEDIUM, f"It was seen in only {count(int(steps.sum()), 'step')}, so its rate is rough.")
-        yield Suspect(
+        suspect = Suspect(
             kind=FindingKind.ROTATING_STRAGGLER,
             rows=rows,
             cause=cause,
@@ -133,6 +135,13 @@ def _sporadic(
             burden=1 if named or 2 * steps.sum() > ledger.width else 2,  # any job has the odd slow kernel
             sporadic=True,
         )
+        yield _doubted(ledger, suspect)
+
+
+def _doubted(ledger: Ledger, suspect: Suspect) -> Suspect:
+    if ledger.job.has_device or suspect.cause is not Cause.COMPUTE:
+        return suspect
+    return replace(suspect, advice=advice.UNEVEN_ON_A_CPU, caveats=(*suspect.caveats, _SHARED_CORES))
 
 
 def _uneven(ledger: Ledger, cause: Cause, relief: Relief) -> Suspect:

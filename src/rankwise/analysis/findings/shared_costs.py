@@ -22,6 +22,7 @@ from rankwise.core.text import count, duration, numbered, percent, short_name, s
 # Up to about this size, NCCL's time is latency and not bandwidth.
 _SMALL_BYTES = 256 * 1024
 _MANY_SMALL = 16
+_TINY_BYTES = 4096  # no bucket or dtype matters to these
 
 
 def find_shared_costs(ledger: Ledger, explained: Change) -> Iterator[Suspect]:
@@ -116,6 +117,7 @@ def _communication(study: Study, explained: Change) -> Iterator[Suspect]:
     name = "sends and recvs" if kind is Kind.SEND else kind
     span_ns, _, exposed_ns, *_ = np.sum([summary.split.whole for summary in study.summaries], 0)
     evidence = longest_transfers(job, chief, "of transfer, or of waiting" if partial else "of transfer")
+    usual = advice.EXPOSED_SENDS if kind is Kind.SEND else advice.BY_KIND[FindingKind.EXPOSED_COMMUNICATION]
     yield Suspect(
         kind=FindingKind.EXPOSED_COMMUNICATION,
         rows=np.unique(shares.row).tolist(),
@@ -126,7 +128,7 @@ def _communication(study: Study, explained: Change) -> Iterator[Suspect]:
             f"Transfers take {duration(everything.sum() / cells / 1000)} {job.per_step}"
             + ("." if kind is Kind.UNKNOWN else f", {'all in' if chief.sum() == inside.sum() else 'led by'} {name}.")
         ),
-        advice=advice.EXPOSED_SENDS if kind is Kind.SEND else advice.BY_KIND[FindingKind.EXPOSED_COMMUNICATION],
+        advice=advice.EXPOSED_LATENCY if (collectives.size_bytes[chief] <= _TINY_BYTES).all() else usual,
         evidence=evidence,
         caveats=caveats,
     )
@@ -150,7 +152,7 @@ def _launch_bound(ledger: Ledger, others: Change) -> Iterator[Suspect]:
     chief, share = job.labels[int(by_label.argmax())][1], by_label.max() / by_label.sum()
     if calls < 10 * cells:
         caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
-    is_pause = "pause" in chief and share > 0.4
+    is_pause = share > 0.4 and ("pause" in chief or job.pieces.longest[relief.pieces].max() > 0.4 * by_label.sum())
     yield Suspect(
         kind=FindingKind.LAUNCH_BOUND,
         rows=list(range(len(job.ranks))),

@@ -55,23 +55,24 @@ def find_all(study: Study) -> Verdicts:
     claimed = Change(study.job.node_totals(study.job.pieces.time - ledger.left))
     explained = sum((each.change for each in suspects if each.kind is FindingKind.SLOW_LINK), claimed)
     shared = sorted(
-        _shared(
-            study, [*find_shared_costs(ledger, explained), *find_kernel_costs(ledger), *find_replaceable(study.job)]
-        ),
+        _shared(study, [*find_shared_costs(ledger, explained), *find_kernel_costs(ledger), *find_replaceable(study)]),
         key=lambda each: -each.gain_ns,
     )
     findings = [_finding(study, each, upper_bound=False) for each in particular]
     findings += [_finding(study, each, upper_bound=True) for each in shared]
     fixable = [each for each in shared if each.suspect.fix and not each.suspect.fix.upper_bound]
-    return Verdicts(findings, notes, _combined_us(study, [each.suspect for each in (*particular, *fixable)]))
+    return Verdicts(findings, notes, _combined_us(study, [*particular, *fixable]))
 
 
-def _combined_us(study: Study, suspects: list[Suspect]) -> float | None:
-    if not suspects:
+def _combined_us(study: Study, worths: list[_Worth]) -> float | None:
+    if not worths:
         return None
+    suspects = [each.suspect for each in worths]
     change, sporadic = sum((each.change for each in suspects), Change()), any(each.sporadic for each in suspects)
+    together_ns = _gain(study, replace(suspects[0], change=change, sporadic=sporadic))
     cost_ns = sum(fix.cost_ns for fix in {fix_for(study.job, each) for each in suspects} if fix)
-    return round(max(_gain(study, replace(suspects[0], change=change, sporadic=sporadic)) - cost_ns, 0)) / 1000
+    # Work that one change levels out and another removes can leave the sum of the two below either.
+    return round(max(max(together_ns, *(each.gain_ns for each in worths)) - cost_ns, 0)) / 1000
 
 
 def _gain(study: Study, suspect: Suspect, given: Change | None = None) -> float:

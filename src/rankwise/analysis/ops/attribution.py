@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.analysis.rank.enclosing import enclosing, leaves, named
+from rankwise.analysis.rank.enclosing import enclosing, in_optimizer, leaves, named
 from rankwise.analysis.rank.steps import Steps
 from rankwise.analysis.rank.work import Work
 from rankwise.core.arrays import Ints, Mask, groups, parents, sum_by, take
@@ -127,19 +127,11 @@ def _phases(trace: Trace, anchor: Ints, node: Ints, is_module: Mask) -> Ints:
     conditions = {
         "unattributed": anchor < 0,
         "other": inside(activity) | (take(events.role, anchor, Role.IGNORED) == Role.HOST_COMM),
-        "optimizer": _in_optimizer(events, named(events, stacks.is_optimizer) & on_host, anchor),
+        "optimizer": in_optimizer(events, named(events, stacks.is_optimizer) & on_host, anchor),
         "recompute": rerun,
         "backward": (node >= 0) | inside(named(events, stacks.is_backward)),
     }
     return np.select(list(conditions.values()), [PHASES.index(name) for name in conditions], PHASES.index("forward"))
-
-
-def _in_optimizer(events: Events, wanted: Mask, anchor: Ints) -> Mask:
-    """An optimiser that is given a closure, as by Lightning, runs the forward and backward pass first."""
-    step = enclosing(events, wanted, anchor)
-    node_ends = np.sort(events.end[named(events, is_autograd_node)])
-    last_node_end = take(node_ends, np.searchsorted(node_ends, events.end[step], "right") - 1, -1)
-    return (step >= 0) & (events.start[anchor] >= last_node_end)
 
 
 def _forward_operators(events: Events, node: Ints) -> Ints:

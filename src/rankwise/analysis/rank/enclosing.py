@@ -6,6 +6,7 @@ import numpy as np
 
 from rankwise.core.arrays import Ints, Mask, groups, innermost, take
 from rankwise.traces.columns import Events
+from rankwise.traces.vocabulary import is_autograd_node
 
 
 def named(events: Events, test: Callable[[str], object]) -> Mask:
@@ -44,3 +45,11 @@ def outermost(events: Events, wanted: Mask) -> Mask:
         own = rows[positions]
         result[own[1:]] = events.start[own[1:]] >= np.maximum.accumulate(events.end[own])[:-1]
     return result
+
+
+def in_optimizer(events: Events, wanted: Mask, anchor: Ints) -> Mask:
+    """An optimiser that is given a closure, as by Lightning, runs the forward and backward pass first."""
+    step = enclosing(events, wanted, anchor)
+    node_ends = np.sort(events.end[named(events, is_autograd_node)])
+    last_node_end = take(node_ends, np.searchsorted(node_ends, events.end[step], "right") - 1, -1)
+    return (step >= 0) & (events.start[anchor] >= last_node_end)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.blocking import Waits
-from rankwise.analysis.rank.enclosing import enclosing, leaves, named, outermost
+from rankwise.analysis.rank.enclosing import enclosing, in_optimizer, leaves, named, outermost
 from rankwise.analysis.rank.graph import Graph, Pieces, summed
 from rankwise.analysis.rank.work import Work
 from rankwise.core.arrays import Ints, Mask, covering, distinct, firsts, union
@@ -15,6 +15,7 @@ from rankwise.traces import idioms
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import Events, Role, Trace
 from rankwise.traces.idioms import Idiom
+from rankwise.traces.stacks import is_optimizer
 from rankwise.traces.vocabulary import is_autograd_node
 
 # Anything smaller is a metric that is being summed, and anything larger has no fused path on a GPU.
@@ -90,11 +91,14 @@ def _spelt(trace: Trace) -> Iterator[_Span]:
     # A node that recomputes a checkpointed block, or an operator that communicates, is more than its name says.
     more = _holding(events, rows, named(events, PRODUCTS.__contains__) | (events.role == Role.COMM_CALL))
     letter[more & ~np.isin(letter, (ord("g"), ord(idioms.PASSED_OVER)))] = ord(idioms.OTHER)
+    # An optimiser scales its updates by their root mean square, and no layer does that work.
+    letter[in_optimizer(events, named(events, is_optimizer), rows)] = ord(idioms.OTHER)
     rows, letter = rows[letter != ord(idioms.PASSED_OVER)], letter[letter != ord(idioms.PASSED_OVER)]
 
     sizes = np.array([spec.size_bytes in _BIASED_BYTES if spec.size_bytes else False for spec in trace.comms.specs])
     sized = np.zeros(len(events.start), bool)
     sized[trace.comms.call[sizes.astype(bool)[trace.comms.spec] & (trace.comms.call >= 0)]] = True
+    sized[trace.comms.no_float_sums] = False
     letter[(letter == ord("g")) & ~_holding(events, rows, sized)] = ord(idioms.OTHER)
 
     for idiom, first, last in idioms.idioms_in(letter.tobytes().decode()):
