@@ -16,10 +16,11 @@ from tests.ranks import run_ranks
 
 
 def test_every_c10d_operator_is_known():
-    assert internals.operator_names("c10d") == OPERATORS.keys() | NOT_COLLECTIVES
+    later = {"gather_into_tensor_"} if torch.__version__ < "2.14" else set()
+    assert internals.operator_names("c10d") == (OPERATORS.keys() | NOT_COLLECTIVES) - later
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", sorted(OPERATORS.keys() & internals.operator_names("c10d")))
 def test_an_operator_has_the_arguments_that_are_read(name):
     operator = OPERATORS[name]
     assert {"process_group", operator.buffer, operator.peer or operator.buffer} <= set(

@@ -10,8 +10,8 @@ from tests.node_trees import Tree
 
 
 def test_the_json_and_the_exit_status_without_torch(cli, tmp_path):
-    tree = Tree(tmp_path).nvidia()
-    run = {"env": os.environ | tree.environment}
+    tree = Tree(tmp_path).nvidia().write({"torch/__init__.py": "raise ImportError"})  # in place of the installed build
+    run = {"env": os.environ | tree.environment | {"PYTHONPATH": str(tmp_path)}}
     assert cli("doctor", "--root", tmp_path, **run).returncode == 0
     tree.edit("nvidia-smi -q", "Occurred        : No", "Occurred : Yes")
     result = cli("doctor", "--root", tmp_path, "--json", **run)

@@ -23,6 +23,7 @@ Usage = namedtuple("Usage", "total free")
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     monkeypatch.setattr(network, "_WATCHED_S", 0)
+    monkeypatch.setattr("rankwise.node.software._DISTRIBUTIONS", {})  # this environment may have an NCCL of its own
     monkeypatch.setattr(
         shutil, "disk_usage", lambda path: Usage(1 << 34, 1 << (26 if (path / "full").exists() else 34))
     )

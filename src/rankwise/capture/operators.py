@@ -29,6 +29,7 @@ OPERATORS = {
     "broadcast_": Operator(Kind.BROADCAST, "tensors", 1, peer="root_rank"),
     "reduce_": Operator(Kind.REDUCE, "tensors", 1, peer="root_rank"),
     "gather_": Operator(Kind.GATHER, "input_tensors", 1, is_shard=True, peer="root_rank"),
+    "gather_into_tensor_": Operator(Kind.GATHER, "input_tensor", 0, is_shard=True, peer="root_rank"),  # from 2.14
     "scatter_": Operator(Kind.SCATTER, "output_tensors", 1, is_shard=True, peer="root_rank"),
     "send": Operator(Kind.SEND, "tensors", 1, peer="dst"),
     "recv_": Operator(Kind.RECV, "tensors", 1, peer="src"),
