@@ -7,10 +7,10 @@ for _module in ("torch", "fsspec", "xxhash"):
 
 from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError, UnverifiedWarning  # noqa: E402
 from rankwise.checkpoint.loading import load  # noqa: E402
-from rankwise.checkpoint.verifying import verify  # noqa: E402
 from rankwise.checkpoint.saving import save  # noqa: E402
 from rankwise.checkpoint.series import Checkpoints  # noqa: E402
 from rankwise.checkpoint.shards import UnevenShard  # noqa: E402
+from rankwise.checkpoint.verifying import verify  # noqa: E402
 
 __all__ = [
     "CheckpointError",

@@ -13,8 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.core.errors import RankwiseError
-from rankwise.core.files import sync_folder
-from rankwise.core.files import reason_of
+from rankwise.core.files import reason_of, sync_folder
 from rankwise.core.urls import put_whole, without_secrets
 
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE

@@ -3,7 +3,6 @@
 import difflib
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -12,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError, UnverifiedWarning
+from rankwise.checkpoint.errors import CheckpointError, UnverifiedWarning
 from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.index import Item, Path
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.reader import Reader
-from rankwise.checkpoint.records import CHUNK_BYTES, stored_length
 from rankwise.checkpoint.saving import finish_saving
 from rankwise.checkpoint.shards import Streamed, parts_of
 from rankwise.checkpoint.tree import is_optimizer_state, key_of, leaves, name_of

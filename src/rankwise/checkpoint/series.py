@@ -11,9 +11,9 @@ from rankwise.checkpoint import index
 from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError
 from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.loading import load
-from rankwise.checkpoint.verifying import verify
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.saving import finish_saving, save_then
+from rankwise.checkpoint.verifying import verify
 from rankwise.checkpoint.writing import remove_data
 
 
