@@ -28,6 +28,6 @@ lint: install
 	$(PYTHON) -m venv .venv
 	.venv/bin/$(INSTALL) --no-compile torch==2.13.0
 	.venv/bin/$(INSTALL) --no-compile --editable '.[comms,embedding,history,kernels,plot,tables,remote,dask,dev]'
-	@# pip would compile on one core, and also the libraries' own tests and models
-	-.venv/bin/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' src .venv/lib
+	@# pip would compile on one core, and also the libraries' own tests and models. A few files need a later Python.
+	.venv/bin/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' src .venv/lib || true
 	touch $@

@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import rankwise
-from tests.handmade import verdicts
+from tests.handmade import finding, verdicts
+from tests.ranks import run_ranks
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "gloo_job.py"
 
@@ -31,3 +33,18 @@ def test_a_planted_fault_is_found(tmp_path, options, expected):
     assert (result.steps, result.collectives.unmatched) == (6, 0)
     assert result.findings[0].gain_share > 0.25
     assert result.replay_error < 0.013
+
+
+def long_batches_in_turn(rank, folder):
+    weight = torch.randn(512, 512)
+    with rankwise.profile(folder, skip=1, steps=8) as profile:
+        for step in range(9):
+            torch.ones(16_384 if step % 2 == rank else 64, 512) @ weight
+            torch.distributed.all_reduce(torch.ones(1))
+            profile.step()
+
+
+def test_uneven_compute_on_a_cpu_is_found_but_could_be_other_processes(tmp_path):
+    run_ranks(long_batches_in_turn, 2, tmp_path)
+    uneven = finding(rankwise.analyze(tmp_path), "rotating_straggler")
+    assert (uneven.cause, uneven.confidence, "--shapes" in uneven.advice) == ("compute", "low", True)
