@@ -7,8 +7,7 @@ from tests.manual import ROOT, script, shell
 def test_the_tutorial_goes_from_a_finding_to_a_guarded_fix(tmp_path):
     printed = shell(script(ROOT / "docs/tutorial.md", "sh"), ROOT, HOME=str(tmp_path))
     before, after = (rankwise.analyze(tmp_path / "llama" / name) for name in ("before", "after"))
-    assert (before.findings[0].kind, before.findings[0].ranks) == ("straggler", (0,))
     remedies = {each.kind: each.remedy.code for each in before.findings if each.remedy}
     assert f"+    {remedies['unfused_cross_entropy']}\n" in (ROOT / "examples/llama/advice.patch").read_text()
     assert "unfused_cross_entropy" not in [each.kind for each in after.findings]
-    assert "finding `compute on rank 0`" in printed.partition("**1 regression.**")[2]
+    assert "operator `aten::cross_entropy_loss`" in printed.partition("**1 regression.**")[2]

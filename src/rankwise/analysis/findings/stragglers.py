@@ -116,7 +116,7 @@ def straggler(
         cause=cause,
         change=ledger.change(relief),
         claim=(
-            f"{_subject(job, rows, cause)} holds the job back: it takes {duration(own_us)} {when}, "
+            f"{subject_of(job, rows, cause)} holds the job back: it takes {duration(own_us)} {when}, "
             f"against {peers} {'its' if len(rows) == 1 else 'their'} peers{detail}."
         ),
         advice=_advice(job, rows, cause, found, own_us / max(peers_us, 1e-9)),
@@ -128,7 +128,7 @@ def straggler(
     )
 
 
-def _subject(job: Job, rows: list[int], cause: Cause) -> str:
+def subject_of(job: Job, rows: list[int], cause: Cause) -> str:
     ranks = numbered("rank", (job.ranks[row] for row in rows))
     if len(rows) == 1:
         return capitalised(f"{ranks}'s {_SUBJECTS[cause]}")

@@ -13,6 +13,7 @@ from rankwise.analysis.findings.confidence import (
     replay_caveats,
     why_not_comparable,
 )
+from rankwise.analysis.findings.extra_work import find_extra_work
 from rankwise.analysis.findings.fixes import collects_together, fix_for
 from rankwise.analysis.findings.kernels import find_kernel_costs
 from rankwise.analysis.findings.ledger import Ledger
@@ -47,7 +48,8 @@ def find_all(study: Study) -> Verdicts:
     notes: list[str] = []
     suspects: list[Suspect] = []
     if why_not_comparable(study) is None:
-        suspects += [*find_stragglers(ledger), *find_rotating(ledger, notes), *find_slow_stages(ledger)]
+        suspects += find_stragglers(ledger)
+        suspects += [*find_extra_work(ledger, suspects), *find_rotating(ledger, notes), *find_slow_stages(ledger)]
         suspects += find_slow_links(study)
     particular = sorted(
         _particular(study, suspects, notes), key=lambda each: (-each.gain_ns, -(each.after_others_ns or 0))
