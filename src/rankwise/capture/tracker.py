@@ -109,9 +109,8 @@ class Tracker:
                     raw,
                     first.dtype,
                     first.numel() if len(tensors) == 1 else tuple(tensor.numel() for tensor in tensors),
-                    arguments[reduction_at].op()
-                    if reduction_at and self.on_call
-                    else None,  # 2 us, so only for a trace
+                    # Asking takes 2 us, so it is done only for a trace.
+                    arguments[reduction_at].op() if reduction_at and self.on_call else None,
                     splits_at and not (arguments[splits_at] or arguments[splits_at - 1]),
                     arguments[peer_at] if peer_at else None,
                     arguments[tag_at] if tag_at else 0,

@@ -77,8 +77,12 @@ class Room(io.RawIOBase):
         return self._bytes[: self._used]
 
 
+def dense_on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+
+
 def write_tensor(file: BinaryIO, name: str, tensor: Tensor, room: Room) -> Place:
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    dense = dense_on_host(tensor)
     # torch.save would write all of a view's storage.
     record = room.saved(torch.frombuffer(bytes_of(dense), dtype=dense.dtype).view(dense.shape))
     return write_record(file, name, record, _values_at(Window(_from_memory(record), 0, len(record))), dense.nbytes)

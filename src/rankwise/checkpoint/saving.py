@@ -19,7 +19,7 @@ from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.index import Item, Path
 from rankwise.checkpoint.planning import Offer, plan
 from rankwise.checkpoint.ranks import Ranks
-from rankwise.checkpoint.records import bytes_of, dumps, loads
+from rankwise.checkpoint.records import bytes_of, dense_on_host, dumps, loads
 from rankwise.checkpoint.shards import Rows, Streamed, UnevenShard, parts_of
 from rankwise.checkpoint.tree import leaves, name_of
 from rankwise.checkpoint.writing import Task, Written, commit, file_name, write_file
@@ -175,7 +175,7 @@ def _fingerprint(value: Any) -> bytes:
         if value.numel() > _COMPARED_WHOLE:
             places = torch.arange(_SAMPLES, device=value.device) * (value.numel() - 1) // (_SAMPLES - 1)
             value = value[torch.unravel_index(places, value.shape)]
-        return xxh3_64_digest(bytes_of(value.detach().resolve_conj().resolve_neg().cpu().contiguous()))
+        return xxh3_64_digest(bytes_of(dense_on_host(value)))
     if isinstance(value, np.ndarray | np.generic):
         return xxh3_64_digest(value.tobytes())
     if isinstance(value, list | tuple):

@@ -13,7 +13,7 @@ from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
 from rankwise.formats.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
-from rankwise.formats.run_folder import absolute
+from rankwise.formats.run_folder import absolute, trace_path
 
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
 _JSON = "Print the analysis as JSON, and send what the job prints to standard error."
@@ -105,6 +105,6 @@ def request(
     from rankwise.report.output import show_verdict
 
     window = request_window(folder, steps, timeout)
-    place = str(folder / f"iteration_{window.start}")
+    place = str(trace_path(folder, window.start, rank=0).parent)
     verdict = f"Every rank will record {numbered('step', window)} into {place}."
     show_verdict(verdict, as_json, path=place, first_step=window.start, steps=len(window))
