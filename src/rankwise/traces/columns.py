@@ -93,12 +93,13 @@ class Comms:
     """This rank's parts in collectives. The sends and recvs of one batch share a row."""
 
     row: Ints
+    last_row: Ints  # where a collective is several kernels in a row, the last of them; otherwise the same as `row`
     call: Ints  # the row of the host call that started it, or -1
     spec: Ints  # index into `specs`
     seq: Ints  # -1 where the trace has none
     channel: Ints  # the stream or thread pool, which as a rule serves one group; numbered in order of creation
     specs: list[CommSpec]
-    twins: Ints  # rows that only repeat the batch of another row
+    absorbed: Ints  # rows that belong to another row's part: its later kernels, and copies of its batch
     lost_calls: Ints  # rows of calls whose collective is not in the trace
     no_float_sums: Ints  # the calls of all-reduces that are known to be of another operation or dtype
 

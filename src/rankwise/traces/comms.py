@@ -27,15 +27,49 @@ class _Part(NamedTuple):
 
 def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole: bool) -> Comms:
     host_parts, lost_calls = _host_parts(events, args, header, whole)
-    parts = [*_device_parts(events, args, header), *host_parts]
-    parts, twins = _join_batches(events, parts)
+    first_kernels = _first_kernels(events, args)
+    device_parts = [part for part in _device_parts(events, args, header) if part.row not in first_kernels]
+    parts, twins = _join_batches(events, [*device_parts, *host_parts])
+    last_kernels = {first: helper for helper, first in first_kernels.items()}
     specs: dict[CommSpec, int] = {}
     table = np.array([(p.row, p.call, specs.setdefault(p.spec, len(specs)), p.seq, p.channel) for p in parts], np.int64)
     row, call, spec, seq, channel = table.reshape(-1, 5).T
     reduces = (p for p in parts if p.spec.kind is Kind.ALL_REDUCE and p.call >= 0)
     odd = [p.call for p in reduces if is_no_float_sum(args.get(p.row, NO_COMM_ARGS))]
-    listed = (np.array(rows, np.int64) for rows in (twins, lost_calls, odd))
-    return Comms(row, call, spec, seq, channel, list(specs), *listed)
+    return Comms(
+        row=row,
+        last_row=np.array([last_kernels.get(part.row, part.row) for part in parts], np.int64),
+        call=call,
+        spec=spec,
+        seq=seq,
+        channel=channel,
+        specs=list(specs),
+        absorbed=np.array([*twins, *first_kernels], np.int64),
+        lost_calls=np.array(lost_calls, np.int64),
+        no_float_sums=np.array(odd, np.int64),
+    )
+
+
+def _first_kernels(events: Events, args: dict[int, CommArgs]) -> dict[int, int]:
+    """For each kernel that only continues a collective, the row of that collective's first kernel.
+
+    One call may put several kernels on its stream. With copy engines, RCCL signals, copies and signals again. Kernels
+    are one collective's if they were launched inside one annotation or, failing that, have one sequence number.
+    """
+    kernels = events.rows(Role.COMM)
+    notes = _enclosing(events, Role.COMM_NOTE, events.launch[kernels])
+    latest: dict[int, tuple[object, int]] = {}  # by stream: what identifies its latest collective, and its first row
+    first_kernels = {}
+    for row, stream, note in zip(kernels.tolist(), events.lane[kernels].tolist(), notes.tolist(), strict=True):
+        described = args[row]
+        is_numbered = described.seq is not None and kind_of(str(described.collective)) not in POINT_TO_POINT
+        identity = (note, described) if note >= 0 or is_numbered else None
+        previous, first = latest.get(stream, (None, row))
+        if identity is not None and identity == previous:
+            first_kernels[row] = first
+        else:
+            latest[stream] = (identity, row)
+    return first_kernels
 
 
 def _device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> Iterator[_Part]:

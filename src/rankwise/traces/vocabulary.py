@@ -19,7 +19,7 @@ _NAMESPACED = re.compile(r"(?!autograd::engine)[A-Za-z_]\w*::")
 _SYNC = re.compile(r"synchroni[sz]e|^(?:zeEventHost|urEventWait|urQueueFinish|piEventsWait|(?:cuda|hip)Free$)", re.I)
 _LAUNCH = re.compile(r"Launch(?:Cooperative)?Kernel|KernelLaunch|GraphLaunch")
 _COPY_CALL = re.compile(r"memcpy|MemoryCopy", re.IGNORECASE)
-_OTHER_LAUNCH = re.compile(r"memset|launch|enqueue|append|runFunction", re.IGNORECASE)
+_OTHER_LAUNCH = re.compile(r"memset|memop|launch|enqueue|append|runFunction", re.IGNORECASE)
 
 # Searched in the function's own name. Inductor names a kernel after the operators it fused, collectives included,
 # and DeepEP's layout kernel only counts tokens.

@@ -67,24 +67,28 @@ class Work:
 def find_work(trace: Trace, steps: Steps) -> Work:
     events, comms = trace.events, trace.comms
     wanted = events.has_role(*DEVICE_ROLES, Role.HOST_COMM)
-    wanted[comms.twins] = False
+    wanted[comms.absorbed] = False
     rows = np.flatnonzero(wanted)
     rows = rows[np.argsort(events.lane[rows], kind="stable")]
     stream = events.lane[rows].astype(np.int64)
     end, clipped = _plausible_ends(trace, rows, stream)
+    for row, last_row in np.stack([comms.row, comms.last_row], 1)[comms.row != comms.last_row].tolist():
+        low, high = np.searchsorted(stream, [events.lane[row], events.lane[row] + 1])
+        end[low + np.searchsorted(rows[low:high], row)] = events.end[last_row]
+    start = _unblocked_starts(events.start[rows], end, stream, events.role[rows] == Role.COMM)
 
     # A collective that overlaps its neighbour is not in a queue with it: gloo's sends and recvs, for one.
     queued = ~changes(stream)
-    overlap = np.roll(running_max(end, stream), 1) - events.start[rows]
+    overlap = np.roll(running_max(end, stream), 1) - start
     apart = queued & (overlap > OVERLAP_NS) & (events.role[rows] == Role.COMM)
     apart |= np.isin(rows, comms.row[comms.channel < 0])
     stream[apart] = len(events.lanes) + np.arange(apart.sum())
     order = np.argsort(stream, kind="stable")
-    rows, stream, end = rows[order], stream[order], end[order]
+    rows, stream, start, end = rows[order], stream[order], start[order], end[order]
 
     calls = events.launch.copy()
     calls[comms.row] = comms.call
-    start, role, call = events.start[rows], events.role[rows], calls[rows]
+    role, call = events.role[rows], calls[rows]
     launch = np.minimum(take(events.start, call, NEVER), start)  # the device's clock can run a little behind
     launch = np.where((role == Role.HOST_COMM) & (call < 0), start, launch)
     # Gloo opens the annotation of a send or recv only after posting it, by when the peer may be done.
@@ -92,6 +96,21 @@ def find_work(trace: Trace, steps: Steps) -> Work:
     launch_end = np.maximum(take(events.end, call, NEVER), launch)
     step = _launching_steps(steps, start, stream, launch, events.correlation[rows])
     return Work(rows, start, end, stream, role, launch, launch_end, step, clipped)
+
+
+def _unblocked_starts(start: Ints, end: Ints, stream: Ints, is_comm: Mask) -> Ints:
+    """When each kernel could begin its work.
+
+    With a dependent launch, a kernel starts while the one before it on its stream still runs, and blocks until that
+    ends. Behind a collective that would pass waiting off as compute, and ahead of one it would make a rank seem to
+    arrive early. A kernel that ends first was not blocked: it is on another branch of a graph.
+    """
+    follows = ~changes(stream)
+    for blockers in (is_comm, ~is_comm):
+        reach = np.roll(running_max(np.where(blockers, end, NEVER), stream), 1)
+        blocked = follows & ~blockers & (start < reach) & (reach <= end)
+        start = np.where(blocked, reach, start)
+    return start
 
 
 def _plausible_ends(trace: Trace, rows: Ints, stream: Ints) -> tuple[Ints, int]:

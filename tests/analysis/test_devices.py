@@ -1,0 +1,53 @@
+"""What real devices and their libraries put in a trace, in small made-up copies."""
+
+import pytest
+
+import rankwise
+from tests.handmade import collective, kernel, launch, save, save_ranks, span, step, trace
+
+
+def analyse(folder, events, **header):
+    return rankwise.analyze(save(folder / "trace.json", trace(events, **header)))
+
+
+def test_a_dependent_launch_behind_a_collective_is_waiting_and_not_compute(tmp_path):
+    events = [kernel("all_reduce_one_shot", 100, 3000), kernel("rms_norm", 102, 3003), kernel("gemm", 3105, 50)]
+    device = analyse(tmp_path, events).ranks[0].device
+    assert device.compute_us == 55
+    assert device.exposed_comm_us == 3000
+    assert {each.name: each.device_us for each in rankwise.ops(tmp_path).operators}["rms_norm"] == 5
+
+
+def test_a_kernel_on_another_branch_of_a_graph_overlaps_the_collective(tmp_path):
+    device = analyse(tmp_path, [kernel("all_reduce_one_shot", 100, 90), kernel("gemm", 110, 45)]).ranks[0].device
+    assert device.overlap == 0.5
+
+
+def test_a_collective_that_is_launched_early_arrives_when_its_input_is_ready(tmp_path):
+    def rank(gemm_us):
+        events = []
+        for number in range(3):
+            start = 5000 * number
+            events += [step(number, start, 5000), kernel("gemm", start, gemm_us)]
+            events.append(collective(start + 5, 4005, [0, 1], stream=7))
+        return events
+
+    waits = rankwise.analyze(save_ranks(tmp_path, [rank(1000), rank(4000)])).collectives.longest_waits
+    assert [(each.last_rank, each.wait_us, each.transfer_us) for each in waits] == [(1, 3000, 10)] * 3
+
+
+@pytest.mark.parametrize("tie", ["annotation", "sequence number"])
+def test_a_collective_of_several_kernels_is_one(tmp_path, tie):
+    events = []
+    for number in range(2):
+        start = 10_000 * number
+        numbered = {"Seq": number} if tie == "sequence number" else {}
+        if tie == "annotation":
+            events.append(span("user_annotation", "nccl:_all_gather_base", start, 50))
+        for index, (offset, length) in enumerate([(100, 20), (130, 1500), (2700, 100)]):
+            link = 3 * number + index
+            events.append(launch(start + 10 * index + 1, link, "hipStreamBatchMemOp"))
+            events.append(collective(start + offset, length, range(8), "_allgather_base", correlation=link, **numbered))
+    (row,) = analyse(tmp_path, events, rank=0, world_size=8).collectives.bandwidth
+    assert row.count == 2
+    assert row.transfer_us == 2700
