@@ -51,3 +51,16 @@ def test_a_collective_of_several_kernels_is_one(tmp_path, tie):
     (row,) = analyse(tmp_path, events, rank=0, world_size=8).collectives.bandwidth
     assert row.count == 2
     assert row.transfer_us == 2700
+
+
+@pytest.mark.parametrize("with_original", [True, False])
+def test_sglangs_copy_for_perfetto_is_the_same_job(tmp_path, with_original):
+    events = [kernel("all_reduce_one_shot", 100, 3000), kernel("rms_norm", 102, 3003)]
+    moved = trace([events[0], events[1] | {"tid": "7_hack"}])
+    if with_original:
+        save(tmp_path / "run-TP-0.trace.json.gz", trace(events))
+    save(tmp_path / "perfetto-compatible-run-TP-0.trace.json.gz", moved)
+    save(tmp_path / "perfetto-compatible-merged-run.trace.json.gz", moved)
+    (rank,) = rankwise.analyze(tmp_path).ranks
+    assert ["perfetto" in name.rpartition("/")[2] for name in rank.files] == [not with_original]
+    assert rank.device.compute_us == 5

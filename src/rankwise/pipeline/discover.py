@@ -8,7 +8,7 @@ from pathlib import Path
 from rankwise.core.errors import RankwiseError
 from rankwise.pipeline.remote import remote_sources
 from rankwise.pipeline.sources import Source
-from rankwise.traces.filenames import is_companion, looks_like_trace
+from rankwise.traces.filenames import is_companion, looks_like_trace, original_of
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -47,7 +47,11 @@ def discover(names: list[str], what: str = "traces") -> tuple[list[Source], list
             if len(found) > MOST_FILES:
                 raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the {what}.")
     candidates = sorted(found.values(), key=lambda source: source.path)
-    return [each for each in candidates if not is_companion(each.path)] or candidates, warnings
+    paths = {source.path for source in candidates}
+    wanted = [
+        source for source in candidates if not is_companion(source.path) and original_of(source.path) not in paths
+    ]
+    return wanted or candidates, warnings
 
 
 def _expand(name: str, what: str, warnings: list[str]) -> Iterator[tuple[Path, bool]]:

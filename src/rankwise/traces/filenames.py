@@ -6,6 +6,7 @@ from pathlib import Path
 _RANK = re.compile(r"(?<![a-z])(?<!local_)(?:rank|worker)[-_ =]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _SGLANG = re.compile(r"-TP-(\d{1,6})(?!\d)(?:-DP-\d+)?(?:-PP-(\d{1,6}))?")
 _WINDOW = re.compile(r"(?:iter(?:ation)?|step|window|epoch|cycle)s?[-_]?\d+", re.IGNORECASE)
+_CONVERTED = "perfetto-compatible-"
 _TRACE_LIKE = re.compile(r"(?:trace|rank|worker).*\.json(?:\.gz|\.zst)?(?:\.tmp)?$|\.json\.(?:gz|zst)$", re.IGNORECASE)
 
 
@@ -39,4 +40,10 @@ def looks_like_trace(path: Path) -> bool:
 
 def is_companion(path: Path) -> bool:
     """vLLM's front end and SGLang's merged copy write traces that are no rank's."""
-    return ".async_llm." in path.name or path.name.startswith(("merged-", "merged."))
+    return ".async_llm." in path.name or path.name.removeprefix(_CONVERTED).startswith(("merged-", "merged."))
+
+
+def original_of(path: Path) -> Path | None:
+    """Where this is SGLang's copy of a trace for Perfetto, the name of the trace that it was made from."""
+    original = path.name.removeprefix(_CONVERTED)
+    return path.parent / original if original and original != path.name else None

@@ -64,7 +64,7 @@ class _Kinds(dict[_SpanKey, int]):
         self.is_product.append(role is Role.OPERATOR and name in PRODUCTS)
         self.is_plain_frame.append(role is Role.PYTHON and name_id not in self.activities)
         self.name_ids.append(name_id)
-        self.lane_ids.append(self.lanes.setdefault((pid, tid), len(self.lanes)))
+        self.lane_ids.append(self.lanes.setdefault((pid, vocabulary.true_thread(tid)), len(self.lanes)))
         self[key] = len(self)
         return len(self) - 1
 
