@@ -3,7 +3,7 @@
 import pytest
 
 import rankwise
-from tests.handmade import collective, kernel, launch, save, save_ranks, span, step, trace
+from tests.handmade import collective, finding, kernel, launch, save, save_ranks, span, step, trace
 
 
 def analyse(folder, events, **header):
@@ -64,3 +64,27 @@ def test_sglangs_copy_for_perfetto_is_the_same_job(tmp_path, with_original):
     (rank,) = rankwise.analyze(tmp_path).ranks
     assert ["perfetto" in name.rpartition("/")[2] for name in rank.files] == [not with_original]
     assert rank.device.compute_us == 5
+
+
+@pytest.mark.parametrize("category", ["user_annotation", "cpu_op"])
+def test_a_host_that_polls_for_a_kernel_inside_an_operator_is_waiting(tmp_path, category):
+    events = [step(0, 0, 60_000)]
+    for index in range(3):
+        start, link = 20_000 * index, 3 * index
+        events += [launch(start + 10, link), kernel("gemm", start + 20, 19_990, correlation=link)]
+        events += [span(category, "ep::dispatch", start + 50, 19_940), launch(start + 60, link + 1)]
+        events.append(kernel("count_tokens", start + 70, 19_880, stream=9, correlation=link + 1))
+        events += [launch(start + 19_965, link + 2), kernel("send", start + 19_975, 5, stream=9, correlation=link + 2)]
+    assert analyse(tmp_path, events).critical_path.by_kind["compute"] > 0.98
+
+
+def test_the_stacks_name_a_pause(tmp_path):
+    events = [span("python_function", "app/server.py(9): event_loop", 0, 40_000)]
+    for number in range(4):
+        start = 10_000 * number
+        events += [step(number, start, 10_000), launch(start + 10, number)]
+        events.append(kernel("gemm", start + 20, 1000, correlation=number))
+        events.append(span("python_function", "app/output.py(40): process_results", start + 30, 9900))
+        events.append(span("python_function", "app/output.py(77): detokenise", start + 5000, 4000))
+    found = finding(analyse(tmp_path, events), "launch_bound")
+    assert found.evidence[0].event == "a pause in process_results (output.py:40)"

@@ -116,7 +116,7 @@ def _tables(study: Study, sized: bool) -> _Tables:
     totals = np.stack(
         [sum_by(pieces.label[inside], column[inside], len(job.labels)) for column in (pieces.time, pieces.calls)], 1
     )
-    for (cost, name, is_event), total in zip(job.labels, totals * scale, strict=True):
+    for (cost, name, is_event, _), total in zip(job.labels, totals * scale, strict=True):
         if total[0]:
             tables.kinds[cost.name.lower()] += total
             if is_event:

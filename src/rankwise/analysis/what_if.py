@@ -105,7 +105,7 @@ def _matching(job: Job, patterns: tuple[str, ...]) -> tuple[Mask, list[str]]:
     """The pieces whose names hold any of the patterns, and those names by their time."""
     matches = name_matcher(patterns)
     is_work = np.array([cost <= Cost.MEMORY for cost, *_ in job.labels], bool)
-    wanted = is_work & np.array([matches(name) for _, name, _ in job.labels], bool)
+    wanted = is_work & np.array([matches(name) for _, name, *_ in job.labels], bool)
     by_time = np.argsort(-sum_by(job.pieces.label, job.pieces.time, len(job.labels)), kind="stable")
     if not wanted.any():
         top = [short_name(job.labels[label][1], 40) for label in by_time[is_work[by_time]][:3].tolist()]

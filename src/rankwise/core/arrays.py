@@ -117,6 +117,17 @@ def covering(start: Ints, end: Ints, times: Ints) -> Ints:
     return np.where(take(end, index, NEVER) > times, index, -1)
 
 
+def time_within(start: Ints, end: Ints, low: Ints, high: Ints) -> Ints:
+    """How much of these sorted, disjoint intervals lies between each low and its high."""
+    totals = np.append(0, np.cumsum(end - start))
+
+    def time_before(times: Ints) -> Ints:
+        begun = np.searchsorted(start, times, "right")
+        return totals[begun] - np.maximum(take(end, begun - 1, NEVER) - times, 0)
+
+    return time_before(high) - time_before(low)
+
+
 def parents(end: Ints) -> Ints:
     """For intervals sorted by start, longest first: the latest earlier one that ends no sooner, or -1."""
     reach = np.append(end, -NEVER)

@@ -35,6 +35,7 @@ class Role(IntEnum):
 
 DEVICE_ROLES = (Role.COMPUTE, Role.MEMORY, Role.COMM)
 LAUNCH_ROLES = (Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH)
+_ACTIVITY_ROLES = (Role.STEP, Role.OPERATOR, Role.WRAPPER, Role.ANNOTATION, Role.PYTHON, Role.RUNTIME, Role.SYNC)
 
 
 class Activity(StrEnum):
@@ -44,6 +45,7 @@ class Activity(StrEnum):
     GC = "gc"
     CHECKPOINT = "checkpoint"
     COMPILE = "compile"
+    ALLOCATOR = "allocator"  # the driver's calls that get and free memory
 
 
 @dataclass(frozen=True)
@@ -124,3 +126,8 @@ class Trace:
     step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage
     peak_memory: PeakMemory | None
+
+    def during(self, activity: Activity) -> Mask:
+        """By event: whether it is the host's time in that activity."""
+        named = np.array([own is activity for own in self.activities], bool)
+        return named[self.events.name] & self.events.has_role(*_ACTIVITY_ROLES)

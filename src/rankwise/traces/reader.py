@@ -24,6 +24,7 @@ from rankwise.traces.splitter import Batch, EventStream
 from rankwise.traces.times import Clock
 
 BAD_TIME = "bad time"
+_LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause
 _DAY_NS = 86_400 * 10**9
 # Of the start, length, kind, role and correlation.
 _COLUMN_TYPES: tuple[Any, ...] = (np.int64, np.int64, np.int32, np.int8, np.int64)
@@ -91,7 +92,8 @@ class _Builder:
         kind = np.frombuffer(struct.pack(f"{len(spans)}i", *numbers), np.int32)
         role = np.frombuffer(kinds.roles, np.int8)[kind]
         start, length = self.clock.read(spans, batch.text)
-        if not self.every_frame and (idle := np.frombuffer(kinds.is_plain_frame, bool)[kind] & (start != NEVER)).any():
+        idle = np.frombuffer(kinds.is_plain_frame, bool)[kind] & (start != NEVER) & (length < _LONG_FRAME_NS)
+        if not self.every_frame and idle.any():
             # Those at the edges stay, so that the trace begins, ends and is cut off where it would with all of them.
             idle[[np.where(idle & (start > 0), start, -NEVER).argmin(), (start + length).argmax(), -1]] = False
             idle &= start > 0
@@ -119,7 +121,7 @@ class _Builder:
 
 
 def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = False) -> Trace:
-    """By default, keeps only the inputs of products and convolutions, and only the frames that name an activity.
+    """By default, keeps the inputs of only products and convolutions, and only frames that are long or an activity.
 
     Raises NotATraceError for a file of another kind.
     """

@@ -3,7 +3,10 @@
 import re
 import sys
 
+from rankwise.core.text import short_name
+
 _FRAME = re.compile(r"(.+?)\.py\(\d+\): ")
+_PLACED_FRAME = re.compile(r"(?:.*/)?([^/]+\.py)\((\d+)\): (.+)")
 _PLUMBING = sys.stdlib_module_names | {"torch", "triton", "typing_extensions"}
 _OPTIMIZER = re.compile(
     r"^Optimizer\.|^torch/optim/|^aten::_fused_(?:adam|sgd|adagrad)|clip_grad"
@@ -16,6 +19,12 @@ _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd
 def module_class(name: str) -> str | None:
     """`Linear` from `nn.Module: Linear_12`."""
     return re.sub(r"_\d+$", "", name.removeprefix("nn.Module: ")) if name.startswith("nn.Module: ") else None
+
+
+def function_and_place(name: str) -> str | None:
+    """`load (data.py:12)` from `app/data.py(12): load`. None for a built-in or a module's frame."""
+    found = _PLACED_FRAME.fullmatch(name[:500])
+    return short_name(f"{found[3]} ({found[1]}:{found[2]})", 100) if found else None
 
 
 def is_user_frame(name: str) -> bool:

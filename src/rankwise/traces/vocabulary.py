@@ -17,6 +17,10 @@ _HOST_COMM = re.compile(r"(?:gloo|mpi|shm):[a-z_]")
 _NAMESPACED = re.compile(r"(?!autograd::engine)[A-Za-z_]\w*::")
 
 _SYNC = re.compile(r"synchroni[sz]e|^(?:zeEventHost|urEventWait|urQueueFinish|piEventsWait|(?:cuda|hip)Free$)", re.I)
+_ALLOCATOR = re.compile(
+    r"(?:cuda|hip)(?:Malloc|Free|HostAlloc|MallocHost|FreeHost|HostMalloc|HostFree|MallocManaged)"
+    r"|(?:cu|hip)Mem(?:Alloc|Free|Create|Release|Map|Unmap|SetAccess)(?:_v2)?"
+)
 _LAUNCH = re.compile(r"Launch(?:Cooperative)?Kernel|KernelLaunch|GraphLaunch")
 _COPY_CALL = re.compile(r"memcpy|MemoryCopy", re.IGNORECASE)
 _OTHER_LAUNCH = re.compile(r"memset|memop|launch|enqueue|append|runFunction", re.IGNORECASE)
@@ -134,6 +138,8 @@ def is_comm_kernel(kernel: str) -> bool:
 
 
 def activity_of(role: Role, name: str) -> Activity | None:
+    if role in (Role.RUNTIME, Role.SYNC):
+        return Activity.ALLOCATOR if _ALLOCATOR.fullmatch(name) else None
     if role is Role.OPERATOR and name.startswith(("aten::", "c10d")):
         return None
     if role not in (Role.PYTHON, Role.ANNOTATION, Role.WRAPPER, Role.OPERATOR):

@@ -141,7 +141,7 @@ def _stray_fp32(job: Job, rates: _Rates, compute_ns: float) -> Iterator[Suspect]
 
 def _layout_changes(ledger: Ledger, compute_ns: float) -> Iterator[Suspect]:
     job = ledger.job
-    families = [family_of(name) if cost is Cost.COMPUTE else None for cost, name, _ in job.labels]
+    families = [family_of(name) if cost is Cost.COMPUTE else None for cost, name, *_ in job.labels]
     wanted = np.array([family is Family.LAYOUT for family in families], bool)
     pieces = np.flatnonzero(wanted[job.pieces.label] & _in_steps(job, job.pieces))
     if not len(pieces):

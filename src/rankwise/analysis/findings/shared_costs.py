@@ -11,7 +11,7 @@ from rankwise.analysis.findings.suspect import Caveat, Suspect
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.graph import Link
+from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.labels import IDLE_DEVICE, Cost
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
 from rankwise.analysis.study import Study
@@ -152,7 +152,9 @@ def _launch_bound(ledger: Ledger, others: Change) -> Iterator[Suspect]:
     chief, share = job.labels[int(by_label.argmax())][1], by_label.max() / by_label.sum()
     if calls < 10 * cells:
         caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
-    is_pause = share > 0.4 and ("pause" in chief or job.pieces.longest[relief.pieces].max() > 0.4 * by_label.sum())
+    is_pause = share > 0.4 and (
+        job.labels[int(by_label.argmax())].is_pause or job.pieces.longest[relief.pieces].max() > 0.4 * by_label.sum()
+    )
     yield Suspect(
         kind=FindingKind.LAUNCH_BOUND,
         rows=list(range(len(job.ranks))),

@@ -48,7 +48,7 @@ def _stage_has_more_to_launch(ledger: Ledger, cause: Cause, rows: list[int], rel
     role, job = ledger.study.layout.role, ledger.job
     if cause is not Cause.HOST or role.count(role[rows[0]]) > 1:
         return False
-    is_pause = np.array([not is_event for *_, is_event in job.labels], bool)[job.pieces.label[relief.pieces]]
+    is_pause = np.array([not is_event for _, _, is_event, _ in job.labels], bool)[job.pieces.label[relief.pieces]]
     return bool(relief.amount[is_pause].sum() < 0.75 * relief.amount.sum())
 
 

@@ -7,7 +7,8 @@ from rankwise.analysis.job.collectives import KINDS, Collectives, Shares, time_c
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.model import Job, JobSteps
 from rankwise.analysis.job.window import Window
-from rankwise.analysis.rank.graph import ORIGIN, Edges, Link, Nodes, Pieces, edges
+from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.graph import ORIGIN, Edges, Nodes, Pieces, edges
 from rankwise.analysis.rank.idioms import Idioms, Part
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.rank.graph import ORIGIN, Edges, Link
+from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.graph import ORIGIN, Edges
 from rankwise.core.arrays import NEVER, Floats, Ints, Mask, changes, max_by
 
 _EDGES_AT_ONCE = 1 << 16

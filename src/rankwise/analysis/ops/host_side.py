@@ -7,9 +7,10 @@ import numpy as np
 from rankwise.analysis.ops.attribution import source_frames
 from rankwise.analysis.ops.results import HostSide, Sync
 from rankwise.analysis.rank.enclosing import enclosing, outermost
+from rankwise.analysis.rank.labels import COST_OF_ACTIVITY
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, covering, firsts, median, quantile, take, union
-from rankwise.traces.columns import Activity, Events, Role, Trace
+from rankwise.core.arrays import NEVER, Ints, covering, firsts, median, quantile, take, time_within, union
+from rankwise.traces.columns import Events, Role, Trace
 from rankwise.traces.vocabulary import copies_to_host
 
 # Launched work that takes longer than this to start on an idle device is waiting for something unrecorded.
@@ -52,11 +53,10 @@ class HostTally:
 
     def _without_activities(self, trace: Trace, begin: Ints, end: Ints) -> Ints:
         events, left = trace.events, end - begin
-        for activity in sorted(Activity, key=lambda each: each is not Activity.GC):
-            wanted = np.array([each is activity for each in trace.activities], bool)[events.name]
-            wanted &= events.role < Role.COMM_CALL
+        for activity in reversed(COST_OF_ACTIVITY):
+            wanted = trace.during(activity)
             start, finish = union(events.start[wanted], events.end[wanted])
-            inside = np.minimum(_covered(start, finish, end) - _covered(start, finish, begin), left)
+            inside = np.minimum(time_within(start, finish, begin, end), left)
             self._idle[str(activity)] += int(inside.sum())
             left = left - inside
         return left
@@ -93,9 +93,3 @@ class HostTally:
             idle_us={reason: time / 1000 for reason, time in self._idle.most_common() if time},
             syncs=tuple(sorted(syncs, key=lambda sync: (-sync.idle_after_us, -sync.blocked_us))[:_MOST_SYNCS]),
         )
-
-
-def _covered(start: Ints, end: Ints, times: Ints) -> Ints:
-    """How much of these sorted, disjoint intervals lies before each time."""
-    begun = np.searchsorted(start, times, "right")
-    return np.append(0, np.cumsum(end - start))[begun] - np.maximum(take(end, begun - 1, NEVER) - times, 0)

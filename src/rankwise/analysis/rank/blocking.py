@@ -1,7 +1,7 @@
 """Finds where the host was blocked, and on what.
 
-A device sync is an event in the trace. A wait for a gloo collective is not: it is a quiet stretch that ends when the
-collective does.
+A device sync is an event in the trace. A wait for a gloo collective is not, nor is a library's spinning on a flag that
+a kernel sets. Each of those is a quiet stretch that ends when the awaited work does.
 """
 
 from dataclasses import dataclass
@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.host import Host
 from rankwise.analysis.rank.steps import Steps
-from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, Mask, changes, covering, median, take, union
-from rankwise.traces.columns import Events, Role
+from rankwise.analysis.rank.work import OVERLAP_NS, Work
+from rankwise.core.arrays import NEVER, Ints, changes, covering, median, stacked, take, union
+from rankwise.traces.columns import Activity, Events, Role, Trace
 from rankwise.traces.vocabulary import copies_to_host
 
 # A blocked thread is back within this of the device's finishing. A longer sync waited for something unrecorded.
@@ -22,13 +23,15 @@ _WAKE_NS = 200_000
 _SLICE_NS = 5_000_000
 _FULL_QUEUE = 16
 _AHEAD_NS = 30_000  # the device's clock against the host's
+# A shorter silence inside an operator too often ends with a kernel by chance.
+_SHORTEST_SPIN_NS = 1_000_000
 
 
 class Waits(NamedTuple):
     begin: Ints
     end: Ints
     source: Ints  # the queued operation waited for, or -1 to discount the time without adding a dependency
-    is_sync: Mask
+    link: Ints
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,20 @@ class Blocking:
     watched_from: Ints  # by operation: for a send or recv that ends only when waited for, when that wait began
 
 
-def find_blocking(events: Events, host: Host, work: Work, steps: Steps) -> Blocking:
-    syncs, unknown = _syncs(events, host, work)
+def find_blocking(trace: Trace, host: Host, work: Work, steps: Steps) -> Blocking:
+    events = trace.events
+    syncs, unknown = _syncs(trace, host, work)
     collectives, watched_from = _collective_waits(events, host, work, steps)
-    found = [syncs, _full_queue(events, host, work, steps), _unmarked_syncs(events, host, work), collectives]
-    begin, end, source, is_sync = (np.concatenate(column) for column in zip(*found, strict=True))
-    order = np.lexsort((begin, end))
-    return Blocking(Waits(begin[order], end[order], source[order], is_sync[order]), unknown, watched_from)
+    waits = stacked([syncs, _full_queue(events, host, work, steps), _unmarked_syncs(events, host, work), collectives])
+    waits = stacked([waits, _spins(events, host, work, awaited=waits.source)])
+    order = np.lexsort((waits.begin, waits.end))
+    return Blocking(Waits(*(column[order] for column in waits)), unknown, watched_from)
 
 
-def _waits(begin: Ints, limit: Ints, source: Ints, work: Work, is_sync: bool) -> Waits:
+def _waits(begin: Ints, limit: Ints, source: Ints, work: Work, link: Ints | Link) -> Waits:
     end = np.clip(take(work.end, source, NEVER), begin, limit)
     keep = source >= 0
-    return Waits(begin[keep], end[keep], source[keep], np.full(keep.sum(), is_sync))
+    return Waits(begin[keep], end[keep], source[keep], np.broadcast_to(np.asarray(link, np.int64), keep.shape)[keep])
 
 
 def _awaited(work: Work, begin: Ints, end: Ints) -> Ints:
@@ -63,12 +67,15 @@ def _awaited(work: Work, begin: Ints, end: Ints) -> Ints:
     return work.closest(end, near, valid)
 
 
-def _syncs(events: Events, host: Host, work: Work) -> tuple[Waits, tuple[Ints, Ints]]:
+def _syncs(trace: Trace, host: Host, work: Work) -> tuple[Waits, tuple[Ints, Ints]]:
+    events = trace.events
     calls = np.flatnonzero((events.role == Role.SYNC) & host.on_lane & bool(len(work.by_end)))
     begin, end = events.start[calls], events.end[calls]
     source = _awaited(work, begin, end)
     explained = np.maximum(begin, take(work.end, source, NEVER))
-    unknown = end - explained > _WAKE_NS
+    # Freeing memory first waits for the device. What it takes beyond that is the allocator's own time.
+    frees = np.array([activity is Activity.ALLOCATOR for activity in trace.activities], bool)[events.name[calls]]
+    unknown = (end - explained > _WAKE_NS) & ~frees
 
     # A copy to or from pageable memory returns only when it is done, whatever its name says.
     copies = np.flatnonzero((work.role == Role.MEMORY) & work.launched & (work.start < work.launch_end))
@@ -78,7 +85,8 @@ def _syncs(events: Events, host: Host, work: Work) -> tuple[Waits, tuple[Ints, I
     done = work.end[copies] <= work.launch_end[copies]
     copies = copies[(events.role[call] == Role.COPY_CALL) & host.on_lane[call] & ((reads & done) | slow)]
     begins, ends = np.append(begin, work.launch[copies]), np.append(end, work.launch_end[copies])
-    waits = _waits(begins, ends, np.append(source, copies), work, is_sync=True)
+    links = np.append(np.where(frees, Link.ALLOCATOR, Link.SYNC), np.full(len(copies), Link.SYNC))
+    waits = _waits(begins, ends, np.append(source, copies), work, links)
     return waits, union(explained[unknown], end[unknown])
 
 
@@ -96,7 +104,8 @@ def _full_queue(events: Events, host: Host, work: Work, steps: Steps) -> Waits:
     last = changes((begin // max(int(steps.typical_ns) // 32, 1))[::-1])[::-1]
     source = np.where(last, _awaited(work, begin, end), -1)
     source[take(work.end, source, NEVER) < begin] = -1
-    return Waits(begin, np.where(source >= 0, np.minimum(take(work.end, source, 0), end), end), source, last & False)
+    end = np.where(source >= 0, np.minimum(take(work.end, source, 0), end), end)
+    return Waits(begin, end, source, np.full(len(begin), Link.ORDER))
 
 
 def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
@@ -115,7 +124,33 @@ def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
         dry = take(work.end, source, NEVER)
         prompt = (dry <= end + _AHEAD_NS) & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
         awaited = np.where((dry - begin > _WAKE_NS) & prompt & (covering(*syncs, dry) < 0), source, awaited)
-    return _waits(begin, end, awaited, work, is_sync=True)
+    return _waits(begin, end, awaited, work, Link.SYNC)
+
+
+def _spins(events: Events, host: Host, work: Work, awaited: Ints) -> Waits:
+    """An operator that launches a kernel and then polls for its result, as DeepEP's dispatch does.
+
+    The host falls silent after a launch, and its next event begins as that kernel ends. Other streams may be busy
+    all the while. `awaited` has the operations that are known to be waited for already.
+    """
+    device = np.flatnonzero(work.launched & work.on_device)
+    device = device[np.argsort(work.launch[device], kind="stable")]
+    next_launch = np.append(work.launch[device[1:]], -NEVER)[: len(device)]
+    pending = np.minimum(work.end[device], next_launch) - work.launch_end[device] > _SHORTEST_SPIN_NS
+    source = np.setdiff1d(device[pending], awaited)
+    if not len(source):
+        return _waits(source, source, source, work, Link.SYNC)
+
+    rows = np.flatnonzero(host.on_lane & (events.role != Role.PYTHON))
+    done = work.end[source]
+    position = np.searchsorted(events.start[rows], done - OVERLAP_NS)
+    before, resumed = rows[position - 1], np.append(events.start[rows], -NEVER)[position]
+    is_open = events.end[before] > done - OVERLAP_NS
+    silent_from = np.maximum(np.where(is_open, events.start[before], events.end[before]), work.launch_end[source])
+    spins = (resumed <= done + OVERLAP_NS) & (done - silent_from > _SHORTEST_SPIN_NS)
+    spins &= ~(is_open & (events.role[before] >= Role.RUNTIME))  # a driver call that blocks has its own rule
+    spins &= ~np.append(host.in_activity, False)[covering(host.bounds[:-1], host.bounds[1:], (silent_from + done) // 2)]
+    return _waits(silent_from[spins], resumed[spins], source[spins], work, Link.SYNC)
 
 
 def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> tuple[Waits, Ints]:
@@ -131,7 +166,7 @@ def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> t
         elif work.step[index] >= 0 and work.end[index] < (closing := steps.end[work.step[index]] - 1):
             found.append((closing, closing, index))  # it ran in the background, but its step needs it
     begin, limit, source = np.array(found, np.int64).reshape(-1, 3).T
-    return _waits(begin, limit, source, work, is_sync=False), watched_from
+    return _waits(begin, limit, source, work, Link.ORDER), watched_from
 
 
 def _waiting_stretch(host: Host, work: Work, index: int, on_caller: bool) -> int | None:

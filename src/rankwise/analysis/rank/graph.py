@@ -6,14 +6,24 @@ else. It ends at `max(source's end + delay) + work` over its edges. Waiting is i
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.rank.blocking import Blocking
+from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.host import Host
-from rankwise.analysis.rank.labels import IDLE_DEVICE, UNRECORDED, UNTRACED, Cost, Labels
+from rankwise.analysis.rank.labels import (
+    ACTIVITY_COSTS,
+    DEVICE_PAUSE,
+    IDLE_DEVICE,
+    KERNEL_GAPS,
+    UNRECORDED,
+    UNTRACED,
+    Cost,
+    Label,
+    Labels,
+)
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
@@ -21,14 +31,6 @@ from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, d
 from rankwise.traces.columns import Events, Role
 
 ORIGIN = 0  # the node that ends at time 0, and holds in place whatever nothing else explains
-
-
-class Link(IntEnum):
-    ORDER = 0
-    LAUNCH = 1
-    SYNC = 2
-    COLLECTIVE = 3
-    POINT_TO_POINT = 4
 
 
 class Nodes(NamedTuple):
@@ -173,7 +175,7 @@ class GraphBuilder:
             edges(ORIGIN, own[:1], cuts[:1], Link.ORDER),
             edges(own[:-1], own[1:], 0, Link.ORDER),
             edges(launcher, entry[launching], self._starts.launch_delay[launching], Link.LAUNCH),
-            edges(self.node[source], resumed, overlap, np.where(waits.is_sync[tied], Link.SYNC, Link.ORDER)),
+            edges(self.node[source], resumed, overlap, waits.link[tied]),
         ]
 
     def _kernel_pieces(self) -> Pieces:
@@ -182,7 +184,8 @@ class GraphBuilder:
         key = events.name[work.row[index]] * 2 + (work.role[index] == Role.MEMORY)
         table = np.zeros(2 * len(events.names), np.int64)
         for known in np.flatnonzero(np.bincount(key)).tolist():
-            table[known] = self._labels[Cost.MEMORY if known % 2 else Cost.COMPUTE, events.names[known // 2], True]
+            cost = Cost.MEMORY if known % 2 else Cost.COMPUTE
+            table[known] = self._labels[Label(cost, events.names[known // 2], is_event=True)]
         time = (self._starts.finish - self._starts.begin)[index]
         return Pieces(self.node[index], table[key], time, np.ones_like(index), work.start[index], time)
 
@@ -190,16 +193,16 @@ class GraphBuilder:
         work, starts, labels = self._work, self._starts, self._labels
         index = np.flatnonzero(starts.begin > starts.ready)
         gap = (starts.begin - starts.ready)[index]
-        label = np.full(len(index), labels[Cost.LATENCY, "gaps between kernels", False])
+        label = np.full(len(index), labels[KERNEL_GAPS])
         long = (gap > 5 * starts.usual_gap_ns) & work.on_device[index]
         if uses_host:
             label[long] = labels[UNRECORDED]
         else:
             label[gap > starts.usual_gap_ns] = labels[IDLE_DEVICE]
-            label[gap > self._steps.typical_ns / 50] = labels[Cost.HOST, "a long pause on the device", False]
+            label[gap > self._steps.typical_ns / 50] = labels[DEVICE_PAUSE]
             stretch = covering(host.bounds[:-1], host.bounds[1:], starts.begin[index] - gap // 2)
             meanwhile = take(host.label, stretch, -1)
-            named = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in labels] + [False])
+            named = np.array([known.cost in ACTIVITY_COSTS for known in labels] + [False])
             label = np.where(long & named[meanwhile], meanwhile, label)
         return Pieces(entry[index], label, gap, gap * 0, starts.ready[index], gap)
 
@@ -209,7 +212,7 @@ class GraphBuilder:
         sides = (anchor[blocked], waits.end[blocked])
         bounds = distinct(np.concatenate([host.bounds, cuts, *sides, *blocking.unknown]))
         untraced, unrecorded = self._labels[UNTRACED], self._labels[UNRECORDED]
-        is_activity = np.array([Cost.DATA_LOADING <= cost <= Cost.COMPILE for cost, *_ in self._labels], bool)
+        is_activity = np.array([known.cost in ACTIVITY_COSTS for known in self._labels], bool)
         previous = -1
         for block in blocks(len(bounds) - 1):
             start, end = bounds[:-1][block], bounds[1:][block]

@@ -7,16 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Labels
+from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Label, Labels
+from rankwise.analysis.rank.pauses import name_pauses
 from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Ints, Mask, blocks, covering, distinct, innermost, take, union
 from rankwise.core.text import short_name
-from rankwise.traces.columns import LAUNCH_ROLES, Activity, Events, Role, Trace
+from rankwise.traces.columns import LAUNCH_ROLES, Events, Role, Trace
 from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node
 
 _WORKING = (Role.OPERATOR, Role.COMM_CALL, Role.RUNTIME, Role.SYNC, *LAUNCH_ROLES)
 _ENCLOSING = (Role.STEP, Role.ANNOTATION, Role.WRAPPER)
 _CALLING = (Role.COMM_CALL, Role.COMM_RECORD)
+
+# A stretch with no operator is a pause from this share of a step. Python between two operators is far shorter.
+_PAUSE_SHARE, _SHORTEST_PAUSE_NS = 0.02, 500_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Host:
     row: Ints  # the event that owns the stretch, or -1
     label: Ints
     busy: Mask  # inside an operator or a named activity, so not waiting for a collective
+    in_activity: Mask
     may_block: Mask  # in code that is known to call or wait for collectives
     on_lane: Mask  # by event: whether it is on one of the threads read here
 
@@ -50,18 +55,21 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
         label[block] = _labels(events, row[block], role[block], calls[block], labels, has_device)
     busy = (role == Role.OPERATOR) & ~calls
     named = np.zeros(len(row), bool)
-    for (cost, name), start, end in activities:
+    for activity, start, end in activities:
         inside = np.concatenate([covering(start, end, bounds[:-1][block]) >= 0 for block in blocks(len(row))])
-        label[inside] = labels[cost, name, True]
+        label[inside] = labels[activity]
         named |= inside
     busy |= named & ~(calls & (role != Role.STEP))
 
     quiet = (role == Role.STEP) | (role == Role.ANNOTATION)
-    pauses = np.flatnonzero(quiet & ~named & (np.diff(bounds) > max(0.02 * steps.typical_ns, 500_000)))
-    label[pauses] = [labels[Cost.HOST, _pause_name(events, row, at), False] for at in pauses.tolist()]
+    least_ns = max(_PAUSE_SHARE * steps.typical_ns, _SHORTEST_PAUSE_NS)
+    pauses = np.flatnonzero(quiet & ~named & (np.diff(bounds) > least_ns))
+    step_ns = take(steps.end - steps.reach, steps.locate(bounds[pauses]), int(steps.typical_ns))
+    names = name_pauses(events, on_lane, bounds, row, pauses, step_ns)
+    label[pauses] = [labels[Label(Cost.HOST, name, is_pause=True)] for name in names]
     waiting_names = np.array(["wait" in name.lower() for name in events.names])
     waits = np.append(waiting_names[events.name], False)[row]
-    return Host(bounds, row, label, busy, ~busy & (calls | waits), on_lane)
+    return Host(bounds, row, label, busy, named, ~busy & (calls | waits), on_lane)
 
 
 def _driving_lanes(events: Events) -> Mask:
@@ -97,19 +105,19 @@ def _outer_events(events: Events, on_lane: Mask) -> tuple[Ints, Mask]:
     return rows[outer], calls_comm[outer]
 
 
-def _activities(trace: Trace, on_lane: Mask) -> list[tuple[tuple[Cost, str], Ints, Ints]]:
-    """The time in each named activity. Later ones win: a collection inside the loader is a collection."""
+def _activities(trace: Trace, on_lane: Mask) -> list[tuple[Label, Ints, Ints]]:
+    """The starts and ends of the time in each named activity, labelled after its longest event."""
     events = trace.events
     found = []
-    for activity, cost in sorted(COST_OF_ACTIVITY.items(), key=lambda item: item[0] is Activity.GC):
-        wanted = np.array([own is activity for own in trace.activities])
-        if not wanted.any():
+    for activity, cost in COST_OF_ACTIVITY.items():
+        if activity not in trace.activities:
             continue
         # A collection holds the interpreter's lock, so it stops the job from any thread.
-        rows = np.flatnonzero(wanted[events.name] & (events.role < Role.COMM_CALL) & (on_lane | (cost is Cost.GC)))
+        rows = np.flatnonzero(trace.during(activity) & (on_lane | (cost is Cost.GC)))
         if len(rows):
             longest = rows[(events.end[rows] - events.start[rows]).argmax()]
-            found.append(((cost, events.names[events.name[longest]]), *union(events.start[rows], events.end[rows])))
+            label = Label(cost, events.names[events.name[longest]], is_event=True)
+            found.append((label, *union(events.start[rows], events.end[rows])))
     return found
 
 
@@ -127,19 +135,9 @@ def _labels(events: Events, row: Ints, role: Ints, calls: Mask, labels: Labels, 
         if known % 4 == untraced:
             table[known] = labels[UNTRACED]
         elif known % 4 == annotated:
-            table[known] = labels[Cost.HOST, f"time outside any operator in {short_name(name)}", False]
+            table[known] = labels[Label(Cost.HOST, f"time outside any operator in {short_name(name)}")]
         elif known % 4 == computing:
-            table[known] = labels[Cost.MEMORY if name in COPY_OPERATORS else Cost.COMPUTE, name, True]
+            table[known] = labels[Label(Cost.MEMORY if name in COPY_OPERATORS else Cost.COMPUTE, name, is_event=True)]
         else:
-            table[known] = labels[Cost.HOST, name, True]
+            table[known] = labels[Label(Cost.HOST, name, is_event=True)]
     return table[key]
-
-
-def _pause_name(events: Events, row: Ints, at: int) -> str:
-    """A long quiet stretch is named by its place, so that it can be found, and set against the same place on peers."""
-    inside, following = int(row[at]), int(row[at + 1]) if at + 1 < len(row) else -1
-    if inside >= 0 and events.role[inside] == Role.ANNOTATION:
-        return f"a pause inside {short_name(events.names[events.name[inside]])}"
-    if following < 0 or events.role[following] == Role.STEP:
-        return "a pause at the end of the step"
-    return f"a pause before {short_name(events.names[events.name[following]])}"

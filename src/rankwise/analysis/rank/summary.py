@@ -87,7 +87,7 @@ def summarise(trace: Trace) -> RankSummary:
     receives = part[np.array([spec.kind is Kind.RECV for spec in comms.specs], bool)[comms.spec]]
     starts = explain_starts(work, receives)
     host = read_host(trace, steps, labels, has_device)
-    blocking = find_blocking(events, host, work, steps)
+    blocking = find_blocking(trace, host, work, steps)
     builder = GraphBuilder(events, steps, work, starts, labels)
     graph, stretches = builder.build(host, blocking)
     process = events.lanes[events.lane[host.on_lane.argmax()]][0] if host.on_lane.any() else None

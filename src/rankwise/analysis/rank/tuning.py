@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwise.analysis.rank.enclosing import enclosing, leaves, named
 from rankwise.analysis.rank.graph import Pieces, summed
-from rankwise.analysis.rank.labels import Cost, Labels
+from rankwise.analysis.rank.labels import Cost, Label, Labels
 from rankwise.analysis.rank.streams import Starts
 from rankwise.analysis.rank.work import Work
 from rankwise.core.arrays import Ints, changes, firsts, sum_by
@@ -76,7 +76,9 @@ def _tiny_runs(
     inside = tiny & (length[run] >= LEAST_RUN)
     first, rest = np.flatnonzero(inside & opens), np.flatnonzero(inside & ~opens)
     last = first + length[run[first]] - 1
-    label = np.array([labels[Cost.COMPUTE, each, True] for each in _names(trace, work.row[first])], np.int64)
+    label = np.array(
+        [labels[Label(Cost.COMPUTE, each, is_event=True)] for each in _names(trace, work.row[first])], np.int64
+    )
     time = sum_by(run, work.end - work.start, 0)[run[first]].astype(np.int64)
     runs = Pieces(node[first], label, time, last - first + 1, work.start[first], work.end[last] - work.start[first])
 

@@ -83,7 +83,7 @@ def kernel_columns(study: Study) -> Columns:
     row, label = np.divmod(keys, len(job.labels))
     return {
         "rank": np.array(job.ranks)[row],
-        "name": Words(label, [name for _, name, _ in job.labels]),
+        "name": Words(label, [name for _, name, *_ in job.labels]),
         "kind": Words(
             np.array([cost for cost, *_ in job.labels], np.int64)[label], [cost.name.lower() for cost in Cost]
         ),

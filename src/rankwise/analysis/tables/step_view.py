@@ -12,6 +12,7 @@ from rankwise.analysis.study import Study
 from rankwise.core.arrays import Ints, argmax_by, changes, groups, innermost, sum_by
 
 HOST_LANE, DEVICE_LANE, COMM_LANE = range(3)
+SPAN_KINDS = [*(cost.name.lower() for cost in Cost), "pause"]
 
 
 class Spans(NamedTuple):
@@ -19,7 +20,7 @@ class Spans(NamedTuple):
     lane: Ints
     start: Ints
     end: Ints
-    cost: Ints
+    cost: Ints  # position in SPAN_KINDS
     name: Ints  # position in `span_names`
     critical: Ints
 
@@ -30,7 +31,7 @@ class StepView(NamedTuple):
 
 
 def span_names(job: Job) -> list[str]:
-    return [*(name for _, name, _ in job.labels), *map(str, KINDS)]
+    return [*(name for _, name, *_ in job.labels), *map(str, KINDS)]
 
 
 def locate(job: Job, evidence: Evidence) -> tuple[int, int] | None:
@@ -68,9 +69,7 @@ def _work(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
     on_host = job.node_on_host[pieces.node[own]]
     own = own[on_host | (job.piece_cost[own] <= Cost.MEMORY)]
     node, position = np.unique(pieces.node[own], return_inverse=True)
-    is_pause = np.array([cost is Cost.HOST and "pause" in name for cost, name, _ in job.labels], bool)[
-        pieces.label[own]
-    ]
+    is_pause = np.array([label.is_pause for label in job.labels], bool)[pieces.label[own]]
     apart = is_pause | (job.piece_cost[own] > Cost.HOST)
     chief = own[argmax_by(position, np.where(apart, 0, pieces.time[own]), len(node))]
     end, length = job.nodes.end[node], sum_by(position, pieces.time[own], len(node)).astype(np.int64)
@@ -81,9 +80,9 @@ def _work(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
     over = own[apart]
     node, start = pieces.node[over], pieces.at[over]
     times = (start, start + pieces.longest[over])
-    return whole, Spans(
-        job.node_row[node], node * 0 + HOST_LANE, *times, job.piece_cost[over], pieces.label[over], critical[node]
-    )
+    cost = job.piece_cost[over]
+    kind = np.where(cost == Cost.HOST, SPAN_KINDS.index("pause"), cost)
+    return whole, Spans(job.node_row[node], node * 0 + HOST_LANE, *times, kind, pieces.label[over], critical[node])
 
 
 def _collectives(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
@@ -102,7 +101,7 @@ def _sampled(spans: Spans, bounds: Ints) -> Spans:
         return spans
     running = innermost(spans.start, spans.end, (bounds[:-1] + bounds[1:]) // 2)
     look = np.where(
-        running < 0, -1, (spans.name[running] * len(Cost) + spans.cost[running]) * 2 + spans.critical[running]
+        running < 0, -1, (spans.name[running] * len(SPAN_KINDS) + spans.cost[running]) * 2 + spans.critical[running]
     )
     first = np.flatnonzero(changes(look))
     start, end, shown = bounds[first], bounds[np.append(first[1:], len(look))], running[first] >= 0

@@ -10,7 +10,7 @@ from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Analysis, Finding
 from rankwise.analysis.study import Study
-from rankwise.analysis.tables.step_view import locate, span_names, view_step
+from rankwise.analysis.tables.step_view import SPAN_KINDS, locate, span_names, view_step
 from rankwise.core.arrays import sum_by
 from rankwise.core.text import dimensions, numbered, short_name
 from rankwise.report.analyze import step_summary
@@ -124,7 +124,7 @@ def _timeline(result: Analysis, study: Study, telling: list[int]) -> dict[str, A
         steps.append(about | {"bounds": bounds, "spans": flat.ravel().tolist()})
     every_name = span_names(job)
     shown = [short_name(every_name[each], 90 if len(names) < 10_000 else 20) for each in names]
-    return {"ranks": job.ranks, "costs": [cost.name.lower() for cost in Cost], "names": shown, "steps": steps}
+    return {"ranks": job.ranks, "costs": SPAN_KINDS, "names": shown, "steps": steps}
 
 
 def _kernels(study: Study) -> Iterator[dict[str, Any]]:

@@ -36,7 +36,7 @@ function stepTimeline() {
       const [x, end] = [Math.max(toX(span.start), left), Math.min(toX(span.start + span.length), width)];
       if (end < x) continue;
       const [y, length] = [top(index) + lanes.indexOf(span.lane) * laneHeight, Math.max(end - x, 0.6)];
-      const tone = span.name.includes("a pause") ? "pause" : span.cost === "wait" ? "wait" : (tones[span.cost] ?? "pause");
+      const tone = span.cost === "wait" ? "wait" : (tones[span.cost] ?? "pause");
       pen.fillStyle = paints[tone];
       pen.fillRect(x, y, length, laneHeight - 2);
       if (span.critical) {
