@@ -1,9 +1,10 @@
 """How often `analyze` is right on simulated jobs, and how close its gains come to a rerun without the fault.
 
-python -m benchmarks.accuracy_simulated [--faulty 400] [--healthy 200] [--first-seed 900000]
+python -m benchmarks.accuracy_simulated [--faulty 760] [--healthy 280] [--first-seed 900000]
 """
 
 import argparse
+import gc
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
@@ -13,6 +14,8 @@ from tests.simulator.cases import faulty_case, healthy_case
 
 
 def run(seed: int, faulty: bool) -> Outcome:
+    gc.collect()
+    gc.disable()  # collections would walk the simulator's many tasks, and double its time
     case = faulty_case(seed) if faulty else healthy_case(seed)
     with tempfile.TemporaryDirectory() as folder:
         return outcome_of(f"seed {seed}", case, write_traces(case.job, folder, case.style))
@@ -20,8 +23,8 @@ def run(seed: int, faulty: bool) -> Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faulty", type=int, default=400)
-    parser.add_argument("--healthy", type=int, default=200)
+    parser.add_argument("--faulty", type=int, default=760)
+    parser.add_argument("--healthy", type=int, default=280)
     parser.add_argument("--first-seed", type=int, default=900_000, help="tune on seeds below 100000 only")
     options = parser.parse_args()
     faulty = [True] * options.faulty + [False] * options.healthy

@@ -3,8 +3,6 @@
 import gzip
 import json
 
-from tests.simulator.cases import FOUR_KINDS
-
 
 def span(category, name, start, length, thread=1, **args):
     return {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": thread, "ts": start, "dur": length, "args": args}
@@ -56,7 +54,7 @@ def load(folder, rank):
 
 def verdicts(result):
     """The findings that blame particular ranks."""
-    return [(each.kind, each.ranks, each.cause) for each in result.findings if each.kind in FOUR_KINDS]
+    return [(each.kind, each.ranks, each.cause) for each in result.findings if not each.upper_bound]
 
 
 def finding(result, kind):

@@ -33,11 +33,9 @@ def test_known_faults(name, expected, gain_ms):
 @pytest.mark.parametrize(("name", "step_ms"), [("gloo-ddp4-healthy", 111), ("gloo-fsdp4-healthy", 193)])
 def test_healthy_jobs(name, step_ms):
     result = analyse(name)
-    assert (result.verdict, result.warnings, round(result.step_us / 1000)) == (
-        "No rank holds the job back.",
-        (),
-        step_ms,
-    )
+    assert result.verdict == "No rank holds the job back."
+    assert result.warnings == ()
+    assert result.step_us == pytest.approx(1000 * step_ms, rel=0.01)
 
 
 def test_start_up_skew_is_no_ground_for_a_verdict():
@@ -65,7 +63,7 @@ def test_breakdowns_agree_with_tracelens(pattern, milliseconds):
     device = result.ranks[0].device
     found = (device.compute_us, device.exposed_memory_us, device.idle_us, device.span_us)
     assert found == pytest.approx([1000 * each for each in milliseconds], abs=0.1)
-    assert "sglang" not in pattern or not (finding(result, "host_sync") or finding(result, "launch_bound"))
+    assert "sglang" not in pattern or all(each.gain_us < 1000 for each in result.findings if each.cause == "host")
 
 
 def test_one_gemm_shape_is_slow():

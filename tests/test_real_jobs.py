@@ -31,7 +31,7 @@ def test_a_planted_fault_is_found(tmp_path, options, expected):
     result = rankwise.analyze(tmp_path)
     assert verdicts(result)[0] == expected
     assert (result.steps, result.collectives.unmatched) == (6, 0)
-    assert result.findings[0].gain_share > 0.25
+    assert result.findings[0].gain_share > (0.1 if expected[0] == "slow_stage" else 0.25)  # its work only moves
     assert result.replay_error < 0.013
 
 

@@ -5,7 +5,7 @@ import pytest
 import rankwise
 from tests.handmade import collective, kernel, launch, save, span, step, trace
 from tests.simulator import Job, write_traces
-from tests.simulator.training import step_us
+from tests.simulator.runs import step_us
 
 
 def analyse(tmp_path, events):

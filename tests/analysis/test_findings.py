@@ -5,8 +5,8 @@ import pytest
 import rankwise
 from tests.handmade import finding, load, save, verdicts
 from tests.simulator import Fault, Job, Noise, Style, true_gain_us, write_traces
-from tests.simulator.cases import faulty_case, healthy_case, is_right
-from tests.simulator.training import rotating_victim
+from tests.simulator.cases import FAMILIES, faulty_case, healthy_case, innocents, is_right
+from tests.simulator.ranks import rotating_victim
 
 PIPELINE = Job(dp=2, pp=4, microbatches=4, layers=2, steps=5)
 
@@ -56,7 +56,8 @@ def test_a_slow_host_is_one_finding(tmp_path, host_names):
 def test_a_rank_that_is_late_in_some_steps(tmp_path):
     result = analyse(tmp_path, Job(steps=9), Fault("data_loading", 20_000, (3,), steps=(2, 5, 8)))
     assert verdicts(result) == [("straggler", (3,), "data_loading")]
-    assert "3 of 9 steps" in result.verdict
+    assert result.findings[0].steps == (11, 14, 17)
+    assert "in steps 11, 14 and 17" in result.verdict
 
 
 @pytest.mark.parametrize("cause", ["gc", "host", "data_loading"])
@@ -71,7 +72,7 @@ def test_a_pause_that_moves_from_rank_to_rank(tmp_path, cause):
 @pytest.mark.parametrize("fault", [Fault("lengths", 0.1), Fault("experts", 0.3)])
 def test_uneven_work(tmp_path, fault):
     ((kind, _, cause),) = verdicts(analyse(tmp_path, Job(dp=8, steps=8, experts=fault.kind == "experts"), fault))
-    assert (kind, cause) == ("rotating_straggler", "compute")
+    assert (kind, cause) == ("rotating_straggler", "experts" if fault.kind == "experts" else "compute")
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
@@ -118,13 +119,32 @@ def test_a_host_delay_hidden_behind_the_device_is_no_finding(tmp_path):
     assert verdicts(analyse(tmp_path, Job(syncs="never"), Fault("data_loading", 8000, (1,)))) == []
 
 
-def test_start_up_skew_and_one_hiccup_convict_nobody(tmp_path):
-    job = Job(
-        start_skew_us=80_000, faults=(Fault("host", 60_000, (2,), steps=(1,)), Fault("host", 30_000, (1,), steps=(4,)))
-    )
-    result = rankwise.analyze(write_traces(job, tmp_path))
+def test_start_up_skew_convicts_nobody(tmp_path):
+    result = rankwise.analyze(write_traces(Job(start_skew_us=80_000), tmp_path))
+    assert result.verdict == "No rank holds the job back."
+
+
+def test_a_pause_in_the_first_step_alone_neither_convicts_nor_clears(tmp_path):
+    result = rankwise.analyze(write_traces(Job(faults=(Fault("host", 60_000, (2,), steps=(1,)),)), tmp_path))
     assert verdicts(result) == []
-    assert any("rank" in warning and "recurs" in warning for warning in result.warnings)
+    assert not result.conclusive
+    assert "rank 2" in result.verdict
+    assert "recurs" in result.verdict
+
+
+@pytest.mark.parametrize("fault", [Fault("host", 30_000, (1,), steps=(4,)), Fault("compute", 0.6, (1,), steps=(2, 3))])
+def test_a_fault_in_one_or_two_steps_is_found_with_its_steps(tmp_path, fault):
+    result = analyse(tmp_path, Job(steps=8), fault)
+    assert verdicts(result) == [("straggler", (1,), fault.kind)]
+    assert result.findings[0].steps == tuple(9 + number for number in fault.steps)
+
+
+@pytest.mark.parametrize("skew_us", [0, 30_000])
+@pytest.mark.parametrize("fault", [Fault("compute", 0.4, (2,)), Fault("host", 20_000, (2,))])
+def test_a_gap_far_beyond_the_noise_convicts_in_one_step(tmp_path, fault, skew_us):
+    result = analyse(tmp_path, Job(steps=1, start_skew_us=skew_us), fault)
+    assert verdicts(result) == [("straggler", (2,), fault.kind)]
+    assert result.findings[0].confidence == "medium"
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -153,15 +173,6 @@ def test_one_step_with_few_collectives_is_too_little(tmp_path):
 def test_steps_that_the_device_does_not_follow_are_too_little_without_launches(tmp_path):
     result = rankwise.analyze(write_traces(Job(syncs="never", steps=10, layers=6), tmp_path, Style(device_only=True)))
     assert (result.conclusive, verdicts(result)) == (False, [])
-
-
-def test_without_the_culprits_trace_nobody_else_is_blamed(slow_loader, tmp_path):
-    for rank in (0, 1, 3):
-        save(tmp_path / f"rank{rank}.json", load(slow_loader, rank))
-    result = rankwise.analyze(tmp_path)
-    assert (verdicts(result), result.missing_ranks) == ([], (2,))
-    assert "rank 2" in result.verdict
-    assert finding(result, "exposed_communication").confidence != "high"
 
 
 @pytest.mark.parametrize("missing", [2, 7])
@@ -207,16 +218,18 @@ def test_one_bad_event_leaves_the_gain_as_it_was(slow_loader, tmp_path, name, ed
     )
 
 
-@pytest.mark.parametrize("seed", range(500, 516))
+@pytest.mark.parametrize("seed", range(500, 500 + len(FAMILIES)))
 def test_random_faults(tmp_path, seed):
     case = faulty_case(seed)
-    first = rankwise.analyze(write_traces(case.job, tmp_path, case.style)).findings[0]
-    assert is_right(case, vars(first))
+    result = rankwise.analyze(write_traces(case.job, tmp_path, case.style))
+    assert is_right(case, result)
+    assert not innocents(case, result)
 
 
 @pytest.mark.parametrize("seed", range(500, 510))
 def test_random_healthy_jobs(tmp_path, seed):
     case = healthy_case(seed)
     result = rankwise.analyze(write_traces(case.job, tmp_path, case.style))
-    assert (result.conclusive, verdicts(result)) == (True, [])
+    assert verdicts(result) == []
+    assert result.conclusive or case.family in ("missing ranks", "one step")
     assert result.replay_error < 0.005

@@ -15,7 +15,7 @@ from tests import remedy_jobs
 from tests.handmade import collective, finding, kernel, launch, save, save_ranks, span, step, trace
 from tests.ranks import run_ranks
 from tests.simulator import Fault, Job, write_traces
-from tests.simulator.training import step_us
+from tests.simulator.runs import step_us
 
 NODE = "autograd::engine::evaluate_function: "
 NORM = [f"aten::{name}" for name in ("pow", "mean", "add", "rsqrt", "mul", "mul")]
@@ -68,7 +68,9 @@ def profiled(layer, folder):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_real_layers_are_recognised_and_their_likes_are_not(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("rankwise.analysis.findings.replaceable._KERNEL_CALL_NS", 0)  # however fast this machine is
+    monkeypatch.setattr(
+        "rankwise.analysis.findings.detectors.replaceable._KERNEL_CALL_NS", 0
+    )  # however fast this machine is
     layer, words = LAYERS[name]
     result = profiled(layer, tmp_path)
     found = [each.summary[: len(words or "")] for each in result.findings if each.kind.startswith("unfused")]

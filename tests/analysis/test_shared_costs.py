@@ -5,7 +5,7 @@ import pytest
 import rankwise
 from tests.handmade import finding, kernel, launch, save, span, step, trace, verdicts
 from tests.simulator import Fault, Job, write_traces
-from tests.simulator.training import step_us
+from tests.simulator.runs import step_us
 
 EVERYONE = (0, 1, 2, 3)
 LEAN = Job(gradient_bytes=2_000_000)
@@ -24,7 +24,8 @@ LEAN = Job(gradient_bytes=2_000_000)
         ),
         ("host_sync", replace(LEAN, syncs="layer", launch_us=60), replace(LEAN, syncs="never", launch_us=60)),
         ("recompile", replace(LEAN, faults=(Fault("compile", 90_000, EVERYONE, steps=(3,)),)), LEAN),
-        ("checkpoint_stall", replace(LEAN, faults=(Fault("checkpoint", 90_000, (0,), steps=(3,)),)), LEAN),
+        ("checkpoint_stall", replace(LEAN, faults=(Fault("checkpoint", 9000, EVERYONE),)), LEAN),
+        ("allocator_stall", replace(LEAN, faults=(Fault("allocator", 20_000, EVERYONE),)), LEAN),
     ],
 )
 def test_a_cost_that_all_ranks_bear_comes_first_with_its_bound(tmp_path, kind, slow, mended):

@@ -4,7 +4,7 @@ import pytest
 
 import rankwise
 from tests.simulator import Fault, Job, write_traces
-from tests.simulator.training import step_us
+from tests.simulator.runs import step_us
 
 JOB = Job(dp=2, tp=2, pp=2, microbatches=3, layers=2, steps=4, activation_bytes=100_000_000)
 

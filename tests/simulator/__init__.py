@@ -2,6 +2,6 @@
 
 from tests.simulator.jobs import Fault, Job, Noise
 from tests.simulator.kineto import Style, write_traces
-from tests.simulator.training import simulate, true_gain_us
+from tests.simulator.runs import simulate, true_gain_us
 
 __all__ = ["Fault", "Job", "Noise", "Style", "simulate", "true_gain_us", "write_traces"]

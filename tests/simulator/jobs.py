@@ -13,16 +13,20 @@ class Noise:
     step: float = 0.01  # all ranks' kernels in one step
     host: float = 0.1
     transfer: float = 0.03
+    tail: float = 0.0  # the chance that a kernel, or a call on the host, takes several times as long
 
 
 @dataclass(frozen=True)
 class Fault:
     """
     compute: `ranks` run kernels whose names hold `kernel` slower by the share `size`; stage: the same, as more work
-    data_loading, gc, checkpoint, compile, host: `ranks` pause for `size` in `steps`, or in every step
+    data_loading, gc, checkpoint, compile, allocator, host: `ranks` pause for `size` in `steps`, or in every step
     rotating_gc, rotating_host, rotating_data_loading: one rank, chosen anew in each step, pauses for `size`
-    lengths: each replica's micro-batch varies in work by the share `size`; experts: so does each rank's expert
+    lengths: each replica's micro-batch varies in work by the share `size`
+    experts: the experts of `ranks` draw more tokens by the share `size`; with no ranks, every rank's vary by that much
     link: transfers among exactly `ranks` are slower by the share `size`; nic: so are all that leave those ranks' host
+
+    Work that is dealt out unevenly does not vanish when it is fixed. With `evened`, everyone has the mean of it.
     """
 
     kind: str
@@ -30,6 +34,7 @@ class Fault:
     ranks: tuple[int, ...] = ()
     kernel: str = ""
     steps: tuple[int, ...] | None = None
+    evened: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,13 @@ class Job:
     tp: int = 1
     pp: int = 1
     fsdp: bool = False
+    shards: int = 0  # with FSDP, how many of the replicas share one copy; by default all. Fewer is HSDP
     experts: bool = False
+    serves: bool = False  # decode steps as CUDA graphs, under SGLang's annotations
+    prefill_steps: tuple[int, ...] = ()
+    evaluation_steps: tuple[int, ...] = ()
+    hidden_barrier: str = ""  # "host" or "device": the replicas meet after each forward pass, and no event shows it
+    extra_broadcast: tuple[int, ...] = ()  # these ranks alone run one more small collective
     schedule: str = "1f1b"  # or "gpipe"
     microbatches: int = 1
     layers: int = 4  # in each stage
@@ -73,6 +84,14 @@ class Job:
         size, stride = ((self.pp, self.dp * self.tp), (self.dp, self.tp), (self.tp, 1))[axis]
         first = rank - self.place(rank)[axis] * stride
         return tuple(range(first, first + size * stride, stride))
+
+    def kind_of(self, step):
+        if self.serves:
+            return "prefill" if step in self.prefill_steps else "decode"
+        saves = [fault.steps for fault in self.faults if fault.kind == "checkpoint" and fault.steps]
+        if any(step in steps for steps in saves):
+            return "saving"
+        return "evaluation" if step in self.evaluation_steps else "training"
 
     def stage_ranks(self, stage):
         return tuple(rank for rank in range(self.world_size) if self.place(rank)[0] == stage)

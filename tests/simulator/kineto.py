@@ -6,13 +6,15 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.simulator.training import simulate
+from tests.simulator.ranks import PAUSES, TOKEN_BYTES
+from tests.simulator.runs import simulate
 
 _SPELLINGS = {  # the c10d operator, the annotation and the kernel
     "allreduce": ("allreduce_", "all_reduce", "AllReduce_Sum_bf16_RING_LL"),
     "_allgather_base": ("_allgather_base_", "_all_gather_base", "AllGather_RING_LL"),
     "_reduce_scatter_base": ("_reduce_scatter_base_", "_reduce_scatter_base", "ReduceScatter_Sum_bf16_RING_LL"),
     "all_to_allv": ("alltoall_base_", "all_to_all", "SendRecv"),
+    "broadcast": ("broadcast_", "broadcast", "Broadcast_RING_LL"),
     "send": ("send", "send", "SendRecv"),
     "recv": ("recv_", "recv", "SendRecv"),
 }
@@ -26,6 +28,9 @@ class Style:
     marks_steps: bool = True
     clock_skew_us: float = 0  # the most that a host's clock is off
     dropped: int = 0  # how many kernels the job loses, half of them collectives
+    missing: tuple[int, ...] = ()  # ranks whose traces are not written
+    truncated: tuple[int, ...] = ()  # ranks whose files end early
+    dependent_launches: bool = False  # a kernel starts with the collective before it on its stream, and blocks
     first_step: int = 10
     origin_us: float = 5e9
 
@@ -37,7 +42,7 @@ def clock_us(job, style, rank):
 def write_traces(job, folder, style=None):
     style, folder = style or Style(), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    ranks = [[task for task in tasks if task.step] for tasks in simulate(job)]
+    ranks = [[task for task in tasks if task.step and not _is_hidden(task)] for tasks in simulate(job)]
     draw, dropped = random.Random(f"{job.seed} dropped"), set()
     for index in range(style.dropped):
         wanted = "kernel" if index % 2 else "comm"
@@ -45,9 +50,17 @@ def write_traces(job, folder, style=None):
     groups = sorted({(task.comm["purpose"], task.comm["members"]) for tasks in ranks for task in tasks if task.comm})
     names = {group: str(index + 1) for index, group in enumerate(groups)}
     for rank, tasks in enumerate(ranks):
+        if rank in style.missing:
+            continue
         trace = _header(job, style, rank, names) | {"traceEvents": _Writer(job, style, rank, names).run(tasks, dropped)}
-        (folder / f"rank{rank}_trace.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode(), 1))
+        text = json.dumps(trace).encode()
+        kept = len(text) // 3 if rank in style.truncated else len(text)
+        (folder / f"rank{rank}_trace.json.gz").write_bytes(gzip.compress(text[:kept], 1))
     return folder
+
+
+def _is_hidden(task):
+    return task.comm is not None and task.comm["purpose"] == "hidden"
 
 
 def _header(job, style, rank, names):
@@ -64,6 +77,7 @@ class _Writer:
         self.style, self.rank, self.names = style, rank, names
         self.shift = style.origin_us + clock_us(job, style, rank)
         self.host, self.device = [], []
+        self.serves, self.links, self.previous = job.serves, {}, {}
 
     def span(self, category, name, start, end, args=None, stream=None):
         pid, tid = (4000 + self.rank,) * 2 if stream is None else (self.rank % 8, stream)
@@ -77,6 +91,8 @@ class _Writer:
         for correlation, task in enumerate(tasks, 1):
             if task.stream is not None:
                 self.launch(task, correlation, task in dropped)
+            elif task.name == PAUSES["allocator"] and not self.style.device_only:
+                self.span("cuda_runtime", task.name, task.start, task.end, {"correlation": correlation})
             elif task.what == "host" and task.name and not self.style.device_only:
                 self.span(
                     "python_function" if "GC" in task.name else "user_annotation", task.name, task.start, task.end
@@ -86,23 +102,34 @@ class _Writer:
                 self.span("cuda_runtime", task.name, task.start + 1, task.end - 1, {"correlation": correlation})
         marks = [task for task in tasks if task.what == "mark" and task.name] * self.style.marks_steps
         for index, (begin, end) in enumerate(zip(marks[::2], marks[1::2], strict=True)):
-            self.span("user_annotation", f"ProfilerStep#{self.style.first_step + index}", begin.start, end.end)
+            name = begin.name if self.serves else f"ProfilerStep#{self.style.first_step + index}"
+            self.span("user_annotation", name, begin.start, end.end)
         return [event for events in (self.host, self.device) for event in sorted(events, key=lambda event: event["ts"])]
 
     def launch(self, task, correlation, dropped):
-        call, link = task.launch, {"correlation": correlation}
+        call, is_first = task.launch, task.launch not in self.links
+        link = self.links.setdefault(call, {"correlation": correlation})
         inset = call.duration / 10
         name, args, layers = task.name, {}, [("cpu_op", call.name, {})]
         if task.comm:
             name, args, layers = self.describe(task.comm)
-        if not self.style.device_only:
-            for depth, layer in enumerate([*layers, ("cuda_runtime", "cudaLaunchKernel", link)]):
+        layers.append(("cuda_runtime", "cudaLaunchKernel", link))
+        if call.name == "cudaGraphLaunch":
+            layers = [("cuda_runtime", call.name, link)]
+        if is_first and not self.style.device_only:
+            for depth, layer in enumerate(layers):
                 self.span(*layer[:2], call.start + depth * inset, call.end - depth * inset / 4, layer[2])
+        start, previous = task.start, self.previous.get(task.stream)
+        if self.style.dependent_launches and previous and previous.comm and not task.comm:
+            start = min(max(previous.start + 2, call.end + 6), start)
+        self.previous[task.stream] = task
         if not dropped:
-            self.span("kernel", name, task.start, task.end, link | args | {"stream": task.stream}, task.stream)
+            self.span("kernel", name, start, task.end, link | args | {"stream": task.stream}, task.stream)
 
     def describe(self, comm):
         kind, members, count = comm["kind"], comm["members"], comm["bytes"] // 2
+        if self.serves:
+            return "cross_device_reduce_1stage", {}, [("cpu_op", "sglang::outplace_all_reduce", {})]
         operator, note, kernel = _SPELLINGS[kind]
         if "peer" in comm:
             note += f" {members.index(self.rank)}{'->' if kind == 'send' else '<-'}{members.index(comm['peer'])}"
@@ -118,6 +145,10 @@ class _Writer:
             "Process Group Name": self.names[comm["purpose"], members],
             "Process Group Ranks": str(list(members)),
         }
+        if "rows" in comm:
+            for side, rows in zip(("In", "Out"), comm["rows"], strict=True):
+                splits = [rows // len(members) + (index < rows % len(members)) for index in range(len(members))]
+                args |= {f"{side} msg nelems": rows * TOKEN_BYTES // 2, f"{side} split size": str(splits)}
         if "peer" in comm:
             args["Dst Rank" if kind == "send" else "Src Rank"] = comm["peer"]
         if self.style.metadata == "seq":

@@ -1,11 +1,13 @@
 """A host thread and its device's streams, as a graph of tasks whose times are then solved."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 COMPUTE_STREAM = 7
 _LAUNCH_LATENCY_US, _KERNEL_GAP_US, _WAKE_US = 6, 1.2, 5
 _QUEUE_DEPTH = 400
+_STORE_US = 60
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +34,7 @@ class Machine:
         self._tails = {}
         self._awaited = []
         self._launched = []
+        self._graph = None
 
     def host(self, what, name, duration, until=()):
         after = [(self._host, 0)] if self._host else []
@@ -61,12 +64,26 @@ class Machine:
         """Makes the compute stream, and not the host, wait."""
         self._awaited.append(task)
 
-    def sync(self):
-        self.host("sync", "cudaStreamSynchronize", _WAKE_US, [(self._tails[COMPUTE_STREAM], 0)])
+    def sync(self, task=None):
+        name = "cudaEventSynchronize" if task else "cudaStreamSynchronize"
+        self.host("sync", name, _WAKE_US, [(task or self._tails[COMPUTE_STREAM], 0)])
+
+    def barrier(self, key):
+        """The host waits for the others in something that leaves no event, such as a store."""
+        meeting = self._meetings.setdefault(key, Task("meeting", "", _STORE_US))
+        meeting.after.append((self._host, 0))
+        self.host("host", "", _WAKE_US, [(meeting, 0)])
+
+    @contextmanager
+    def graph(self, host_us):
+        """All that is enqueued meanwhile has one launch."""
+        self._graph = self.host("launch", "cudaGraphLaunch", host_us)
+        yield
+        self._graph = None
 
     def _enqueue(self, what, operator, name, duration, host_us, stream):
         full = [(self._launched[-_QUEUE_DEPTH], 0)] if len(self._launched) >= _QUEUE_DEPTH else []
-        launch = self.host("launch", operator, host_us, full)
+        launch = self._graph or self.host("launch", operator, host_us, full)
         task = Task(what, name, duration, self.step, [(launch, _LAUNCH_LATENCY_US)], stream=stream, launch=launch)
         if stream in self._tails:
             task.after.append((self._tails[stream], _KERNEL_GAP_US))

@@ -1,20 +1,22 @@
 """Sets two runs side by side."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS, separate_waits
-from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.results import SCHEMA, Delta, Diff, Run
+from rankwise.analysis.job.step_sets import StepSet
+from rankwise.analysis.rank.labels import WORK_COSTS, Cost
+from rankwise.analysis.results import SCHEMA, Delta, Diff, KindChange, Run
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
-from rankwise.analysis.tables.ranks import step_kinds
+from rankwise.analysis.tables.ranks import step_count, step_kinds
 from rankwise.core.arrays import Floats, groups, sum_by
 from rankwise.core.errors import RankwiseError
 from rankwise.core.statistics import t_quantile
-from rankwise.core.text import duration, percent, size
+from rankwise.core.text import a_step, capitalised, count, duration, listing, percent, size
 
 _Table = dict[str, Floats]  # by name: microseconds and calls, per step on the average rank
 _MOST_SIZES = 24
@@ -28,54 +30,106 @@ class _Tables(NamedTuple):
     ranks: _Table
 
 
+class _Pair(NamedTuple):
+    before: StepSet
+    after: StepSet
+    change: KindChange
+
+
 def compare(before: Study, after: Study) -> Diff:
     if before.job.steps.marked != after.job.steps.marked:
         raise RankwiseError(
             f"Only the run {'before' if before.job.steps.marked else 'after'} has step annotations, so the two cannot "
             "be compared. Call profiler.step() after each step in both."
         )
-    steps = [_step_times_us(study) for study in (before, after)]
-    runs = [_run(study, times) for study, times in zip((before, after), steps, strict=True)]
-    change = runs[1].step_us - runs[0].step_us
-    noise = _noise(*steps)
-    warnings = [f"{side}: {text}" for side, study in (("Before", before), ("After", after)) for text in limits(study)]
-    if runs[0].world_size != runs[1].world_size:
-        warnings.insert(
-            0, f"The runs have {runs[0].world_size} and {runs[1].world_size} ranks, so a step may not be the same work."
-        )
-    if not before.job.steps.marked:
-        warnings.insert(
-            0, "With no steps, the recordings are compared whole. That is fair only if both hold the same work."
-        )
+    pairs = _pairs(before, after)
+    slower = [pair for pair in pairs if pair.change.significant and pair.change.change_us > 0]
+    shown = max(slower, key=lambda pair: pair.change.change_share, default=pairs[0])
     sized = not any(np.isnan(study.job.collectives.size_bytes).all() for study in (before, after))
-    kinds, kernels, operators, collectives, ranks = map(_deltas, _tables(before, sized), _tables(after, sized))
+    tables = (_tables(before, shown.before, sized), _tables(after, shown.after, sized))
+    kinds, kernels, operators, collectives, ranks = map(_deltas, *tables)
+    in_order = [shown, *(pair for pair in pairs if pair is not shown)]
     return Diff(
         schema=SCHEMA,
-        verdict=_verdict(runs[0].step_us, runs[1].step_us, noise, before.job.steps.marked),
-        before=runs[0],
-        after=runs[1],
-        change_us=round(change, 3),
-        change_share=round(change / runs[0].step_us, 5),
-        noise_us=noise and round(noise, 3),
-        significant=None if noise is None else abs(change) > noise,
+        verdict=" ".join(_verdict(pair.change, before.job.steps.marked) for pair in in_order),
+        before=_run(before, shown.before),
+        after=_run(after, shown.after),
+        change_us=shown.change.change_us,
+        change_share=shown.change.change_share,
+        noise_us=shown.change.noise_us,
+        significant=shown.change.significant,
         kinds=kinds,
         kernels=kernels,
         operators=operators,
         collectives=collectives,
         ranks=tuple(delta for delta in ranks if delta.status == "both"),
-        warnings=tuple(warnings),
+        warnings=tuple(_warnings(before, after, pairs)),
+        step_kind=shown.change.name,
+        step_kinds=tuple(pair.change for pair in pairs),
     )
 
 
-def _step_times_us(study: Study) -> Floats:
-    return np.concatenate(study.step_times_ns or [np.array([study.step_ns])]) / 1000
+def _pairs(before: Study, after: Study) -> list[_Pair]:
+    """Kind with kind, the earlier run's main kind first."""
+    pairs = []
+    for old in sorted(before.step_sets, key=lambda steps: steps is not before.main_steps):
+        pairs += [_Pair(old, new, _change(old, new)) for new in after.step_sets if _alike(old, before, new, after)]
+    if not pairs:
+        old_kinds, new_kinds = (listing([str(steps.kind) for steps in run.step_sets]) for run in (before, after))
+        raise RankwiseError(
+            f"The run before has {old_kinds} steps and the run after has {new_kinds} steps, so the two cannot be "
+            "compared. Record the same kind of step in both."
+        )
+    return pairs
 
 
-def _run(study: Study, times: Floats) -> Run:
-    noise = round(float(times.std(ddof=1)), 3) if len(times) > 1 else None
-    steps = len(times) * study.job.steps.marked
-    step_us = max(round(study.step_ns), 1) / 1000
-    return Run(study.job.world_size, len(study.job.ranks), steps, step_us, noise, step_kinds(study.first_summaries))
+def _alike(old: StepSet, before: Study, new: StepSet, after: Study) -> bool:
+    """A run whose steps are all alike has no name for them. They are taken to be of the other run's main kind."""
+    if old.kind is None or new.kind is None:
+        return old is before.main_steps and new is after.main_steps
+    return old.kind == new.kind
+
+
+def _change(before: StepSet, after: StepSet) -> KindChange:
+    before_us, after_us = round(before.step_ns) / 1000, round(after.step_ns) / 1000
+    change_us, noise_us = after_us - before_us, _noise(before.lengths_ns / 1000, after.lengths_ns / 1000)
+    return KindChange(
+        name=before.kind or after.kind,
+        before_us=before_us,
+        after_us=after_us,
+        change_us=round(change_us, 3),
+        change_share=round(change_us / before_us, 5),
+        noise_us=None if noise_us is None else round(noise_us, 3),
+        significant=None if noise_us is None else abs(change_us) > noise_us,
+    )
+
+
+def _warnings(before: Study, after: Study, pairs: list[_Pair]) -> Iterator[str]:
+    if not before.job.steps.marked:
+        yield "With no steps, the recordings are compared whole. That is fair only if both hold the same work."
+    if before.job.world_size != after.job.world_size:
+        sizes = f"{before.job.world_size} and {after.job.world_size}"
+        yield f"The runs have {sizes} ranks, so a step may not be the same work."
+    paired = {steps for pair in pairs for steps in (pair.before, pair.after)}
+    for side, study in (("before", before), ("after", after)):
+        for steps in study.step_sets:
+            if steps not in paired:
+                alone = f"{count(int(steps.all.sum()), f'{steps.kind} step')} of {duration(steps.step_ns / 1000)}"
+                yield f"Only the run {side} has {alone}, which the comparison leaves out."
+    for side, study in (("Before", before), ("After", after)):
+        yield from (f"{side}: {text}" for text in limits(study))
+
+
+def _run(study: Study, steps: StepSet) -> Run:
+    lengths_us = steps.lengths_ns / 1000
+    return Run(
+        world_size=study.job.world_size,
+        ranks=len(study.job.ranks),
+        steps=step_count(study),
+        step_us=round(steps.step_ns) / 1000,
+        step_noise_us=round(float(lengths_us.std(ddof=1)), 3) if len(lengths_us) > 1 else None,
+        step_kinds=step_kinds(study),
+    )
 
 
 def _noise(before: Floats, after: Floats) -> float | None:
@@ -93,26 +147,27 @@ def _noise(before: Floats, after: Floats) -> float | None:
     return min(t_quantile(0.025, freedom) * float(np.sqrt(sum(errors))), as_before)
 
 
-def _verdict(before_us: float, after_us: float, noise_us: float | None, marked: bool) -> str:
-    change = after_us - before_us
-    times = f"{duration(before_us)} before, {duration(after_us)} after"
-    moved = f"{percent(abs(change) / before_us)} {'slower' if change > 0 else 'faster'}"
-    if not change:
-        return f"No change: {times}."
-    if noise_us is None:
-        subject = "A step" if marked else "The whole trace"
+def _verdict(change: KindChange, marked: bool) -> str:
+    times = f"{duration(change.before_us)} before, {duration(change.after_us)} after"
+    moved = f"{percent(abs(change.change_share))} {'slower' if change.change_us > 0 else 'faster'}"
+    subject = capitalised(a_step(change.name)) if marked else "The whole trace"
+    where = f" in {change.name} steps" if change.name else ""
+    if not change.change_us:
+        return f"No change{where}: {times}."
+    if change.noise_us is None:
         return f"{subject} is {moved}: {times}. Record 5 steps or more of each to tell that from noise."
-    if abs(change) <= noise_us:
-        return f"No clear change: {times} ({moved}), within the steps' own noise of {duration(noise_us)}."
-    return f"A step is {moved}: {times}, beyond the steps' own noise of {duration(noise_us)}."
+    if not change.significant:
+        return f"No clear change{where}: {times} ({moved}), within the steps' own noise of {duration(change.noise_us)}."
+    return f"{subject} is {moved}: {times}, beyond the steps' own noise of {duration(change.noise_us)}."
 
 
-def _tables(study: Study, sized: bool) -> _Tables:
+def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
     job, pieces, shares = study.job, study.job.pieces, study.job.shares
     empty: list[_Table] = [defaultdict(lambda: np.zeros(2)) for _ in _Tables._fields]
     tables = _Tables(*empty)
-    scale = np.array([1e-3, 1]) / job.steps.present.sum()
-    inside = job.nodes.step[pieces.node] >= 0
+    present = job.steps.present[:, steps.whole]
+    scale = np.array([1e-3, 1]) / present.sum()
+    inside = steps.holds(job.nodes.step[pieces.node])
     totals = np.stack(
         [sum_by(pieces.label[inside], column[inside], len(job.labels)) for column in (pieces.time, pieces.calls)], 1
     )
@@ -120,9 +175,9 @@ def _tables(study: Study, sized: bool) -> _Tables:
         if total[0]:
             tables.kinds[cost.name.lower()] += total
             if is_event:
-                (tables.kernels if job.has_device and cost <= Cost.MEMORY else tables.operators)[name] += total
+                (tables.kernels if job.has_device and cost in WORK_COSTS else tables.operators)[name] += total
 
-    counted, waits = np.flatnonzero(shares.step >= 0), separate_waits(shares)
+    counted, waits = np.flatnonzero(steps.holds(shares.step)), separate_waits(shares)
     sizes = np.nan_to_num(job.collectives.size_bytes[shares.collective[counted]], nan=-1).astype(np.int64)
     for kind, own in groups(shares.kind[counted]):
         by_size = sized and len(set(sizes[own].tolist())) <= _MOST_SIZES
@@ -139,8 +194,9 @@ def _tables(study: Study, sized: bool) -> _Tables:
 
     own_work = inside & ~job.costing(Cost.LATENCY, Cost.UNKNOWN)
     by_row = sum_by(job.node_row[pieces.node[own_work]], pieces.time[own_work], len(job.ranks))
-    for rank, time in zip(job.ranks, by_row / job.steps.present.sum(1) / 1000, strict=True):
-        tables.ranks[f"rank {rank}"] = np.array([time, 0])
+    for rank, time_ns, number in zip(job.ranks, by_row, present.sum(1), strict=True):
+        if number:
+            tables.ranks[f"rank {rank}"] = np.array([time_ns / number / 1000, 0])
     return tables
 
 

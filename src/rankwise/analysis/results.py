@@ -13,6 +13,7 @@ class FindingKind(StrEnum):
     ROTATING_STRAGGLER = "rotating_straggler"
     SLOW_STAGE = "slow_stage"
     SLOW_LINK = "slow_link"
+    UNEXPLAINED_WAIT = "unexplained_wait"
     EXPOSED_COMMUNICATION = "exposed_communication"
     INPUT_BOUND = "input_bound"
     LAUNCH_BOUND = "launch_bound"
@@ -21,6 +22,7 @@ class FindingKind(StrEnum):
     SMALL_COLLECTIVES = "small_collectives"
     RECOMPILE = "recompile"
     CHECKPOINT_STALL = "checkpoint_stall"
+    ALLOCATOR_STALL = "allocator_stall"
     SLOW_GEMM = "slow_gemm"
     LAYOUT_CHANGES = "layout_changes"
     TINY_KERNELS = "tiny_kernels"
@@ -37,6 +39,8 @@ class Cause(StrEnum):
     GC = "gc"
     CHECKPOINT = "checkpoint"
     COMPILE = "compile"
+    ALLOCATOR = "allocator"
+    EXPERTS = "experts"
     HOST = "host"
 
 
@@ -70,6 +74,25 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Load:
+    """What one rank's experts receive in each dispatch, on average."""
+
+    rank: int
+    tokens: int | None  # None where the traces give only bytes, or only times
+    share: float  # of its group's
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    """What a step loses because like work does not take like time on every rank. The three parts add up to it."""
+
+    total_us: float
+    explained_us: float  # by the findings
+    jitter_us: float
+    unexplained_us: float
+
+
+@dataclass(frozen=True)
 class Onset:
     """When a rank began to be late, in a long run."""
 
@@ -93,7 +116,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Finding:
-    """`gain_us` is the time saved per step by this fix alone, or over the whole trace if it has no steps."""
+    """`gain_us` is what this fix alone saves in a step of its kind, or over the whole trace if it has no steps."""
 
     kind: FindingKind
     ranks: tuple[int, ...]
@@ -110,6 +133,11 @@ class Finding:
     caveats: tuple[str, ...]  # why the confidence is not high
     began: Onset | None = None  # only from collective records
     remedy: Remedy | None = None
+    step_kind: str | None = None
+    steps: tuple[int, ...] = ()  # those that it strikes, if not all
+    overall_share: float = 0.0  # its gain as a share of all the recorded steps, of every kind
+    gain_range_us: tuple[float, float] | None = None  # where the evidence can be read in two ways
+    loads: tuple[Load, ...] = ()  # where the cause is `experts`
 
 
 @dataclass(frozen=True)
@@ -127,11 +155,12 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class StepKind:
-    """An inference server's prefill, decode or mixed steps."""
+    """Steps that do the same work, such as a server's prefills, or the steps that save a checkpoint."""
 
     name: str
     steps: int
     step_us: float
+    imbalance: Imbalance | None = None  # only from `analyze`
 
 
 @dataclass(frozen=True)
@@ -205,7 +234,7 @@ class Collective:
     wait_us: float  # the longest of its members'
     transfer_us: float
     last_rank: int
-    blamed_rank: int  # the last rank, or the one that made it late
+    blamed_rank: int | None  # the last rank, or the one that made it late; None if one of several with no trace
 
 
 @dataclass(frozen=True)
@@ -279,6 +308,18 @@ class Analysis:
     source: str = "traces"  # or "collectives", for records that hold nothing else, and so have no replay
     fabric: Fabric | None = None  # where a benchmark was given
     combined_gain_us: float | None = None  # of fixing, all at once, each finding whose gain is not just a bound
+    step_kind: str | None = None  # where there are several kinds, the one that figures for a step are of
+    imbalance: Imbalance | None = None  # None where ranks cannot be compared
+
+
+@dataclass(frozen=True)
+class KindPrediction:
+    name: str
+    steps: int
+    step_us: float
+    predicted_step_us: float
+    gain_us: float
+    gain_share: float
 
 
 @dataclass(frozen=True)
@@ -295,6 +336,8 @@ class Prediction:
     caveats: tuple[str, ...]
     matched: tuple[str, ...]  # the kernels and operators that the patterns chose
     warnings: tuple[str, ...]
+    step_kind: str | None  # the kind that the figures above are of
+    step_kinds: tuple[KindPrediction, ...]
 
 
 @dataclass(frozen=True)
@@ -321,7 +364,22 @@ class Run:
 
 
 @dataclass(frozen=True)
+class KindChange:
+    """One kind of step in two runs."""
+
+    name: str | None
+    before_us: float
+    after_us: float
+    change_us: float
+    change_share: float
+    noise_us: float | None
+    significant: bool | None
+
+
+@dataclass(frozen=True)
 class Diff:
+    """Its figures are of one kind of step: the one that clearly slowed most or, if none did, the earlier run's main."""
+
     schema: int
     verdict: str
     before: Run
@@ -336,3 +394,5 @@ class Diff:
     collectives: tuple[Delta, ...]
     ranks: tuple[Delta, ...]  # each rank's own work, without waits and transfers
     warnings: tuple[str, ...]
+    step_kind: str | None
+    step_kinds: tuple[KindChange, ...]  # every kind that both runs have

@@ -1,20 +1,22 @@
 """A job's recordings, matched and ready to replay. Every question about the job starts from one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from rankwise.analysis.job.absent_ranks import AbsentWaits, find_absent_waits
 from rankwise.analysis.job.assembly import assemble
-from rankwise.analysis.job.blame import find_roots
+from rankwise.analysis.job.blame import Blame, find_blame
 from rankwise.analysis.job.layout import Layout, infer_layout
 from rankwise.analysis.job.matching import Matching, match_collectives
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.job.replay import Replay
-from rankwise.analysis.job.window import Recording, Window, comparable, line_up_steps, open_window
+from rankwise.analysis.job.replay import Change, Replay
+from rankwise.analysis.job.step_sets import StepSet, find_step_sets, head_starts, main_set
+from rankwise.analysis.job.unrecorded_waits import UnrecordedWaits, with_unrecorded_waits
+from rankwise.analysis.job.window import Recording, Window, comparable, open_window
 from rankwise.analysis.rank.summary import RankSummary
-from rankwise.core.arrays import NEVER, Floats, Ints, median
-from rankwise.core.statistics import mean_along
+from rankwise.core.arrays import Ints, Mask, median
 
 # aten::view takes 0.35 to 2 us in ordinary traces, and 16 to 23 under a heavy profiler. On the CPU, where other
 # operators empty the cache before it, it takes 3 to 9.
@@ -30,49 +32,87 @@ class Study:
     job: Job
     replay: Replay
     layout: Layout
+    unrecorded_waits: UnrecordedWaits
     warnings: tuple[str, ...]  # from reading the files
 
     @cached_property
-    def roots(self) -> Ints:
-        return find_roots(self.job)
+    def absent_waits(self) -> AbsentWaits:
+        return find_absent_waits(self.job, self.layout)
+
+    @cached_property
+    def baseline(self) -> Change:
+        """What gains are measured from. Ranks with no trace are taken to keep up with whatever the others gain."""
+        return self.start_together + self.absent_waits.removed(self.job)
+
+    @cached_property
+    def blame(self) -> Blame:
+        return find_blame(self.job, self.absent_waits, self.unrecorded_waits)
+
+    @property
+    def has_stacks(self) -> bool:
+        return any(summary.has_stacks for summary in self.summaries)
+
+    @property
+    def has_shapes(self) -> bool:
+        return any(summary.has_shapes for summary in self.summaries)
 
     @cached_property
     def summaries(self) -> list[RankSummary]:
         return [recording.summary for window in self.windows for recording in window.recordings]
 
-    @property
-    def first_summaries(self) -> list[RankSummary]:
-        """The lowest compared rank's, window by window."""
-        return [window.recordings[0].summary for window in self.windows]
+    @cached_property
+    def step_sets(self) -> list[StepSet]:
+        """A step that has no later one of its kind is measured as if the ranks had begun it together."""
+        later_ns = self.replay.step_lengths(self.start_together) - self.replay.step_ns
+        lengths_ns = np.where(self.job.steps.opens, later_ns, 0) + self._recorded_sets[0].all_lengths_ns
+        return [replace(steps, all_lengths_ns=lengths_ns) for steps in self._recorded_sets]
 
     @cached_property
-    def step_times_ns(self) -> list[Floats]:
-        """By window: each step's length, averaged over the ranks that have it."""
-        times = []
-        for recordings in self.recordings:
-            marked = [recording for recording in recordings if recording.summary.steps.marked]
-            if marked and self.job.steps.marked:
-                numbers, positions = line_up_steps(marked)
-                lengths = np.full((len(marked), len(numbers)), np.nan)
-                for row, recording in enumerate(marked):
-                    lengths[row, positions[row]] = step_lengths_ns(recording.summary)
-                times.append(mean_along(lengths, 0))
-        return times
+    def start_together(self) -> Change:
+        return Change(delayed=head_starts(self.job, self._recorded_sets))
 
     @cached_property
-    def step_ns(self) -> float:
-        """The mean step, or with no steps the whole trace."""
-        return (
-            max(float(np.concatenate(self.step_times_ns).mean()), 1)
-            if self.step_times_ns
-            else self.replay.step_length_ns
-        )
+    def _recorded_sets(self) -> list[StepSet]:
+        return find_step_sets(self.job)
 
     @cached_property
-    def period_ns(self) -> float:
-        """What gains are shares of: the step, and with it any long stretch between one annotation and the next."""
-        period = self.replay.step_length_ns
-        return period if period > 1.2 * self.step_ns else self.step_ns
+    def main_steps(self) -> StepSet:
+        return main_set(self.step_sets)
+
+    @cached_property
+    def steady_steps(self) -> Mask:
+        """Those of every kind."""
+        return np.any([steps.steady for steps in self.step_sets], 0)
+
+    @cached_property
+    def replay_error(self) -> float:
+        """How far the unchanged replay is from the recording, as a share of the step."""
+        recorded = self.job.steps.length[self.steady_steps]
+        return float(np.abs(self.replay.step_ns[self.steady_steps] - recorded).sum() / max(recorded.sum(), 1))
+
+    def positions(self, recording: Recording) -> Ints:
+        """For each of a recording's steps, its position among the job's, or -1."""
+        return self._positions[recording.path]
+
+    def kinds_of(self, recording: Recording) -> list[str | None]:
+        """For each of a recording's steps, its kind."""
+        return [
+            next((steps.kind for steps in self.step_sets if position >= 0 and steps.all[position]), annotated)
+            for position, annotated in zip(self.positions(recording), recording.summary.steps.kinds, strict=True)
+        ]
+
+    @cached_property
+    def _positions(self) -> dict[str, Ints]:
+        positions, first = {}, 0
+        for window, recordings in zip(self.windows, self.recordings, strict=True):
+            known = {number: first + index for index, number in enumerate(window.step_numbers.tolist())}
+            for recording in recordings:  # those that were set aside go by their numbers
+                numbers = recording.summary.steps.number.tolist()
+                positions[recording.path] = np.array([known.get(number, -1) for number in numbers], np.int64)
+            for recording, index in zip(window.recordings, window.step_index, strict=True):
+                positions[recording.path] = first + index
+            first += len(window.step_numbers)
+        return positions
 
     @cached_property
     def trivial_operator_ns(self) -> float | None:
@@ -96,20 +136,16 @@ def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[st
     job = assemble(windows, matchings)
     set_aside = [each for _, aside in sorted_out for each in aside]
     labels = {name: label for each in windows[0].recordings for name, label in each.summary.header.group_labels}
-    return Study(recordings, set_aside, windows, matchings, job, Replay(job), infer_layout(job, labels), warnings)
-
-
-def step_lengths_ns(summary: RankSummary) -> Floats:
-    """The annotations' lengths or, where the device falls further behind with each step, its period."""
-    steps, end = summary.steps, summary.device_end
-    lengths = (steps.end - steps.start).astype(np.float64)
-    follows = ~steps.opens_run & (end > NEVER) & (np.roll(end, 1) > NEVER)
-    lagging = end > steps.end
-    if follows.any():
-        period = (end - np.roll(end, 1))[follows].astype(np.float64)
-        if lagging[follows].mean() > 0.5 and period.mean() > 1.02 * lengths.mean():
-            lengths[:] = period.mean()
-            lengths[follows] = period
-    elif lagging.any():
-        lengths = np.maximum(lengths, summary.split.by_step[:, 0])
-    return lengths
+    layout = infer_layout(job, labels)
+    job, unrecorded_waits = with_unrecorded_waits(job, layout)
+    return Study(
+        recordings=recordings,
+        set_aside=set_aside,
+        windows=windows,
+        matchings=matchings,
+        job=job,
+        replay=Replay(job),
+        layout=layout,
+        unrecorded_waits=unrecorded_waits,
+        warnings=warnings,
+    )

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats, why_not_comparable
-from rankwise.analysis.findings.ledger import COSTS, Ledger, Relief
-from rankwise.analysis.findings.stragglers import like_peers
+from rankwise.analysis.findings.detectors.stragglers import like_peers
+from rankwise.analysis.findings.ledger import COSTS, Ledger
 from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.results import SCHEMA, Cause, Confidence, Prediction
+from rankwise.analysis.job.step_sets import StepSet
+from rankwise.analysis.rank.labels import WORK_COSTS
+from rankwise.analysis.results import SCHEMA, Cause, Confidence, KindPrediction, Prediction
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
 from rankwise.core.arrays import Mask, median_along, sum_by
@@ -35,8 +36,8 @@ class Question:
 
 
 def predict(study: Study, question: Question) -> Prediction:
-    job, replay, ledger = study.job, study.replay, Ledger(study)
-    caveats, asked = replay_caveats(study), []
+    job, replay = study.job, study.replay
+    caveats, asked = replay_caveats(study, study.main_steps), []
     matched: list[str] = []
     saved_share, faster = (
         1 - 1 / question.speedup,
@@ -46,34 +47,54 @@ def predict(study: Study, question: Question) -> Prediction:
         caveats.append(Caveat(Confidence.LOW, f"Too little evidence: {obstacle}."))
     change = Change()
     if question.like_peers:
-        change += _like_peers(ledger, question.like_peers)
-        caveats += comparison_caveats(study)
+        change = sum((_like_peers(Ledger(study, steps), question.like_peers) for steps in study.step_sets), change)
+        caveats += comparison_caveats(study, study.main_steps)
         asked.append(f"{numbered('rank', question.like_peers)} like the peers")
     if question.kernels:
         pieces, matched = _matching(job, question.kernels)
-        change += ledger.change(Relief(np.flatnonzero(pieces), ledger.left[pieces] * saved_share))
+        change += Change(job.node_totals(np.where(pieces, job.pieces.time * saved_share, 0)))
         asked.append(f"{'kernels' if job.has_device else 'operators'} matching {listing(question.kernels)} {faster}")
     if question.group:
         chosen = _collectives(study, question.group)
-        change += Change(job.transfers(chosen) * saved_share)
+        transfers = job.transfers(chosen)
+        change += Change((transfers - np.minimum(study.baseline.saved, transfers)) * saved_share)
         if not job.collectives.complete[chosen].all():
             text = "Without every member's trace, some of that transfer time may be waiting."
             caveats.append(Caveat(Confidence.MEDIUM, text))
         name = question.group
         name = "every group" if name == "all" else f"group {name}" if isinstance(name, str) else numbered("rank", name)
         asked.append(f"the transfers of {name} {faster}")
-    gain_ns = float((replay.step_ns - replay.step_lengths(change))[replay.steady_steps].mean())
+    by_kind = {
+        steps: _kind_prediction(
+            steps, replay.gain_ns(steps, change, study.baseline, sporadic=_is_sporadic(study, steps, change))
+        )
+        for steps in study.step_sets
+    }
+    main = by_kind[study.main_steps]
     return Prediction(
         schema=SCHEMA,
         question=listing(asked),
-        step_us=round(study.period_ns) / 1000,
-        predicted_step_us=round(max(study.period_ns - gain_ns, 0)) / 1000,
-        gain_us=round(gain_ns) / 1000,
-        gain_share=round(gain_ns / study.period_ns, 5),
+        step_us=main.step_us,
+        predicted_step_us=main.predicted_step_us,
+        gain_us=main.gain_us,
+        gain_share=main.gain_share,
         confidence=confidence_of(caveats),
         caveats=tuple(caveat.text for caveat in caveats),
         matched=tuple(matched),
         warnings=tuple(limits(study)),
+        step_kind=study.main_steps.kind,
+        step_kinds=tuple(prediction for prediction in by_kind.values() if prediction.name),
+    )
+
+
+def _kind_prediction(steps: StepSet, gain_ns: float) -> KindPrediction:
+    return KindPrediction(
+        name=steps.kind or "",
+        steps=int(steps.all.sum()),
+        step_us=round(steps.step_ns) / 1000,
+        predicted_step_us=round(steps.step_ns - gain_ns) / 1000,
+        gain_us=round(gain_ns) / 1000,
+        gain_share=round(gain_ns / steps.step_ns, 5),
     )
 
 
@@ -86,25 +107,30 @@ def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
     chosen = np.isin(job.ranks, ranks)
     if chosen.all():
         raise RankwiseError("That leaves no rank to be their peer. Choose fewer ranks, or give more traces.")
-    if not (ledger.node_column >= 0).any():
-        ledger = Ledger(ledger.study, whole=True)
-    rows = np.flatnonzero(chosen).tolist()
     before = ledger.left.copy()
     for cause in COSTS:
-        ledger.claim(like_peers(ledger, cause, rows, chosen)[0])
+        ledger.take_out(like_peers(ledger, cause, chosen)[0])
     # A whole stage has no peers but the other stages.
     stages = [peers for peers in ledger.study.layout.peer_sets if chosen[peers].all()]
-    matrix = ledger.matrix(Cause.COMPUTE)
+    matrix, others = ledger.matrix(Cause.COMPUTE), ledger.cells(np.flatnonzero(~chosen))
     for peers in stages:
         excess = np.nan_to_num(matrix - median_along(matrix[~chosen], 0)) * ledger.cells(peers)
-        ledger.claim(ledger.relieve(Cause.COMPUTE, excess, ledger.cells(np.flatnonzero(~chosen)), by_place=False))
+        ledger.take_out(ledger.take_off(Cause.COMPUTE, excess, others, by_place=False))
     return Change(job.node_totals(before - ledger.left))
+
+
+def _is_sporadic(study: Study, steps: StepSet, change: Change) -> bool:
+    """Whether the change leaves some steady steps nearly alone, as with a fault that strikes now and then."""
+    inside = study.job.nodes.step >= 0
+    saved = np.abs(np.broadcast_to(change.saved, inside.shape))
+    by_step = sum_by(study.job.nodes.step[inside], saved[inside], len(steps.all))
+    return bool(by_step[steps.steady].min() < by_step[steps.whole].max() / 4)
 
 
 def _matching(job: Job, patterns: tuple[str, ...]) -> tuple[Mask, list[str]]:
     """The pieces whose names hold any of the patterns, and those names by their time."""
     matches = name_matcher(patterns)
-    is_work = np.array([cost <= Cost.MEMORY for cost, *_ in job.labels], bool)
+    is_work = np.array([cost in WORK_COSTS for cost, *_ in job.labels], bool)
     wanted = is_work & np.array([matches(name) for _, name, *_ in job.labels], bool)
     by_time = np.argsort(-sum_by(job.pieces.label, job.pieces.time, len(job.labels)), kind="stable")
     if not wanted.any():

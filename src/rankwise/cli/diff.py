@@ -41,12 +41,19 @@ def diff(
     finally:
         show(result, None if as_json else render(result, verbose))
     wrote(html)
-    if limit is None or result.change_share <= limit:
+    if limit is None:
         return
-    over = f"The {'step' if result.before.steps else 'trace'} is {result.change_share:.1%} slower"
-    over += f", above the limit of {limit * 100:g}%"
-    if result.significant is False:
-        complain(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.")
-    else:
-        complain(f"{over}.")
+    failed = False
+    for index, kind in enumerate(result.step_kinds):
+        # Besides the main kind, which comes first, one that has too few steps to show its noise fails nothing.
+        if kind.change_share <= limit or (index and kind.significant is None):
+            continue
+        subject = f"{kind.name or ''} step".strip() if result.before.steps else "trace"
+        over = f"The {subject} is {kind.change_share:.1%} slower, above the limit of {limit * 100:g}%"
+        if kind.significant is False:
+            complain(f"{over}, but that is within the noise, so it passes. Record more steps to settle it.")
+        else:
+            complain(f"{over}.")
+            failed = True
+    if failed:
         raise typer.Exit(1)

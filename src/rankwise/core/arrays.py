@@ -41,6 +41,11 @@ def changes(values: NDArray[Any]) -> Mask:
     return first
 
 
+def columns_of(cells: Mask) -> Mask:
+    """By column: whether it holds any of the cells."""
+    return np.asarray(cells.any(0))
+
+
 def distinct(values: Ints) -> Ints:
     """The sorted distinct values. On times, NumPy's hashing `unique` is several times slower than this sort."""
     ordered = np.sort(values, kind="stable")
@@ -62,6 +67,14 @@ def ordinals(keys: Ints) -> Ints:
     result = np.empty(len(keys), np.int64)
     result[order] = position - np.maximum.accumulate(np.where(changes(keys[order]), position, 0))
     return result
+
+
+def row_numbers(*columns: Ints) -> Ints:
+    """Numbers the rows of a table from 0, so that equal rows have equal numbers."""
+    order = np.lexsort(columns)
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = np.cumsum(np.any([changes(column[order]) for column in columns], 0)) - 1
+    return numbers
 
 
 def firsts(keys: Ints) -> Ints:
@@ -90,6 +103,14 @@ def argmax_by(keys: Ints, values: NDArray[Any], size: int) -> Ints:
     order = np.argsort(values, kind="stable")
     rank = max_by(keys[order], np.arange(len(order)), size, -1)
     return take(order, rank, -1)
+
+
+def quantile_by(keys: Ints, values: Floats, counted: Mask, share: float) -> Floats:
+    """For each key, the counted value that `share` of the others lie below. NaN for a key with none."""
+    count = np.bincount(keys[counted], minlength=int(keys.max(initial=-1)) + 1)
+    ordered = np.append(values[counted][np.lexsort((values[counted], keys[counted]))], np.nan)
+    position = np.cumsum(count) - count + (share * (count - 1)).astype(np.int64)
+    return ordered[np.where(count > 0, position, -1)]
 
 
 def running_max(values: Ints, key: Ints) -> Ints:

@@ -41,6 +41,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def a_step(kind: str | None) -> str:
+    """`a step`, `a decode step`, `an evaluation step`."""
+    return f"{'an' if kind[0] in 'aeio' else 'a'} {kind} step" if kind else "a step"
+
+
 def listing(items: Sequence[str], most: int = 6) -> str:
     """`a, b and c`, or `a, b and 5 more`."""
     shown = [*items[: most - 1], f"{len(items) - most + 1:,} more"] if len(items) > most else list(items)

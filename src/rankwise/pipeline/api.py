@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypedDict, Unpack
 
 from rankwise.analysis.diagnose import diagnose
-from rankwise.analysis.findings.verdicts import find_all
+from rankwise.analysis.findings.judge import judge
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.core.text import listing
@@ -78,7 +78,7 @@ def ops(
     request = Request(patterns, family, phase, sort.lower(), device, peak_tflops, peak_gb_per_s)
     loaded = load(path, job, Reading(**reading))
     rank = loaded.study.job.ranks[0] if rank is None else rank
-    return profile(loaded.study, rank, loaded.traces([rank]), request, find_all(loaded.study).findings)
+    return profile(loaded.study, rank, loaded.traces([rank]), request, judge(loaded.study).findings)
 
 
 def what_if(

@@ -67,7 +67,9 @@ class Analysis(results.Analysis):
         from rankwise.report.html.analyze import analysis_page
 
         loaded = self._loaded
-        rank = next((each.ranks[0] for each in self.findings if not each.upper_bound), loaded.study.job.ranks[0])
+        ranks = loaded.study.job.ranks
+        blamed = (rank for finding in self.findings if not finding.upper_bound for rank in finding.ranks)
+        rank = next((rank for rank in blamed if rank in ranks), ranks[0])
         with atomic(self._not_a_trace(path)) as file:
             operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings)
             file.write(analysis_page(self, loaded.study, operators))

@@ -49,7 +49,7 @@ def _telling_ranks(study: Study, result: Analysis) -> list[int]:
         return everyone
     blaming = [finding for finding in result.findings if not finding.upper_bound]
     culprits = [rank for finding in blaming for rank in finding.ranks[: max(_CULPRITS // len(blaming), 1)]][:_CULPRITS]
-    culprits = culprits or list(result.critical_path.by_rank)[:1]
+    culprits = [rank for rank in culprits if rank in everyone] or list(result.critical_path.by_rank)[:1]
     seen = [each.rank for finding in result.findings[:2] for each in finding.evidence]
     groups = [group.members or () for group in study.job.groups if culprits and culprits[0] in (group.members or ())]
     neighbours = [next((rank for rank in members if rank not in culprits), -1) for members in groups][:_PEERS]

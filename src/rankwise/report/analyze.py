@@ -2,42 +2,50 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Analysis, Evidence, Finding, StepKind
-from rankwise.core.text import count, duration, listing, percent, short_name
+from rankwise.analysis.results import Analysis, Evidence, Finding, Imbalance, StepKind
+from rankwise.core.text import a_step, count, duration, listing, percent, short_name
 from rankwise.report.output import Block, Table, Text, warning_blocks
 from rankwise.report.tables import fabric_table, tables
 
 _IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3
+_MOST_LOADS = 16
 
 
 def render(result: Analysis, verbose: bool) -> Iterator[Block]:
-    findings = result.findings
-    leads = bool(findings) and findings[0].summary == result.verdict
     yield Text(result.verdict, bold=True)
+    yield from _findings(result, verbose)
+    yield Text()
+    yield from _overview(result)
+    if result.fabric:
+        yield Text(result.fabric.verdict, "Fabric:        ")
+        if result.fabric.transfers:
+            yield fabric_table(result, None if verbose else 5)
+        yield from warning_blocks(result.fabric.warnings, None)
+    unsaid = [warning for warning in result.warnings if warning not in result.verdict]
+    yield from warning_blocks(unsaid, None if verbose else _WARNINGS)
+    if verbose:
+        yield from tables(result)
+
+
+def _findings(result: Analysis, verbose: bool) -> Iterator[Block]:
+    findings = result.findings
     shown = [each for at, each in enumerate(findings) if verbose or at < _IN_FULL + _IN_BRIEF or each.remedy]
     for index, finding in enumerate(shown):
-        if index or not leads:
-            yield from [Text()] * (verbose or index <= _IN_FULL)
+        if index or finding.summary not in result.verdict:
+            if verbose or index <= _IN_FULL:
+                yield Text()
             yield Text(finding.summary, f"{index + 1}. ")
         if verbose or index < _IN_FULL or finding.remedy:  # its line alone could be written where it does nothing
             yield from _details(finding, verbose, with_evidence=verbose or not index)
     if rest := len(findings) - len(shown):
         yield Text(f"{count(rest, 'more finding')} with --verbose.")
-    predicted = [str(at) for at, each in enumerate(shown, 1) if _is_predicted(each)]
-    if result.combined_gain_us and len(predicted) == sum(map(_is_predicted, findings)) > 1:
-        saving = duration(result.combined_gain_us) + " a step" * bool(result.steps)
-        yield Text(f"Fixing {listing(predicted)} together would save about {saving}.")
-    yield Text()
-    yield from _overview(result)
-    if result.fabric:
-        yield Text(result.fabric.verdict, "Fabric:        ")
-        yield from [fabric_table(result, None if verbose else 5)] * bool(result.fabric.transfers)
-        yield from warning_blocks(result.fabric.warnings, None)
-    yield from warning_blocks(
-        [each for each in result.warnings if each != result.verdict], None if verbose else _WARNINGS
-    )
-    if verbose:
-        yield from tables(result)
+    combined = [each for each in findings if _is_predicted(each) and each.step_kind == result.step_kind]
+    numbers = [str(at) for at, each in enumerate(shown, 1) if each in combined]
+    if result.combined_gain_us and len(numbers) == len(combined) > 1:
+        per_step = f" {a_step(result.step_kind)}" if result.steps else ""
+        yield Text(
+            f"Fixing {listing(numbers)} together would save about {duration(result.combined_gain_us)}{per_step}."
+        )
 
 
 def _is_predicted(finding: Finding) -> bool:
@@ -52,6 +60,13 @@ def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[B
     yield Text(finding.advice, "   Do:         ")
     yield from remedy_blocks(finding)
     yield Text(" ".join([f"{finding.confidence}.", *finding.caveats]), "   Confidence: ")
+    if verbose and finding.loads:
+        busiest = sorted(finding.loads, key=lambda load: -load.share)[:_MOST_LOADS]
+        rows = [
+            (str(load.rank), "?" if load.tokens is None else f"{load.tokens:,}", percent(load.share))
+            for load in busiest
+        ]
+        yield Table("   Received in a dispatch", ("Rank", "Tokens", "Of its group's"), rows)
     if verbose and finding.differences:
         rows = [
             (short_name(each.name, 100), duration(each.own_us), duration(each.peers_us)) for each in finding.differences
@@ -67,7 +82,7 @@ def remedy_blocks(finding: Finding) -> Iterator[Block]:
 
 def _evidence(evidence: Evidence) -> str:
     place = f"rank {evidence.rank}" + ("" if evidence.step is None else f", step {evidence.step}")
-    event = f"{short_name(evidence.event, 70)} for {duration(evidence.duration_us)}"
+    event = f"{short_name(evidence.event, 90)} for {duration(evidence.duration_us)}"
     return f"{place}, ts {evidence.time_us:.0f}: {event}; {evidence.note}"
 
 
@@ -75,6 +90,28 @@ def step_summary(steps: int, step_us: float | None, kinds: tuple[StepKind, ...])
     if kinds and sum(kind.steps for kind in kinds) == steps:
         return listing([f"{count(kind.steps, f'{kind.name} step')} of {duration(kind.step_us)}" for kind in kinds])
     return f"{count(steps, 'step')} of {duration(step_us)}" if step_us else "no steps"
+
+
+def imbalance_summary(result: Analysis) -> str | None:
+    """What imbalance costs, for each kind of step."""
+    if result.imbalance is None:
+        return None
+    if len(result.step_kinds) < 2:
+        return _imbalance(result.imbalance, result.step_us, a_step(result.step_kind) if result.steps else "in all")
+    return "; ".join(
+        _imbalance(kind.imbalance, kind.step_us, a_step(kind.name)) for kind in result.step_kinds if kind.imbalance
+    )
+
+
+def _imbalance(imbalance: Imbalance, step_us: float | None, per_step: str) -> str:
+    share = f" ({percent(imbalance.total_us / step_us)})" if step_us else ""
+    parts = {
+        "explained": imbalance.explained_us,
+        "jitter": imbalance.jitter_us,
+        "unexplained": imbalance.unexplained_us,
+    }
+    split = listing([f"{duration(time) if time else 'none'} {name}" for name, time in parts.items()])
+    return f"{duration(imbalance.total_us)} {per_step}{share}: {split}"
 
 
 def _overview(result: Analysis) -> Iterator[Block]:
@@ -94,6 +131,8 @@ def _overview(result: Analysis) -> Iterator[Block]:
         steps += f" ({duration(result.unprofiled_step_us)} unprofiled)"
     basis = f"replay error {percent(result.replay_error)}" if result.source == "traces" else "from collective records"
     yield Text(f"{ranks}, {steps}, {traffic}; {basis}", "Job:           ")
+    if imbalance := imbalance_summary(result):
+        yield Text(imbalance, "Imbalance:     ")
     on_device = any(rank.device for rank in result.ranks)
     splits = [split for rank in result.ranks if (split := rank.device if on_device else rank.cpu)]
     if span := sum(split.span_us for split in splits):
@@ -109,4 +148,5 @@ def _overview(result: Analysis) -> Iterator[Block]:
     kinds = ", ".join(f"{percent(share)} {kind.replace('_', ' ')}" for kind, share in list(path.by_kind.items())[:3])
     on = ", ".join(f"{percent(share)} on rank {rank}" for rank, share in list(path.by_rank.items())[:2])
     if kinds:
-        yield Text(f"{kinds}; {on}" if result.conclusive else kinds, "Critical path: ")
+        where = f"in {result.step_kind} steps, " if len(result.step_kinds) > 1 else ""
+        yield Text(f"{where}{kinds}; {on}" if result.conclusive else where + kinds, "Critical path: ")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankwise.analysis.results import Delta, Diff
-from rankwise.core.text import count, duration, short_name
+from rankwise.core.text import a_step, count, duration, short_name
 from rankwise.report.analyze import step_summary
 from rankwise.report.output import Block, Table, Text, warning_blocks
 
@@ -14,7 +14,9 @@ def render(result: Diff, verbose: bool) -> Iterator[Block]:
         f"{step_summary(run.steps, run.step_us if run.steps else None, run.step_kinds)} on {count(run.ranks, 'rank')}"
         for run in (result.before, result.after)
     )
-    yield Text(f"From {' against '.join(runs)}. The tables give time per step on the average rank.")
+    yield Text(
+        f"From {' against '.join(runs)}. The tables give time in {a_step(result.step_kind)} on the average rank."
+    )
     least_us = 0 if verbose else 0.003 * result.before.step_us
     sections = (
         ("Kind of work", result.kinds),

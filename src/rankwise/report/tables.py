@@ -110,7 +110,7 @@ def _waits(result: Analysis) -> Table:
             duration(each.wait_us),
             duration(each.transfer_us),
             f"rank {each.last_rank}",
-            f"rank {each.blamed_rank}",
+            "no trace" if each.blamed_rank is None else f"rank {each.blamed_rank}",
         ]
         for each in waits
         if each.wait_us >= least

@@ -145,7 +145,7 @@ class _Merger:
                 args["size_bytes"] = round(float(collectives.size_bytes[own]))
             if collectives.matched[own]:
                 args["last_rank"] = job.ranks[shares.row[collectives.last[own]]]
-                args["blamed_rank"] = job.ranks[self._study.roots[own]]
+                args["blamed_rank"] = self._study.blame.rank_of(own)
         return described
 
     def _flow(self, name: str, category: str, source: _Slice, target: _Slice) -> Iterator[Event]:

@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Prediction
-from rankwise.core.text import duration, listing, percent, short_name
+from rankwise.analysis.results import KindPrediction, Prediction
+from rankwise.core.text import a_step, capitalised, duration, listing, percent, short_name
 from rankwise.report.output import Block, Text, warning_blocks
 
 
 def render(result: Prediction) -> Iterator[Block]:
-    direction = "less" if result.gain_us >= 0 else "more"
-    change = f"{duration(abs(result.gain_us))} ({percent(abs(result.gain_share))}) {direction}"
-    times = f"{duration(result.predicted_step_us)} instead of {duration(result.step_us)}"
-    yield Text(f"With {result.question}, a step would take {times}: {change}.", bold=True)
+    yield Text(f"With {result.question}, {_outcome(result.step_kind, result)}.", bold=True)
+    for other in result.step_kinds:
+        if other.name != result.step_kind:
+            yield Text(capitalised(f"{_outcome(other.name, other)}."))
     if result.matched:
         yield Text(listing([short_name(name) for name in result.matched], 4), "Matched:    ")
     yield Text(" ".join([f"{result.confidence}.", *result.caveats]), "Confidence: ")
     yield from warning_blocks(result.warnings, None)
+
+
+def _outcome(kind: str | None, figures: Prediction | KindPrediction) -> str:
+    direction = "less" if figures.gain_us >= 0 else "more"
+    change = f"{duration(abs(figures.gain_us))} ({percent(abs(figures.gain_share))}) {direction}"
+    times = f"{duration(figures.predicted_step_us)} instead of {duration(figures.step_us)}"
+    return f"{a_step(kind)} would take {times}: {change}"

@@ -80,6 +80,7 @@ class CommSpec:
     kind: Kind
     size_bytes: int | None = None  # the whole buffer: the output of an all-gather, else the input
     shard_bytes: int | None = None  # an all-gather's input, where the group's size is needed to get the whole
+    rows: int | None = None  # the first dimension of an all-to-all's input, which counts tokens
     group: str | None = None
     members: Members | None = None
     group_size: int | None = None

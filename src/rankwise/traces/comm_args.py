@@ -16,6 +16,7 @@ _KEYS = {
     "collective": "Collective name",
     "in_count": "In msg nelems",
     "out_count": "Out msg nelems",
+    "in_splits": "In split size",
     "group_size": "Group size",
     "group": "Process Group Name",
     "ranks": "Process Group Ranks",
@@ -27,6 +28,7 @@ _KEYS = {
     "types": "Input type",
     "scalars": "Concrete Inputs",
 }
+_WHOLE_SPLITS = re.compile(r"\[\d{1,15}(?:, ?\d{1,15})*\]")
 _COMMS_ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -35,6 +37,7 @@ class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
     dtype: Any = None
     in_count: Any = None
     out_count: Any = None
+    in_splits: Any = None
     group_size: Any = None
     group: Any = None
     ranks: Any = None
@@ -73,6 +76,7 @@ def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int]
     spec = CommSpec(
         kind=kind,
         size_bytes=whole_number(args.comms_size_bytes, 2**56),
+        rows=_rows(kind, args),
         group=str(args.comms_group),
         members=members,
         group_size=len(members) if members else None,
@@ -107,6 +111,7 @@ def recorded_spec(kind: Kind, args: CommArgs, note: str, groups: dict[str, Membe
     return CommSpec(
         kind=kind,
         size_bytes=count * width if width and (args.in_count, args.out_count) != (None, None) else None,
+        rows=_rows(kind, args),
         group=group,
         members=members,
         group_size=len(members) if members else group_size,
@@ -132,11 +137,22 @@ def shaped_spec(kind: Kind, note: str, note_args: CommArgs, call_args: CommArgs,
         kind=kind,
         size_bytes=None if shard_only else size_bytes,
         shard_bytes=size_bytes if shard_only else None,
+        rows=_rows(kind, note_args),
         group_size=group_size,
         local_peer=local_peer,
         local_rank=local_rank,
         kernel=kernel,
     )
+
+
+def _rows(kind: Kind, args: CommArgs) -> int | None:
+    """The rows that an all-to-all sends: the sum of its splits, unless Kineto cut them short, or from its shape."""
+    if kind is not Kind.ALL_TO_ALL:
+        return None
+    if isinstance(args.in_splits, str) and _WHOLE_SPLITS.fullmatch(args.in_splits):
+        return whole_number(sum(map(int, re.findall(r"\d+", args.in_splits))), 2**50)
+    shape = args.dims[0] if isinstance(args.dims, list) and args.dims else None
+    return whole_number(shape[0], 2**50) if isinstance(shape, list) and len(shape) > 1 else None
 
 
 def _arrow(note: str) -> tuple[int | None, int | None]:

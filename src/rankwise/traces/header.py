@@ -20,8 +20,8 @@ class Header:
     base_ns: int | None = None
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
-    # The rest is known only where rankwise recorded the trace.
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
+    # The rest is known only where rankwise recorded the trace.
     setup: tuple[tuple[str, str], ...] = ()  # versions and environment variables
     unprofiled_step_us: tuple[float, ...] = ()  # the steps before the profiler started
 
@@ -48,7 +48,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
         base_ns=whole_number(values.get("baseTimeNanoseconds"), 2**62),
         groups=tuple(groups),
         device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
-        group_labels=tuple(_group_labels(facts).items()),
+        group_labels=tuple(_group_labels(info, facts).items()),
         setup=tuple(_texts(facts.get("versions")) + _texts(facts.get("settings"))),
         unprofiled_step_us=tuple(
             each for each in _list(facts.get("unprofiled_step_us")) if type(each) in (int, float) and 0 < each < 1e12
@@ -56,11 +56,12 @@ def parse_header(before: bytes, after: bytes) -> Header:
     )
 
 
-def _group_labels(facts: dict[str, Any]) -> dict[str, str]:
-    labels = {str(each.get("name")): _text(each.get("description")) for each in _objects(facts.get("groups"))}
+def _group_labels(info: dict[str, Any], facts: dict[str, Any]) -> dict[str, str]:
+    labels = {str(each.get("pg_name")): _text(each.get("pg_desc")) for each in _objects(info.get("pg_config"))}
+    labels |= {str(each.get("name")): _text(each.get("description")) for each in _objects(facts.get("groups"))}
     for mesh in _objects(facts.get("meshes")):
         labels.update(zip(map(str, _list(mesh.get("groups"))), map(_text, _list(mesh.get("names"))), strict=False))
-    return {name: label for name, label in labels.items() if label and label != "default_pg"}
+    return {name: label for name, label in labels.items() if label and label not in ("default_pg", "undefined")}
 
 
 def whole_number(value: Any, limit: int = 2**63) -> int | None:

@@ -8,6 +8,8 @@ import numpy as np
 from rankwise.core.text import name_matcher
 from rankwise.traces.columns import Role, Trace
 
+PREFILL, DECODE, MIXED = "prefill", "decode", "mixed"
+
 # SGLang's, then vLLM's.
 _SERVERS = (re.compile(r"step\[[A-Z_]+[ \]]"), re.compile(r"execute_(?:\d+_)?(?:context|new)_\d+"))
 _VLLM = re.compile(r"context_(\d{1,9})\(.*_generation_(\d{1,9})\(")
@@ -46,4 +48,4 @@ def step_kind(name: str) -> str | None:
         prefill, decode = (
             any(word in words for word in (*own, "mixed")) for own in (("prefill", "[extend"), ("decode", "verify"))
         )
-    return "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else None
+    return MIXED if prefill and decode else PREFILL if prefill else DECODE if decode else None

@@ -13,6 +13,7 @@ _OPTIMIZER = re.compile(
     r"|^[#\W]*optim(?:i[sz]er)?(?:[._ ]step)?[#\W]*$",
     re.IGNORECASE,
 )
+_GRADIENTS = re.compile(r"^autograd::engine::|[Bb]ackward|(?<![a-z])(?:bwd|[dw]grad)")
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd)(?:[_ ]pass)?[#\W]*$")
 
 
@@ -42,6 +43,15 @@ def is_optimizer(name: str) -> bool:
 
 def is_backward(name: str) -> bool:
     return not name.startswith("nn.Module") and bool(_BACKWARD.search(name[:500]))
+
+
+def computes_gradients(name: str) -> bool:
+    """Looser than `is_backward`: also an operator or a kernel that only a backward pass runs."""
+    return bool(_GRADIENTS.search(name[:500]))
+
+
+def updates_weights(name: str) -> bool:
+    return is_optimizer(name) and "zero_grad" not in name
 
 
 def is_graph_launch(name: str) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rankwise.analysis.findings.ledger import LEAST_COLLECTIVES_TO_SLICE
 from rankwise.analysis.findings.suspect import Caveat
+from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Confidence
 from rankwise.analysis.study import Study
 from rankwise.core.collectives import Kind
@@ -40,37 +40,50 @@ def why_not_comparable(study: Study) -> str | None:
     testable = collectives.matched | collectives.partial
     if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
         return "too few collectives could be matched across the ranks. Record every rank over the same steps"
-    if len(job.steps.number) == 1 and collectives.matched.sum() < LEAST_COLLECTIVES_TO_SLICE:
-        return (
-            f"{'one step' if job.steps.marked else 'a trace'} with "
-            f"{count(int(collectives.matched.sum()), 'collective')} cannot tell a late rank from start-up skew. "
-            "Record 5 steps or more, calling profiler.step() after each"
-        )
     if len(job.ranks) < 0.1 * job.world_size and len(job.ranks) < 8:
         return f"only {len(job.ranks)} of {job.world_size} ranks have traces. Record every rank over the same steps"
     return None
 
 
-def replay_caveats(study: Study) -> list[Caveat]:
-    job, replay = study.job, study.replay
+def replay_caveats(study: Study, steps: StepSet) -> list[Caveat]:
+    job = study.job
     caveats = []
-    if replay.error > 0.02:
-        text = f"The replay of the unchanged job is off by {percent(replay.error)}."
-        caveats.append(Caveat(Confidence.LOW if replay.error > 0.05 else Confidence.MEDIUM, text))
-    if len(job.steps.number) == 1:
-        text = "There is only one step to go by." if job.steps.marked else "The traces mark no steps."
-        caveats.append(Caveat(Confidence.MEDIUM, text))
-    if (job.steps.lost_collectives.any(0) & replay.steady_steps).any():
+    if study.replay_error > 0.02:
+        text = f"The replay of the unchanged job is off by {percent(study.replay_error)}."
+        caveats.append(Caveat(Confidence.LOW if study.replay_error > 0.05 else Confidence.MEDIUM, text))
+    if not job.steps.marked and len(job.steps.number) == 1:
+        caveats.append(Caveat(Confidence.MEDIUM, "The traces mark no steps."))
+    elif steps.all.sum() == 1:
+        caveats.append(Caveat(Confidence.MEDIUM, f"There is only {_counted(steps)} to go by."))
+    if (job.steps.lost_collectives.any(0) & steps.steady).any():
         caveats.append(Caveat(Confidence.MEDIUM, "Collectives are missing from the steps that the gain rests on."))
     return caveats
 
 
-def comparison_caveats(study: Study) -> list[Caveat]:
+def comparison_caveats(study: Study, steps: StepSet) -> list[Caveat]:
     job = study.job
     caveats = []
     if (missing := job.world_size - len(job.ranks)) > 0:
-        text = f"{count(missing, 'rank')} without a usable trace could be later still."
-        caveats.append(Caveat(Confidence.LOW if missing > 3 * len(job.ranks) else Confidence.MEDIUM, text))
-    if 1 < len(job.steps.number) < 4:
-        caveats.append(Caveat(Confidence.MEDIUM, f"There are only {len(job.steps.number)} steps to go by."))
+        text = f"There is no usable trace for {count(missing, 'rank')}, where another fault could hide."
+        # One rank of each host's eight still shows a delay in any of them.
+        caveats.append(Caveat(Confidence.LOW if missing > 7 * len(job.ranks) else Confidence.MEDIUM, text))
+    if 1 < steps.all.sum() < 4:
+        caveats.append(Caveat(Confidence.MEDIUM, f"There are only {_counted(steps)} to go by."))
     return caveats
+
+
+def host_caveats(study: Study, at_most: Confidence) -> tuple[Caveat, ...]:
+    """For a finding about the host's time."""
+    return (Caveat(at_most, "The profiler's own overhead slows the host here."),) if study.heavy_profiler else ()
+
+
+def host_advice(study: Study, advice: str) -> str:
+    if not study.heavy_profiler:
+        return advice
+    first = "Suspect the profiler's overhead first: record again more lightly before acting. If it remains,"
+    return f"{first} {advice[0].lower()}{advice[1:]}"
+
+
+def _counted(steps: StepSet) -> str:
+    noun, number = f"{steps.kind} step" if steps.kind else "step", int(steps.all.sum())
+    return f"one {noun}" if number == 1 else count(number, noun)

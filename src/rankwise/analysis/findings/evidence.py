@@ -2,14 +2,18 @@
 
 import numpy as np
 
-from rankwise.analysis.findings.ledger import Ledger, Relief
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.graph import Pieces
-from rankwise.analysis.results import Difference, Evidence
-from rankwise.analysis.study import Study
-from rankwise.core.arrays import Ints, Mask, changes, sum_by
+from rankwise.analysis.rank.labels import Label
+from rankwise.analysis.results import Cause, Difference, Evidence
+from rankwise.core.arrays import Floats, Ints, Mask, changes, sum_by
 from rankwise.core.text import count, duration, short_name, size
+
+# The first step of a run carries its start-up, so evidence from a later one is preferred.
+_OPENING_WEIGHT = 0.25
 
 
 def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None, event: str = "") -> Evidence:
@@ -40,36 +44,44 @@ def share_evidence(job: Job, share: int, note: str) -> Evidence:
     )
 
 
-def worst_pieces(ledger: Ledger, relief: Relief, most: int = 3) -> tuple[Evidence, ...]:
+def largest_pieces(job: Job, savings: Savings, note: str) -> tuple[Evidence, ...]:
+    opens = job.steps.opens[job.nodes.step[job.pieces.node[savings.pieces]]]
+    weight = np.where(opens, _OPENING_WEIGHT, 1) * savings.amount
+    return tuple(piece_evidence(job, int(savings.pieces[at]), note) for at in np.argsort(-weight, kind="stable")[:2])
+
+
+def worst_pieces(ledger: Ledger, savings: Savings, most: int = 3) -> tuple[Evidence, ...]:
     """From each of the cells with the most excess, the largest piece of the work that differs most."""
     job = ledger.job
-    if not len(relief.pieces):
-        return ()
-    cell, label = ledger.cell[relief.pieces], job.pieces.label[relief.pieces]
-    excess = ledger.totals(relief.pieces, relief.amount)
-    ranking = np.where(ledger.opens, excess / 4, excess).ravel()
+    cell, label = ledger.cell[savings.pieces], job.pieces.label[savings.pieces]
+    excess = ledger.totals(*savings)
+    ranking = (np.where(ledger.opens, _OPENING_WEIGHT, 1) * excess).ravel()
     found = []
     for worst in np.argsort(-ranking, kind="stable")[:most].tolist():
         if ranking[worst] <= 0:
             break
         inside = np.flatnonzero(cell == worst)
-        inside = inside[label[inside] == sum_by(label[inside], relief.amount[inside], 0).argmax()]
-        piece = int(relief.pieces[inside[relief.amount[inside].argmax()]])
-        where = "this part of the trace" if ledger.sliced else "this step"
+        inside = inside[label[inside] == sum_by(label[inside], savings.amount[inside], 0).argmax()]
+        piece = int(savings.pieces[inside[savings.amount[inside].argmax()]])
+        where = "this step" if job.steps.marked else "the trace"
         found.append(piece_evidence(job, piece, f"{duration(excess.ravel()[worst] / 1000)} of such time in {where}"))
     return tuple(found)
 
 
-def worst_wait(study: Study, rows: list[int]) -> tuple[Evidence, ...]:
-    """The longest wait that leads back to one of these rows."""
-    job, shares = study.job, study.job.shares
-    blamed = (np.isin(study.roots, rows) & job.collectives.matched)[shares.collective]
-    waits = np.where(blamed & (shares.step >= 0), shares.wait, 0)
-    waits = np.where(job.steps.opens[shares.step], waits // 4, waits)
-    if not waits.any():
+def longest_share(ledger: Ledger, times: Floats | Ints) -> int | None:
+    """The share with the longest of these times in the ledger's steps, if any has one."""
+    step = ledger.job.shares.step
+    weight = np.where(ledger.holds(step), times, 0) * np.where(ledger.job.steps.opens[step], _OPENING_WEIGHT, 1)
+    return int(weight.argmax()) if weight.any() else None
+
+
+def worst_wait(ledger: Ledger, ranks: list[int]) -> tuple[Evidence, ...]:
+    """The longest wait that leads back to one of these ranks."""
+    job, shares, blame = ledger.job, ledger.job.shares, ledger.study.blame
+    blamed = (np.isin(blame.rank, ranks) & job.collectives.matched)[shares.collective]
+    if (share := longest_share(ledger, np.where(blamed, shares.wait, 0))) is None:
         return ()
-    share = int(waits.argmax())
-    last, root = job.ranks[shares.row[shares.awaited[share]]], job.ranks[study.roots[shares.collective[share]]]
+    last, root = job.ranks[shares.row[shares.awaited[share]]], blame.rank[shares.collective[share]]
     note = f"waits {duration(shares.wait[share] / 1000)} for rank {last}"
     return (share_evidence(job, share, note if last == root else f"{note}, which rank {root} held up"),)
 
@@ -83,18 +95,27 @@ def longest_transfers(job: Job, collectives: Mask, note: str, most: int = 2) -> 
     return tuple(share_evidence(job, own, f"{duration(shares.transfer[own] / 1000)} {note}") for own in chosen)
 
 
-def differences(ledger: Ledger, own: Ints, own_cells: int, theirs: Ints, their_cells: int) -> tuple[Difference, ...]:
-    """The labels that make up most of what one set of pieces has over another, per step."""
+def differences(ledger: Ledger, cause: Cause, cells: Mask, reference: Mask) -> tuple[Difference, ...]:
+    """The labels that make up most of what some cells have over the reference cells, per step."""
     pieces, labels = ledger.job.pieces, ledger.job.labels
-    mine, peers = (
-        sum_by(pieces.label[chosen], pieces.time[chosen], len(labels)) * ledger.columns_per_step / max(cells, 1) / 1000
-        for chosen, cells in ((own, own_cells), (theirs, their_cells))
-    )
-    over = np.maximum(mine - peers, 0)
+
+    def by_label_us(chosen: Mask) -> Floats:
+        own = ledger.pieces(cause, chosen)
+        return sum_by(pieces.label[own], ledger.left[own], len(labels)) / max(int(chosen.sum()), 1) / 1000
+
+    own_us, peers_us = by_label_us(cells), by_label_us(reference)
+    over = np.maximum(own_us - peers_us, 0)
     top = [label for label in np.argsort(-over, kind="stable")[:5].tolist() if over[label] > 0.05 * over.sum()]
     return tuple(
-        Difference(labels[label][1], round(float(mine[label]), 3), round(float(peers[label]), 3)) for label in top
+        Difference(labels[label].name, round(float(own_us[label]), 3), round(float(peers_us[label]), 3))
+        for label in top
     )
+
+
+def chief_label(job: Job, savings: Savings) -> tuple[Label, float]:
+    """The label with most of the savings, and its share of them."""
+    by_label = sum_by(job.pieces.label[savings.pieces], np.maximum(savings.amount, 0), 1)
+    return job.labels[int(by_label.argmax())], float(by_label.max() / max(by_label.sum(), 1))
 
 
 def mostly_in(found: tuple[Difference, ...], excess_us: float) -> str:

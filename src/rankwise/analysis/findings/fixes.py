@@ -1,6 +1,6 @@
 """The lines that apply rankwise's remedies."""
 
-from rankwise.analysis.findings.suspect import Fix, Suspect
+from rankwise.analysis.findings.suspect import Fix
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
@@ -17,15 +17,16 @@ ON_A_GPU = {"kernels": "triton", "comms": "torch"}  # the extra to install there
 
 
 def collects_together(job: Job) -> bool:
-    return any(name == SYNCHRONIZED_GC for _, name, *_ in job.labels)
+    return any(label.name == SYNCHRONIZED_GC for label in job.labels)
 
 
-def fix_for(job: Job, suspect: Suspect) -> Fix | None:
-    if suspect.cause is Cause.GC and not collects_together(job):
+def fix_for(job: Job, cause: Cause, ranks: list[int]) -> Fix | None:
+    """The remedy for a pause with this cause, unless the job uses it already."""
+    if cause is Cause.GC and not collects_together(job):
         full_ns = int(job.pieces.longest[job.costing(Cost.GC)].max(initial=0))  # it still comes, on all ranks at once
         return Fix(f"{SYNCHRONIZED_GC}(optimizer, every={_GC_EVERY})", "torch", cost_ns=full_ns / _GC_EVERY)
-    if suspect.cause is Cause.CHECKPOINT and not any(name.startswith(_OUR_SAVE) for _, name, *_ in job.labels):
-        alone = ", alone=True" * (len(suspect.rows) < job.world_size)  # or it would wait for ranks that never call it
+    if cause is Cause.CHECKPOINT and not any(label.name.startswith(_OUR_SAVE) for label in job.labels):
+        alone = ", alone=True" if len(ranks) < job.world_size else ""  # or it would wait for ranks that never call it
         # How long the copy to the host takes, and whether the writer finds a free core, is in no trace.
         return Fix(f"{_OUR_SAVE}save(state, path, background=True{alone})", "checkpoint", upper_bound=True)
-    return suspect.fix
+    return None

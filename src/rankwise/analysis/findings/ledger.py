@@ -1,71 +1,114 @@
-"""Each rank's own time by cause and step, and the parts of it that findings have already explained."""
+"""Each rank's own time in the steps of one kind, and the parts of it that suspects have already explained.
 
+Every detector is given the ledger. It reads a matrix of the time that is left for some cause, with a row for each rank
+and a column for each step, and yields suspects. The time that a suspect explains is then taken out, so that no later
+detector explains it again.
+"""
+
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.findings.confidence import why_not_comparable
+from rankwise.analysis.findings.suspect import LEAST_SHARE, NO_SAVINGS, Savings, Suspect
 from rankwise.analysis.job.collectives import separate_waits
-from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.results import Cause
+from rankwise.analysis.job.replay import NO_CHANGE, Change
+from rankwise.analysis.job.step_sets import StepSet
+from rankwise.analysis.rank.labels import WORK_COSTS, Cost
+from rankwise.analysis.results import Cause, Imbalance
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, median, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, max_by, median, median_along, min_by, row_numbers, stacked, sum_by
 from rankwise.core.statistics import mean_along
+from rankwise.core.text import a_step, numbered
 
 COSTS = {
-    Cause.COMPUTE: (Cost.COMPUTE, Cost.MEMORY),
+    Cause.COMPUTE: WORK_COSTS,
     Cause.DATA_LOADING: (Cost.DATA_LOADING,),
     Cause.GC: (Cost.GC,),
     Cause.CHECKPOINT: (Cost.CHECKPOINT,),
     Cause.COMPILE: (Cost.COMPILE,),
+    Cause.ALLOCATOR: (Cost.ALLOCATOR,),
     Cause.HOST: (Cost.HOST,),
 }
-
-_SLICES = 5
-LEAST_COLLECTIVES_TO_SLICE = 2 * _SLICES + 1
-
-
-class Relief(NamedTuple):
-    """Nanoseconds taken off some pieces."""
-
-    pieces: Ints
-    amount: Floats
+# No rank has a reason to spend longer on these than any other, whatever its stage.
+_ALIKE_ON_ALL_RANKS = (Cause.GC, Cause.CHECKPOINT, Cause.COMPILE, Cause.ALLOCATOR)
+# Past this share of the cells, events were lost everywhere, and the ranks are as alike as if none were.
+_LOST_EVERYWHERE = 0.4
 
 
-def combined(reliefs: list[Relief]) -> Relief:
-    return Relief(np.concatenate([each.pieces for each in reliefs]), np.concatenate([each.amount for each in reliefs]))
+class Peers(NamedTuple):
+    rows: Ints
+    alike: bool = True  # if not, each has a job of its own, and only their changes from step to step compare
 
 
 class Ledger:
-    """Matrices have a row per rank and a column per step.
-
-    With one step or none, the columns are slices of the trace between collectives. Then `sliced` is true, and only a
-    difference that runs through the whole trace can be seen.
-    """
-
-    def __init__(self, study: Study, whole: bool = False) -> None:
-        self.study, self.job = study, study.job
+    def __init__(self, study: Study, steps: StepSet) -> None:
+        self.study, self.job, self.steps = study, study.job, steps
         job = self.job
-        self.sliced = len(job.steps.number) == 1 and not whole
-        self.node_column = self._slices() if self.sliced else job.nodes.step
-        self.width = _SLICES if self.sliced else len(job.steps.number)
+        self.columns = np.flatnonzero(steps.all)
+        self.width = len(self.columns)
         self.shape = (len(job.ranks), self.width)
-        self.opens = np.zeros(self.width, bool) if self.sliced else job.steps.opens
-        self.columns_per_step = self.width if self.sliced else 1
-        row, column = job.node_row[job.pieces.node], self.node_column[job.pieces.node]
-        self.cell = np.where(column >= 0, row * self.width + column, -1)
-        self.left = job.pieces.time.astype(np.float64)
-        self._pieces = {cause: np.flatnonzero(job.costing(*costs) & (column >= 0)) for cause, costs in COSTS.items()}
+        self.opens, self.present = job.steps.opens[self.columns], job.steps.present[:, self.columns]
+        self.step_ns, self.least_ns = steps.step_ns, LEAST_SHARE * steps.step_ns
+        self.per_step = a_step(steps.kind) if job.steps.marked else "over the trace"
+        self.comparable = why_not_comparable(study) is None
 
-    def _slices(self) -> Ints:
-        """What comes before the first collective ends is start-up skew, and is in no slice."""
+        self._column_of = np.append(np.where(steps.all, np.cumsum(steps.all) - 1, -1), -1)
+        self.node_cell = np.where(
+            self._compared_nodes(), job.node_row * self.width + self._column_of[job.nodes.step], -1
+        )
+        self.cell = self.node_cell[job.pieces.node]  # by piece; -1 for those that are not compared
+        self.left = job.pieces.time.astype(np.float64)
+        self._pieces = {cause: np.flatnonzero(job.costing(*costs) & (self.cell >= 0)) for cause, costs in COSTS.items()}
+
+        self.suspects: list[Suspect] = []
+        self.notes: list[str] = []  # on what was seen but is no finding
+        self.imbalance: Imbalance | None = None
+        self.doubt: str | None = None  # why no all-clear can be given, though nothing is found
+
+    def _compared_nodes(self) -> Mask:
+        """With no steps, ranks have recorded like work only between their first and last shared collective."""
         job = self.job
-        ends = np.sort(job.shares.end[job.collectives.last[job.collectives.matched]])
-        if len(ends) < LEAST_COLLECTIVES_TO_SLICE:
-            return np.full(len(job.work), -1)
-        bounds = ends[np.linspace(0, len(ends) - 1, _SLICES + 1).astype(int)]
-        column = np.searchsorted(bounds, job.nodes.end) - 1
-        return np.where((column < _SLICES) & (job.nodes.step >= 0), column, -1)
+        inside = self.holds(job.nodes.step)
+        if job.steps.marked or not self.comparable:
+            return inside
+        matched = job.shares.node[job.collectives.matched[job.shares.collective]]
+        trace, slot, count = job.node_trace[matched], job.nodes.slot[matched], int(job.node_trace.max()) + 1
+        first, last = min_by(trace, slot, count)[job.node_trace], max_by(trace, slot, count)[job.node_trace]
+        return inside & (first < job.nodes.slot) & (job.nodes.slot <= last)
+
+    def add(self, suspect: Suspect) -> None:
+        self.suspects.append(suspect)
+        self.take_out(suspect.explains)
+
+    def take_out(self, savings: Savings) -> None:
+        np.subtract.at(self.left, savings.pieces, savings.amount)
+
+    # What sort of steps these are.
+
+    @property
+    def trains(self) -> bool:
+        """Whether advice on gradients and optimisers applies."""
+        steps = self.job.steps
+        return bool(steps.backward[:, self.columns].any() or steps.updates[:, self.columns].any())
+
+    @property
+    def uses_graphs(self) -> bool:
+        """Whether most kernels are launched as graphs."""
+        steps = self.job.steps
+        return bool(2 * steps.in_graphs[:, self.columns].sum() > steps.device_ops[:, self.columns].sum())
+
+    # Where things are.
+
+    def holds(self, step: Ints) -> Mask:
+        """Which of these positions among the job's steps are of this kind."""
+        return self._column_of[step] >= 0
+
+    def all_of(self, wanted: Mask) -> Savings:
+        """All that is left of the wanted pieces in these steps."""
+        pieces = np.flatnonzero(wanted & self.holds(self.job.nodes.step[self.job.pieces.node]))
+        return Savings(pieces, self.left[pieces])
 
     def pieces(self, cause: Cause, cells: Mask | None = None) -> Ints:
         own = self._pieces[cause]
@@ -76,46 +119,70 @@ class Ledger:
         wanted[rows] = True
         return wanted
 
+    def ranks(self, rows: Ints | list[int]) -> list[int]:
+        return [self.job.ranks[row] for row in rows]
+
+    def step_numbers(self, columns: Mask) -> tuple[int, ...]:
+        return tuple(self.job.steps.number[self.columns[columns]].tolist()) if self.job.steps.marked else ()
+
+    def when(self, columns: Mask) -> str:
+        """`in steps 3 and 7`, or `a step` if that is all of them."""
+        return self.per_step if columns.all() else f"in {numbered('step', self.step_numbers(columns))}"
+
+    @cached_property
+    def before_work(self) -> Mask:
+        """By piece: time before a rank's first work in a run. Ranks start their profilers at different moments."""
+        job = self.job
+        row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
+        early = job.costing(Cost.HOST) & (job.pieces.at < job.steps.work_begins[row, step])
+        return (early | job.costing(Cost.UNKNOWN)) & job.steps.opens[step] & (step >= 0)
+
+    @cached_property
+    def start_up(self) -> Mask:
+        """By piece: time that convicts nobody on its own.
+
+        In the first step of a run, the profiler sets itself up and a loader waits for its workers. That is passed over
+        where there are later steps to go by.
+        """
+        if self.opens.all():
+            return self.before_work
+        step = self.job.nodes.step[self.job.pieces.node]
+        return self.before_work | (self.job.costing(Cost.HOST, Cost.DATA_LOADING) & self.job.steps.opens[step])
+
+    # Matrices, and who is compared with whom.
+
     def totals(self, pieces: Ints, values: Floats | Ints) -> Floats:
-        return sum_by(self.cell[pieces], values, self.shape[0] * self.width).reshape(self.shape)
+        compared = self.cell[pieces] >= 0
+        return sum_by(self.cell[pieces[compared]], values[compared], self.shape[0] * self.width).reshape(self.shape)
+
+    def usable(self, on_host: bool) -> Mask:
+        """The cells that a rank has, without those in which lost events falsify its time on the host or the device."""
+        job = self.job
+        lost_kernels, lost_collectives = (
+            lost[:, self.columns] & (lost[:, self.columns].mean() <= _LOST_EVERYWHERE)
+            for lost in (job.steps.lost_kernels, job.steps.lost_collectives)
+        )
+        if on_host:
+            return self.present & ~lost_collectives & (job.has_launches | ~lost_kernels)
+        return self.present & ~lost_kernels if job.has_device else self.present
 
     def matrix(self, cause: Cause) -> Floats:
-        """What is still unexplained. NaN where a rank lacks the step, or lost events that would falsify it."""
-        job, steps, own = self.job, self.job.steps, self._pieces[cause]
-        lost = np.zeros_like(steps.present)
-        if cause is Cause.COMPUTE and job.has_device:
-            lost = steps.lost_kernels
-        elif cause is Cause.HOST:
-            lost = steps.lost_collectives | (steps.lost_kernels & (not job.has_launches))
-        if cause is Cause.COMPUTE and lost.mean() > 0.4:  # with losses everywhere, the ranks are still alike
-            lost = lost & False
-        return np.where(steps.present & ~lost, self.totals(own, self.left[own]), np.nan)
+        """What is still unexplained, with NaN in the cells that are not usable."""
+        usable = self.usable(cause is Cause.HOST) if cause in (Cause.COMPUTE, Cause.HOST) else self.present
+        own = self._pieces[cause]
+        return np.where(usable, self.totals(own, self.left[own]), np.nan)
 
-    def wait_deficit(self, rows: list[int], peers: Mask) -> float:
-        """How much less these rows wait in a step than their peers, whether or not overlapping waits each count."""
-        job, column = self.job, self.node_column[self.job.shares.node]
-        cell = (job.shares.row * self.width + column)[column >= 0]
-        usable = job.steps.present & (~self.opens | self.opens.all())
-        whole = usable & ~job.steps.lost_collectives
-        usable = np.where(whole.any(1, keepdims=True), whole, usable)
-        deficits = []
-        for wait in (job.shares.wait, separate_waits(job.shares)):
-            waits = sum_by(cell, wait[column >= 0], self.shape[0] * self.width).reshape(self.shape)
-            by_row = np.nan_to_num(mean_along(np.where(usable, waits, np.nan), 1))
-            deficits.append(median(by_row[peers]) - float(by_row[rows].mean()))
-        return max(deficits) * self.columns_per_step
-
-    def peer_sets(self, cause: Cause) -> list[Ints]:
+    def peers(self, cause: Cause) -> list[Peers]:
         """The sets of rows that should spend the same time on this."""
-        if cause in (Cause.GC, Cause.CHECKPOINT, Cause.COMPILE):
-            sets = [np.arange(self.shape[0])]
-        else:
-            sets = self.study.layout.peer_sets
-            if cause is Cause.HOST and all(len(rows) == 1 for rows in sets):  # stages differ little on the host
-                sets = [np.arange(self.shape[0])]
+        if not self.comparable:
+            return []
+        if cause in _ALIKE_ON_ALL_RANKS:
+            return [Peers(np.arange(self.shape[0]))]
+        sets = self.study.layout.peer_sets
         if cause is Cause.DATA_LOADING:
             sets = [self._loaders(rows) for rows in sets]
-        return [rows for rows in sets if len(rows) > 1]
+        alone = np.array([rows[0] for rows in sets if len(rows) == 1], np.int64)
+        return [peers for peers in (*map(Peers, sets), Peers(alone, alike=False)) if len(peers.rows) > 1]
 
     def _loaders(self, rows: Ints) -> Ints:
         """Often one rank in each tensor group loads the batch for all of it."""
@@ -124,29 +191,84 @@ class Ledger:
         strides = set(np.diff(loading).tolist())
         return loading if len(strides) == 1 and len(loading) * strides.pop() == len(rows) else rows
 
+    def waits_less(self, late: Mask, reference: Mask) -> bool:
+        """Whether the late cells wait less than the others of their steps, as whoever holds the others back does."""
+        usable = self.usable(on_host=True)
+        steps = late.any(0) & ~self.opens if (late & ~self.opens).any() else late.any(0)
+        deficits = []
+        for waits in self._waits:
+            others = median_along(np.where(reference & usable, waits, np.nan), 0)
+            deficit = (others - mean_along(np.where(late & usable, waits, np.nan), 0))[steps]
+            deficits.append(median(deficit[~np.isnan(deficit)], default=np.inf))
+        return max(deficits) > self.least_ns / 4
+
+    @cached_property
+    def _waits(self) -> list[Floats]:
+        """With overlapping waits each counted, and counted once."""
+        shares = self.job.shares
+        each = self.job.by_row_and_step(shares.row, shares.step, shares.wait + self.study.absent_waits.wait)
+        once = self.job.by_row_and_step(shares.row, shares.step, separate_waits(shares))
+        return [waits[:, self.columns] for waits in (each, once, self.study.blame.waits)]
+
+    # From an excess to a change in the replay.
+
     def keys(self, pieces: Ints, by_place: bool) -> Ints:
         """Numbers the pieces so that the same work has the same number on every rank and in every step."""
         job = self.job
         key = job.pieces.label[pieces].astype(np.int64)
-        if by_place and not self.sliced:
+        if by_place:
             key += job.nodes.slot[job.pieces.node[pieces]] * len(job.labels)
         return np.unique(key, return_inverse=True)[1]
 
-    def relieve(self, cause: Cause, excess: Floats, reference: Mask, by_place: bool = True) -> Relief:
-        """Take each cell's excess off the work in which it exceeds the reference cells."""
+    def take_off(self, cause: Cause, excess: Floats, reference: Mask, by_place: bool = True) -> Savings:
+        """Takes each cell's excess off the work in which it exceeds the reference cells."""
         own, theirs = self.pieces(cause, excess > 0), self.pieces(cause, reference)
+        if not len(own):
+            return NO_SAVINGS
+        over = self._over(own, theirs, int(reference.sum()), by_place=False)
+        if by_place:
+            # Labels say how much, and places say where. So an extra collective, which shifts the places, does no harm.
+            placed = self._over(own, theirs, int(reference.sum()), by_place=True)
+            entry = row_numbers(self.cell[own], self.job.pieces.label[own])
+            over = placed * (sum_by(entry, over, 0) / sum_by(entry, placed, 0).clip(1e-9))[entry]
+        scale = np.nan_to_num(excess) / self.totals(own, over).clip(1e-9)
+        return Savings(own, np.minimum(over * scale.ravel()[self.cell[own]], self.left[own]))
+
+    def _over(self, own: Ints, theirs: Ints, their_cells: int, by_place: bool) -> Floats:
+        """By own piece: its part of what its cell has over the reference, in the same work."""
         key = self.keys(np.append(own, theirs), by_place)
-        size = int(key.max(initial=0)) + 1
-        usual = sum_by(key[len(own) :], self.left[theirs], size) / max(reference.sum(), 1)
-        _, entry = np.unique(self.cell[own] * size + key[: len(own)], return_inverse=True)
+        own_key, size = key[: len(own)], int(key.max()) + 1
+        usual = sum_by(key[len(own) :], self.left[theirs], size) / max(their_cells, 1)
+        entry = np.unique(self.cell[own] * size + own_key, return_inverse=True)[1]
         together = sum_by(entry, self.left[own], len(own))[entry]
-        over = self.left[own] * np.clip(1 - usual[key[: len(own)]] / np.maximum(together, 1), 0, 1)
-        over += 1e-6 * self.left[own]  # where nothing stands out, all of it shrinks alike
-        scale = np.nan_to_num(excess) / np.maximum(self.totals(own, over), 1e-9)
-        return Relief(own, np.minimum(over * scale.ravel()[self.cell[own]], self.left[own]))
+        share = np.clip(1 - usual[own_key] / np.maximum(together, 1), 0, 1)
+        return self.left[own] * (share + 1e-6)  # where nothing stands out, all of it shrinks alike
 
-    def claim(self, relief: Relief) -> None:
-        self.left[relief.pieces] -= relief.amount
+    def shared_out(self, savings: Savings, sets: list[Ints]) -> Savings:
+        """Work that is moved does not vanish. What the savings take off is spread over the same set's compute."""
+        moved, added = self.totals(*savings), np.zeros(self.shape)
+        for rows in sets:
+            added[rows] = moved[rows].sum(0) / np.maximum(self.present[rows].sum(0), 1)
+        pieces = self.pieces(Cause.COMPUTE, added > 0)
+        left = self.left.copy()
+        np.subtract.at(left, savings.pieces, savings.amount)
+        scale = added / self.totals(pieces, left[pieces]).clip(1)
+        return stacked([savings, Savings(pieces, -left[pieces] * scale.ravel()[self.cell[pieces]])])
 
-    def change(self, relief: Relief) -> Change:
-        return Change(sum_by(self.job.pieces.node[relief.pieces], relief.amount, len(self.job.work)))
+    def change(self, savings: Savings) -> Change:
+        return Change(sum_by(self.job.pieces.node[savings.pieces], savings.amount, len(self.job.work)))
+
+    @property
+    def blamed_so_far(self) -> Change:
+        """The fixes of all the suspects so far that blame some ranks."""
+        return sum((suspect.change for suspect in self.suspects if suspect.blames), NO_CHANGE)
+
+    @property
+    def without_named_costs(self) -> Change:
+        """The job once its faults are fixed, and it no longer stalls for anything that the trace names."""
+        stalls = sum((suspect.change for suspect in self.suspects if len(suspect.explains.pieces)), NO_CHANGE)
+        faults = (suspect.change for suspect in self.suspects if suspect.blames and not len(suspect.explains.pieces))
+        return sum(faults, stalls + self.change(self.all_of(self.job.costing(Cost.GC))))
+
+    def gain_ns(self, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
+        return self.study.replay.gain_ns(self.steps, change, self.study.baseline + given, sporadic=sporadic)

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.results import Cause, Confidence, Difference, Evidence, FindingKind
+from rankwise.analysis.results import Cause, Confidence, Difference, Evidence, FindingKind, Load
+from rankwise.core.arrays import Floats, Ints
 
 # Below this share of the step, a gain is not worth reporting.
 LEAST_SHARE = 0.02
@@ -22,20 +25,43 @@ class Fix(NamedTuple):
     cost_ns: float = 0  # what it adds to a step, beyond the suspect's change
 
 
-@dataclass(frozen=True)
+class Savings(NamedTuple):
+    """Nanoseconds taken off some of the job's pieces. Where work moves, the pieces that take it on are negative."""
+
+    pieces: Ints
+    amount: Floats
+
+
+NO_SAVINGS = Savings(np.zeros(0, np.int64), np.zeros(0))
+
+
+@dataclass(frozen=True, eq=False)
 class Suspect:
+    """All that the judge knows of a detector's claim. It treats every kind alike, by these fields."""
+
     kind: FindingKind
-    rows: list[int]
+    ranks: list[int]
     cause: Cause | None
-    change: Change
     claim: str  # the summary, without the gain
     advice: str
     evidence: tuple[Evidence, ...]
+    change: Change  # what fixing it does to the replay
+    blames: bool  # it holds its ranks to blame. Otherwise it is a cost of all ranks alike, and its gain is a bound
+
+    explains: Savings = NO_SAVINGS  # the time that later detectors are not to explain again
     differences: tuple[Difference, ...] = ()
+    loads: tuple[Load, ...] = ()
     caveats: tuple[Caveat, ...] = ()
-    sporadic: bool = False  # it strikes some steps only, so a window's first step counts too
-    burden: float = 1  # how many times the usual gain it must show
-    wait_deficit_ns: float | None = None  # how much less than its peers it waits, per step
-    given: Change | None = None  # it counts only for what it still gains once this is done
-    worth_if: Change | None = None  # it is reported only if it would still matter once this is done
     fix: Fix | None = None
+    steps: tuple[int, ...] = ()  # the numbers of the steps that it strikes, if not all
+
+    # How its gain is measured.
+    sporadic: bool = False  # how often it strikes is part of its worth, so every step counts
+    least_share: float = LEAST_SHARE
+    baseline: Change | None = None  # what it is measured from, if not the study's
+    at_best: Change | None = None  # another reading of the evidence, which gains more
+    net_of: Change | None = None  # it counts only for what it still gains once this is done
+    worth_if: Change | None = None  # it is reported only if it would still matter once this is done
+    attainable: float = 1.0  # the share of its gain that a fix can be expected to win, which decides what leads
+    hides_others: bool = True  # a fault that would matter once this is fixed is a finding too
+    if_hidden: str | None = None  # a note for when it turns out to cost little

@@ -13,8 +13,21 @@ from rankwise.analysis.rank.idioms import Idioms, Part
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.tuning import Product, Tuning
-from rankwise.core.arrays import NEVER, Floats, Ints, Mask, groups, median_along, quantile, stacked, sum_by, take
+from rankwise.core.arrays import (
+    NEVER,
+    Ints,
+    Mask,
+    groups,
+    median_along,
+    running_max,
+    stacked,
+    sum_by,
+    take,
+)
 from rankwise.core.collectives import Kind
+
+# A step that lacks this share of its kernels was still running when the profiler stopped.
+_CUT_SHORT = 0.1
 
 
 def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
@@ -32,8 +45,11 @@ class _Builder:
         shape = (len(self.ranks), sum(len(window.step_numbers) for window in windows))
         self.present, self.opens = np.zeros(shape, bool), np.zeros(shape[1], bool)
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
+        self.backward, self.updates, self.in_graphs = np.zeros((3, *shape), np.int64)
+        self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
         self.device_ops = np.full(shape, np.nan)
-        self.step_start = np.full(shape[1], NEVER)
+        self.step_begin, self.step_end = np.full((2, shape[1]), NEVER)
+        self.kinds: list[str | None] = [None] * shape[1]
         self.labels = Labels()
         self.groups: dict[Group, int] = {}
         self.nodes = [Nodes(np.zeros(1, np.int64), np.array([OUTSIDE]), np.zeros(1, np.int64))]
@@ -69,7 +85,7 @@ class _Builder:
         self.collectives.append(
             collectives._replace(step=self._step(collectives.step), last=collectives.last + first_share)
         )
-        self.opens[self.step_count : self.step_count + len(window.step_numbers)] = np.append(
+        self.opens[self.step_count : self.step_count + len(window.step_numbers)] |= np.append(
             True, np.diff(window.step_numbers) != 1
         )
         self.step_count += len(window.step_numbers)
@@ -83,7 +99,15 @@ class _Builder:
         self.hosts[row] = summary.header.host
         self.present[row, steps] = True
         self.lost_work[row, steps], self.device_ops[row, steps] = summary.lost_work, summary.device_ops
-        self.step_start[steps] = np.maximum(self.step_start[steps], summary.steps.start + shift)
+        self.backward[row, steps], self.updates[row, steps] = summary.passes
+        self.in_graphs[row, steps] = summary.in_graphs
+        self.rank_begins[row, steps] = summary.step_times.begin + shift
+        self.work_begins[row, steps] = summary.work_begins + shift
+        self.opens[steps] |= summary.steps.after_break
+        self.step_begin[steps] = np.maximum(self.step_begin[steps], summary.step_times.begin + shift)
+        self.step_end[steps] = np.maximum(self.step_end[steps], summary.step_times.end + shift)
+        for step, kind in zip(steps.tolist(), summary.steps.kinds, strict=True):
+            self.kinds[step] = self.kinds[step] or kind
         self.nodes.append(Nodes(graph.nodes.end + shift, take(steps, graph.nodes.step, OUTSIDE), graph.nodes.slot))
         self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
         self.edges.append(edges(ORIGIN, np.array([first]), shift, Link.ORDER))
@@ -120,12 +144,22 @@ class _Builder:
         row, count, on_host, to_file = np.array([*self.traces, (-1, len(joins.end), 0, 0)], np.int64).T
         trace = np.repeat(np.arange(len(row)), count)
         summaries = [recording.summary for window in self.windows for recording in window.recordings]
+        end = running_max(self.step_end, np.cumsum(self.opens))
         steps = JobSteps(
             number=np.concatenate([window.step_numbers for window in self.windows]),
             opens=self.opens,
-            start=self.step_start,
+            begin=np.where(self.opens, self.step_begin, np.roll(end, 1)),
+            end=end,
             marked=self.windows[0].marked,
+            annotated_kinds=self.kinds,
+            cut_short=(self.lost_work > np.maximum(_CUT_SHORT * self.device_ops, 2)).any(0),
             present=self.present,
+            rank_begins=self.rank_begins,
+            work_begins=self.work_begins,
+            backward=self.backward,
+            updates=self.updates,
+            device_ops=np.nan_to_num(self.device_ops),
+            in_graphs=self.in_graphs,
             lost_collectives=(self.lost_collectives > 0) & self.present,
             lost_kernels=(self.lost_work > self.lost_collectives) | self._short_of_kernels(),
         )
@@ -137,7 +171,7 @@ class _Builder:
         work = sum_by(pieces.node, pieces.time, len(trace))
         for first, summary in zip(np.cumsum(count).tolist(), summaries, strict=False):
             work[summary.parts.node + first] = summary.parts.end - summary.parts.start
-        work[shares.node] = np.minimum(shares.transfer, _longest_transfers(collectives)[shares.collective])
+        work[shares.node] = shares.transfer
         return Job(
             ranks=self.ranks,
             hosts=self.hosts,
@@ -174,21 +208,6 @@ class _Builder:
         # On every rank at once, it is the job that did less.
         result: Mask = regular & short & ((short.sum(0) < self.present.sum(0)) & (len(self.ranks) > 1))
         return result
-
-
-def _longest_transfers(collectives: Collectives) -> Floats:
-    """Where a member has no trace, what exceeds the transfers of like, complete collectives is waiting for it."""
-    limit = np.full(len(collectives.kind), np.inf)
-    if collectives.complete.any() and not (collectives.complete | collectives.partial).all():
-        sizes = np.unique(np.nan_to_num(collectives.size_bytes), return_inverse=True)[1]
-        stride = int(collectives.group_size.max()) + 1
-        for _, like in groups((sizes * len(KINDS) + collectives.kind) * stride + collectives.group_size):
-            complete = collectives.complete[like]
-            if complete.any():
-                limit[like[~complete & ~collectives.partial[like]]] = quantile(
-                    collectives.transfer[like[complete]], 0.9
-                )
-    return limit
 
 
 def _joins(shares: Shares, collectives: Collectives, first: int) -> tuple[Nodes, list[Edges]]:

@@ -1,45 +1,128 @@
-"""Follows each wait back to the rank that started it."""
+"""Follows each wait back to the rank that started it.
+
+The last member to arrive is to blame for the waiting in a collective, unless it was a victim itself. It was one if,
+since these same ranks last met, it had waited for other ranks by at least half as much as it was then late, and the
+rest had not. Then the blame passes to whoever is to blame for the longest of those waits.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.job.absent_ranks import AbsentWaits, absent_members
+from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.model import Job
-from rankwise.core.arrays import Ints, groups, sum_by
+from rankwise.analysis.job.unrecorded_waits import UnrecordedWaits
+from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, groups, max_by, row_numbers, stacked, sum_by
+
+NO_KNOWN_RANK = -1  # one of several that have no trace
 
 
-def find_roots(job: Job) -> Ints:
-    """By collective, the row of the rank to blame for the waiting in it.
+class Blame(NamedTuple):
+    rank: Ints  # by collective
+    waits: Floats  # by row and step
+    caused_waits: Floats  # by row and step: the others' waiting that leads back to that rank
 
-    That is its last member, unless that member had itself waited longer than the others in other groups earlier in the
-    step. Then the blame passes to whoever is to blame for the longest of those waits.
-    """
-    shares, collectives = job.shares, job.collectives
-    root = shares.row[collectives.last]
-    group = collectives.group[shares.collective]
-    if not len(root) or (group == group[0]).all():
-        return root
-    cell = shares.row * (len(job.steps.number) + 1) + shares.step + 1
-    members = dict(groups(cell))
-    elsewhere = _earlier_waits(job, cell) - _earlier_waits(job, cell * len(job.groups) + group)
-    size = np.bincount(shares.collective)
-    own = elsewhere[collectives.last]
-    others = (sum_by(shares.collective, elsewhere, len(root)) - own) / np.maximum(size - 1, 1)
-    passed = np.flatnonzero((collectives.wait > 0) & (own - others >= collectives.wait / 4))
-    for collective in passed[np.argsort(shares.start[collectives.last[passed]], kind="stable")].tolist():
-        late = collectives.last[collective]
-        earlier = members[int(cell[late])]
-        earlier = earlier[(shares.end[earlier] <= shares.start[late]) & (group[earlier] != group[late])]
+    def rank_of(self, collective: int) -> int | None:
+        return None if self.rank[collective] == NO_KNOWN_RANK else int(self.rank[collective])
+
+
+class _Arrivals(NamedTuple):
+    """One for each rank at each meeting. A meeting is a collective, or a wait that was not recorded."""
+
+    meeting: Ints
+    company: Ints  # the same for meetings of the same ranks, whatever their groups are called
+    row: Ints
+    step: Ints
+    time: Ints
+    wait: Floats
+
+
+def find_blame(job: Job, absent: AbsentWaits, unrecorded: UnrecordedWaits) -> Blame:
+    shares, collectives, ranks = job.shares, job.collectives, np.array(job.ranks)
+    count = len(collectives.kind)
+    companies = {group.members or index: index for index, group in enumerate(job.groups)}
+    company = np.array([companies[group.members or index] for index, group in enumerate(job.groups)], np.int64)
+    recorded = _Arrivals(
+        meeting=shares.collective,
+        company=company[collectives.group[shares.collective]],
+        row=shares.row,
+        step=shares.step,
+        time=shares.start,
+        wait=shares.wait + absent.late,
+    )
+    arrivals = stacked([recorded, *_at_unrecorded_waits(job, unrecorded)])
+    last = np.append(collectives.last, len(shares.row) + len(unrecorded.piece) + np.arange(len(unrecorded.piece)))
+    root = ranks[arrivals.row[last]]
+
+    for_absent = np.flatnonzero(max_by(shares.collective, absent.late.astype(np.int64), count) > collectives.wait)
+    for group, positions in groups(collectives.group[for_absent]):
+        candidates = absent_members(job, group)
+        root[for_absent[positions]] = candidates[0] if len(candidates) == 1 else NO_KNOWN_RANK
+    _pass_on(job, arrivals, last, root, settled=for_absent)
+
+    counted = np.concatenate([separate_waits(shares) + absent.late, arrivals.wait[len(shares.row) :]])
+    blamed = root[arrivals.meeting]
+    blamed_row = np.where(np.isin(blamed, ranks) & (blamed != ranks[arrivals.row]), np.searchsorted(ranks, blamed), -1)
+    return Blame(
+        rank=root[:count],
+        waits=job.by_row_and_step(arrivals.row, arrivals.step, counted),
+        caused_waits=job.by_row_and_step(blamed_row, arrivals.step, counted),
+    )
+
+
+def _at_unrecorded_waits(job: Job, waits: UnrecordedWaits) -> tuple[_Arrivals, _Arrivals]:
+    """Those of the ranks that waited, and those of the ranks that they waited for."""
+    node = job.pieces.node[waits.piece]
+    row, step = job.node_row[node], job.nodes.step[node]
+    meeting = len(job.collectives.kind) + np.arange(len(node))
+    company = len(job.groups) + row_numbers(row, waits.awaited_row)
+    return (
+        _Arrivals(meeting, company, row, step, waits.begin, waits.wait.astype(np.float64)),
+        _Arrivals(meeting, company, waits.awaited_row, step, waits.begin + waits.wait, np.zeros(len(node))),
+    )
+
+
+def _pass_on(job: Job, arrivals: _Arrivals, last: Ints, root: Ints, settled: Ints) -> None:
+    if not len(root) or (arrivals.company == arrivals.company[0]).all():
+        return
+    since = np.maximum(_previous_times(arrivals), arrivals.time - job.steps.length[arrivals.step])
+    released = arrivals.time + arrivals.wait.astype(np.int64)
+    elsewhere = _waits_between(arrivals.row, released, arrivals.wait, since, arrivals.time)
+    elsewhere -= _waits_between(
+        row_numbers(arrivals.row, arrivals.company), released, arrivals.wait, since, arrivals.time
+    )
+
+    size, lateness = np.bincount(arrivals.meeting), arrivals.wait[argmax_by(arrivals.meeting, arrivals.wait, len(root))]
+    of_the_rest = (sum_by(arrivals.meeting, elsewhere, len(root)) - elsewhere[last]) / np.maximum(size - 1, 1)
+    inherited = (lateness > 0) & (size > 1) & (elsewhere[last] - of_the_rest >= lateness / 2)
+    inherited[settled] = False
+    by_row = {row: own[np.argsort(released[own], kind="stable")] for row, own in groups(arrivals.row)}
+    released_by_row = {row: released[own] for row, own in by_row.items()}
+    passed = np.flatnonzero(inherited)
+    for meeting in passed[np.argsort(arrivals.time[last[passed]], kind="stable")].tolist():
+        late = last[meeting]
+        row = int(arrivals.row[late])
+        low, high = np.searchsorted(released_by_row[row], [since[late], arrivals.time[late]], "right")
+        earlier = by_row[row][low:high]
+        earlier = earlier[arrivals.company[earlier] != arrivals.company[late]]
         if len(earlier):
-            root[collective] = root[shares.collective[earlier[shares.wait[earlier].argmax()]]]
-    return root
+            root[meeting] = root[arrivals.meeting[earlier[arrivals.wait[earlier].argmax()]]]
 
 
-def _earlier_waits(job: Job, key: Ints) -> Ints:
-    """For each share, the waiting in the shares with its key that had ended when it started."""
-    shares, count = job.shares, len(key)
-    keys, times = np.tile(key, 2), np.append(shares.end, shares.start)
-    order = np.lexsort((times, keys))
-    total = np.cumsum(np.append(shares.wait, np.zeros(count, np.int64))[order])
-    before_key = np.append(0, total)[np.searchsorted(keys[order], keys[order])]
-    result = np.empty(2 * count, np.int64)
-    result[order] = total - before_key
-    return result[count:]
+def _previous_times(arrivals: _Arrivals) -> Ints:
+    """By arrival: when that rank last came to a meeting of the same ranks."""
+    key = row_numbers(arrivals.row, arrivals.company)
+    order = np.lexsort((arrivals.time, key))
+    previous = np.empty(len(order), np.int64)
+    previous[order] = np.where(changes(key[order]), NEVER, np.roll(arrivals.time[order], 1))
+    return previous
+
+
+def _waits_between(key: Ints, released: Ints, wait: Floats, low: Ints, high: Ints) -> Floats:
+    """For each item, the sum of the waits with its key that ended after its low and by its high."""
+    count = len(key)
+    order = np.lexsort((np.concatenate([released, low, high]), np.tile(key, 3)))
+    running = np.empty(3 * count)
+    running[order] = np.cumsum(np.append(wait, np.zeros(2 * count))[order])
+    return running[2 * count :] - running[count : 2 * count]

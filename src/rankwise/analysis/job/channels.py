@@ -24,6 +24,7 @@ class Channel(NamedTuple):
     sides: Sides
     expected: list[int]  # the recordings that should have a part in each of its collectives
     by_seq: bool = False
+    is_guess: bool = False  # its members are inferred from timing
 
 
 class _Bundle(NamedTuple):
@@ -38,8 +39,8 @@ class _Bundle(NamedTuple):
 _Shape = tuple[Kind, int | None, int | None, int | None, str]
 
 
-def find_channels(window: Window) -> list[Channel]:
-    membership = Membership(window)
+def find_channels(window: Window, ruled_out: dict[int, Members]) -> list[Channel]:
+    membership = Membership(window, ruled_out)
     parts = window.parts
     lanes = int(parts.channel.max(initial=0)) + 2
     key = ((window.owner * len(window.specs) + parts.spec) * lanes + parts.channel + 1) * 2 + (parts.seq >= 0)
@@ -101,7 +102,9 @@ def _unnamed(window: Window, membership: Membership, bundles: list[_Bundle]) -> 
             continue
         for sides in _by_lane(alike, several_groups=len(membership.partitions) > 1):
             for found, own in membership.split(sides, size):
-                yield Channel(Group(found, name), {each: sides[each] for each in own}, own, by_seq=shape is None)
+                yield Channel(
+                    Group(found, name), {each: sides[each] for each in own}, own, by_seq=shape is None, is_guess=True
+                )
 
 
 def _by_lane(bundles: list[_Bundle], several_groups: bool) -> list[Sides]:

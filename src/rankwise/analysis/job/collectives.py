@@ -34,6 +34,9 @@ class Shares(NamedTuple):
     kind: Ints
     step: Ints
     node: Ints
+    input_bytes: Floats  # its own, where members may differ; NaN where unknown
+    input_rows: Floats
+    called: Ints  # when the host issued it
     start: Ints
     end: Ints
     wait: Ints
@@ -86,8 +89,22 @@ def time_collectives(window: Window, matching: Matching, known: dict[Group, int]
     watched = np.where(parts.watched_from[rows] > NEVER, parts.watched_from[rows] - offset, NEVER)
     transfer = end - np.minimum(np.maximum(released, watched), end)
     wait = np.clip(start[awaited], start, end) - start
+    inputs = np.array([(spec.size_bytes, spec.rows) for spec in window.specs], float).reshape(-1, 2)[parts.spec[rows]]
     shares = Shares(
-        collective, own, kind, parts.step[rows], parts.node[rows], start, end, wait, transfer, awaited, needs_all
+        collective=collective,
+        row=own,
+        kind=kind,
+        step=parts.step[rows],
+        node=parts.node[rows],
+        input_bytes=inputs[:, 0],
+        input_rows=inputs[:, 1],
+        called=parts.called[rows] - offset,
+        start=start,
+        end=end,
+        wait=wait,
+        transfer=transfer,
+        awaited=awaited,
+        needs_all=needs_all,
     )
     return shares, _totals(window, matching, known, shares, parts.spec[rows], last)
 

@@ -10,10 +10,12 @@ from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import GroupPurpose
-from rankwise.core.arrays import Ints, groups, median, min_by
+from rankwise.core.arrays import Ints, groups, median, min_by, sum_by
 from rankwise.core.collectives import Kind
 
 _SEND, _RECV = KINDS.index(Kind.SEND), KINDS.index(Kind.RECV)
+_MOST_RANKS = 0.75  # the share of the ranks that must send or receive, for the job to be a pipeline
+_MOSTLY = 0.5
 _PURPOSES = {
     **dict.fromkeys(("dp", "ddp", "fsdp", "hsdp", "data", "replicate"), GroupPurpose.DATA),
     **dict.fromkeys(("tp", "tensor"), GroupPurpose.TENSOR),
@@ -42,20 +44,58 @@ def infer_layout(job: Job, labels_by_name: dict[str, str]) -> Layout:
     own_shares = {row: rows[telling[rows]] for row, rows in groups(shares.row)}
     by_row = [own_shares.get(row, np.zeros(0, np.int64)) for row in range(len(job.ranks))]
     habits = [_habits(job, row, rows) for row, rows in enumerate(by_row)]
-    pipelined = sum(bool({_SEND, _RECV} & habit.keys()) for habit in habits) > 0.75 * len(habits)
-    stage = _stages(job, by_row) if pipelined else None
-    roles: dict[object, int] = {}
-    role = []
-    for row, habit in enumerate(habits):
-        position = (
-            stage[row] if stage else (habit.get(_SEND), _opens_with_recv(job, by_row[row])) if pipelined else None
-        )
-        kinds = frozenset(habit) - {_SEND, _RECV, KINDS.index(Kind.UNKNOWN)}
-        role.append(roles.setdefault((position, kinds), len(roles)))
-    stage = stage if stage and len(set(stage)) > 1 else None
+    positions, stage = _positions(job, by_row, habits)
     labels = [labels_by_name.get(group.name or "") for group in job.groups]
     purposes = [purpose_of(label) or guess for label, guess in zip(labels, _purposes(job, stage), strict=True)]
-    return Layout(stage, role, purposes, labels)
+    return Layout(stage, _roles(job, positions, habits), purposes, labels)
+
+
+def _positions(job: Job, by_row: list[Ints], habits: list[dict[int, int]]) -> tuple[list[object], list[int] | None]:
+    """By row: what tells its place in a pipeline, and its stage where the order of the stages is known."""
+    needed = all if job.steps.backward.any() else any  # in training, every stage both sends and receives
+    in_pipeline = sum(needed(kind in habit for kind in (_SEND, _RECV)) for habit in habits)
+    no_pipeline: list[object] = [None] * len(habits)
+    if in_pipeline <= _MOST_RANKS * len(habits):
+        return no_pipeline, None
+    stage = _stages(job, by_row)
+    if stage is None:
+        return [
+            (habit.get(_SEND), _opens_with_recv(job, rows)) for habit, rows in zip(habits, by_row, strict=True)
+        ], None
+    sizes = set(Counter(stage).values())
+    if len(set(stage)) == 1 or (len(job.ranks) == job.world_size and len(sizes) > 1 and min(sizes) == 1):
+        return no_pipeline, None  # one rank that collects something from the others is no stage
+    return list(stage), stage
+
+
+def _roles(job: Job, positions: list[object], habits: list[dict[int, int]]) -> list[int]:
+    """Ranks in one position are peers if they run mostly the same kernels, or mostly the same collectives."""
+    work = np.flatnonzero(job.costing(Cost.COMPUTE))
+    cell = job.node_row[job.pieces.node[work]] * len(job.labels) + job.pieces.label[work]
+    calls = sum_by(cell, job.pieces.calls[work], len(habits) * len(job.labels)).reshape(len(habits), -1)
+    calls /= job.steps.present.sum(1, keepdims=True)
+    counts = np.array([[habit.get(kind, 0) for kind in range(len(KINDS))] for habit in habits], float)
+
+    def alike(one: int, other: int) -> bool:
+        return positions[one] == positions[other] and any(
+            np.minimum(table[one], table[other]).sum() >= _MOSTLY * np.maximum(table[one], table[other]).sum()
+            for table in (counts, calls)
+        )
+
+    leaders: list[int] = []
+    role = []
+    for row in range(len(habits)):
+        known = next((number for number, leader in enumerate(leaders) if alike(row, leader)), len(leaders))
+        if known == len(leaders):
+            leaders.append(row)
+        role.append(known)
+    # A rank that is like no other is still compared, with the commonest role in its position.
+    size = Counter(role)
+    for row, own in enumerate(role):
+        if size[own] == 1:
+            beside = (number for number, leader in enumerate(leaders) if positions[leader] == positions[row])
+            role[row] = max(beside, key=lambda number: size[number])
+    return role
 
 
 def purpose_of(label: str | None) -> GroupPurpose | None:
@@ -133,6 +173,23 @@ def _purposes(job: Job, stage: list[int] | None) -> list[GroupPurpose]:
     for candidates in within_stage.values():
         if busiest := max((each for each in candidates if each[1] in early), default=None):
             purposes[busiest[1]] = GroupPurpose.TENSOR
+    return purposes if job.trains else _without_gradients(job, purposes)
+
+
+def _without_gradients(job: Job, purposes: list[GroupPurpose]) -> list[GroupPurpose]:
+    """A server splits its layers over one set of ranks, in groups by many names. Its replicas exchange nothing."""
+    serves = any(job.steps.annotated_kinds)
+    splitting = {
+        group.members for group, purpose in zip(job.groups, purposes, strict=True) if purpose is GroupPurpose.TENSOR
+    }
+    reduces = np.bincount(
+        job.collectives.group[job.of_kind(Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)], minlength=len(purposes)
+    )
+    for index, group in enumerate(job.groups):
+        if purposes[index] is GroupPurpose.DATA and (group.members in splitting or (serves and reduces[index])):
+            purposes[index] = GroupPurpose.TENSOR
+        elif purposes[index] is GroupPurpose.DATA and serves:
+            purposes[index] = GroupPurpose.OTHER
     return purposes
 
 

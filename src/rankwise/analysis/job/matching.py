@@ -12,7 +12,9 @@ from rankwise.analysis.job.channels import Channel, find_channels
 from rankwise.analysis.job.clocks import SLACK_NS, Clocks, estimate_clocks, slide
 from rankwise.analysis.job.window import Window
 from rankwise.core.arrays import Ints, Mask, argmax_by, groups, max_by, min_by, ordinals, take
-from rankwise.core.collectives import SYNCHRONISING, Kind
+from rankwise.core.collectives import SYNCHRONISING, Kind, Members
+
+_MOSTLY = 0.5
 
 
 class Matching(NamedTuple):
@@ -23,7 +25,31 @@ class Matching(NamedTuple):
 
 
 def match_collectives(window: Window) -> Matching:
-    channels = find_channels(window)
+    """A guessed group whose collectives then fail to match was a wrong guess, and the next best is tried."""
+    first = _match(window, find_channels(window, ruled_out={}))
+    if not (ruled_out := _failed_guesses(first)):
+        return first
+    second = _match(window, find_channels(window, ruled_out))
+    return second if _whole(second).sum() > _whole(first).sum() else first
+
+
+def _whole(matching: Matching) -> Mask:
+    """By collective: whether it was found on several members, and on all that should have it."""
+    found = np.bincount(matching.collective[matching.collective >= 0], minlength=len(matching.channel))
+    expected = np.array([len(channel.expected) for channel in matching.channels], np.int64)[matching.channel]
+    return found >= np.maximum(expected, 2)
+
+
+def _failed_guesses(matching: Matching) -> dict[int, Members]:
+    whole, failed = _whole(matching), {}
+    for index, collectives in groups(matching.channel):
+        channel = matching.channels[index]
+        if channel.is_guess and channel.group.members and whole[collectives].mean() < _MOSTLY:
+            failed[int(next(iter(channel.sides.values()))[0])] = channel.group.members
+    return failed
+
+
+def _match(window: Window, channels: list[Channel]) -> Matching:
     # Until the end, a collective goes by the row of one of its parts.
     leader = np.full(len(window.owner), -1)
     channel = np.full(len(window.owner), -1)

@@ -4,7 +4,7 @@ The candidates are the groups in the traces' headers or, with none there, every 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,7 +31,9 @@ class _Fit(NamedTuple):
 
 
 class Membership:
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, ruled_out: dict[int, Members]) -> None:
+        """`ruled_out` has earlier guesses that failed: by the first part of each, the group that it is not."""
+        self._ruled_out = ruled_out
         self._window = window
         self._index = {rank: index for index, rank in enumerate(window.ranks)}
         self._present: dict[Members, list[int]] = {}
@@ -63,22 +65,25 @@ class Membership:
         """Divide the ranks that have one kind of collective among the groups that ran it."""
         usual, start, end = self._matrices(sides)
         left = set(sides)
-        while left and (fit := self._best_fit(left, group_size, usual, start, end)):
+        wrong = {self._ruled_out.get(int(rows[0])) for rows in sides.values()}
+
+        def may_be(members: Members) -> bool:
+            own = self.present(members)
+            if len(own) < 2 or members in wrong or group_size not in (None, len(members)) or not left.issuperset(own):
+                return False
+            counts = ([usual[each] for each in own], [len(sides[each]) for each in own])
+            return not self._window.marked or any(map(_alike, counts))
+
+        while left and (fit := self._best_fit(left, may_be, start, end)):
             yield from fit.groups.items()
             left -= {own for members in fit.groups.values() for own in members}
         yield from ((None, [own]) for own in sorted(left))
 
-    def _best_fit(
-        self, left: set[int], group_size: int | None, usual: dict[int, int], start: Floats, end: Floats
-    ) -> _Fit | None:
+    def _best_fit(self, left: set[int], may_be: Callable[[Members], bool], start: Floats, end: Floats) -> _Fit | None:
         fits = []
         for partition in self.partitions:
-            groups = {}
-            for members in dict.fromkeys(partition[own] for own in left if own in partition):
-                own = self.present(members)
-                alike = left.issuperset(own) and (not self._window.marked or _alike([usual[each] for each in own]))
-                if len(own) > 1 and alike and group_size in (None, len(members)):
-                    groups[members] = own
+            candidates = dict.fromkeys(partition[own] for own in left if own in partition)
+            groups = {members: self.present(members) for members in candidates if may_be(members)}
             if groups:
                 fits.append(_measure(groups, start, end))
                 if len(fits) == 1 and fits[0].scatter_ns <= _TOGETHER_NS and not fits[0].impossible:

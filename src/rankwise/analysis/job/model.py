@@ -1,5 +1,6 @@
 """The matched job: every compared rank and window in one set of tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,13 +18,29 @@ from rankwise.core.collectives import Kind
 
 @dataclass(frozen=True)
 class JobSteps:
+    """A step of the job runs from when the last rank began it to when the last rank ended it."""
+
     number: Ints
-    opens: Mask  # the first of a window, which carries the ranks' different start times
-    start: Ints  # when the last rank began it
+    opens: Mask  # the first of a run, which carries the ranks' different start times
+    begin: Ints
+    end: Ints
     marked: bool
-    present: Mask  # by row and step
-    lost_collectives: Mask  # by row and step
-    lost_kernels: Mask  # by row and step
+    annotated_kinds: list[str | None]
+    cut_short: Mask  # the recording of some rank stops well before its end
+    # The rest are by row and step.
+    present: Mask
+    rank_begins: Ints
+    work_begins: Ints
+    backward: Ints
+    updates: Ints
+    device_ops: Floats
+    in_graphs: Ints  # those of the device operations that graphs launched
+    lost_collectives: Mask
+    lost_kernels: Mask
+
+    @property
+    def length(self) -> Ints:
+        return self.end - self.begin
 
 
 @dataclass(frozen=True)
@@ -53,7 +70,7 @@ class Job:
 
     @cached_property
     def piece_cost(self) -> Ints:
-        return np.array([cost for cost, *_ in self.labels], np.int8)[self.pieces.label]
+        return np.array([label.cost for label in self.labels], np.int8)[self.pieces.label]
 
     def costing(self, *costs: Cost) -> Mask:
         """By piece."""
@@ -66,8 +83,12 @@ class Job:
         return np.isin(self.collectives.kind, [KINDS.index(kind) for kind in kinds])
 
     @property
-    def per_step(self) -> str:
-        return "a step" if self.steps.marked else "over the trace"
+    def trains(self) -> bool:
+        return bool(self.steps.backward.any() or self.steps.updates.any())
+
+    def having(self, test: Callable[[Label], object]) -> Mask:
+        """By piece: whether its label passes."""
+        return np.array([bool(test(label)) for label in self.labels], bool)[self.pieces.label]
 
     def step_number(self, step: int) -> int | None:
         return int(self.steps.number[step]) if step >= 0 and self.steps.marked else None
@@ -77,13 +98,21 @@ class Job:
 
     def transfers(self, collectives: Mask, share: Floats | float = 1.0) -> Floats:
         """By node: a share of the time that the chosen collectives spend in transfer."""
-        portion = np.where(collectives, share, 0.0)[self.shares.collective]
+        return self.by_node(self.shares.transfer * np.where(collectives, share, 0.0)[self.shares.collective])
+
+    def by_node(self, by_share: Floats | Ints) -> Floats:
+        """The sends and recvs of a batch are one node, which takes the largest of their values."""
         result = np.zeros(len(self.work))
-        np.maximum.at(result, self.shares.node, self.shares.transfer * portion)
+        np.maximum.at(result, self.shares.node, by_share)
         return result
 
     def file_time_us(self, node: int, time_ns: float) -> float:
         return (int(self.node_to_file_ns[self.node_trace[node]]) + round(time_ns)) / 1000
+
+    def piece_totals(self, pieces: Mask, values: Ints) -> Floats:
+        """By row and step: the sum of a column of the pieces, over the chosen ones."""
+        node = self.pieces.node[pieces]
+        return self.by_row_and_step(self.node_row[node], self.nodes.step[node], values[pieces])
 
     def by_row_and_step(self, row: Ints, step: Ints, values: Ints | Floats) -> Floats:
         inside = (step >= 0) & (row >= 0)

@@ -1,5 +1,10 @@
-"""Replays the job's graph with chosen durations changed."""
+"""Replays the job's graph with chosen durations changed.
 
+Each node ends at the latest of its sources' ends plus their delays, plus its own work. Waiting is no input, so a rank
+that becomes faster shortens the others' waits by just as much as their dependencies allow.
+"""
+
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -7,9 +12,10 @@ from itertools import pairwise
 import numpy as np
 
 from rankwise.analysis.job.model import Job
+from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.graph import ORIGIN, Edges
-from rankwise.core.arrays import NEVER, Floats, Ints, Mask, changes, max_by
+from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, max_by, running_max
 
 _EDGES_AT_ONCE = 1 << 16
 _MOST_ORDERING_PASSES = 200
@@ -23,11 +29,20 @@ class Change:
     saved: Floats | float = 0.0
     dropped: frozenset[Link] = frozenset()
     instant_launches: bool = False
+    held: Floats | float = 0.0  # by node: waiting for another rank that is to count as its own time instead
+    delayed: Floats | float = 0.0  # by node: time added to it, whatever is taken off
 
     def __add__(self, other: "Change") -> "Change":
         return Change(
-            self.saved + other.saved, self.dropped | other.dropped, self.instant_launches or other.instant_launches
+            saved=self.saved + other.saved,
+            dropped=self.dropped | other.dropped,
+            instant_launches=self.instant_launches or other.instant_launches,
+            held=self.held + other.held,
+            delayed=self.delayed + other.delayed,
         )
+
+
+NO_CHANGE = Change()
 
 
 class Replay:
@@ -43,83 +58,75 @@ class Replay:
             self._edges = Edges(*(column[order] for column in edges))
             self._levels = [*np.flatnonzero(changes(depth[order])).tolist(), len(order)]
         self._inside = np.flatnonzero(job.nodes.step >= 0)
-        self.times = self._run(Change())
+        self._run_of_step = np.cumsum(job.steps.opens) - 1
+        # What a step lasts beyond its last node, as in a trace of the device alone, stays as it is.
+        self._tail = job.steps.end - self._step_ends(job.nodes.end)
+        work = self._work(NO_CHANGE)
+        self.times = self._run(work, NO_CHANGE)
         self.step_ns = self._step_lengths(self.times)
-        self.recorded_step_ns = self._step_lengths(job.nodes.end)
+        self._known = {_key(work, NO_CHANGE): self.step_ns}
 
     def step_lengths(self, change: Change) -> Floats:
-        return self._step_lengths(self._run(change))
+        work = self._work(change)
+        key = _key(work, change)
+        if key not in self._known:
+            self._known[key] = self._step_lengths(self._run(work, change))
+        return self._known[key]
 
-    @cached_property
-    def sound_steps(self) -> Mask:
-        """The steps to measure on: those in which no rank lost anything, if there are enough of them."""
-        steps = self._job.steps
-        common = steps.present.sum(0) == steps.present.sum(0)[self._window_peaks]
-        whole = common & ~steps.lost_collectives.any(0)
-        clean = whole & ~steps.lost_kernels.any(0)
-        enough = min(2, int((~steps.opens).sum()))
-        return next(
-            (own for own in (clean, whole, common) if own.any() and (own & ~steps.opens).sum() >= enough), common
-        )
+    def gain_ns(self, steps: StepSet, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
+        """What the change takes off the mean step of one kind, once `given` is done. It is at most that step.
 
-    @cached_property
-    def steady_steps(self) -> Mask:
-        """Sound steps that follow a sound step, so that nothing carries over into them."""
-        sound, opens = self.sound_steps, self._job.steps.opens
-        options = ((sound & ~opens & np.roll(sound, 1), 2), (sound & ~opens, 1))
-        return next((own for own, least in options if own.sum() >= least), sound)
+        A change that bears on every step is measured on the steady ones, and credited to the rest as well. A
+        `sporadic` one is measured on all of them, since how often it strikes is part of its worth.
+        """
+        length = steps.all_lengths_ns
+        saving = np.minimum(self.step_lengths(given) - self.step_lengths(given + change), length)
+        if not sporadic:
+            saving = np.where(steps.steady, saving, np.minimum(saving[steps.steady].mean(), length))
+        return float(saving[steps.whole].mean())
 
-    @cached_property
-    def step_length_ns(self) -> float:
-        return max(float(self.step_ns[self.steady_steps].mean()), 1.0)
-
-    @cached_property
-    def error(self) -> float:
-        """How far the unchanged replay is from the recording, as a share of the step."""
-        steps = self.steady_steps
-        return float(
-            np.abs(self.step_ns - self.recorded_step_ns)[steps].sum() / max(self.recorded_step_ns[steps].sum(), 1)
-        )
+    def could_gain(self, steps: StepSet, change: Change, least_ns: float) -> bool:
+        """A quick refusal: no change gains more than it takes off the critical path."""
+        path = self.critical_edges
+        if self._job.steps.opens[steps.steady].any():  # measured from another start, with another path
+            return True
+        if change.dropped and np.isin(path.link, list(change.dropped)).any():
+            return True
+        saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]
+        return bool(np.maximum(saved, 0).sum() >= least_ns * steps.steady.sum() / 2)
 
     @cached_property
     def critical_edges(self) -> Edges:
-        """The chain of dependencies that ends each window, last first."""
+        """The chain of dependencies that ends each run of steps, last first."""
         edges, job = self._edges, self._job
         arrival = self.times[edges.source] + edges.delay
         binding = np.flatnonzero(arrival == max_by(edges.target, arrival, len(job.work))[edges.target])
         parent = np.full(len(job.work), -1)
         parent[edges.target[binding[::-1]]] = binding[::-1]
         edge_of, source = parent.data, np.ascontiguousarray(edges.source).data
-        window = np.cumsum(job.steps.opens)[job.nodes.step[self._inside]]
+        run = self._run_of_step[job.nodes.step[self._inside]]
+        last = argmax_by(run, self.times[self._inside], int(self._run_of_step[-1]) + 1)
         chain = []
-        for index in range(1, int(job.steps.opens.sum()) + 1):
-            nodes = self._inside[window == index]
-            node = int(nodes[self.times[nodes].argmax()]) if len(nodes) else ORIGIN
+        for node in self._inside[last[last >= 0]].tolist():
             while (edge := edge_of[node]) >= 0:
                 chain.append(edge)
+                edge_of[node] = -1  # a later run's chain stops where it meets this one
                 node = source[edge]
         return Edges(*(column[chain] for column in edges))
 
-    def could_gain(self, change: Change, least_ns: float) -> bool:
-        """A quick refusal: no change gains more than it takes off the critical path."""
-        path = self.critical_edges
-        if change.dropped:
-            return bool(np.isin(path.link, list(change.dropped)).any())
-        saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]
-        return bool(np.maximum(saved, 0).sum() >= least_ns * self.steady_steps.sum() / 2)
+    def _work(self, change: Change) -> Ints:
+        """What lies outside the steps stays as recorded, or the first step would be credited with its savings."""
+        saved = np.where(self._job.nodes.step >= 0, change.saved, 0)
+        return np.rint(np.maximum(self._job.work - saved, 0) + change.held + change.delayed).astype(np.int64)
 
-    @cached_property
-    def _window_peaks(self) -> Ints:
-        """For each step, the step of its window that the most ranks have."""
-        window, present = np.cumsum(self._job.steps.opens), self._job.steps.present.sum(0)
-        return np.array([np.where(window == own, present, -1).argmax() for own in np.unique(window)])[window - 1]
-
-    def _run(self, change: Change) -> Ints:
+    def _run(self, work: Ints, change: Change) -> Ints:
         edges = self._edges
-        work = np.rint(np.maximum(self._job.work - change.saved, 0)).astype(np.int64)
-        weight = work[edges.target] + edges.delay * ((edges.link != Link.LAUNCH) if change.instant_launches else 1)
+        delay = np.where(edges.link == Link.LAUNCH, 0, edges.delay) if change.instant_launches else edges.delay
+        weight = work[edges.target] + delay
         if change.dropped:
             weight[np.isin(edges.link, list(change.dropped))] = NEVER // 2
+        if isinstance(change.held, np.ndarray):
+            weight[(edges.link == Link.UNRECORDED) & (change.held[edges.target] > 0)] = NEVER // 2
         if self._levels is None:
             return _longest_paths(edges, weight, len(work))
         times = np.full(len(work), NEVER)
@@ -128,13 +135,21 @@ class Replay:
             np.maximum.at(times, edges.target[low:high], times[edges.source[low:high]] + weight[low:high])
         return times
 
-    def _step_lengths(self, times: Ints) -> Floats:
-        """A step ends when the last rank has finished all of it, on the host and on the device."""
+    def _step_ends(self, times: Ints) -> Ints:
+        """A step ends when the last rank has finished all of it, and no sooner than the step before it."""
         steps = self._job.steps
         end = max_by(self._job.nodes.step[self._inside], times[self._inside], len(steps.number))
-        known = np.maximum.accumulate(np.where((end > NEVER // 4) | steps.opens, np.arange(len(end)), 0))
-        end = np.where(end > NEVER // 4, end, steps.start)[known]
-        return (end - np.where(steps.opens, steps.start, np.roll(end, 1))).astype(np.float64)
+        return running_max(np.where(steps.opens & (end < NEVER // 4), steps.begin, end), self._run_of_step)
+
+    def _step_lengths(self, times: Ints) -> Floats:
+        steps = self._job.steps
+        end = self._step_ends(times) + self._tail
+        end = running_max(np.where(steps.opens, np.maximum(end, steps.begin), end), self._run_of_step)
+        return (end - np.where(steps.opens, steps.begin, np.roll(end, 1))).astype(np.float64)
+
+
+def _key(work: Ints, change: Change) -> tuple[bytes, frozenset[Link], bool]:
+    return hashlib.sha256(work.data).digest(), change.dropped, change.instant_launches
 
 
 def _longest_paths(edges: Edges, weight: Ints, nodes: int, start: int = NEVER) -> Ints:

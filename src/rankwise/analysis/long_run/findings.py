@@ -83,6 +83,7 @@ def _finding(
         summary=f"{summary} ({percent(spell.share)}).",
         advice=_ADVICE,
         gain_share=round(spell.share, 6),
+        overall_share=round(spell.share, 6),
         upper_bound=False,
         gain_after_others_us=None,
         evidence=tuple(_evidence(group, spell, has_steps)),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from rankwise.analysis.job.step_kinds import SERVING_KINDS
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.ops.attribution import PHASES, attribute
 from rankwise.analysis.ops.host_side import HostTally
@@ -12,9 +13,9 @@ from rankwise.analysis.ops.results import Operator, OperatorProfile, Peaks, Shar
 from rankwise.analysis.ops.tally import Key, Row, Tally
 from rankwise.analysis.rank.work import find_work
 from rankwise.analysis.results import SCHEMA, Finding
-from rankwise.analysis.study import Study, step_lengths_ns
+from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
-from rankwise.analysis.tables.ranks import step_kinds
+from rankwise.analysis.tables.ranks import step_count, step_kinds, step_us
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing, name_matcher, percent
 from rankwise.traces.columns import Trace
@@ -28,7 +29,7 @@ _SORTS = {
     "peak": "peak_share",
     "name": "name",
 }
-_CHOICES = {"sort": [*_SORTS], "family": [*map(str, Family)], "phase": [*PHASES, "prefill", "decode", "mixed"]}
+_CHOICES = {"sort": [*_SORTS], "family": [*map(str, Family)], "phase": [*PHASES, *SERVING_KINDS]}
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,14 @@ def profile(
     for recording, trace in traces:
         summary = recording.summary
         work = find_work(trace, summary.steps)
-        tally.add(trace, summary.steps, attribute(trace, summary.steps, work), request.phase)
+        tally.add(trace, study.kinds_of(recording), attribute(trace, summary.steps, work), request.phase)
         host.add(trace, work)
         summaries.append(summary)
     header, has_device = summaries[0].header, any(summary.has_device for summary in summaries)
     peaks = request.peaks(*(header.device if has_device else ("", 0)))
     operators = [_operator(key, row, peaks) for key, row in tally.rows.items() if row.time_ns]
     total_ns = sum(row.time_ns for row in tally.rows.values())
-    lengths = [length for each in summaries if each.steps.marked for length in step_lengths_ns(each).tolist()]
-    timed_ns = sum(lengths) or sum(summary.split.whole[0] for summary in summaries)
+    timed_ns = sum(each.step_times.length.sum() if each.steps.marked else each.split.whole[0] for each in summaries)
     utilization = None if request.phase else _utilization(tally, peaks, timed_ns)
     facets = ("family", "phase", "module", "annotation", "source", "forward")
     families, phases, modules, annotations, sources, backward = (_shares(tally, facet, total_ns) for facet in facets)
@@ -74,9 +74,10 @@ def profile(
         schema=SCHEMA,
         rank=rank,
         world_size=study.job.world_size,
-        steps=len(lengths),
-        step_us=round(sum(lengths) / len(lengths)) / 1000 if lengths else None,
-        step_kinds=step_kinds(summaries),
+        steps=step_count(study),
+        step_us=step_us(study),
+        step_kind=study.main_steps.kind,
+        step_kinds=step_kinds(study),
         has_device=has_device,
         device_us=total_ns / 1000,
         unattributed_us=sum(row.time_ns for key, row in tally.rows.items() if key.origin == "unattributed") / 1000,

@@ -82,7 +82,8 @@ class OperatorProfile:
     rank: int
     world_size: int
     steps: int
-    step_us: float | None
+    step_us: float | None  # the job's, as in `analyze`
+    step_kind: str | None  # the kind that `step_us` is of
     step_kinds: tuple[StepKind, ...]
     has_device: bool  # if not, every `device_us` is the operators' own time on the CPU
     device_us: float

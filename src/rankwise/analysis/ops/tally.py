@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.job.step_kinds import SERVING_KINDS
 from rankwise.analysis.ops.attribution import PHASES, Attribution
-from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Ints, firsts, sum_by, take
 from rankwise.core.dtypes import dtype_of
 from rankwise.traces.arithmetic import Arithmetic, arithmetic_of
@@ -44,12 +44,12 @@ class Tally:
     compute_ns: Counter[str] = field(default_factory=Counter)  # by family
     has_shapes: bool = False
 
-    def add(self, trace: Trace, steps: Steps, found: Attribution, only: str | None) -> None:
+    def add(self, trace: Trace, step_kinds: list[str | None], found: Attribution, only: str | None) -> None:
         """`only` keeps one phase, or one kind of inference step."""
         events, names = trace.events, trace.events.names
         self.has_shapes |= any(inputs.shapes for inputs in trace.inputs)
         kinds: dict[str | None, int] = {None: 0}
-        kind = take(np.array([kinds.setdefault(each, len(kinds)) for each in steps.kinds], np.int64), found.step, 0)
+        kind = take(np.array([kinds.setdefault(each, len(kinds)) for each in step_kinds], np.int64), found.step, 0)
         paths = {path: index for index, path in enumerate(dict.fromkeys(found.module_paths.values()))}
         path = np.full(len(events.start), -1)
         path[list(found.module_paths)] = [paths[each] for each in found.module_paths.values()]
@@ -92,7 +92,8 @@ class Tally:
                 row.flops += model.flops * calls
                 row.size_bytes += model.size_bytes * calls
                 row.step_flops[PHASES[phase]] += int(model.flops * calls * in_step)
-            shown_phase = (PHASES[phase] == "forward" and kind_names[step_kind]) or PHASES[phase]
+            serves = PHASES[phase] == "forward" and kind_names[step_kind] in SERVING_KINDS
+            shown_phase = kind_names[step_kind] if serves else PHASES[phase]
             on_device = names[kernel] if role >= Role.COMPUTE else ""
             values = (family, shown_phase, on_device, path_names[module], *(texts[each] for each in above))
             for facet, value in zip(FACETS, values, strict=True):

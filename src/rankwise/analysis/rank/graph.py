@@ -86,8 +86,7 @@ class GraphBuilder:
 
     def __init__(self, events: Events, steps: Steps, work: Work, starts: Starts, labels: Labels) -> None:
         self._events, self._steps, self._work, self._starts, self._labels = events, steps, work, starts, labels
-        self._order = np.where(work.launched, work.launch, work.start)
-        self._comm_order = np.sort(self._order[work.is_comm])
+        self._comm_order = np.sort(work.issued[work.is_comm])
         self.node = np.zeros(0, np.int64)
 
     def build(self, host: Host, blocking: Blocking) -> tuple[Graph, list[Stretches]]:
@@ -96,7 +95,7 @@ class GraphBuilder:
         # Without launches nothing ties the host to the device, and the device's gaps stand for it.
         uses_host = bool(work.launched.any()) or not len(work)
         awaited = blocking.waits.source[blocking.waits.source >= 0]
-        slot = self._slots(self._order, work.step)
+        slot = self._slots(work.issued, work.step)
         opens = self._openings(slot, awaited)
         self.node = np.cumsum(opens.astype(np.int64) + work.is_comm)
         entry = self.node - work.is_comm
@@ -171,8 +170,10 @@ class GraphBuilder:
         source = waits.source[tied]
         resumed = own[np.searchsorted(cuts, anchor[tied]) + 1]
         overlap = np.minimum(np.maximum(waits.end, anchor)[tied] - self._starts.finish[source], 0)
+        resumes = self._steps.reach[1:][self._steps.opens_run[1:]]  # no change brings forward what follows a break
         return [
             edges(ORIGIN, own[:1], cuts[:1], Link.ORDER),
+            edges(ORIGIN, own[np.minimum(np.searchsorted(cuts, resumes) + 1, len(cuts) - 1)], resumes, Link.ORDER),
             edges(own[:-1], own[1:], 0, Link.ORDER),
             edges(launcher, entry[launching], self._starts.launch_delay[launching], Link.LAUNCH),
             edges(self.node[source], resumed, overlap, waits.link[tied]),

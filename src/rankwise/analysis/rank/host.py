@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwise.analysis.rank.enclosing import named
 from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Label, Labels
 from rankwise.analysis.rank.pauses import name_pauses
 from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Ints, Mask, blocks, covering, distinct, innermost, take, union
 from rankwise.core.text import short_name
 from rankwise.traces.columns import LAUNCH_ROLES, Events, Role, Trace
-from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node
+from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node, is_collective_wait
 
 _WORKING = (Role.OPERATOR, Role.COMM_CALL, Role.RUNTIME, Role.SYNC, *LAUNCH_ROLES)
 _ENCLOSING = (Role.STEP, Role.ANNOTATION, Role.WRAPPER)
@@ -54,22 +55,22 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     for block in blocks(len(row)):
         label[block] = _labels(events, row[block], role[block], calls[block], labels, has_device)
     busy = (role == Role.OPERATOR) & ~calls
-    named = np.zeros(len(row), bool)
+    in_activity = np.zeros(len(row), bool)
     for activity, start, end in activities:
         inside = np.concatenate([covering(start, end, bounds[:-1][block]) >= 0 for block in blocks(len(row))])
         label[inside] = labels[activity]
-        named |= inside
-    busy |= named & ~(calls & (role != Role.STEP))
+        in_activity |= inside
+    busy |= in_activity & ~(calls & (role != Role.STEP))
 
     quiet = (role == Role.STEP) | (role == Role.ANNOTATION)
     least_ns = max(_PAUSE_SHARE * steps.typical_ns, _SHORTEST_PAUSE_NS)
-    pauses = np.flatnonzero(quiet & ~named & (np.diff(bounds) > least_ns))
+    pauses = np.flatnonzero(quiet & ~in_activity & (np.diff(bounds) > least_ns))
     step_ns = take(steps.end - steps.reach, steps.locate(bounds[pauses]), int(steps.typical_ns))
     names = name_pauses(events, on_lane, bounds, row, pauses, step_ns)
     label[pauses] = [labels[Label(Cost.HOST, name, is_pause=True)] for name in names]
     waiting_names = np.array(["wait" in name.lower() for name in events.names])
     waits = np.append(waiting_names[events.name], False)[row]
-    return Host(bounds, row, label, busy, named, ~busy & (calls | waits), on_lane)
+    return Host(bounds, row, label, busy, in_activity, ~busy & (calls | waits), on_lane)
 
 
 def _driving_lanes(events: Events) -> Mask:
@@ -90,10 +91,12 @@ def _driving_lanes(events: Events) -> Mask:
 def _outer_events(events: Events, on_lane: Mask) -> tuple[Ints, Mask]:
     """The events that are not inside an operator, and whether each holds a call to a collective.
 
-    An operator that calls a collective may wait for it, so what is inside such an operator is kept.
+    An operator that calls a collective may wait for it, so what is inside such an operator is kept. So it is for one
+    that is the first to use a functional collective's result, and waits for it there.
     """
     rows = np.flatnonzero(events.has_role(*_WORKING, *_ENCLOSING) & on_lane)
-    calls = np.append(events.start[events.has_role(*_CALLING, Role.HOST_COMM) & on_lane], 2**62)
+    communicates = events.has_role(*_CALLING, Role.HOST_COMM) | named(events, is_collective_wait)
+    calls = np.append(events.start[communicates & on_lane], 2**62)
     outer, calls_comm = np.zeros((2, len(rows)), bool)
     working, reached = events.has_role(*_WORKING), -1
     for block in blocks(len(rows)):

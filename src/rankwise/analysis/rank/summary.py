@@ -6,20 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.blocking import find_blocking
-from rankwise.analysis.rank.breakdown import Split, device_ends, device_split, host_split
+from rankwise.analysis.rank.breakdown import Split, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
-from rankwise.analysis.rank.host import read_host
+from rankwise.analysis.rank.host import Host, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
-from rankwise.analysis.rank.labels import Label, Labels
+from rankwise.analysis.rank.labels import Cost, Label, Labels
+from rankwise.analysis.rank.passes import Passes, count_passes
+from rankwise.analysis.rank.step_times import StepTimes, time_steps
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
 from rankwise.analysis.rank.tuning import Tuning, find_tuning
 from rankwise.analysis.rank.work import Work, find_work
-from rankwise.core.arrays import Ints, Mask, median
+from rankwise.core.arrays import Ints, Mask, median, min_by, take
 from rankwise.core.collectives import Kind
 from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
 from rankwise.traces.header import Header
 from rankwise.traces.memory import PeakMemory
+from rankwise.traces.stacks import function_and_place, is_graph_launch
 from rankwise.traces.vocabulary import TRIVIAL_OPERATORS
 
 
@@ -49,13 +52,18 @@ class RankSummary:
     length_ns: int
     process: int | str | None
     steps: Steps
+    step_times: StepTimes
+    work_begins: Ints  # by step: when its first kernel was launched or, on a CPU, its first operator began
+    passes: Passes
     cut_steps: tuple[int, ...]  # numbers of the steps that a file's early end left unfinished
     lost_work: Ints  # by step: launches and calls whose kernel or collective is not in the trace
     device_ops: Ints  # by step
-    device_end: Ints  # by step
+    in_graphs: Ints  # by step: those of them that graphs launched
     has_device: bool
     lost_device: bool  # it used a device, and no event of that is in the trace
     has_launches: bool
+    has_stacks: bool
+    has_shapes: bool
     adrift: bool  # with no launches to go by, its device work cannot be given to its steps
     clipped: int
     trivial_operator_ns: float | None
@@ -91,10 +99,11 @@ def summarise(trace: Trace) -> RankSummary:
     builder = GraphBuilder(events, steps, work, starts, labels)
     graph, stretches = builder.build(host, blocking)
     process = events.lanes[events.lane[host.on_lane.argmax()]][0] if host.on_lane.any() else None
+    step_times = time_steps(steps, work, graph.nodes)
+    work_begins = _work_begins(work, host, labels, steps)
     del host
     tuning = find_tuning(trace, work, starts, builder.node, labels)
-    called = np.where(work.launched, work.launch, work.start)
-    times = (work.step, called, starts.begin, starts.finish, blocking.watched_from, builder.node)
+    times = (work.step, work.issued, starts.begin, starts.finish, blocking.watched_from, builder.node)
     return RankSummary(
         header=trace.header,
         damage=trace.damage,
@@ -102,18 +111,23 @@ def summarise(trace: Trace) -> RankSummary:
         length_ns=int(events.end.max()),
         process=process,
         steps=steps,
+        step_times=step_times,
+        work_begins=work_begins,
+        passes=count_passes(trace, steps),
         cut_steps=tuple(all_steps.number[~whole].tolist()),
         lost_work=_lost_work(trace, steps),
-        device_ops=_count_by_step(work.step[work.on_device], steps),
-        device_end=device_ends(work, steps),
+        device_ops=steps.count(work.step[work.on_device]),
+        in_graphs=steps.count(work.step[_launched_by_graphs(events, work)]),
         has_device=has_device,
         lost_device=not has_device and bool(len(events.rows(Role.LAUNCH, Role.COMM_NOTE))),
         has_launches=_has_launches(work),
+        has_stacks=_has_stacks(events),
+        has_shapes=any(inputs.shapes for inputs in trace.inputs),
         adrift=steps.marked and not _has_launches(work) and _adrift(work, steps),
         clipped=work.clipped,
         trivial_operator_ns=_trivial_operator_ns(events),
         peak_memory=trace.peak_memory,
-        split=device_split(work, steps) if has_device else host_split(stretches, work, steps, labels),
+        split=device_split(work, step_times) if has_device else host_split(stretches, work, step_times, labels),
         labels=list(labels),
         graph=graph,
         tuning=tuning,
@@ -130,7 +144,7 @@ def _has_launches(work: Work) -> bool:
 def _adrift(work: Work, steps: Steps) -> bool:
     """Whether the device runs on through the steps' ends, with different work in each."""
     compute = work.role == Role.COMPUTE
-    counts = _count_by_step(work.step[compute], steps)
+    counts = steps.count(work.step[compute])
     straddling = work.on_device & (work.step >= 0) & (work.end > steps.end[work.step])
     irregular = 2 * (counts != median(counts)).sum() >= len(steps)
     return bool(irregular and (2 * straddling.sum() > len(steps) or counts.sum() < 0.9 * compute.sum()))
@@ -148,11 +162,26 @@ def _lost_work(trace: Trace, steps: Steps) -> Ints:
     lost = (events.role == Role.LAUNCH) & (events.correlation >= 0) & bool((events.launch >= 0).any())
     lost[events.launch[events.launch >= 0]] = False
     lost[trace.comms.lost_calls] = True
-    return _count_by_step(steps.locate(events.start[lost]), steps)
+    return steps.count(steps.locate(events.start[lost]))
 
 
-def _count_by_step(step: Ints, steps: Steps) -> Ints:
-    return np.bincount(step[step >= 0], minlength=len(steps))
+def _launched_by_graphs(events: Events, work: Work) -> Mask:
+    is_graph = np.array([*map(is_graph_launch, events.names), False])
+    return is_graph[take(events.name, events.launch[work.row], -1)]
+
+
+def _has_stacks(events: Events) -> bool:
+    frames = np.unique(events.name[events.role == Role.PYTHON])
+    return any(function_and_place(events.names[name]) for name in frames.tolist())
+
+
+def _work_begins(work: Work, host: Host, labels: Labels, steps: Steps) -> Ints:
+    if work.on_device.any():
+        began, step = np.where(work.launched, work.launch_end, work.start), work.step
+    else:
+        began = host.bounds[:-1][np.array([label.cost is Cost.COMPUTE for label in labels], bool)[host.label]]
+        step = steps.locate(began)
+    return np.minimum(min_by(step[step >= 0], began[step >= 0], len(steps)), steps.end)
 
 
 def _trivial_operator_ns(events: Events) -> float | None:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
-from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, running_max, take
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, ordinals, running_max, take
 from rankwise.traces.columns import DEVICE_ROLES, Role, Trace
 
 # Dependent operations in real traces overlap by tens of microseconds.
@@ -41,6 +41,14 @@ class Work:
     @cached_property
     def launched(self) -> Mask:
         return self.launch > NEVER
+
+    @cached_property
+    def issued(self) -> Ints:
+        """When the program asked for it. A graph's kernels share a launch, so they are put 1 ns apart, as they ran."""
+        issued = np.where(self.launched, self.launch, self.start)
+        by_start = np.argsort(self.start, kind="stable")
+        issued[by_start] += ordinals(issued[by_start]) * self.launched[by_start]
+        return issued
 
     @cached_property
     def by_end(self) -> Ints:

@@ -69,7 +69,7 @@ def collective_columns(study: Study) -> Columns:
         "transfer_us": shares.transfer / 1000,
         "matched": matched,
         "last_rank": np.where(matched, ranks[shares.row[collectives.last[own]]], -1),
-        "blamed_rank": np.where(matched, ranks[study.roots[own]], -1),
+        "blamed_rank": np.where(matched, study.blame.rank[own], -1),
     }
 
 

@@ -14,9 +14,10 @@ _MOST_SEGMENTS = 500
 
 
 def critical_path(study: Study) -> CriticalPath:
+    """Through the steady steps of the job's main kind."""
     job, replay, path = study.job, study.replay, study.replay.critical_edges
     step = job.nodes.step[path.target]
-    keep = np.flatnonzero((step >= 0) & replay.steady_steps[step])[::-1]
+    keep = np.flatnonzero((step >= 0) & study.main_steps.steady[step])[::-1]
     node, step = path.target[keep], step[keep]
     position = np.full(len(job.work), -1)
     position[node] = np.arange(len(node))
@@ -27,7 +28,7 @@ def critical_path(study: Study) -> CriticalPath:
     time[:, Cost.LATENCY] += np.where(path.source[keep] != ORIGIN, np.maximum(path.delay[keep], 0), 0)
     total, row = max(float(time.sum()), 1), job.node_row[node]
 
-    steady = np.flatnonzero(replay.steady_steps)
+    steady = np.flatnonzero(study.main_steps.steady)
     typical = int(steady[np.argsort(replay.step_ns[steady], kind="stable")[(len(steady) - 1) // 2]])
     shown = np.flatnonzero(step == typical)
     segments = []

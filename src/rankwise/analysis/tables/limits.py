@@ -50,7 +50,8 @@ def _events(study: Study) -> Iterator[str]:
     lost = steps.lost_collectives | steps.lost_kernels
     if lost.any():
         text = f"Kernels or collectives are missing on {numbered('rank', np.array(job.ranks)[lost.any(1)].tolist())}"
-        left_out = steps.number[lost.any(0) & ~study.replay.sound_steps].tolist()
+        sound = np.any([each.sound for each in study.step_sets], 0)
+        left_out = steps.number[lost.any(0) & ~sound].tolist()
         yield (
             f"{text}, so gains leave out {numbered('step', left_out)}."
             if left_out
@@ -63,10 +64,11 @@ def _events(study: Study) -> Iterator[str]:
         job.by_row_and_step(job.node_row[node], job.nodes.step[node], job.pieces.time[unknown] * side).mean(1).max()
         for side in sides
     )
-    if worst > 0.05 * study.period_ns:
+    if worst > 0.05 * steps.length.mean():
         yield (
-            f"For {duration(worst / 1000)} {job.per_step}, launched work waits behind work that was not recorded. "
-            "That time is unknown and yields no gain. Synchronise the device before the profiler starts."
+            f"For {duration(worst / 1000)} {'a step' if steps.marked else 'of the trace'}, launched work waits "
+            "behind work that was not recorded. That time is unknown and yields no gain. Synchronise the device before "
+            "the profiler starts."
         )
     if study.heavy_profiler:
         yield (
@@ -75,14 +77,14 @@ def _events(study: Study) -> Iterator[str]:
             "inflated. Before acting on them, record again without with_stack, record_shapes, profile_memory or an "
             "execution trace."
         )
-    if study.replay.error > 0.02:
-        yield f"The replay of the unchanged job is off by {percent(study.replay.error)}, so gains may be as far off."
+    if study.replay_error > 0.02:
+        yield f"The replay of the unchanged job is off by {percent(study.replay_error)}, so gains may be as far off."
 
 
 def _clocks(study: Study) -> Iterator[str]:
     offsets, window = study.matchings[0].clocks.offset, study.windows[0]
     hosts = [recording.summary.header.host for recording in window.recordings]
-    a_step_apart = np.abs(np.abs(offsets) / study.step_ns - 1) < 0.03
+    a_step_apart = np.abs(np.abs(offsets) / study.main_steps.step_ns - 1) < 0.03
     if ranks := [
         rank
         for rank, host, apart in zip(window.ranks, hosts, a_step_apart, strict=True)
@@ -100,7 +102,7 @@ def _clocks(study: Study) -> Iterator[str]:
 
 
 def _recording(study: Study) -> Iterator[str]:
-    usual_us = median(np.concatenate([[], *study.step_times_ns])) / 1000  # a step that saves or evaluates is no sign
+    usual_us = median(study.main_steps.lengths_ns) / 1000
     if (before_us := study.unprofiled_step_us) and usual_us > 1.2 * before_us:
         yield (
             f"A profiled step takes {duration(usual_us)}, against {duration(before_us)} just before. If "

@@ -1,38 +1,33 @@
 """Each rank's breakdown, steps and top kernels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from rankwise.analysis.job.collectives import separate_waits
+from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.rank.summary import RankSummary
-from rankwise.analysis.results import Breakdown, Rank, Step, StepKind, Total
-from rankwise.analysis.study import Study, step_lengths_ns
+from rankwise.analysis.results import Breakdown, Imbalance, Rank, Step, StepKind, Total
+from rankwise.analysis.study import Study
 from rankwise.core.arrays import Floats, sum_by
 
 _TOP = 10
 
 
 def rank_results(study: Study) -> tuple[Rank, ...]:
-    job, shares = study.job, study.job.shares
-    blamed, wait = study.roots[shares.collective], separate_waits(shares)
-    waits = job.by_row_and_step(shares.row, shares.step, wait)
-    caused = job.by_row_and_step(blamed, shares.step, np.where(blamed != shares.row, wait, 0))
+    job, waits, caused = study.job, study.blame.waits, study.blame.caused_waits
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
     clocks: dict[int, int] = {}
     waiting: dict[str, tuple[Floats, Floats]] = {}
-    first = 0
     for window, matching in zip(study.windows, study.matchings, strict=True):
         base = clocks.get(window.ranks[0], 0)
         for own, recording in enumerate(window.recordings):
             if matching.clocks.aligned[own]:
                 clocks.setdefault(recording.rank, base + int(matching.clocks.offset[own]))
-            cells = (row_of[recording.rank], first + window.step_index[own])
+            cells = (row_of[recording.rank], study.positions(recording))
             waiting[recording.path] = waits[cells], caused[cells]
-        first += len(window.step_numbers)
 
     by_rank: dict[int, list[Recording]] = defaultdict(list)
     for recording in (recording for window in study.recordings for recording in window):
@@ -58,7 +53,7 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
                 caused_wait_us=0.0 if row is None else float(caused[row].sum()) / 1000,
                 peak_memory_bytes=max((peak.allocated_bytes for peak in peaks), default=None),
                 peak_reserved_bytes=max((peak.reserved_bytes for peak in peaks), default=None) or None,
-                steps=tuple(step for each in recordings for step in _steps(each.summary, waiting.get(each.path))),
+                steps=tuple(step for each in recordings for step in _steps(study, each, waiting.get(each.path))),
                 top_kernels=_top(summaries, (Cost.COMPUTE, Cost.MEMORY)) if has_device else (),
                 top_operators=_top(summaries, (Cost.HOST,) if has_device else (Cost.COMPUTE, Cost.MEMORY, Cost.HOST)),
             )
@@ -66,14 +61,20 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
     return tuple(results)
 
 
-def step_kinds(summaries: list[RankSummary]) -> tuple[StepKind, ...]:
-    """Over the traces of one rank."""
-    lengths: dict[str, list[float]] = defaultdict(list)
-    for summary in summaries:
-        for kind, length in zip(summary.steps.kinds, step_lengths_ns(summary).tolist(), strict=True):
-            if kind:
-                lengths[kind].append(length)
-    return tuple(StepKind(kind, len(own), round(sum(own) / len(own)) / 1000) for kind, own in lengths.items())
+def step_count(study: Study) -> int:
+    return len(study.job.steps.number) if study.job.steps.marked else 0
+
+
+def step_us(study: Study) -> float | None:
+    return round(study.main_steps.step_ns) / 1000 if study.job.steps.marked else None
+
+
+def step_kinds(study: Study, imbalances: Mapping[StepSet, Imbalance | None] | None = None) -> tuple[StepKind, ...]:
+    return tuple(
+        StepKind(steps.kind, int(steps.all.sum()), round(steps.step_ns) / 1000, (imbalances or {}).get(steps))
+        for steps in study.step_sets
+        if steps.kind
+    )
 
 
 def _breakdown(row: list[float]) -> Breakdown:
@@ -81,15 +82,21 @@ def _breakdown(row: list[float]) -> Breakdown:
     return Breakdown(span, compute, exposed, memory, idle, comm, round(1 - exposed / comm, 4) if comm else None)
 
 
-def _steps(summary: RankSummary, waiting: tuple[Floats, Floats] | None) -> Iterator[Step]:
+def _steps(study: Study, recording: Recording, waiting: tuple[Floats, Floats] | None) -> Iterator[Step]:
+    summary = recording.summary
     if not summary.steps.marked:
         return
     waits, caused = waiting or np.zeros((2, len(summary.steps)))
-    columns = (summary.steps.number, step_lengths_ns(summary).round(), summary.split.by_step, waits, caused)
-    for kind, number, length, row, wait, blame in zip(
-        summary.steps.kinds, *(column.tolist() for column in columns), strict=True
-    ):
-        yield Step(number, kind, length / 1000, _breakdown(row), wait / 1000, blame / 1000)
+    for index, kind in enumerate(study.kinds_of(recording)):
+        breakdown = _breakdown(summary.split.by_step[index].tolist())
+        yield Step(
+            number=int(summary.steps.number[index]),
+            kind=kind,
+            duration_us=breakdown.span_us,
+            breakdown=breakdown,
+            wait_us=float(waits[index]) / 1000,
+            caused_wait_us=float(caused[index]) / 1000,
+        )
 
 
 def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, ...]:

@@ -90,5 +90,5 @@ def _longest_waits(study: Study) -> Iterator[Collective]:
             wait_us=int(collectives.wait[own]) / 1000,
             transfer_us=round(collectives.transfer[own]) / 1000,
             last_rank=job.ranks[shares.row[collectives.last[own]]],
-            blamed_rank=job.ranks[study.roots[own]],
+            blamed_rank=study.blame.rank_of(own),
         )

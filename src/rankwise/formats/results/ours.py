@@ -76,6 +76,7 @@ def collectives(
 class _Step(msgspec.Struct):
     number: int
     duration_us: float
+    kind: str | None = None
 
 
 class _Total(msgspec.Struct):
@@ -125,6 +126,7 @@ class _Analysis(msgspec.Struct):
     collectives: _Collectives
     findings: list[_Finding]
     verdict: str = ""
+    step_kind: str | None = None
 
 
 def analysis(plain: Any) -> Iterator[Result]:
@@ -139,7 +141,7 @@ def analysis(plain: Any) -> Iterator[Result]:
         "hosts": sorted({rank.host for rank in own.ranks if rank.host}),
     }
     steps: dict[int, list[float]] = defaultdict(list)
-    for step in (step for rank in own.ranks for step in rank.steps):
+    for step in (step for rank in own.ranks for step in rank.steps if own.step_kind in (None, step.kind)):
         steps[step.number].append(step.duration_us)
     samples = [sum(each) / len(each) for each in steps.values()]
     extra = {"verdict": own.verdict}

@@ -23,17 +23,22 @@ function findingCard(finding) {
   const bound = finding.upper_bound ? (finding.remedy?.upper_bound === false ? "about " : "at most ") : "";
   const gain = el("span", { className: "gain" },
     el("b", {}, percent(finding.gain_share)),
-    el("small", {}, `${bound}${duration(finding.gain_us)} ${data.has_steps ? "a step" : "in all"}`),
+    el("small", {}, `${bound}${duration(finding.gain_us)} ${data.has_steps ? `per ${finding.step_kind ?? ""} step` : "in all"}`),
     el("span", { className: "meter" }, el("i", { style: `width: ${100 * finding.gain_share}%` })),
   );
   const tags = [words(finding.kind), finding.who, `${finding.confidence} confidence`].join(" · ");
   const differences = finding.differences.map((each) => {
     return el("li", {}, `${each.name}: ${duration(each.own_us)} against ${duration(each.peers_us)}`);
   });
+  const loads = finding.loads.map((load) => {
+    const tokens = load.tokens === null ? "" : `${figure(load.tokens)} tokens, `;
+    return el("li", {}, `Rank ${load.rank}: ${tokens}${percent(load.share)} of its group's`);
+  });
   const part = (title, body) => (body.childNodes.length ? [el("h3", {}, title), body] : []);
   const detail = el("div", { className: "detail" },
     part("Evidence", el("ul", {}, finding.evidence.map(evidenceItem))),
     part("Where it differs from its peers", el("ul", {}, differences)),
+    part("What each rank's experts receive in a dispatch", el("ul", {}, loads)),
     part("What to do", el("p", {}, finding.advice)),
     part("The line to write", el("p", {}, finding.remedy && [el("code", {}, finding.remedy.code), ` with the extra “${finding.remedy.extra}”`])),
     part("Why the confidence is not high", el("p", {}, finding.caveats.join(" "))),
@@ -84,6 +89,7 @@ facts([
   ["Ranks", rankCount === data.world_size ? figure(rankCount) : `${figure(rankCount)} of ${figure(data.world_size)}`],
   ["Steps", data.steps],
   ["Collectives matched", matched + unmatched ? `${figure(matched)} of ${figure(matched + unmatched)}` : "none recorded"],
+  ...(data.imbalance ? [["Imbalance", data.imbalance.replace(/(\d) us\b/g, "$1 µs")]] : []),
   ["Critical path", path.join(", ") || "unknown"],
   ["Replay error", percent(data.replay_error)],
 ]);

@@ -13,7 +13,7 @@ from rankwise.analysis.study import Study
 from rankwise.analysis.tables.step_view import SPAN_KINDS, locate, span_names, view_step
 from rankwise.core.arrays import sum_by
 from rankwise.core.text import dimensions, numbered, short_name
-from rankwise.report.analyze import step_summary
+from rankwise.report.analyze import imbalance_summary, step_summary
 from rankwise.report.html.page import page
 from rankwise.report.tables import group_title
 
@@ -21,6 +21,7 @@ _MOST_SPANS = 150_000
 _MOST_CELLS = 250_000
 _MOST_ROWS = 500
 _MOST_BANDWIDTHS = 3000
+_MOST_LOADS = 16
 _LONGEST_NAME = 200
 _TICKS = 1_000_000  # a step's times are sent as whole numbers up to this
 
@@ -36,6 +37,7 @@ def analysis_page(result: Analysis, study: Study, operators: OperatorProfile) ->
         "has_steps": bool(result.steps),
         "matched": [collectives.matched, collectives.unmatched],
         "replay_error": result.replay_error,
+        "imbalance": imbalance_summary(result),
         "path": result.critical_path.by_kind,
         "findings": [_finding(*each) for each in zip(result.findings, places, strict=True)],
         "ranks": [_rank(result, index) for index in range(len(result.ranks))],
@@ -62,6 +64,7 @@ def _finding(finding: Finding, places: list[tuple[int, int] | None]) -> dict[str
         "who": numbered("rank", finding.ranks),
         "evidence": evidence,
         "differences": differences,
+        "loads": [asdict(load) for load in sorted(finding.loads, key=lambda load: -load.share)[:_MOST_LOADS]],
         "remedy": finding.remedy and asdict(finding.remedy),
     }
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.findings.ledger import Ledger, Relief
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.results import Cause
-from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, stacked, sum_by
 from rankwise.core.statistics import mean_along
 
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
@@ -14,6 +15,8 @@ from rankwise.core.statistics import mean_along
 _UNEVEN_ON_DEVICE, _UNEVEN_ON_CPU = 0.065, 0.3
 # Work that varies this much, and far more than other work in the same steps, is not varying by chance.
 _VARYING_ON_DEVICE, _VARYING_ON_CPU = 0.03, 0.3
+_FEWEST_CELLS = 6
+_MOST_STRETCH = 4  # of a cell's irregular work, when it takes on its part of the others'
 
 
 class _Table(NamedTuple):
@@ -26,46 +29,56 @@ class _Table(NamedTuple):
     entry: Ints  # by piece: its position in `time`, or -1
 
 
-def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> list[Relief]:
-    """If work is uneven within these sets of peers, what gives each rank the usual amount, up or down."""
-    matrix = ledger.matrix(cause)
-    on_device = ledger.job.has_device and cause is Cause.COMPUTE
-    found = []
-    for rows in sets if cause in (Cause.COMPUTE, Cause.DATA_LOADING) else ():
-        cells = ledger.cells(rows) & ~np.isnan(matrix) & ~ledger.job.steps.lost_collectives  # which shift the places
+def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
+    """If work is uneven within these sets of peers, what gives each rank the mean, up or down."""
+    job, matrix = ledger.job, ledger.matrix(cause)
+    on_device = job.has_device and cause is Cause.COMPUTE
+    tables, uneven_labels = [], np.zeros(len(job.labels), bool)
+    for rows in sets:
+        cells = ledger.cells(rows) & ~np.isnan(matrix) & ledger.usable(on_host=True)  # a lost collective shifts places
         pieces = ledger.pieces(cause, cells)
-        if cells.sum() >= 6 and len(pieces):
-            table = _recurring(ledger, pieces, cells)
-            if _variation(matrix[rows]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
-                varying = None
-            else:
-                varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)
-                if not on_device and table.time[:, varying].sum() < 0.5 * table.time.sum():
-                    varying[:] = False  # page faults and time slices strike some small operators and spare others
-            found.append((pieces, cells, table, varying))
-    # A long sequence is long on every stage, whether or not each stage shows it clearly.
-    everything = any(varying is None for *_, varying in found)
-    labels = [
-        ledger.job.pieces.label[
-            pieces[(table.entry >= 0) & np.append(varying, False)[table.entry % max(len(varying), 1)]]
-        ]
-        for pieces, _, table, varying in found
-        if varying is not None and len(varying)
-    ]
-    if not everything and not any(map(len, labels)):
-        return []
-    reliefs = []
-    for pieces, cells, table, _ in found:
-        share = np.append((1 - _usual(table) / np.maximum(table.time, 1)).ravel(), 0)[table.entry]
-        rest = table.entry < 0
-        totals = ledger.totals(pieces[rest], ledger.left[pieces[rest]])
-        share[rest] = np.clip(1 - totals[cells].mean() / np.maximum(totals, 1), -3, 1).ravel()[
-            ledger.cell[pieces[rest]]
-        ]
-        if not everything:
-            share[~np.isin(ledger.job.pieces.label[pieces], np.concatenate(labels))] = 0
-        reliefs.append(Relief(pieces, share * ledger.left[pieces]))
-    return reliefs
+        if cells.sum() < _FEWEST_CELLS or not len(pieces):
+            continue
+        table = _recurring(ledger, pieces, cells)
+        tables.append((cells, table))
+        # A long sequence is long on every stage, whether or not each stage shows it clearly.
+        if _variation(matrix[rows]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
+            uneven_labels[:] = True
+            continue
+        varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)
+        # On a CPU, page faults and time slices strike some small operators and spare others.
+        if varying.any() and (on_device or 2 * table.time[:, varying].sum() >= table.time.sum()):
+            uneven_labels[job.pieces.label[pieces[(table.entry >= 0) & varying[table.entry % len(varying)]]]] = True
+    if not uneven_labels.any():
+        return None
+    return stacked([_evened(ledger, cause, cells, table, uneven_labels) for cells, table in tables])
+
+
+def _evened(ledger: Ledger, cause: Cause, cells: Mask, table: _Table, uneven_labels: Mask) -> Savings:
+    """Each piece gets its usual part of the work, and each step keeps all the work that it had."""
+    pieces = ledger.pieces(cause, cells)
+    usual = ledger.left[pieces] * np.append((_usual(table) / np.maximum(table.time, 1)).ravel(), 1)[table.entry]
+    irregular = table.entry < 0
+    usual[irregular] = _scaled_to_the_mean(ledger, pieces[irregular], cells)
+
+    # A cell that lost an event is not in the table, and is scaled as a whole.
+    damaged = ledger.pieces(cause, ledger.cells(np.flatnonzero(cells.any(1))) & ~cells)
+    everything = np.append(pieces, damaged)
+    chosen = uneven_labels[ledger.job.pieces.label[everything]]
+    scaled = np.zeros(len(everything))
+    scaled[chosen] = _scaled_to_the_mean(ledger, everything[chosen], cells)
+    usual, pieces = np.append(usual, scaled[len(pieces) :])[chosen], everything[chosen]
+
+    left, column = ledger.left[pieces], ledger.cell[pieces] % ledger.width
+    had, has = (sum_by(column, time, ledger.width) for time in (left, usual))
+    return Savings(pieces, left - usual * (had / has.clip(1))[column])
+
+
+def _scaled_to_the_mean(ledger: Ledger, pieces: Ints, cells: Mask) -> Floats:
+    """These pieces' times, scaled so that each cell has as much of them as the given cells have on average."""
+    totals = ledger.totals(pieces, ledger.left[pieces])
+    scale = np.minimum(totals[cells].mean() / np.maximum(totals, 1), _MOST_STRETCH)
+    return ledger.left[pieces] * scale.ravel()[ledger.cell[pieces]]
 
 
 def _variation(matrix: Floats) -> float:

@@ -1,10 +1,10 @@
-"""The training loop that each simulated rank runs. Step 0 warms up and is not recorded."""
+"""The loop that each simulated rank runs. Step 0 warms up and is not recorded."""
 
 import random
 from collections import Counter
-from dataclasses import replace
+from statistics import fmean
 
-from tests.simulator.machine import Machine, solve
+from tests.simulator.machine import COMPUTE_STREAM
 
 _LAYER = (
     ("aten::layer_norm", "layer_norm_kernel", 0.15),
@@ -18,30 +18,12 @@ PAUSES = {
     "gc": "Python GC",
     "checkpoint": "save_checkpoint",
     "compile": "_compile.compile_inner (dynamo_timed)",
+    "allocator": "cudaMalloc",
     "host": "",
 }
-_STREAMS = {"data": 20, "tensor": 24, "gather": 28, "expert": 32, "world": 36}
-
-
-def simulate(job):
-    """Each rank's tasks, with their times."""
-    meetings = {}
-    ranks = [_Rank(job, rank, Machine(meetings)) for rank in range(job.world_size)]
-    for rank in ranks:
-        for step in range(job.steps + 1):
-            rank.run_step(step)
-    solve([rank.machine for rank in ranks])
-    return [rank.machine.tasks for rank in ranks]
-
-
-def step_us(job):
-    tasks = [task for rank in simulate(replace(job, start_skew_us=0)) for task in rank]
-    return (max(task.end for task in tasks) - max(task.end for task in tasks if task.step == 0)) / job.steps
-
-
-def true_gain_us(job, fault):
-    """By running the job again, with the same noise, without the fault."""
-    return step_us(job) - step_us(replace(job, faults=tuple(each for each in job.faults if each is not fault)))
+_STREAMS = {"data": 20, "tensor": 24, "gather": 28, "expert": 32, "world": 36, "replicate": 38, "extra": 40}
+TOKEN_BYTES = 4000
+_PREFILL_WEIGHT = 12
 
 
 def shared_draw(job, *key):
@@ -53,47 +35,71 @@ def rotating_victim(job, fault, step):
     return shared_draw(job, fault.kind, step).randrange(job.world_size)
 
 
-class _Rank:
+class TrainingRank:
     def __init__(self, job, rank, machine):
         self.job, self.rank, self.machine = job, rank, machine
         self.stage, self.replica, _ = job.place(rank)
         self.groups = {"pipeline": job.group(rank, 0), "data": job.group(rank, 1), "tensor": job.group(rank, 2)}
         self.groups |= {"gather": self.groups["data"], "expert": self.groups["data"]}
+        if job.shards:
+            replicas, first = self.groups["data"], self.replica // job.shards * job.shards
+            self.groups["data"] = self.groups["gather"] = replicas[first : first + job.shards]
+            self.groups["replicate"] = replicas[self.replica % job.shards :: job.shards]
+        self.groups["extra"] = job.extra_broadcast
         self.groups["world"] = tuple(range(job.world_size))
         self.random = shared_draw(job, "rank", rank)
         self.speed = self.step_speed = self.random.gauss(1, job.noise.rank)
         self.counts = Counter()
         self.step = 0
 
-    def run_step(self, step):
+    def begin_step(self, step):
         job, machine = self.job, self.machine
         self.step = machine.step = step
         self.step_speed = self.speed * self.random.gauss(1, job.noise.rank_step)
         self.step_speed *= shared_draw(job, "step", step).gauss(1, job.noise.step)
         if step == 1:
             machine.host("mark", "", shared_draw(job, "skew", self.rank).uniform(0, job.start_skew_us))
+
+    def run_step(self, step):
+        job, machine = self.job, self.machine
+        self.begin_step(step)
         machine.host("mark", "begin", 0)
         machine.host("host", "", self.host_us(20))
         if self.stage == 0:
             machine.host("host", PAUSES["data_loading"], self.host_us(job.loader_us) + self.pause_us("data_loading"))
         self.pause("compile")
-        reductions = []
+        trains, reductions = step not in job.evaluation_steps, []
+        if self.rank in job.extra_broadcast:
+            machine.wait(self.collective("extra", "broadcast", 64))
         for direction, microbatch in self.schedule():
             if direction == "forward":
                 self.forward(microbatch)
-            else:
+                self.meet_unseen(microbatch)
+            elif trains:
                 reductions += self.backward(microbatch, last=microbatch == job.microbatches - 1)
         for reduction in reductions:
             machine.wait(reduction)
-        for _ in range(job.metric_reductions):
+        for _ in range(job.metric_reductions if trains else 1):
             machine.wait(self.collective("world", "allreduce", 1024))
-        for _ in range(job.layers):
+        if not trains:
+            self.kernel("aten::argmax", "reduce_argmax", 0.1)
+        for _ in range(job.layers if trains else 0):
             self.kernel("aten::_fused_adamw_", "multi_tensor_apply_adam", 0.25)
         if job.syncs != "never":
             machine.sync()
         self.pause("checkpoint")
         machine.host("host", "", self.host_us(20))
         machine.host("mark", "end", 0)
+
+    def meet_unseen(self, microbatch):
+        job, members = self.job, self.job.group(self.rank, 1)
+        if job.hidden_barrier == "host":
+            self.machine.sync()
+            self.machine.barrier(("barrier", members, self.step, microbatch))
+        elif job.hidden_barrier == "device":
+            comm = {"purpose": "hidden", "kind": "allreduce", "members": members}
+            key = ("hidden", members, self.step, microbatch)
+            self.machine.wait(self.communicate(key, 42, members, 0, comm))
 
     def schedule(self):
         count = self.job.microbatches
@@ -114,8 +120,8 @@ class _Rank:
                 self.machine.wait(gathered)
                 gathered = self.gather() if layer + 1 < job.layers else None
             if (microbatch, layer) == (0, 1):
-                self.pause("gc")
-                self.pause("host")
+                for cause in ("gc", "allocator", "host"):
+                    self.pause(cause)
             self.layer(microbatch, layer, "", 1)
         if self.stage + 1 < job.pp:
             self.exchange("send", 1)
@@ -133,44 +139,59 @@ class _Rank:
             if job.dp > 1 and (last or job.fsdp):
                 kind = "_reduce_scatter_base" if job.fsdp else "allreduce"
                 reductions.append(self.collective("data", kind, job.gradient_bytes))
+            if job.shards and last:
+                size_bytes = job.gradient_bytes // job.shards
+                reductions.append(self.collective("replicate", "allreduce", size_bytes, after=reductions[-1]))
         if self.stage:
             self.exchange("send", -1)
         return reductions
 
     def layer(self, microbatch, layer, suffix, weight):
         job = self.job
-        weight *= self.unevenness("lengths", self.replica, microbatch)
         for operator, kernel, share in _LAYER:
-            routed = job.experts and kernel == "sm90_gemm_mlp"
-            if routed:
-                self.machine.wait(self.collective("expert", "all_to_allv", job.activation_bytes))
-                share *= self.unevenness("experts", self.replica, microbatch, layer)
-            self.kernel(operator + suffix, kernel + suffix, share * weight)
-            if routed:
-                self.machine.wait(self.collective("expert", "all_to_allv", job.activation_bytes))
+            if job.experts and kernel == "sm90_gemm_mlp":
+                self.experts(operator + suffix, kernel + suffix, share * weight, self.expert_loads(microbatch, layer))
+            else:
+                self.kernel(operator + suffix, kernel + suffix, share * weight * self.length(microbatch))
             if job.tp > 1 and kernel in ("flash_attention", "sm90_gemm_mlp"):
                 self.machine.wait(self.collective("tensor", "allreduce", job.activation_bytes))
         if job.syncs == "layer":
             self.machine.sync()
             self.machine.host("host", "", self.host_us(job.kernel_us / 2))
 
+    def experts(self, operator, name, share, loads):
+        """Every rank sends as many tokens, and its experts receive their load's share of them all."""
+        tokens = self.job.activation_bytes // TOKEN_BYTES
+        received = round(tokens * loads[self.replica])
+        slowest_bytes = self.job.activation_bytes * fmean(loads)
+        self.machine.wait(self.collective("expert", "all_to_allv", slowest_bytes, rows=(tokens, received)))
+        self.kernel(operator, name, share * received / tokens)
+        self.machine.wait(self.collective("expert", "all_to_allv", slowest_bytes, rows=(received, tokens)))
+
     def kernel(self, operator, name, share):
         duration = self.job.kernel_us * share * self.step_speed * self.random.lognormvariate(0, self.job.noise.kernel)
         for fault in self.job.faults:
-            if fault.kind in ("compute", "stage") and self.struck_by(fault) and fault.kernel in name:
+            if fault.kind == "stage" and fault.evened and fault.kernel in name:
+                duration *= 1 + fault.size * len(fault.ranks) / self.job.world_size
+            elif fault.kind in ("compute", "stage") and self.struck_by(fault) and fault.kernel in name:
                 duration *= 1 + fault.size
-        self.machine.kernel(operator, name, duration, self.host_us(self.job.launch_us))
+        return self.machine.kernel(operator, name, duration * self.tail(1.5), self.host_us(self.job.launch_us))
 
     def gather(self):
         return self.job.fsdp and self.collective("gather", "_allgather_base", self.job.gradient_bytes // 2)
 
-    def collective(self, purpose, kind, size_bytes):
+    def collective(self, purpose, kind, size_bytes, after=None, **details):
         members = self.groups[purpose]
         self.counts[purpose] += 1
         comm = {"purpose": purpose, "members": members, "seq": self.counts[purpose]}
         moved = size_bytes * (len(members) - 1) / len(members) * (2 if kind == "allreduce" else 1)
         key = (purpose, members, self.counts[purpose])
-        return self.communicate(key, _STREAMS[purpose], members, moved, comm | {"kind": kind, "bytes": size_bytes})
+        stream = COMPUTE_STREAM if self.job.serves else _STREAMS[purpose]
+        comm |= {"kind": kind, "bytes": round(size_bytes), **details}
+        task = self.communicate(key, stream, members, moved, comm)
+        if after:
+            task.after.append((after, 2))
+        return task
 
     def exchange(self, kind, direction):
         members = self.groups["pipeline"]
@@ -194,13 +215,18 @@ class _Rank:
         )
         for fault in job.faults:
             crosses = fault.kind == "nic" and remote and set(fault.ranks) & set(members)
-            if crosses or (fault.kind == "link" and fault.ranks == members):
+            now = fault.steps is None or self.step in fault.steps
+            if now and (crosses or (fault.kind == "link" and fault.ranks == members)):
                 transfer *= 1 + fault.size
         exit_us, host_us = self.random.uniform(0, 4), self.host_us(3 * job.launch_us)
         return self.machine.collective(key, stream, transfer, exit_us, host_us, comm)
 
     def host_us(self, usual):
-        return usual * self.random.lognormvariate(0, self.job.noise.host)
+        return usual * self.random.lognormvariate(0, self.job.noise.host) * self.tail(8)
+
+    def tail(self, most):
+        chance = self.job.noise.tail
+        return self.random.uniform(1, most) if chance and self.random.random() < chance else 1
 
     def struck_by(self, fault):
         return self.rank in fault.ranks and (fault.steps is None or self.step in fault.steps)
@@ -217,6 +243,59 @@ class _Rank:
         if duration := self.pause_us(cause):
             self.machine.host("host", PAUSES[cause], duration)
 
-    def unevenness(self, kind, *key):
-        sizes = [fault.size for fault in self.job.faults if fault.kind == kind]
-        return max(shared_draw(self.job, kind, self.step, key).gauss(1, sizes[0]), 0.2) if sizes else 1
+    def length(self, microbatch):
+        job = self.job
+
+        def drawn(fault, *key):
+            return max(shared_draw(job, "lengths", self.step, key).gauss(1, fault.size), 0.2)
+
+        for fault in job.faults:
+            if fault.kind == "lengths" and fault.evened:
+                return fmean(
+                    drawn(fault, replica, each) for replica in range(job.dp) for each in range(job.microbatches)
+                )
+            if fault.kind == "lengths":
+                return drawn(fault, self.replica, microbatch)
+        return 1
+
+    def expert_loads(self, microbatch, layer):
+        """By replica, with a mean of 1."""
+        loads = [1.0] * self.job.dp
+        for fault in self.job.faults:
+            if fault.kind == "experts" and not fault.evened:
+                draw = shared_draw(self.job, "experts", self.step, microbatch, layer)
+                if fault.ranks:
+                    loads = [draw.gauss(1 + fault.size * (rank in fault.ranks), 0.01) for rank in self.groups["expert"]]
+                else:
+                    loads = [max(draw.gauss(1, fault.size), 0.2) for _ in loads]
+        return [load / fmean(loads) for load in loads]
+
+
+class ServingRank(TrainingRank):
+    """The host schedules a step while the device runs the one before, and then waits for that one's tokens."""
+
+    last_kernel = None
+
+    def run_step(self, step):
+        job, machine = self.job, self.machine
+        self.begin_step(step)
+        machine.host("host", "", self.host_us(job.loader_us))
+        if step in job.prefill_steps:
+            machine.host("mark", "step[EXTEND bs=1 toks=512]", 0)
+            sampled = self.model(_PREFILL_WEIGHT)
+        else:
+            machine.host("mark", "step[DECODE bs=8]", 0)
+            self.kernel("aten::copy_", "elementwise_positions", 0.02)
+            for cause in ("gc", "host"):
+                self.pause(cause)
+            with machine.graph(self.host_us(10 * job.launch_us)):
+                sampled = self.model(1)
+        machine.host("mark", "end", 0)
+        if awaited := (self.last_kernel if job.syncs == "never" else sampled):
+            machine.sync(awaited)
+        self.last_kernel = sampled
+
+    def model(self, weight):
+        for layer in range(self.job.layers):
+            self.layer(0, layer, "", weight)
+        return self.kernel("aten::argmax", "reduce_argmax", 0.1)

@@ -9,14 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from rankwise.analysis.findings import advice, fixes
+from rankwise.analysis.findings import fixes
 from rankwise.analysis.findings.evidence import longest_transfers, piece_evidence
+from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Fix, Suspect
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
-from rankwise.analysis.study import Study
 from rankwise.core.arrays import Floats, Ints, Mask, median, sum_by
 from rankwise.core.text import count, duration, listing, short_name, size
 from rankwise.traces.idioms import Idiom, only_allocates
@@ -30,6 +30,32 @@ _LOSS_LEFT, _LEAST_LOSS_LEFT = 0.6, 0.1
 _ALL_REDUCE_CALL_NS, _ALL_REDUCE_BYTES_PER_NS = 50_000, 5
 _MOMENT_CALL_NS, _MOMENT_LEFT = 1_000_000, 0.2
 
+_ATTAINABLE_OF_A_BOUND = 0.25
+
+_FUSE_RMS_NORM = (
+    "Patch the model before it is wrapped. Where that reports no change and the norm is over the last dimension, "
+    "replace its arithmetic with rankwise.kernels.rms_norm(x, weight, eps)."
+)
+_FUSE_LAYER_NORM = (
+    "If it is over the last dimension, replace its arithmetic with this call, which divides by sqrt(var + eps) "
+    "with the biased variance. Otherwise use PyTorch's BatchNorm or GroupNorm."
+)
+_FUSE_LOSS = (
+    "Patch the model before it is wrapped. If that reports no change to the loss, call "
+    "rankwise.kernels.cross_entropy(logits, target) in place of PyTorch's, with the classes last."
+)
+_FUSE_BIAS = (
+    "If it is a sum, do both in one call, which on one host needs no socket. Pass None for the bias unless the add "
+    "is to the result and the same on every rank. It has no gradient, so in training call it inside your "
+    "autograd.Function."
+)
+_EXPLAIN_REDISTRIBUTIONS = (
+    "Run one step under rankwise.parallel.explain_redistributions(), which gives each one's line and says whether "
+    "the sharding rules remove it. If they do, turn them on before the model is built."
+)
+_USE_THE_RULES = "Turn the sharding rules on before the model is built. Under them, call .item() on every rank."
+_UNTIMED_ON_A_GPU = "This remedy has not been timed on a GPU, so measure its gain with `rankwise diff`."
+
 _BY_ITS_OPERATORS = Caveat(
     Confidence.MEDIUM, "It is recognised by its operators alone, which do not show the dimension."
 )
@@ -40,11 +66,15 @@ _MODELLED = Caveat(Confidence.MEDIUM, "What the fix itself costs is estimated fr
 class _Found:
     """Every occurrence of some idioms within the steps."""
 
-    job: Job
+    ledger: Ledger
     wanted: Mask  # by part
 
+    @property
+    def job(self) -> Job:
+        return self.ledger.job
+
     def within(self, pieces: Pieces) -> Ints:
-        return np.flatnonzero(self.wanted[pieces.label] & (self.job.nodes.step[pieces.node] >= 0))
+        return np.flatnonzero(self.wanted[pieces.label] & self.ledger.holds(self.job.nodes.step[pieces.node]))
 
     @cached_property
     def work(self) -> Pieces:
@@ -86,7 +116,7 @@ class _Found:
         return time
 
     def per_step(self, total: float) -> float:
-        return total / max(int(self.job.steps.present[self.rows].sum()), 1)
+        return total / max(int(self.ledger.present[self.rows].sum()), 1)
 
     def replaced(self, left_ns: float) -> Change:
         total = max(float(self.by_node.sum()), 1)
@@ -104,20 +134,20 @@ class _Found:
         return (piece_evidence(self.job, piece, note, self.work, event),)
 
 
-def find_replaceable(study: Study) -> Iterator[Suspect]:
-    job = study.job
+def find_replaceable(ledger: Ledger) -> Iterator[Suspect]:
+    job, study = ledger.job, ledger.study
     if any(summary.lost_device for summary in study.summaries):  # its operators' times are only their launches
         return
 
     def found(*idioms: Idiom) -> _Found:
-        return _Found(job, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
+        return _Found(ledger, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
 
-    for idiom, name, fix in (
-        (Idiom.RMS_NORM, "RMS norm", fixes.PATCH),
-        (Idiom.LAYER_NORM, "layer or batch norm", fixes.LAYER_NORM),
+    for idiom, name, fix, advice in (
+        (Idiom.RMS_NORM, "RMS norm", fixes.PATCH, _FUSE_RMS_NORM),
+        (Idiom.LAYER_NORM, "layer or batch norm", fixes.LAYER_NORM, _FUSE_LAYER_NORM),
     ):
         if len((norms := found(idiom)).work.node):
-            yield _norms(norms, name, fix, advice.UNFUSED[idiom])
+            yield _norms(norms, name, fix, advice)
     if len((losses := found(Idiom.CROSS_ENTROPY)).work.node):
         yield _losses(losses)
     if (biased := found(Idiom.BIAS_ADD)).collectives.any() and _has_fused_path(biased):
@@ -134,11 +164,13 @@ def _suspect(
     job, communicates = found.job, found.collectives.any()
     return Suspect(
         kind=kind,
-        rows=found.rows,
+        ranks=found.ledger.ranks(found.rows),
+        blames=False,
+        attainable=_ATTAINABLE_OF_A_BOUND if job.has_device or fix.upper_bound else 1,
         cause=None if communicates else Cause.COMPUTE,
         change=found.replaced(left_ns),
         claim=claim,
-        advice=f"{do} {advice.UNTIMED_ON_A_GPU}" if job.has_device else do,
+        advice=f"{do} {_UNTIMED_ON_A_GPU}" if job.has_device else do,
         evidence=longest_transfers(job, found.collectives, "of transfer")
         if communicates
         else found.evidence("one of several passes over the same tensor"),
@@ -148,7 +180,7 @@ def _suspect(
 
 
 def _spent(found: _Found) -> str:
-    return f"{duration(found.per_step(float(found.work.time.sum())) / 1000)} {found.job.per_step}"
+    return f"{duration(found.per_step(float(found.work.time.sum())) / 1000)} {found.ledger.per_step}"
 
 
 def _norms(found: _Found, name: str, fix: Fix, do: str) -> Suspect:
@@ -167,8 +199,7 @@ def _losses(found: _Found) -> Suspect:
     arithmetic = total - 3 * float(found.work.time[allocates[found.work.label]].sum())
     left_ns = max(_LOSS_LEFT * arithmetic, _LEAST_LOSS_LEFT * total) + _KERNEL_CALL_NS * found.calls.sum()
     claim = f"Cross-entropy runs unfused, in {_spent(found)}."
-    do = advice.UNFUSED[Idiom.CROSS_ENTROPY]
-    return _suspect(found, FindingKind.UNFUSED_CROSS_ENTROPY, claim, do, fixes.PATCH, left_ns)
+    return _suspect(found, FindingKind.UNFUSED_CROSS_ENTROPY, claim, _FUSE_LOSS, fixes.PATCH, left_ns)
 
 
 def _has_fused_path(found: _Found) -> bool:
@@ -183,8 +214,8 @@ def _bias_adds(found: _Found, known_sums: bool) -> Suspect:
     job = found.job
     sizes = job.collectives.size_bytes[job.shares.collective[found.shares]]
     claim = (
-        f"Each rank runs {count(max(round(found.per_step(len(sizes))), 1), 'small all-reduce')} {job.per_step} with an "
-        f"add straight after, typically of {size(median(sizes))}."
+        f"Each rank runs {count(max(round(found.per_step(len(sizes))), 1), 'small all-reduce')} "
+        f"{found.ledger.per_step} with an add straight after, typically of {size(median(sizes))}."
     )
     left_ns = _ALL_REDUCE_CALL_NS * len(sizes) + float(np.nansum(sizes)) / _ALL_REDUCE_BYTES_PER_NS
     doubts = [Caveat(Confidence.MEDIUM, "The add is taken to be to the all-reduce's result.")]
@@ -193,19 +224,19 @@ def _bias_adds(found: _Found, known_sums: bool) -> Suspect:
     if None in job.hosts:
         doubts.append(Caveat(Confidence.LOW, "The traces name no hosts, and the fix gains only within one."))
     kind = FindingKind.UNFUSED_ALL_REDUCE
-    return _suspect(found, kind, claim, advice.BY_KIND[kind], fixes.ALL_REDUCE, left_ns, *doubts)
+    return _suspect(found, kind, claim, _FUSE_BIAS, fixes.ALL_REDUCE, left_ns, *doubts)
 
 
 def _redistributions(found: _Found, is_moment: bool) -> Suspect:
     job, kind = found.job, FindingKind.REDISTRIBUTION
     most = [job.idioms.parts[each].event for each in np.argsort(-found.calls, kind="stable") if found.calls[each]]
     times = count(max(round(found.per_step(int(found.shares.sum()))), 1), "time")
-    where = f"{times} {job.per_step}, in {listing(most, 3)}"
+    where = f"{times} {found.ledger.per_step}, in {listing(most, 3)}"
     if is_moment:
         left_ns = _MOMENT_LEFT * found.by_node.sum() + _MOMENT_CALL_NS * found.calls.sum()
         claim = f"DTensor gathers a whole tensor {where}, where three numbers for each result would do."
-        return _suspect(found, kind, claim, advice.GATHERED_MOMENT, fixes.SHARDING_RULES, left_ns)
+        return _suspect(found, kind, claim, _USE_THE_RULES, fixes.SHARDING_RULES, left_ns)
     claim = f"DTensor reduces a partial value {where}, which a sum could pass unreduced."
     doubt = Caveat(Confidence.LOW, "A later operator may need the reduction all the same.")
     fix = fixes.SHARDING_RULES._replace(upper_bound=True)
-    return _suspect(found, kind, claim, advice.BY_KIND[kind], fix, 0, doubt)
+    return _suspect(found, kind, claim, _EXPLAIN_REDISTRIBUTIONS, fix, 0, doubt)

@@ -1,0 +1,122 @@
+"""A late rank that has no trace, inferred from the groups that wait for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankwise.analysis.findings.evidence import longest_share, share_evidence
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.outliers import noise_of
+from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
+from rankwise.analysis.job.absent_ranks import absent_members
+from rankwise.analysis.job.replay import Change
+from rankwise.analysis.results import Cause, Confidence, FindingKind
+from rankwise.core.arrays import Floats, groups, max_by, sum_by
+from rankwise.core.text import duration, numbered
+
+# The slowest of the absent ranks is a little late by chance. So the loss must be this many times their jitter.
+_BEYOND_JITTER = 2.5
+_LEAST_SHARE = 1.25 * LEAST_SHARE
+# A rank is a candidate if its groups wait this much as long as those of the likeliest rank.
+_AS_LIKELY = 0.75
+_FEW_CANDIDATES = 8
+
+
+def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
+    job, study, shares = ledger.job, ledger.study, ledger.job.shares
+    late = np.where(ledger.holds(shares.step), study.absent_waits.late, 0)
+    if not ledger.opens.all():  # start-up skew spreads through the first step of a run
+        late[job.steps.opens[shares.step]] = 0
+    if not ledger.comparable or not late.any():
+        return
+    struck = job.by_row_and_step(shares.row, shares.step, late)[:, ledger.columns].max(0)
+    steps = struck > struck.max() / 4
+    sporadic = not (steps | ledger.opens).all()
+
+    together, removed = study.start_together, study.absent_waits.removed(job)
+    # Where the ranks with traces take as long without those waits, the absent ones were only waiting for them.
+    change, least_ns = (
+        Change(job.by_node(late)),
+        max(_LEAST_SHARE * ledger.step_ns, _BEYOND_JITTER * _jitter_ns(ledger)),
+    )
+    if (
+        min(study.replay.gain_ns(ledger.steps, each, together, sporadic=sporadic) for each in (change, removed))
+        < least_ns
+    ):
+        return
+    by_group = _waits_by_group(ledger, late)
+    candidates, chief = _candidates(ledger, by_group), int(by_group.argmax())
+    in_chief = job.collectives.group[shares.collective] == chief
+    share = longest_share(ledger, np.where(in_chief, late, 0))
+    if not candidates or share is None:
+        return
+
+    who = numbered("rank", candidates)
+    subject = (
+        f"{who.capitalize()}, which has no usable trace,"
+        if len(candidates) == 1
+        else f"One or more of {who}, which have no usable traces,"
+    )
+    waiting = numbered("rank", ledger.ranks(np.unique(shares.row[in_chief])))
+    caveats = [
+        Caveat(Confidence.MEDIUM, "It is inferred from the others' waiting, and a slow link could look the same.")
+    ]
+    if len(candidates) > _FEW_CANDIDATES:
+        caveats.append(Caveat(Confidence.LOW, "The traces do not narrow it down further."))
+    yield Suspect(
+        kind=FindingKind.STRAGGLER,
+        ranks=candidates,
+        cause=None,
+        claim=(
+            f"{subject} holds the job back: the collectives shared with {waiting} take "
+            f"{duration(by_group[chief] / steps.sum() / 1000)} longer than like ones "
+            f"{ledger.when(steps) if sporadic else ledger.per_step}."
+        ),
+        advice=f"Record {who} too, over the same steps, to see the cause. Meanwhile run `rankwise doctor` there.",
+        evidence=(share_evidence(job, share, f"{duration(late[share] / 1000)} longer than is usual for it"),),
+        change=change,
+        blames=True,
+        caveats=tuple(caveats),
+        steps=ledger.step_numbers(steps) if sporadic else (),
+        sporadic=sporadic,
+        baseline=together,
+        at_best=Change(job.by_node(np.where(study.absent_waits.has_no_like & in_chief, shares.transfer, late))),
+        hides_others=False,  # the study's baseline has these waits out already
+    )
+
+
+def _jitter_ns(ledger: Ledger) -> float:
+    matrix = ledger.matrix(Cause.COMPUTE)
+    noises = (noise_of(matrix[peers.rows]) for peers in ledger.peers(Cause.COMPUTE))
+    return max((noise.deviation for noise in noises if noise), default=0.0)
+
+
+def _waits_by_group(ledger: Ledger, late: Floats) -> Floats:
+    job = ledger.job
+    by_collective = max_by(job.shares.collective, late.astype(np.int64), len(job.collectives.kind), missing=0)
+    return sum_by(job.collectives.group, by_collective, len(job.groups))
+
+
+def _candidates(ledger: Ledger, by_group: Floats) -> list[int]:
+    """The absent ranks in whose groups there is most waiting, and those out of sight that could be holding them up."""
+    job = ledger.job
+    waited_for: dict[int, float] = defaultdict(float)
+    in_sight = set(job.ranks)
+    for index in np.flatnonzero(by_group).tolist():
+        for rank in absent_members(job, index):
+            waited_for[rank] += by_group[index]
+    likeliest = max(waited_for.values(), default=0)
+    candidates = {rank for rank, wait in waited_for.items() if wait >= _AS_LIKELY * likeliest}
+
+    # A delay shows first in the culprit's busiest group. In any other, the late member may be a victim.
+    group, busiest = job.collectives.group[job.shares.collective], set()
+    for _, own in groups(job.shares.row):
+        counts = np.bincount(group[own])
+        busiest |= set(np.flatnonzero(counts >= _AS_LIKELY * counts.max()).tolist())
+    for index in busiest:
+        in_sight.update(job.groups[index].members or ())
+    chief = int(by_group.argmax())
+    if chief not in busiest or job.groups[chief].point_to_point:
+        candidates |= set(range(job.world_size)) - in_sight
+    return sorted(candidates)

@@ -1,0 +1,122 @@
+"""A device that waits for its host: because the host is slow to launch, or because it stops for the device."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankwise.analysis.findings.confidence import host_advice, host_caveats
+from rankwise.analysis.findings.evidence import chief_label, largest_pieces
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
+from rankwise.analysis.job.replay import NO_CHANGE, Change
+from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.labels import IDLE_DEVICE, Cost
+from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
+from rankwise.core.text import count, duration, percent, short_name
+
+_FEWEST_KERNELS = 10  # in a step of a trace that was not filtered
+_ONE_THING = 0.4  # the share of the host's time from which one label is named
+_ATTAINABLE = 0.5  # graphs and fusion remove most launches, but not the rest of the host's work
+
+_GRAPHS = 'torch.compile(mode="reduce-overhead") or CUDA graphs'
+_FIND_THE_CODE = (
+    "Find the code behind that pause: record again with --stacks or with_stack=True, or wrap the suspects in "
+    "torch.profiler.record_function. Then move it off the main thread, or run it less often."
+)
+_MOVE_THE_CODE = "Make that code cheaper, move it off the main thread, or let it run while the device has work queued."
+_BESIDE_GRAPHS = (
+    "Most kernels are launched as graphs already, so the time is in the code around them. Make that cheaper, or let "
+    "it run while the device has work queued."
+)
+_AVOID_SYNCS = (
+    'Find the calls with `rankwise ops`, or with torch.cuda.set_sync_debug_mode("warn"). Keep values on the device '
+    "instead of calling .item() or .cpu() in the step, and copy from pinned memory with non_blocking=True."
+)
+_NO_SYNCS = Change(dropped=frozenset({Link.SYNC}))
+
+
+def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
+    job, study = ledger.job, ledger.study
+    savings = ledger.all_of(job.costing(Cost.HOST) if job.has_launches else job.having(IDLE_DEVICE.__eq__))
+    if not job.has_device or not savings.amount.any():
+        return
+    cells, kernels = int(ledger.present.sum()), ledger.all_of(job.costing(Cost.COMPUTE)).pieces
+    calls, device_ns = int(job.pieces.calls[kernels].sum()), int(job.pieces.time[kernels].sum())
+    caveats = list(host_caveats(study, Confidence.LOW))
+    if not job.has_launches:
+        text = "The traces hold no launches, so the host is blamed by elimination. Record CPU activity too."
+        caveats.append(Caveat(Confidence.LOW, text))
+    if calls < _FEWEST_KERNELS * cells:
+        caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
+    chief, share = chief_label(job, savings)
+    yield Suspect(
+        kind=FindingKind.LAUNCH_BOUND,
+        ranks=job.ranks,
+        cause=Cause.HOST,
+        claim=(
+            f"The device waits for the host, which takes {duration(savings.amount.sum() / cells / 1000)} "
+            f"{ledger.per_step} to launch {count(calls // cells, 'kernel')} worth {duration(device_ns / cells / 1000)}"
+            + (
+                f"; {percent(share)} of the host's time is {short_name(chief.name, 100)}."
+                if share > _ONE_THING
+                else "."
+            )
+        ),
+        advice=host_advice(study, _launch_advice(ledger, savings)),
+        evidence=largest_pieces(job, savings, "among the host's longest stretches"),
+        change=ledger.change(savings) + Change(instant_launches=True),
+        blames=False,
+        caveats=tuple(caveats),
+        # Any host is on the critical path just after a sync. That is the sync's fault, unless one pause is most of it.
+        worth_if=ledger.without_named_costs + (NO_CHANGE if chief.is_pause and share > _ONE_THING else _NO_SYNCS),
+        attainable=_ATTAINABLE,
+    )
+
+
+def _launch_advice(ledger: Ledger, savings: Savings) -> str:
+    chief, share = chief_label(ledger.job, savings)
+    is_one_stretch = ledger.job.pieces.longest[savings.pieces].max() > _ONE_THING * savings.amount.sum()
+    if share > _ONE_THING and (chief.is_pause or is_one_stretch):
+        return _MOVE_THE_CODE if ledger.study.has_stacks or chief.is_event else _FIND_THE_CODE
+    if ledger.uses_graphs:
+        return _BESIDE_GRAPHS
+    return f"Launch less per step: {_GRAPHS}, {'a fused optimiser, ' if ledger.trains else ''}or a larger batch."
+
+
+def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
+    job, edges = ledger.job, ledger.job.edges
+    syncs = np.flatnonzero((edges.link == Link.SYNC) & ledger.holds(job.nodes.step[edges.target]))
+    if not len(syncs):
+        return
+    began = job.nodes.end[edges.target[syncs] - 1]
+    blocked = np.maximum(job.nodes.end[edges.source[syncs]] - began, 0)
+    evidence = []
+    for index in np.argsort(-blocked, kind="stable")[:2].tolist():
+        node = int(edges.target[syncs[index]])
+        evidence.append(
+            Evidence(
+                rank=job.ranks[job.node_row[node]],
+                step=job.step_number(int(job.nodes.step[node])),
+                event="a sync with the device",
+                time_us=job.file_time_us(node, began[index]),
+                duration_us=int(blocked[index]) / 1000,
+                note="the host launches nothing meanwhile",
+            )
+        )
+    number = max(round(len(syncs) / int(ledger.present.sum())), 1)
+    yield Suspect(
+        kind=FindingKind.HOST_SYNC,
+        ranks=ledger.ranks(np.unique(job.node_row[edges.target[syncs]])),
+        cause=Cause.HOST,
+        claim=(
+            f"The host stops for the device {'once' if number == 1 else f'{number:,} times'} {ledger.per_step}, "
+            "and the device then runs dry until the host has launched more."
+        ),
+        advice=host_advice(ledger.study, _AVOID_SYNCS),
+        evidence=tuple(evidence),
+        change=_NO_SYNCS,
+        blames=False,
+        caveats=host_caveats(ledger.study, Confidence.LOW),
+        net_of=ledger.without_named_costs,
+        attainable=_ATTAINABLE,
+    )

@@ -1,0 +1,172 @@
+"""What the detectors say of ranks that are late with their own work, always or in some steps."""
+
+import numpy as np
+
+from rankwise.analysis.findings.confidence import host_advice, host_caveats
+from rankwise.analysis.findings.evidence import differences, mostly_in, worst_pieces, worst_wait
+from rankwise.analysis.findings.fixes import collects_together, fix_for
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
+from rankwise.analysis.job.model import Job
+from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
+from rankwise.core.arrays import Mask, columns_of, median
+from rankwise.core.text import capitalised, duration, listing, numbered, percent, printable
+
+# A rank whose matrix products hold this much more arithmetic than its peers' has more work, not a slower device.
+_MORE_WORK = 1.05
+_FEW_OF_THE_PEERS = 0.25
+_MOSTLY_EXTRA = 0.6  # the share of its excess that is in work which its peers do not run
+_EVENLY_SLOWER = 1.5  # no kernel is slowed by more than this many times as much as all of them are
+
+_SUBJECTS = {
+    Cause.COMPUTE: "compute",
+    Cause.DATA_LOADING: "data loader",
+    Cause.GC: "garbage collection",
+    Cause.CHECKPOINT: "checkpoint saving",
+    Cause.COMPILE: "recompiling",
+    Cause.HOST: "unexplained CPU time",
+}
+SAVE_IN_THE_BACKGROUND = (
+    "Save less often, or in the background. That gains less than the whole: training still waits for a copy, and the "
+    "writer needs a free core. Unless it has alone=True, rankwise.checkpoint.save must be called by every rank with "
+    "one path, and each then writes a part. Read it back with rankwise.checkpoint.load."
+)
+STOP_RECOMPILING = (
+    "Run with TORCH_LOGS=recompiles to see which guard fails, then pad the inputs or mark the dimension that varies "
+    "with torch._dynamo.mark_dynamic."
+)
+UNEVEN_GARBAGE = (
+    "The ranks already collect together, but some have more to go through. Find what builds many Python objects within "
+    "a step, such as parsing a shard, and move it to the loader's workers."
+)
+_BY_CAUSE = {
+    Cause.DATA_LOADING: (
+        "Check what differs in that rank's input: its shard's file sizes, its storage mount, and the cores left for "
+        "its loader's workers. More num_workers or a higher prefetch_factor can hide the rest."
+    ),
+    Cause.GC: (
+        "Find what that rank allocates and the others do not, such as logging or metrics. Or let all ranks "
+        "collect rarely, and at the same step."
+    ),
+    Cause.CHECKPOINT: SAVE_IN_THE_BACKGROUND,
+    Cause.COMPILE: STOP_RECOMPILING,
+}
+_HOST = "Look for work that only that rank does (logging, evaluation) and for other processes on its cores."
+_NAME_THE_CODE = "To name the code, record again with --stacks or with_stack=True, or run py-spy on that process."
+_SLOW_DEVICE = (
+    "Nearly all its kernels are slower by the same factor, which points to the device. While the job runs, run "
+    "`rankwise doctor` on {host}: it checks for throttling and errors. If that passes, check whether another process "
+    "shares the device{batches}."
+)
+_COMPARE_INPUTS = (
+    "Compare the inputs of that work on this rank and on a peer ({how}). If the shapes differ, balance the data. If "
+    "not, save `rankwise doctor --json` on {host} and on its peers' hosts, and compare their {hardware} and versions "
+    "with `rankwise doctor FILE...`."
+)
+_BALANCE_INPUTS = (
+    "The shapes show that it is given more work, so its hardware is not at fault. Deal the inputs out evenly: balance "
+    "the shards, or pack or bucket sequences by length."
+)
+
+
+def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, reference: Mask) -> Suspect:
+    """`struck` has the cells in which the ranks are late, and `reference` those that they are set against."""
+    job, matrix = ledger.job, ledger.matrix(cause)
+    rows, steps = np.flatnonzero(struck.any(1)).tolist(), columns_of(struck)
+    ranks, cells = ledger.ranks(rows), struck & ~np.isnan(matrix)
+    own_us, peers_us = (float(np.mean(matrix[each])) / 1000 for each in (cells, reference))
+    found = differences(ledger, cause, cells, reference)
+    advice = _advice(ledger, rows, cause, found, own_us / max(peers_us, 1e-9))
+    caveats: list[Caveat] = []
+    detail = mostly_in(found, own_us - peers_us) if cause in (Cause.COMPUTE, Cause.HOST) else ""
+    evidence = worst_pieces(ledger, savings, 2) + worst_wait(ledger, ranks)
+    if cause is Cause.COMPUTE and (ratio := arithmetic_ratio(ledger, cells, reference)) > _MORE_WORK:
+        detail += f", with {percent(ratio - 1)} more arithmetic to do"
+        savings, advice = ledger.shared_out(savings, ledger.study.layout.peer_sets), _BALANCE_INPUTS
+    if cause is Cause.HOST:
+        caveats += host_caveats(ledger.study, Confidence.MEDIUM)
+    if not steps.all():
+        caveats.append(Caveat(Confidence.MEDIUM, "It is late in some steps only, and the gain is spread over all."))
+    peers = f"{duration(peers_us) if peers_us else 'none'} on {'its' if len(rows) == 1 else 'their'} peers"
+    return Suspect(
+        kind=FindingKind.STRAGGLER,
+        ranks=ranks,
+        cause=cause,
+        claim=(
+            f"{subject_of(job, rows, cause)} holds the job back: it takes {duration(own_us)} {ledger.when(steps)}, "
+            f"against {peers}{detail}."
+        ),
+        advice=advice,
+        evidence=evidence,
+        change=ledger.change(savings),
+        blames=True,
+        explains=savings,
+        differences=found,
+        caveats=tuple(caveats),
+        fix=fix_for(job, cause, ranks),
+        steps=() if steps.all() else ledger.step_numbers(steps),
+        sporadic=not steps.all(),
+    )
+
+
+def could_be_waiting(job: Job, cause: Cause) -> bool:
+    """A wait that went unnoticed looks like host time, and on shared cores a victim's operators run slower."""
+    return cause is Cause.HOST or (cause is Cause.COMPUTE and not job.has_device)
+
+
+def is_at_fault(ledger: Ledger, cause: Cause, late: Mask, reference: Mask) -> bool:
+    """Whether the late cells are the cause of any waiting, and not its victims."""
+    if not could_be_waiting(ledger.job, cause) or ledger.waits_less(late, reference):
+        return True
+    # Behind another fault it waits as long as the rest. But an unnoticed wait for that fault would be on most ranks.
+    is_rare = late.sum(0).max() <= _FEW_OF_THE_PEERS * (late | reference).any(1).sum()
+    return bool(ledger.job.has_device and is_rare and any(suspect.blames for suspect in ledger.suspects))
+
+
+def arithmetic_ratio(ledger: Ledger, cells: Mask, reference: Mask) -> float:
+    """The FLOPs of some cells over those of the reference cells. It is 1 where the traces have no shapes."""
+    job, pieces = ledger.job, ledger.job.tuning.product_pieces
+    flops = np.array([product.arithmetic.flops for product in job.tuning.products], float)[pieces.label] * pieces.calls
+    totals = job.by_row_and_step(job.node_row[pieces.node], job.nodes.step[pieces.node], flops)[:, ledger.columns]
+    usual = median(totals[reference])
+    return float(totals[cells].mean()) / usual if usual and cells.any() else 1.0
+
+
+def subject_of(job: Job, rows: list[int], cause: Cause) -> str:
+    ranks = numbered("rank", (job.ranks[row] for row in rows))
+    if len(rows) == 1:
+        return capitalised(f"{ranks}'s {_SUBJECTS[cause]}")
+    host = job.hosts[rows[0]]
+    whole_host = host and rows == [row for row, own in enumerate(job.hosts) if own == host]
+    subject = "data loading" if cause is Cause.DATA_LOADING else _SUBJECTS[cause]
+    return capitalised(f"{subject} on {ranks}" + (f", all of host {printable(host or '')}," if whole_host else ""))
+
+
+def extra_work_advice(ledger: Ledger, rank: int) -> str:
+    record = "" if ledger.study.has_stacks else "record with --stacks and "
+    return (
+        "Its peers do not run that work at all. Look for code under a test of the rank, such as logging or metrics, "
+        f"and run it less often, or share it out. To find the line, {record}run `rankwise ops --rank {rank}`."
+    )
+
+
+def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Difference, ...], ratio: float) -> str:
+    job, study = ledger.job, ledger.study
+    if cause is Cause.HOST:
+        return host_advice(study, _HOST if study.has_stacks else f"{_HOST} {_NAME_THE_CODE}")
+    if cause is Cause.GC and collects_together(job):
+        return UNEVEN_GARBAGE
+    if cause is not Cause.COMPUTE:
+        return _BY_CAUSE[cause]
+    extra_us = sum(each.own_us for each in found if not each.peers_us)
+    if extra_us > _MOSTLY_EXTRA * sum(each.own_us - each.peers_us for each in found):
+        return extra_work_advice(ledger, job.ranks[rows[0]])
+    names = sorted({printable(name[:60]) for row in rows if (name := job.hosts[row])})
+    host = listing(names) or f"the host of {numbered('rank', ledger.ranks(rows))}"
+    evenly = all(each.own_us - each.peers_us <= _EVENLY_SLOWER * (ratio - 1) * each.peers_us for each in found)
+    if job.has_device and evenly:
+        return _SLOW_DEVICE.format(
+            host=host, batches="" if job.tuning.products else ", and whether it gets larger batches"
+        )
+    how = "`rankwise ops --rank N`" if study.has_shapes else "record with --shapes"
+    return _COMPARE_INPUTS.format(how=how, host=host, hardware="device" if job.has_device else "cores")

@@ -1,0 +1,133 @@
+"""Time in which the job stands still for something that the trace names: input, compiling, saving or the allocator.
+
+Where most ranks stall it is a cost of them all. Where only some do, they hold the others back.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.findings.detectors.late_ranks import SAVE_IN_THE_BACKGROUND, STOP_RECOMPILING
+from rankwise.analysis.findings.evidence import largest_pieces, worst_wait
+from rankwise.analysis.findings.fixes import fix_for
+from rankwise.analysis.findings.ledger import COSTS, Ledger
+from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
+from rankwise.analysis.job.replay import Change
+from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.results import Cause, Confidence, FindingKind
+from rankwise.core.arrays import Floats, Mask
+from rankwise.core.text import count, duration, numbered, short_name
+
+_STALLED = 0.1  # a rank stalls in a step if it has this share of the longest stall
+
+_LOAD_AHEAD = (
+    "Load ahead of the step: raise num_workers and prefetch_factor, set pin_memory=True and persistent_workers=True, "
+    "and move decoding or tokenising out of the main loop."
+)
+_LOADER_RESTARTS = (
+    "A wait in some steps only is often a loader that starts its workers for a new epoch: set persistent_workers=True. "
+    "Otherwise look for outsized samples and slow storage, and raise prefetch_factor."
+)
+_KEEP_MEMORY_CACHED = (
+    "PyTorch's allocator should serve a steady job from its cache. Check that PYTORCH_NO_CUDA_MEMORY_CACHING is unset "
+    "and that nothing calls empty_cache(). Otherwise memory is so short that it frees its cache and retries, which "
+    "num_alloc_retries in torch.cuda.memory_stats() shows: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or "
+    "use less memory."
+)
+_HOW_OFTEN = Caveat(
+    Confidence.MEDIUM,
+    "The gain is averaged over the recorded steps. Over a whole run it depends on how often this happens.",
+)
+_FIRST_COMPILATION = Caveat(Confidence.LOW, "This may be the first compilation. Record later steps to be sure.")
+
+
+class _Stall(NamedTuple):
+    savings: Savings
+    rows: list[int]
+    steps: Mask
+    typical_us: float  # on a rank that stalls, in a step in which it does
+
+
+def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
+    job = ledger.job
+    if stall := _stall(ledger, Cause.DATA_LOADING):
+        is_rare = 2 * stall.steps.sum() < ledger.width
+        yield _suspect(
+            ledger,
+            stall,
+            kind=FindingKind.INPUT_BOUND,
+            cause=Cause.DATA_LOADING,
+            subject="Waiting for input takes",
+            advice=_LOADER_RESTARTS if is_rare else _LOAD_AHEAD,
+            caveats=[_HOW_OFTEN] if is_rare else [],
+            may_blame=False,  # ranks that load nothing are no measure for those that do
+        )
+    if stall := _stall(ledger, Cause.COMPILE):
+        caveats = [] if stall.steps.all() else [_HOW_OFTEN]
+        if job.steps.number[ledger.columns[stall.steps]].max() <= 1:
+            caveats.append(_FIRST_COMPILATION)
+        yield _suspect(
+            ledger, stall, FindingKind.RECOMPILE, Cause.COMPILE, "Compiling takes", STOP_RECOMPILING, caveats
+        )
+    if stall := _stall(ledger, Cause.CHECKPOINT):
+        kind, subject = FindingKind.CHECKPOINT_STALL, "Saving checkpoints takes"
+        yield _suspect(ledger, stall, kind, Cause.CHECKPOINT, subject, SAVE_IN_THE_BACKGROUND, [])
+    if stall := _stall(ledger, Cause.ALLOCATOR):
+        calls = int(job.pieces.calls[stall.savings.pieces].sum()) // (len(stall.rows) * int(stall.steps.sum()))
+        longest = stall.savings.pieces[job.pieces.longest[stall.savings.pieces].argmax()]
+        name = short_name(job.labels[job.pieces.label[longest]].name)
+        subject = (
+            f"The allocator stalls the device: its {count(max(calls, 1), 'call')} to the driver, led by {name}, take"
+        )
+        caveats = [] if stall.steps.all() else [_HOW_OFTEN]
+        yield _suspect(
+            ledger, stall, FindingKind.ALLOCATOR_STALL, Cause.ALLOCATOR, subject, _KEEP_MEMORY_CACHED, caveats
+        )
+
+
+def _stall(ledger: Ledger, cause: Cause) -> _Stall | None:
+    job = ledger.job
+    savings = ledger.all_of(job.costing(*COSTS[cause]))
+    node = job.pieces.node[savings.pieces]
+    spent: Floats = job.by_row_and_step(job.node_row[node], job.nodes.step[node], savings.amount)[:, ledger.columns]
+    if spent.max() < 1:
+        return None
+    struck = spent > _STALLED * spent.max()
+    return _Stall(savings, np.flatnonzero(struck.any(1)).tolist(), struck.any(0), float(spent[struck].mean()) / 1000)
+
+
+def _suspect(
+    ledger: Ledger,
+    stall: _Stall,
+    kind: FindingKind,
+    cause: Cause,
+    subject: str,
+    advice: str,
+    caveats: list[Caveat],
+    may_blame: bool = True,
+) -> Suspect:
+    job, ranks = ledger.job, ledger.ranks(stall.rows)
+    blames = may_blame and ledger.comparable and len(ranks) < len(job.ranks)
+    who = "every rank" if len(ranks) == len(job.ranks) > 1 else numbered("rank", ranks)
+    evidence = largest_pieces(job, stall.savings, "the main thread does nothing else meanwhile")
+    # Without the calls that free memory, the host would not wait for the device in them either.
+    no_syncs = Change(dropped=frozenset({Link.ALLOCATOR} if cause is Cause.ALLOCATOR else ()))
+    return Suspect(
+        kind=kind,
+        ranks=ranks,
+        cause=cause,
+        claim=(
+            f"{subject} {duration(stall.typical_us)} {ledger.when(stall.steps)} on {who}"
+            + (", which holds the job back." if blames else ".")
+        ),
+        advice=advice,
+        evidence=evidence + worst_wait(ledger, ranks) if blames else evidence,
+        change=ledger.change(stall.savings) + no_syncs,
+        blames=blames,
+        explains=stall.savings,
+        caveats=tuple(caveats),
+        fix=fix_for(job, cause, ranks),
+        steps=() if stall.steps.all() else ledger.step_numbers(stall.steps),
+        sporadic=not stall.steps.all() and may_blame,
+    )

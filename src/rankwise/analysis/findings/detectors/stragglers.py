@@ -1,0 +1,99 @@
+"""Ranks that spend longer than their peers on one thing, step after step.
+
+All the ranks that are late from one cause make one finding. Each of them hides the others, so that fixing any one alone
+would gain little.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rankwise.analysis.findings.detectors.late_ranks import could_be_waiting, is_at_fault, straggler
+from rankwise.analysis.findings.ledger import Ledger, Peers
+from rankwise.analysis.findings.outliers import persistent
+from rankwise.analysis.findings.suspect import NO_SAVINGS, Savings, Suspect
+from rankwise.analysis.results import Cause
+from rankwise.core.arrays import Floats, Mask, median, median_along, stacked
+from rankwise.core.text import numbered
+
+_CAUSES = (Cause.COMPUTE, Cause.DATA_LOADING, Cause.GC, Cause.CHECKPOINT, Cause.COMPILE, Cause.HOST)
+# Beside a far later rank, one that is late by less than this share of that rank's delay is left for another day.
+_BESIDE_THE_WORST = 0.25
+# Where half of a host's ranks are late, so is any other there that has this share of their delay.
+_ON_A_LATE_HOST = 0.4
+# Between ranks with different jobs, host time is a fault only if this much of the excess is outside operators.
+_MOSTLY_PAUSES = 0.75
+
+
+def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
+    for cause in _CAUSES:
+        matrix = ledger.matrix(cause)
+        high, effect = np.zeros(len(matrix), bool), np.zeros(len(matrix))
+        for peers in comparable_peers(ledger, cause):
+            high[peers.rows], effect[peers.rows] = persistent(matrix[peers.rows], ledger.opens)
+        high &= effect > ledger.least_ns / 2
+        high &= (effect > ledger.least_ns) | (effect > _BESIDE_THE_WORST * effect[high].max(initial=0))
+        late = _with_their_hosts(ledger, high, effect)
+        for peers in comparable_peers(ledger, cause):
+            late[peers.rows] &= _are_at_fault(ledger, cause, peers, late)
+        savings, reference = like_peers(ledger, cause, late)
+        if not len(savings.pieces):
+            continue
+        suspect = straggler(ledger, cause, ledger.cells(np.flatnonzero(late)), savings, reference)
+        if effect[late].max() > 2 * ledger.least_ns:
+            more = f"more {cause.replace('_', ' ')} time on {numbered('rank', suspect.ranks)}"
+            suspect = replace(
+                suspect, if_hidden=f"There is {more} than on like ranks, but it is hidden, and costs little."
+            )
+        yield suspect
+
+
+def comparable_peers(ledger: Ledger, cause: Cause) -> list[Peers]:
+    """Stages with one rank each differ in their compute, but little on the host."""
+    return [peers for peers in ledger.peers(cause) if peers.alike or cause is Cause.HOST]
+
+
+def like_peers(ledger: Ledger, cause: Cause, late: Mask) -> tuple[Savings, Mask]:
+    """What brings the late rows down to their peers that are not late, and those peers' cells."""
+    matrix = ledger.matrix(cause)
+    savings, references = [NO_SAVINGS], np.zeros(ledger.shape, bool)
+    for peers in comparable_peers(ledger, cause):
+        own, others = peers.rows[late[peers.rows]], peers.rows[~late[peers.rows]]
+        if len(own) and len(others):
+            excess = np.zeros(ledger.shape)
+            over = matrix[own] - median_along(matrix[others], 0)
+            excess[own] = np.nan_to_num(np.where(np.isnan(over), median_along(over, 1)[:, None], over))
+            reference = ledger.cells(others) & ~np.isnan(matrix)
+            savings.append(ledger.take_off(cause, excess, reference))
+            references |= reference
+    return stacked(savings), references
+
+
+def _are_at_fault(ledger: Ledger, cause: Cause, peers: Peers, late: Mask) -> bool:
+    """Whether those of these peers that take longer are the cause of any waiting, and not its victims."""
+    own = np.zeros(len(late), bool)
+    own[peers.rows] = late[peers.rows]
+    if not own.any() or not could_be_waiting(ledger.job, cause):
+        return True
+    savings, reference = like_peers(ledger, cause, own)
+    if peers.alike:
+        return is_at_fault(ledger, cause, ledger.cells(np.flatnonzero(own)), reference)
+    outside_operators = ledger.job.having(lambda label: not label.is_event)[savings.pieces]
+    return bool(savings.amount[outside_operators].sum() >= _MOSTLY_PAUSES * savings.amount.sum())
+
+
+def _with_their_hosts(ledger: Ledger, high: Mask, effect: Floats) -> Mask:
+    """One fault slows a whole host, though noise may keep some of its ranks from standing out."""
+    by_host: dict[str, list[int]] = defaultdict(list)
+    for row, host in enumerate(ledger.job.hosts):
+        if host:
+            by_host[host].append(row)
+    late = high.copy()
+    for rows in by_host.values():
+        if 2 * high[rows].sum() >= len(rows) and effect[rows].min() > _ON_A_LATE_HOST * median(
+            effect[rows][high[rows]]
+        ):
+            late[rows] = True
+    return late

@@ -1,0 +1,63 @@
+"""Work that is dealt out unevenly in every step, so that a different rank is late each time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankwise.analysis.findings.detectors.sporadic import find_strikes, rotating_advice, shared_core_caveats
+from rankwise.analysis.findings.evidence import chief_label, worst_pieces, worst_wait
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.levelling import level_out
+from rankwise.analysis.findings.suspect import Savings, Suspect
+from rankwise.analysis.results import Cause, FindingKind
+from rankwise.core.arrays import median
+from rankwise.core.statistics import spread
+from rankwise.core.text import duration, short_name
+
+_SUBJECTS = {Cause.COMPUTE: "Compute", Cause.DATA_LOADING: "Data loading"}
+# Single delays are another detector's if they hold this share of all the excess, and are this many times as large as
+# the movement of the floor that they stand on.
+_MOSTLY_SPIKES, _ABOVE_THE_FLOOR = 0.7, 3
+
+
+def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
+    if not ledger.comparable:
+        return
+    for cause, subject in _SUBJECTS.items():
+        sets = [peers.rows for peers in ledger.peers(cause) if peers.alike]
+        if cause is Cause.COMPUTE:  # a stage of one rank can still be compared from one micro-batch to the next
+            sets += [rows for rows in ledger.study.layout.peer_sets if len(rows) == 1]
+        if (savings := level_out(ledger, cause, sets)) is None or _is_spikes(ledger, cause):
+            continue
+        over = Savings(savings.pieces, np.maximum(savings.amount, 0))
+        excess = ledger.totals(*over)
+        late = (excess > ledger.least_ns) | ((excess == excess.max(0)) & (excess > 0))
+        ranks = ledger.ranks(np.flatnonzero(late.any(1)))
+        if len(ranks) < 2:
+            continue
+        busiest = duration(float(excess.max(0).mean()) / 1000)
+        yield Suspect(
+            kind=FindingKind.ROTATING_STRAGGLER,
+            ranks=ranks,
+            cause=cause,
+            claim=(
+                f"{subject} is uneven, so a different rank is late each time: the busiest has about {busiest} more "
+                f"than usual {ledger.per_step}, led by {short_name(chief_label(ledger.job, over)[0].name, 45)}."
+            ),
+            advice=rotating_advice(ledger, cause),
+            evidence=worst_pieces(ledger, over) + worst_wait(ledger, ranks),
+            change=ledger.change(savings),
+            blames=True,
+            explains=savings,
+            caveats=shared_core_caveats(ledger, cause),
+            sporadic=True,
+        )
+
+
+def _is_spikes(ledger: Ledger, cause: Cause) -> bool:
+    """Pauses stand on a steady floor. Where the floor moves as much, all the work is uneven."""
+    matrix, (struck, excess) = ledger.matrix(cause), find_strikes(ledger, cause)
+    parts = (matrix[peers.rows] for peers in ledger.peers(cause) if peers.alike)
+    wander = max((spread(np.fmin.reduce(part, 0)[(~np.isnan(part)).sum(0) > 1]) for part in parts), default=0.0)
+    mostly = excess[struck].sum() > _MOSTLY_SPIKES * np.maximum(excess, 0).sum()
+    return bool(mostly and median(excess[struck]) > _ABOVE_THE_FLOOR * wander)

@@ -1,0 +1,184 @@
+"""Runs the detectors on each kind of step, and turns the suspects that matter into findings, most important first.
+
+Nothing here knows one kind of finding from another. What a kind needs, its suspects say in their fields.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats
+from rankwise.analysis.findings.detectors import DETECTORS
+from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.suspect import Caveat
+from rankwise.analysis.findings.worth import Worth, combined_gain_ns, gain_of, upheld
+from rankwise.analysis.job.step_sets import StepSet
+from rankwise.analysis.results import Confidence, Finding, Imbalance, Remedy
+from rankwise.analysis.study import Study
+from rankwise.core.text import duration, percent
+
+# What a gain of low confidence counts for, when findings are put in order.
+_LOW_CONFIDENCE_WEIGHT = 0.25
+# A cost of all ranks goes into the verdict if a fix can be expected to win this share of the recorded time.
+_HEADLINE_SHARE = 0.1
+
+
+class Judgement(NamedTuple):
+    findings: list[Finding]
+    headline: Finding | None  # the first finding, if it is large enough to lead even where no rank is to blame
+    notes: list[str]  # on what was seen but is no finding
+    doubts: list[str]  # why no all-clear can be given
+    imbalances: dict[StepSet, Imbalance | None]
+    combined_gain_us: float | None  # in the main kind of step
+
+
+class _Ranked(NamedTuple):
+    finding: Finding
+    weight: float  # its gain as a share of all the recorded steps, by its confidence
+    supported: float  # the part of that which a fix can be expected to win
+
+
+def judge(study: Study) -> Judgement:
+    ranked: list[_Ranked] = []
+    notes, doubts, imbalances, combined_gain_us = [], [], {}, None
+    for steps in study.step_sets:
+        ledger = Ledger(study, steps)
+        for detector in DETECTORS:
+            for suspect in detector(ledger):
+                ledger.add(suspect)
+        worths = upheld(ledger)
+        ranked += [_ranked(ledger, worth) for worth in worths]
+        reported = {worth.suspect for worth in worths}
+        notes += [
+            *ledger.notes,
+            *(each.if_hidden for each in ledger.suspects if each.if_hidden and each not in reported),
+        ]
+        if ledger.doubt:
+            doubts.append(ledger.doubt)
+        imbalances[steps] = ledger.imbalance
+        if steps is study.main_steps:
+            combined_gain_us = _combined_gain_us(ledger, worths)
+    ranked = _in_order(ranked)
+    leads = bool(ranked) and ranked[0].supported >= _HEADLINE_SHARE
+    return Judgement(
+        findings=[each.finding for each in ranked],
+        headline=ranked[0].finding if leads else None,
+        notes=notes,
+        doubts=doubts,
+        imbalances=imbalances,
+        combined_gain_us=combined_gain_us,
+    )
+
+
+def _blames(ranked: _Ranked) -> bool:
+    return not ranked.finding.upper_bound
+
+
+def _in_order(ranked: list[_Ranked]) -> list[_Ranked]:
+    """Faults by their gain, then shared costs by theirs. A cost goes ahead of any fault that is worth less to fix."""
+    by_weight = sorted(ranked, key=lambda each: (-each.weight, -(each.finding.gain_after_others_us or 0)))
+    costs = [each for each in by_weight if not _blames(each)]
+    ordered: list[_Ranked] = []
+    for fault in filter(_blames, by_weight):
+        # A fault that another hides has no gain of its own yet, and stays with that one.
+        if fault.finding.gain_after_others_us is None or not ordered:
+            worth = max(fault.supported, fault.supported * _hidden_ratio(fault.finding))
+            ordered += [cost for cost in costs if cost.supported > worth]
+            costs = [cost for cost in costs if cost.supported <= worth]
+        ordered.append(fault)
+    return ordered + costs
+
+
+def _hidden_ratio(finding: Finding) -> float:
+    return (finding.gain_after_others_us or 0) / max(finding.gain_us, 1e-3)
+
+
+def _ranked(ledger: Ledger, worth: Worth) -> _Ranked:
+    finding = _finding(ledger, worth)
+    weight = finding.overall_share * (_LOW_CONFIDENCE_WEIGHT if finding.confidence is Confidence.LOW else 1)
+    return _Ranked(finding, weight, weight * worth.suspect.attainable)
+
+
+def _combined_gain_us(ledger: Ledger, worths: list[Worth]) -> float | None:
+    predicted = [
+        each for each in worths if each.suspect.blames or (each.suspect.fix and not each.suspect.fix.upper_bound)
+    ]
+    if not predicted:
+        return None
+    cost_ns = sum(fix.cost_ns for fix in {each.suspect.fix for each in predicted} if fix)
+    return round(max(combined_gain_ns(ledger, predicted) - cost_ns, 0)) / 1000
+
+
+def _finding(ledger: Ledger, worth: Worth) -> Finding:
+    study, suspect, fix = ledger.study, worth.suspect, worth.suspect.fix
+    caveats = [*suspect.caveats, *replay_caveats(study, ledger.steps)]
+    if suspect.blames:
+        caveats += comparison_caveats(study, ledger.steps)
+    caveats += _unrecorded_caveats(ledger, worth)
+    gain_range_ns = _gain_range_ns(ledger, worth)
+    recorded_ns = sum(steps.total_ns for steps in study.step_sets)
+    overall_share = worth.gain_ns * ledger.width / recorded_ns
+    return Finding(
+        kind=suspect.kind,
+        ranks=tuple(suspect.ranks),
+        cause=suspect.cause,
+        gain_us=round(worth.gain_ns) / 1000,
+        confidence=confidence_of(caveats),
+        summary=f"{suspect.claim} {_outlook(ledger, worth, gain_range_ns, overall_share)}",
+        advice=suspect.advice,
+        gain_share=round(worth.gain_ns / ledger.step_ns, 5),
+        upper_bound=not suspect.blames,
+        gain_after_others_us=None if worth.after_others_ns is None else round(worth.after_others_ns) / 1000,
+        evidence=suspect.evidence,
+        differences=suspect.differences,
+        caveats=tuple(dict.fromkeys(caveat.text for caveat in caveats)),
+        remedy=fix and Remedy(fix.code, fix.extra, round(max(worth.gain_ns - fix.cost_ns, 0)) / 1000, fix.upper_bound),
+        step_kind=ledger.steps.kind,
+        steps=suspect.steps,
+        overall_share=round(overall_share, 5),
+        gain_range_us=gain_range_ns and (round(gain_range_ns[0]) / 1000, round(gain_range_ns[1]) / 1000),
+        loads=suspect.loads,
+    )
+
+
+def _unrecorded_caveats(ledger: Ledger, worth: Worth) -> Iterator[Caveat]:
+    waits = ledger.study.unrecorded_waits
+    if len(waits.piece):
+        everything = waits.as_own_time(ledger.job, np.ones(len(waits.piece), bool))
+        without_ns = max(gain_of(ledger, worth.suspect, everything), 0)
+        if without_ns < worth.gain_ns - ledger.least_ns:
+            yield Caveat(
+                Confidence.MEDIUM,
+                "The gain takes gaps on other ranks for waits in something that was not recorded, since they end as a "
+                f"late rank arrives. If they are not, it is {duration(without_ns / 1000)}.",
+            )
+
+
+def _gain_range_ns(ledger: Ledger, worth: Worth) -> tuple[float, float] | None:
+    waits, low_ns, high_ns = ledger.study.unrecorded_waits, worth.gain_ns, worth.gain_ns
+    if waits.doubtful.any():
+        low_ns = min(max(gain_of(ledger, worth.suspect, waits.as_own_time(ledger.job, waits.doubtful)), 0), low_ns)
+    if worth.suspect.at_best is not None:
+        high_ns = max(gain_of(ledger, worth.suspect, change=worth.suspect.at_best), high_ns)
+    return (low_ns, high_ns) if high_ns - low_ns > ledger.least_ns else None
+
+
+def _outlook(ledger: Ledger, worth: Worth, gain_range_ns: tuple[float, float] | None, overall_share: float) -> str:
+    share = percent(worth.gain_ns / ledger.step_ns)
+    if len(ledger.study.step_sets) > 1:
+        share += f" of it, and {percent(overall_share)} of all the recorded steps"
+    saving, fix = f"{duration(worth.gain_ns / 1000)} {ledger.per_step} ({share})", worth.suspect.fix
+    if not worth.suspect.blames:
+        return (
+            f"Fixing it would save about {saving}."
+            if fix and not fix.upper_bound
+            else f"At most {saving} can be saved."
+        )
+    if worth.after_others_ns is not None:
+        later = duration(worth.after_others_ns / 1000)
+        return f"Fixing it alone would save {saving}, and {later} once the other faults are fixed."
+    if gain_range_ns:
+        low, high = (duration(each / 1000) for each in gain_range_ns)
+        return f"Fixing it would save about {saving}, though the evidence allows anything from {low} to {high}."
+    return f"Fixing it would save {saving}."
