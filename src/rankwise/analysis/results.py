@@ -199,6 +199,7 @@ class Rank:
     steps: tuple[Step, ...]
     top_kernels: tuple[Total, ...]
     top_operators: tuple[Total, ...]
+    last_arrivals: int = 0  # the matched collectives that it came to last
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from rankwise.report.tables import fabric_table, tables
 
 _IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3
 _MOST_LOADS = 16
+_MOSTLY_LAST = 0.6
 
 
 def render(result: Analysis, verbose: bool) -> Iterator[Block]:
@@ -110,8 +111,12 @@ def _imbalance(imbalance: Imbalance, step_us: float | None, per_step: str) -> st
         "jitter": imbalance.jitter_us,
         "unexplained": imbalance.unexplained_us,
     }
-    split = listing([f"{duration(time) if time else 'none'} {name}" for name, time in parts.items()])
-    return f"{duration(imbalance.total_us)} {per_step}{share}: {split}"
+    present = {name: time for name, time in parts.items() if time}
+    if len(present) == 1:
+        split = f", all {next(iter(present))}"
+    else:
+        split = ": " + listing([f"{duration(time)} {name}" for name, time in present.items()]) if present else ""
+    return f"{duration(imbalance.total_us)} {per_step}{share}{split}"
 
 
 def _overview(result: Analysis) -> Iterator[Block]:
@@ -133,6 +138,11 @@ def _overview(result: Analysis) -> Iterator[Block]:
     yield Text(f"{ranks}, {steps}, {traffic}; {basis}", "Job:           ")
     if imbalance := imbalance_summary(result):
         yield Text(imbalance, "Imbalance:     ")
+        latest = max(result.ranks, key=lambda rank: rank.last_arrivals)
+        if latest.last_arrivals > _MOSTLY_LAST * matched and len(result.ranks) > 2 and latest.stage is None:
+            yield Text(
+                f"rank {latest.rank}, at {latest.last_arrivals:,} of {count(matched, 'collective')}", "Last to come:  "
+            )
     on_device = any(rank.device for rank in result.ranks)
     splits = [split for rank in result.ranks if (split := rank.device if on_device else rank.cpu)]
     if span := sum(split.span_us for split in splits):

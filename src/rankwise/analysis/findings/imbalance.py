@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger, Peers
-from rankwise.analysis.findings.outliers import on_one_level, persistent, spikes
+from rankwise.analysis.findings.outliers import HICCUP_NS, on_one_level, persistent, spikes
 from rankwise.analysis.findings.worth import combined_gain_ns, upheld
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.job.step_sets import StepSet
@@ -61,9 +61,9 @@ def account_for_imbalance(ledger: Ledger) -> Account:
     for worth in worths:  # a shared cost is reported whole, with its unevenness
         np.subtract.at(time, worth.suspect.explains.pieces, worth.suspect.explains.amount)
     own = job.node_totals(np.where(ledger.start_up | (ledger.cell < 0), 0, np.maximum(time, 0)))
-    sides = _sides(ledger)
-    outstanding = sum((_outstanding_cells(ledger, own, side, limits) for side in sides), np.zeros(len(own)))
-    deviation, is_outstanding = _deviations_by_place(ledger, own - outstanding, sides, limits)
+    sides = _sides(ledger, own, limits)
+    outstanding = sum((_outstanding_cells(ledger, own, side) for side in sides), np.zeros(len(own)))
+    deviation, is_outstanding = _deviations_by_place(ledger, own - outstanding, sides)
     outstanding += np.where(is_outstanding, deviation, 0)
     jitter = np.where(is_outstanding, 0, deviation)
 
@@ -85,26 +85,24 @@ class _Side(NamedTuple):
     """The host's time and the device's run side by side, so each is compared apart."""
 
     nodes: Ints
-    usable: Mask  # by cell
+    matrix: Floats  # with NaN in the cells that are not usable
+    one_delay_ns: float
 
 
-def _sides(ledger: Ledger) -> list[_Side]:
-    job, compared = ledger.job, ledger.node_cell >= 0
-    on_host, on_device = ledger.usable(on_host=True), ledger.usable(on_host=False)
-    if not job.has_device:
-        return [_Side(np.flatnonzero(compared), on_host)]
-    return [
-        _Side(np.flatnonzero(compared & job.node_on_host), on_host),
-        _Side(np.flatnonzero(compared & ~job.node_on_host), on_device & on_host),
-    ]
+def _sides(ledger: Ledger, own: Floats, limits: _Limits) -> list[_Side]:
+    job, compared, sides = ledger.job, ledger.node_cell >= 0, []
+    for on_host in (True, False) if job.has_device else (True,):
+        nodes = np.flatnonzero(compared & ((job.node_on_host == on_host) | (not job.has_device)))
+        totals = sum_by(ledger.node_cell[nodes], own[nodes], ledger.present.size).reshape(ledger.shape)
+        one_delay_ns = max(limits.one_delay * ledger.step_ns, HICCUP_NS if on_host else 0)
+        sides.append(_Side(nodes, np.where(ledger.usable(totals, on_host), totals, np.nan), one_delay_ns))
+    return sides
 
 
-def _outstanding_cells(ledger: Ledger, own: Floats, side: _Side, limits: _Limits) -> Floats:
+def _outstanding_cells(ledger: Ledger, own: Floats, side: _Side) -> Floats:
     """By node: its part of what its rank has over its peers in that step, where that is beyond the noise."""
     cell = ledger.node_cell[side.nodes]
-    totals = sum_by(cell, own[side.nodes], ledger.present.size).reshape(ledger.shape)
-    matrix, excess = np.where(side.usable, totals, np.nan), np.zeros(ledger.shape)
-    least_ns = limits.one_delay * ledger.step_ns
+    matrix, least_ns, excess = side.matrix, side.one_delay_ns, np.zeros(ledger.shape)
     for rows, alike in _compared(ledger):
         part = matrix[rows] if alike else on_one_level(matrix[rows])
         struck, over = spikes(part, least_ns)
@@ -137,12 +135,12 @@ def _compared(ledger: Ledger) -> list[Peers]:
     return [Peers(np.arange(ledger.shape[0]))]
 
 
-def _deviations_by_place(ledger: Ledger, own: Floats, sides: list[_Side], limits: _Limits) -> tuple[Floats, Mask]:
+def _deviations_by_place(ledger: Ledger, own: Floats, sides: list[_Side]) -> tuple[Floats, Mask]:
     """By node: its part of how far its rank is from its peers at that place, and whether that is beyond the noise."""
     deviation, is_outstanding = np.zeros(len(own)), np.zeros(len(own), bool)
     for side in sides:
         deviation[side.nodes], of_place, noise = _deviations(ledger, own, side)
-        is_outstanding[side.nodes] = of_place > np.maximum(limits.one_delay * ledger.step_ns, _SPIKE_DEVIATIONS * noise)
+        is_outstanding[side.nodes] = of_place > np.maximum(side.one_delay_ns, _SPIKE_DEVIATIONS * noise)
     return deviation, is_outstanding
 
 
@@ -158,7 +156,7 @@ def _deviations(ledger: Ledger, own: Floats, side: _Side) -> tuple[Floats, Float
     row, column = np.divmod(cell[first], ledger.width)
     slots = max_by(cell, slot, ledger.present.size)[cell[first]]
     stretch = row_numbers(np.array(ledger.study.layout.role)[row], slots, slot[first])
-    place, usable = row_numbers(stretch, column), side.usable[row, column]
+    place, usable = row_numbers(stretch, column), ~np.isnan(side.matrix[row, column])
     middle = (quantile_by(place, totals, usable, 0.5) - quantile_by(place, -totals, usable, 0.5)) / 2
     deviation = np.where(usable, totals - middle[place], 0)
     noise = 1.4826 * np.nan_to_num(quantile_by(stretch, np.abs(deviation), usable, 0.5))[stretch]

@@ -60,7 +60,9 @@ def judge(study: Study) -> Judgement:
         if steps is study.main_steps:
             combined_gain_us = _combined_gain_us(ledger, worths)
     ranked = _in_order(ranked)
-    leads = bool(ranked) and ranked[0].supported >= _HEADLINE_SHARE
+    leads = (
+        bool(ranked) and ranked[0].supported >= _HEADLINE_SHARE and ranked[0].finding.confidence is not Confidence.LOW
+    )
     return Judgement(
         findings=[each.finding for each in ranked],
         headline=ranked[0].finding if leads else None,

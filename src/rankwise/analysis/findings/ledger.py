@@ -35,6 +35,7 @@ COSTS = {
 _ALIKE_ON_ALL_RANKS = (Cause.GC, Cause.CHECKPOINT, Cause.COMPILE, Cause.ALLOCATOR)
 # Past this share of the cells, events were lost everywhere, and the ranks are as alike as if none were.
 _LOST_EVERYWHERE = 0.4
+_HIGH_ALL_THE_SAME = 1.05
 
 
 class Peers(NamedTuple):
@@ -155,22 +156,32 @@ class Ledger:
         compared = self.cell[pieces] >= 0
         return sum_by(self.cell[pieces[compared]], values[compared], self.shape[0] * self.width).reshape(self.shape)
 
-    def usable(self, on_host: bool) -> Mask:
-        """The cells that a rank has, without those in which lost events falsify its time on the host or the device."""
-        job = self.job
-        lost_kernels, lost_collectives = (
-            lost[:, self.columns] & (lost[:, self.columns].mean() <= _LOST_EVERYWHERE)
-            for lost in (job.steps.lost_kernels, job.steps.lost_collectives)
-        )
-        if on_host:
-            return self.present & ~lost_collectives & (job.has_launches | ~lost_kernels)
-        return self.present & ~lost_kernels if job.has_device else self.present
+    @cached_property
+    def has_all_kernels(self) -> Mask:
+        return self._without(self.job.steps.lost_kernels) if self.job.has_device else self.present
+
+    @cached_property
+    def has_all_collectives(self) -> Mask:
+        return self._without(self.job.steps.lost_collectives)
+
+    def _without(self, lost: Mask) -> Mask:
+        own = lost[:, self.columns]
+        return self.present & ~own if own.mean() <= _LOST_EVERYWHERE else self.present
+
+    def usable(self, totals: Floats, on_host: bool) -> Mask:
+        """The cells in which no lost event falsifies these totals of the host's time, or of the device's."""
+        if not on_host:  # a lost kernel only lowers a total, so one that is high all the same still counts
+            usual = median_along(np.where(self.present, totals, np.nan), 1)[:, None]
+            return self.has_all_kernels | (self.present & (totals > _HIGH_ALL_THE_SAME * usual))
+        # Where no launches tell the host's time from the device's, what was lost passes as the host's.
+        return self.present if self.job.has_launches else self.has_all_collectives & self.has_all_kernels
 
     def matrix(self, cause: Cause) -> Floats:
         """What is still unexplained, with NaN in the cells that are not usable."""
-        usable = self.usable(cause is Cause.HOST) if cause in (Cause.COMPUTE, Cause.HOST) else self.present
         own = self._pieces[cause]
-        return np.where(usable, self.totals(own, self.left[own]), np.nan)
+        totals = self.totals(own, self.left[own])
+        usable = self.usable(totals, cause is Cause.HOST) if cause in (Cause.COMPUTE, Cause.HOST) else self.present
+        return np.where(usable, totals, np.nan)
 
     def peers(self, cause: Cause) -> list[Peers]:
         """The sets of rows that should spend the same time on this."""
@@ -193,7 +204,7 @@ class Ledger:
 
     def waits_less(self, late: Mask, reference: Mask) -> bool:
         """Whether the late cells wait less than the others of their steps, as whoever holds the others back does."""
-        usable = self.usable(on_host=True)
+        usable = self.has_all_collectives
         steps = late.any(0) & ~self.opens if (late & ~self.opens).any() else late.any(0)
         deficits = []
         for waits in self._waits:

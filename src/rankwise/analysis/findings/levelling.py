@@ -35,7 +35,7 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
     on_device = job.has_device and cause is Cause.COMPUTE
     tables, uneven_labels = [], np.zeros(len(job.labels), bool)
     for rows in sets:
-        cells = ledger.cells(rows) & ~np.isnan(matrix) & ledger.usable(on_host=True)  # a lost collective shifts places
+        cells = ledger.cells(rows) & ledger.has_all_kernels & ledger.has_all_collectives
         pieces = ledger.pieces(cause, cells)
         if cells.sum() < _FEWEST_CELLS or not len(pieces):
             continue

@@ -16,6 +16,10 @@ _BEYOND_THE_LOW_ROWS, _FEW_ROWS = 5, 4
 _NEARLY_EVERY_STEP = 0.8
 _SPIKE_DEVIATIONS = 6
 _LEAST_STEPS_FOR_NOISE = 3
+_DEVIATIONS_AMONG_FEW = 4
+
+# Any host is held up this long now and then: it is about one time slice of the operating system's scheduler.
+HICCUP_NS = 5_000_000
 
 
 class Persistent(NamedTuple):
@@ -66,13 +70,22 @@ def persistent(matrix: Floats, opens: Mask) -> Persistent:
     effect = np.nan_to_num(level - quantile(level[usable], 0.5))
     rows = int(usable.sum())
     natural = _BEYOND_THE_LOW_ROWS * median(-effect[effect < 0]) if rows > _FEW_ROWS else 0.0
-    high = (effect > noise.by_chance(rows, steps)) & (effect > max(noise.deviation, natural)) & (steps > 1)
+    stands_out = (effect > natural) | _set_apart(effect, usable)
+    high = stands_out & (effect > noise.by_chance(rows, steps)) & (effect > noise.deviation) & (steps > 1)
 
     others = median_along(matrix[usable & ~high], 0)
     late = matrix - others > effect[:, None] / 3
     judged = seen & ~np.isnan(others) & (late | ~opens)
     steady = (late.sum(1) >= _NEARLY_EVERY_STEP * judged.sum(1)) & (late.sum(1) > 1) & (late & ~opens).any(1)
     return Persistent(high & steady, effect)
+
+
+def _set_apart(effect: Floats, usable: Mask) -> Mask:
+    """The rows above a gap that is wider than the whole range of those below it, as when a whole host is slow."""
+    ordered = np.sort(effect[usable])
+    gaps = np.flatnonzero(np.diff(ordered) > ordered[:-1] - ordered[0])
+    gaps = gaps[2 * (gaps + 1) >= len(ordered)]
+    return effect > (ordered[gaps[0]] if len(gaps) else np.inf)
 
 
 def spikes(matrix: Floats, beyond_any_noise: float) -> Spikes:
@@ -92,8 +105,11 @@ def spikes(matrix: Floats, beyond_any_noise: float) -> Spikes:
         noise, freedom = min(over_time, 1.5 * median(gaps)), len(lows) - 1
     noise = max(noise, 0.002 * median(lows))
     if len(lows) < _LEAST_STEPS_FOR_NOISE:
-        deviations = _SPIKE_DEVIATIONS if freedom > 1 else _SPIKE_DEVIATIONS / 2  # one low value is a poor measure
-        return Spikes(excess > max(beyond_any_noise, deviations * noise), excess)
+        by_noise = _SPIKE_DEVIATIONS * noise
+        if 2 < len(matrix) <= _FEW_ROWS:  # one low value is a poor measure, so all but the highest count
+            rest = np.sort(excess, 0)[:-1]
+            by_noise = _DEVIATIONS_AMONG_FEW * float(rest.std(0, ddof=1).mean())
+        return Spikes(excess > max(beyond_any_noise, by_noise), excess)
 
     threshold = max(_SPIKE_DEVIATIONS, t_quantile(_FALSE_ALARM / 2, max(freedom, 3))) * noise
     threshold = min(threshold, max(beyond_any_noise, _SPIKE_DEVIATIONS * noise))

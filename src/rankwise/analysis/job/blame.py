@@ -13,9 +13,22 @@ from rankwise.analysis.job.absent_ranks import AbsentWaits, absent_members
 from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.unrecorded_waits import UnrecordedWaits
-from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, groups, max_by, row_numbers, stacked, sum_by
+from rankwise.core.arrays import (
+    NEVER,
+    Floats,
+    Ints,
+    argmax_by,
+    changes,
+    groups,
+    max_by,
+    row_numbers,
+    stacked,
+    sum_by,
+    take,
+)
 
 NO_KNOWN_RANK = -1  # one of several that have no trace
+_QUEUED_NS = 100_000
 
 
 class Blame(NamedTuple):
@@ -36,6 +49,7 @@ class _Arrivals(NamedTuple):
     step: Ints
     time: Ints
     wait: Floats
+    left: Ints  # when it was free again
 
 
 def find_blame(job: Job, absent: AbsentWaits, unrecorded: UnrecordedWaits) -> Blame:
@@ -50,6 +64,7 @@ def find_blame(job: Job, absent: AbsentWaits, unrecorded: UnrecordedWaits) -> Bl
         step=shares.step,
         time=shares.start,
         wait=shares.wait + absent.late,
+        left=shares.end,
     )
     arrivals = stacked([recorded, *_at_unrecorded_waits(job, unrecorded)])
     last = np.append(collectives.last, len(shares.row) + len(unrecorded.piece) + np.arange(len(unrecorded.piece)))
@@ -77,31 +92,40 @@ def _at_unrecorded_waits(job: Job, waits: UnrecordedWaits) -> tuple[_Arrivals, _
     row, step = job.node_row[node], job.nodes.step[node]
     meeting = len(job.collectives.kind) + np.arange(len(node))
     company = len(job.groups) + row_numbers(row, waits.awaited_row)
+    end = waits.begin + waits.wait
     return (
-        _Arrivals(meeting, company, row, step, waits.begin, waits.wait.astype(np.float64)),
-        _Arrivals(meeting, company, waits.awaited_row, step, waits.begin + waits.wait, np.zeros(len(node))),
+        _Arrivals(meeting, company, row, step, waits.begin, waits.wait.astype(np.float64), end),
+        _Arrivals(meeting, company, waits.awaited_row, step, end, np.zeros(len(node)), end),
     )
 
 
 def _pass_on(job: Job, arrivals: _Arrivals, last: Ints, root: Ints, settled: Ints) -> None:
     if not len(root) or (arrivals.company == arrivals.company[0]).all():
         return
-    since = np.maximum(_previous_times(arrivals), arrivals.time - job.steps.length[arrivals.step])
+    previous = _previous(arrivals)
+    since = np.maximum(take(arrivals.time, previous, NEVER), arrivals.time - job.steps.length[arrivals.step])
     released = arrivals.time + arrivals.wait.astype(np.int64)
     elsewhere = _waits_between(arrivals.row, released, arrivals.wait, since, arrivals.time)
     elsewhere -= _waits_between(
         row_numbers(arrivals.row, arrivals.company), released, arrivals.wait, since, arrivals.time
     )
 
-    size, lateness = np.bincount(arrivals.meeting), arrivals.wait[argmax_by(arrivals.meeting, arrivals.wait, len(root))]
+    size, first = np.bincount(arrivals.meeting), argmax_by(arrivals.meeting, arrivals.wait, len(root))
+    lateness = arrivals.wait[first]
     of_the_rest = (sum_by(arrivals.meeting, elsewhere, len(root)) - elsewhere[last]) / np.maximum(size - 1, 1)
     inherited = (lateness > 0) & (size > 1) & (elsewhere[last] - of_the_rest >= lateness / 2)
-    inherited[settled] = False
+    # A collective that was queued behind the last one only continues its wait, and its blame.
+    is_queued = (previous[first] >= 0) & (arrivals.time[first] - arrivals.left[previous[first]] < _QUEUED_NS)
+    continues = is_queued & (lateness > 0) & (last[arrivals.meeting[previous[first]]] == previous[last])
+    inherited[settled] = continues[settled] = False
     by_row = {row: own[np.argsort(released[own], kind="stable")] for row, own in groups(arrivals.row)}
     released_by_row = {row: released[own] for row, own in by_row.items()}
-    passed = np.flatnonzero(inherited)
+    passed = np.flatnonzero(inherited | continues)
     for meeting in passed[np.argsort(arrivals.time[last[passed]], kind="stable")].tolist():
         late = last[meeting]
+        if not inherited[meeting]:
+            root[meeting] = root[arrivals.meeting[previous[late]]]
+            continue
         row = int(arrivals.row[late])
         low, high = np.searchsorted(released_by_row[row], [since[late], arrivals.time[late]], "right")
         earlier = by_row[row][low:high]
@@ -110,12 +134,12 @@ def _pass_on(job: Job, arrivals: _Arrivals, last: Ints, root: Ints, settled: Int
             root[meeting] = root[arrivals.meeting[earlier[arrivals.wait[earlier].argmax()]]]
 
 
-def _previous_times(arrivals: _Arrivals) -> Ints:
-    """By arrival: when that rank last came to a meeting of the same ranks."""
+def _previous(arrivals: _Arrivals) -> Ints:
+    """By arrival: that rank's last one at a meeting of the same ranks, or -1."""
     key = row_numbers(arrivals.row, arrivals.company)
     order = np.lexsort((arrivals.time, key))
     previous = np.empty(len(order), np.int64)
-    previous[order] = np.where(changes(key[order]), NEVER, np.roll(arrivals.time[order], 1))
+    previous[order] = np.where(changes(key[order]), -1, np.roll(order, 1))
     return previous
 
 

@@ -30,7 +30,11 @@ def match_collectives(window: Window) -> Matching:
     if not (ruled_out := _failed_guesses(first)):
         return first
     second = _match(window, find_channels(window, ruled_out))
-    return second if _whole(second).sum() > _whole(first).sum() else first
+    return second if _matched_parts(second) > _matched_parts(first) else first
+
+
+def _matched_parts(matching: Matching) -> int:
+    return int(_whole(matching)[matching.collective[matching.collective >= 0]].sum())
 
 
 def _whole(matching: Matching) -> Mask:
@@ -41,12 +45,23 @@ def _whole(matching: Matching) -> Mask:
 
 
 def _failed_guesses(matching: Matching) -> dict[int, Members]:
-    whole, failed = _whole(matching), {}
-    for index, collectives in groups(matching.channel):
-        channel = matching.channels[index]
-        if channel.is_guess and channel.group.members and whole[collectives].mean() < _MOSTLY:
-            failed[int(next(iter(channel.sides.values()))[0])] = channel.group.members
-    return failed
+    """Those that mostly failed. Also those that hold both ends of failed sends, since they set the clocks wrongly."""
+    whole = _whole(matching)
+    channels = [
+        matching.channels[index]
+        for index, collectives in groups(matching.channel)
+        if whole[collectives].mean() < _MOSTLY
+    ]
+    failed_pairs = [
+        set(each.group.members or ()) for each in channels if each.group.point_to_point and len(each.sides) > 1
+    ]
+    guesses = [channel for channel in matching.channels if channel.is_guess and channel.group.members]
+    channels += [each for each in guesses if any(pair.issubset(each.group.members or ()) for pair in failed_pairs)]
+    return {
+        int(next(iter(channel.sides.values()))[0]): channel.group.members
+        for channel in channels
+        if channel.is_guess and channel.group.members
+    }
 
 
 def _match(window: Window, channels: list[Channel]) -> Matching:

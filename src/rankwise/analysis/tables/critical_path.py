@@ -24,6 +24,7 @@ def critical_path(study: Study) -> CriticalPath:
     on_path = np.flatnonzero(position[job.pieces.node] >= 0)
     cell = position[job.pieces.node[on_path]] * len(Cost) + job.piece_cost[on_path]
     time = sum_by(cell, job.pieces.time[on_path], len(node) * len(Cost)).reshape(-1, len(Cost))
+    time[:, Cost.WAIT] = job.by_node(study.absent_waits.late)[node]  # for ranks with no trace
     time[:, Cost.COMMUNICATION] += job.work[node] - time.sum(1)
     time[:, Cost.LATENCY] += np.where(path.source[keep] != ORIGIN, np.maximum(path.delay[keep], 0), 0)
     total, row = max(float(time.sum()), 1), job.node_row[node]
@@ -36,7 +37,7 @@ def critical_path(study: Study) -> CriticalPath:
         spent = time[shown[low:high]].sum(0)
         mostly = Cost(int(spent.argmax())).name.lower()
         segments.append(PathSegment(job.ranks[row[shown[low]]], round(spent.sum()) / 1000, mostly))
-    by_rank = dict(zip(job.ranks, sum_by(row, time.sum(1), len(job.ranks)).tolist(), strict=True))
+    by_rank = dict(zip(job.ranks, sum_by(row, time.sum(1) - time[:, Cost.WAIT], len(job.ranks)).tolist(), strict=True))
     by_kind = {cost.name.lower(): float(time[:, cost].sum()) for cost in Cost}
     return CriticalPath(
         by_rank={

@@ -102,7 +102,7 @@ def _clocks(study: Study) -> Iterator[str]:
 
 
 def _recording(study: Study) -> Iterator[str]:
-    usual_us = median(study.main_steps.lengths_ns) / 1000
+    usual_us = median(study.job.steps.length) / 1000  # a step that saves or evaluates is no sign
     if (before_us := study.unprofiled_step_us) and usual_us > 1.2 * before_us:
         yield (
             f"A profiled step takes {duration(usual_us)}, against {duration(before_us)} just before. If "

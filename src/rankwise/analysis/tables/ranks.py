@@ -18,6 +18,7 @@ _TOP = 10
 
 def rank_results(study: Study) -> tuple[Rank, ...]:
     job, waits, caused = study.job, study.blame.waits, study.blame.caused_waits
+    last_arrivals = np.bincount(job.shares.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
     clocks: dict[int, int] = {}
     waiting: dict[str, tuple[Floats, Floats]] = {}
@@ -51,6 +52,7 @@ def rank_results(study: Study) -> tuple[Rank, ...]:
                 stage=stage[row] if stage and row is not None else None,
                 wait_us=0.0 if row is None else float(waits[row].sum()) / 1000,
                 caused_wait_us=0.0 if row is None else float(caused[row].sum()) / 1000,
+                last_arrivals=0 if row is None else int(last_arrivals[row]),
                 peak_memory_bytes=max((peak.allocated_bytes for peak in peaks), default=None),
                 peak_reserved_bytes=max((peak.reserved_bytes for peak in peaks), default=None) or None,
                 steps=tuple(step for each in recordings for step in _steps(study, each, waiting.get(each.path))),

@@ -8,7 +8,7 @@ import numpy as np
 from rankwise.analysis.findings.evidence import longest_share, share_evidence
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.outliers import noise_of
-from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Suspect
+from rankwise.analysis.findings.suspect import Caveat, Suspect
 from rankwise.analysis.job.absent_ranks import absent_members
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.results import Cause, Confidence, FindingKind
@@ -17,9 +17,9 @@ from rankwise.core.text import duration, numbered
 
 # The slowest of the absent ranks is a little late by chance. So the loss must be this many times their jitter.
 _BEYOND_JITTER = 2.5
-_LEAST_SHARE = 1.25 * LEAST_SHARE
 # A rank is a candidate if its groups wait this much as long as those of the likeliest rank.
 _AS_LIKELY = 0.75
+_WAITS_MUCH = 0.25  # as a share of the group that waits most
 _FEW_CANDIDATES = 8
 
 
@@ -38,7 +38,7 @@ def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     # Where the ranks with traces take as long without those waits, the absent ones were only waiting for them.
     change, least_ns = (
         Change(job.by_node(late)),
-        max(_LEAST_SHARE * ledger.step_ns, _BEYOND_JITTER * _jitter_ns(ledger)),
+        max(ledger.least_ns, _BEYOND_JITTER * _jitter_ns(ledger)),
     )
     if (
         min(study.replay.gain_ns(ledger.steps, each, together, sporadic=sporadic) for each in (change, removed))
@@ -46,12 +46,17 @@ def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     ):
         return
     by_group = _waits_by_group(ledger, late)
-    candidates, chief = _candidates(ledger, by_group), int(by_group.argmax())
+    # Of the groups that wait much, the one that meets most often is nearest to the culprit.
+    meetings = np.bincount(job.collectives.group, minlength=len(by_group))
+    chief = int(np.lexsort((by_group, meetings * (by_group >= _WAITS_MUCH * by_group.max())))[-1])
+    candidates = _candidates(ledger, by_group, chief)
     in_chief = job.collectives.group[shares.collective] == chief
     share = longest_share(ledger, np.where(in_chief, late, 0))
     if not candidates or share is None:
         return
 
+    in_steps = in_chief & np.isin(shares.step, ledger.columns[steps])
+    ratio = shares.transfer[in_steps].sum() / max((shares.transfer - late)[in_steps].sum(), 1)
     who = numbered("rank", candidates)
     subject = (
         f"{who.capitalize()}, which has no usable trace,"
@@ -69,9 +74,8 @@ def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
         ranks=candidates,
         cause=None,
         claim=(
-            f"{subject} holds the job back: the collectives shared with {waiting} take "
-            f"{duration(by_group[chief] / steps.sum() / 1000)} longer than like ones "
-            f"{ledger.when(steps) if sporadic else ledger.per_step}."
+            f"{subject} holds the job back: the collectives shared with {waiting} take {ratio:.1f} times as long as "
+            f"like ones{f' {ledger.when(steps)}' if sporadic else ''}."
         ),
         advice=f"Record {who} too, over the same steps, to see the cause. Meanwhile run `rankwise doctor` there.",
         evidence=(share_evidence(job, share, f"{duration(late[share] / 1000)} longer than is usual for it"),),
@@ -98,7 +102,7 @@ def _waits_by_group(ledger: Ledger, late: Floats) -> Floats:
     return sum_by(job.collectives.group, by_collective, len(job.groups))
 
 
-def _candidates(ledger: Ledger, by_group: Floats) -> list[int]:
+def _candidates(ledger: Ledger, by_group: Floats, chief: int) -> list[int]:
     """The absent ranks in whose groups there is most waiting, and those out of sight that could be holding them up."""
     job = ledger.job
     waited_for: dict[int, float] = defaultdict(float)
@@ -116,7 +120,6 @@ def _candidates(ledger: Ledger, by_group: Floats) -> list[int]:
         busiest |= set(np.flatnonzero(counts >= _AS_LIKELY * counts.max()).tolist())
     for index in busiest:
         in_sight.update(job.groups[index].members or ())
-    chief = int(by_group.argmax())
     if chief not in busiest or job.groups[chief].point_to_point:
         candidates |= set(range(job.world_size)) - in_sight
     return sorted(candidates)

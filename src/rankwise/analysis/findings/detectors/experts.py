@@ -144,7 +144,7 @@ def _between_all_to_alls(ledger: Ledger) -> _Passes | None:
     order = np.lexsort((slot, cell))
     own, cell, slot = own[order], cell[order], slot[order]
     closes = np.flatnonzero(~changes(cell) & ~changes(job.collectives.group[shares.collective[own]]))
-    closes = closes[ledger.usable(on_host=False).ravel()[cell[closes]]]
+    closes = closes[ledger.has_all_kernels.ravel()[cell[closes]]]
     if not len(closes):
         return None
     company = row_numbers(shares.collective[own[closes]])

@@ -15,6 +15,7 @@ from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
 from rankwise.core.text import count, duration, percent, short_name
 
 _FEWEST_KERNELS = 10  # in a step of a trace that was not filtered
+_MOSTLY_DAMAGED = 0.4  # the share of the ranks' steps
 _ONE_THING = 0.4  # the share of the host's time from which one label is named
 _ATTAINABLE = 0.5  # graphs and fusion remove most launches, but not the rest of the host's work
 
@@ -48,6 +49,8 @@ def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
         caveats.append(Caveat(Confidence.LOW, text))
     if calls < _FEWEST_KERNELS * cells:
         caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
+    if (job.steps.lost_kernels | job.steps.lost_collectives)[:, ledger.steps.steady].mean() > _MOSTLY_DAMAGED:
+        caveats.append(Caveat(Confidence.LOW, "Kernels are missing from the traces, so the device may not be idle."))
     chief, share = chief_label(job, savings)
     yield Suspect(
         kind=FindingKind.LAUNCH_BOUND,

@@ -10,7 +10,7 @@ from rankwise.analysis.findings.detectors.late_ranks import UNEVEN_GARBAGE, coul
 from rankwise.analysis.findings.evidence import chief_label, differences, mostly_in, worst_pieces, worst_wait
 from rankwise.analysis.findings.fixes import collects_together, fix_for
 from rankwise.analysis.findings.ledger import Ledger, Peers
-from rankwise.analysis.findings.outliers import Spikes, on_one_level, spikes
+from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level, spikes
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
 from rankwise.core.arrays import Floats, Mask, columns_of, median, quantile, stacked
@@ -26,6 +26,7 @@ _LEAST_CPU_SPIKE, _LEAST_SINGLE_CPU_SPIKE = 0.25, 0.75
 # Beside a far longer delay, a rank that has this share of it once has only the odd hiccup that any job has.
 _BESIDE_THE_WORST = 0.25
 _COSTLY_FIRST_STEP = 0.05  # of all the steps together
+_AS_LONG = 0.5  # how far two delays may differ, as a share, and be taken for the same
 _SAME_RANKS = 0.75  # the share of the struck steps in which each of the ranks is struck
 # A pause on all ranks at once is worth a note from this share of the step.
 _COMMON_PAUSE, _COMMON_COLLECTION = 0.25, 0.05
@@ -108,14 +109,18 @@ def find_strikes(ledger: Ledger, cause: Cause) -> Spikes:
         judged = np.where(ledger.opens & is_passed_over, np.nan, matrix - start_up)
         struck[rows], excess[rows] = _spikes(ledger, cause, judged[rows], peers)
         # A rank that has this delay in later steps has it at the start of the first too, and not from starting up.
-        recurs = rows[(struck[rows] & ~ledger.opens).any(1)]
+        # So has any rank, if some rank has it in most steps.
+        later = struck[rows] & ~ledger.opens
+        recurs = rows[later.any(1) | (2 * later.any(0).sum() > ledger.width)]
         if len(recurs) and ledger.opens.any():
             whole = _spikes(ledger, cause, matrix[rows], peers)
-            as_later = whole.high & (np.abs(whole.excess / median(excess[rows][struck[rows]]) - 1) < 0.5)
+            as_later = whole.high & (np.abs(whole.excess / median(excess[rows][later]) - 1) < _AS_LONG)
             also = as_later & ledger.opens & np.isin(rows, recurs)[:, None]
             struck[rows], excess[rows] = struck[rows] | also, np.where(also, whole.excess, excess[rows])
     if could_be_waiting(ledger.job, cause) and not ledger.job.has_device and struck.any(0).sum() == 1:
         struck &= excess > _LEAST_SINGLE_CPU_SPIKE * (ledger.job.steps.length[ledger.columns] - excess.max(0))
+    if cause in (Cause.HOST, Cause.DATA_LOADING) and 2 * struck.any(0).sum() < ledger.width:
+        struck &= excess > HICCUP_NS
     if cause is not Cause.GC:
         struck &= (struck.sum(1, keepdims=True) > 1) | (excess > _BESIDE_THE_WORST * quantile(excess[struck], 0.9))
     return Spikes(struck, excess)

@@ -3,6 +3,7 @@
 Where most ranks stall it is a cost of them all. Where only some do, they hold the others back.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -74,12 +75,7 @@ def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
         kind, subject = FindingKind.CHECKPOINT_STALL, "Saving checkpoints takes"
         yield _suspect(ledger, stall, kind, Cause.CHECKPOINT, subject, SAVE_IN_THE_BACKGROUND, [])
     if stall := _stall(ledger, Cause.ALLOCATOR):
-        calls = int(job.pieces.calls[stall.savings.pieces].sum()) // (len(stall.rows) * int(stall.steps.sum()))
-        longest = stall.savings.pieces[job.pieces.longest[stall.savings.pieces].argmax()]
-        name = short_name(job.labels[job.pieces.label[longest]].name)
-        subject = (
-            f"The allocator stalls the device: its {count(max(calls, 1), 'call')} to the driver, led by {name}, take"
-        )
+        stall, subject = _as_driver_calls(ledger, stall)
         caveats = [] if stall.steps.all() else [_HOW_OFTEN]
         yield _suspect(
             ledger, stall, FindingKind.ALLOCATOR_STALL, Cause.ALLOCATOR, subject, _KEEP_MEMORY_CACHED, caveats
@@ -95,6 +91,22 @@ def _stall(ledger: Ledger, cause: Cause) -> _Stall | None:
         return None
     struck = spent > _STALLED * spent.max()
     return _Stall(savings, np.flatnonzero(struck.any(1)).tolist(), struck.any(0), float(spent[struck].mean()) / 1000)
+
+
+def _as_driver_calls(ledger: Ledger, stall: _Stall) -> tuple[_Stall, str]:
+    """The stall in terms that can be checked against the trace: the calls of one function, and their whole time."""
+    study, ranks = ledger.study, ledger.ranks(stall.rows)
+    totals: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
+    for recording in (each for window in study.windows for each in window.recordings if each.rank in ranks):
+        if allocator := recording.summary.allocator:
+            counted = np.isin(study.positions(recording), ledger.columns[stall.steps])
+            totals[allocator.name] += (allocator.time[counted].sum(), allocator.calls[counted].sum())
+    name = max(totals, key=lambda name: float(totals[name][0]))
+    time_ns, calls = totals[name] / (len(ranks) * stall.steps.sum())
+    number = max(round(calls), 1)
+    verb = "takes" if number == 1 else "take"
+    subject = f"The allocator stalls the device: {count(number, 'call')} of {short_name(name)} {verb}"
+    return stall._replace(typical_us=time_ns / 1000), subject
 
 
 def _suspect(
