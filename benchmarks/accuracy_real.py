@@ -14,7 +14,9 @@ from pathlib import Path
 
 from benchmarks.scoring import Outcome, outcome_of, report
 from examples.gloo_job import Recipe, record
-from tests.simulator.cases import Case
+from tests import real_faults
+from tests.ranks import run_ranks
+from tests.simulator.cases import Answer, Case
 
 LAYOUTS = [
     Recipe("ddp", ranks=2, steps=8, layer_ms=25),
@@ -38,29 +40,47 @@ def step_us(folder: Path) -> float:
     return statistics.fmean(lengths)
 
 
-def run(base: Recipe, root: Path) -> Iterator[Outcome]:
+def run_with_sleeps(base: Recipe, root: Path) -> Iterator[Outcome]:
     """Each job runs with and without its fault in turns, as a machine's speed drifts. The first turn is judged."""
     layout = f"{base.layout}, {base.ranks} ranks" + ", arithmetic" * (not base.layer_ms)
     piped = base.layout == "pipeline"
     for index, (fault, delay_ms) in enumerate(FAULTS.items()):
         on = (3 if fault == "compute" else index % 2) if piped else index % base.ranks  # else the bubble hides it
         recipe = replace(base, fault=fault, on=on, delay_ms=delay_ms * (2 if piped and "rotating" in fault else 1))
+        # A slow stage is fixed by moving half of its extra work to the other stage.
+        mended = replace(base, layer_ms=base.layer_ms + delay_ms / 8) if piped and fault == "compute" else base
         pairs = [
             [root / f"{layout}, {fault}" / f"{name} {turn}" for name in ("faulty", "rerun")] for turn in range(TURNS)
         ]
         faulty, rerun = pairs[0]
         if not rerun.exists():
-            record({folder: each for pair in pairs for folder, each in zip(pair, (recipe, base), strict=True)})
+            record({folder: each for pair in pairs for folder, each in zip(pair, (recipe, mended), strict=True)})
         kind = "slow_stage" if piped and fault == "compute" else "rotating_" * ("rotating" in fault) + "straggler"
         ranks = tuple(sorted({rank for step in range(recipe.steps) for rank in recipe.victims(step)}))
-        answer = (
-            kind,
-            ranks,
-            fault.removeprefix("rotating_"),
-            statistics.median(step_us(a) - step_us(b) for a, b in pairs),
+        healthy = Case("sleeps", layout, job=None, style=None)
+        planted = replace(
+            healthy,
+            answers=(Answer(kind, ranks, fault.removeprefix("rotating_")),),
+            step_us=step_us(faulty),
+            gain_us=statistics.median(step_us(a) - step_us(b) for a, b in pairs),
         )
-        yield outcome_of(fault, Case(layout, None, None, step_us(faulty), *answer), faulty)
-        yield outcome_of(f"rerun of {fault}", Case(layout, None, None, step_us(rerun)), rerun)
+        yield outcome_of(fault, planted, faulty)
+        yield outcome_of(f"rerun of {fault}", healthy, rerun)
+
+
+def run_with_real_work(name: str, root: Path) -> Iterator[Outcome]:
+    """Every turn is judged, against the median gain of all of them."""
+    folder, fault = root / name, real_faults.FAULTS[name]
+    if not (folder / "steps.json").exists():
+        (steps, _) = run_ranks(real_faults.record_in_turns, 2, name, folder, TURNS)
+        (folder / "steps.json").write_text(json.dumps(steps))
+    steps = json.loads((folder / "steps.json").read_text())
+    gain_us = statistics.median(faulty_us - rerun_us for faulty_us, rerun_us in steps)
+    healthy = Case("real work", f"{fault.layout}, 2 ranks, real work", job=None, style=None)
+    for turn, (faulty_us, _) in enumerate(steps):
+        faulty = replace(healthy, answers=(fault.answer,), step_us=faulty_us, gain_us=gain_us)
+        yield outcome_of(f"{name} {turn}", faulty, folder / f"faulty {turn}")
+        yield outcome_of(f"rerun of {name} {turn}", healthy, folder / f"rerun {turn}")
 
 
 def main() -> None:
@@ -68,7 +88,9 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="keep the traces here, and reuse those already there")
     keep = parser.parse_args().keep
     with tempfile.TemporaryDirectory() as scratch:
-        report([outcome for base in LAYOUTS for outcome in run(base, keep or Path(scratch))])
+        root = keep or Path(scratch)
+        outcomes = [outcome for name in real_faults.FAULTS for outcome in run_with_real_work(name, root)]
+        report(outcomes + [outcome for base in LAYOUTS for outcome in run_with_sleeps(base, root)])
 
 
 if __name__ == "__main__":

@@ -157,6 +157,10 @@ def is_autograd_node(name: str) -> bool:
     return name.startswith("autograd::engine::")
 
 
+def is_built_in(operator: str) -> bool:
+    return operator.startswith("aten::")
+
+
 def is_collective_wait(name: str) -> bool:
     return name.endswith("c10d_functional::wait_tensor")
 

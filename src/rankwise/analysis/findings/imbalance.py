@@ -29,12 +29,14 @@ class _Limits(NamedTuple):
     """As shares of the step."""
 
     one_delay: float  # the longest that is jitter, however steady the job is otherwise
+    lasting_delay: float  # the same, for a delay in every step
     all_jitter: float
 
 
-# Simulated GPUs whose kernels vary by 10% lose up to 12% of a step. Healthy gloo ranks that share cores had single
-# delays of up to a fifth of a step, and lost up to a quarter.
-_ON_A_DEVICE, _ON_A_CPU = _Limits(one_delay=0.08, all_jitter=0.15), _Limits(one_delay=0.35, all_jitter=0.35)
+# Simulated GPUs whose kernels vary by 10% lose up to 12% of a step. Healthy gloo ranks on a virtual machine lost
+# up to a quarter, since a core's speed wanders by a third and stays there for seconds.
+_ON_A_DEVICE = _Limits(one_delay=0.08, lasting_delay=0.01, all_jitter=0.15)
+_ON_A_CPU = _Limits(one_delay=0.45, lasting_delay=0.35, all_jitter=0.35)
 _SPIKE_DEVIATIONS = 6
 _SMALL_REMAINDER = 0.03  # of the step
 
@@ -87,6 +89,7 @@ class _Side(NamedTuple):
     nodes: Ints
     matrix: Floats  # with NaN in the cells that are not usable
     one_delay_ns: float
+    lasting_delay_ns: float
 
 
 def _sides(ledger: Ledger, own: Floats, limits: _Limits) -> list[_Side]:
@@ -95,7 +98,14 @@ def _sides(ledger: Ledger, own: Floats, limits: _Limits) -> list[_Side]:
         nodes = np.flatnonzero(compared & ((job.node_on_host == on_host) | (not job.has_device)))
         totals = sum_by(ledger.node_cell[nodes], own[nodes], ledger.present.size).reshape(ledger.shape)
         one_delay_ns = max(limits.one_delay * ledger.step_ns, HICCUP_NS if on_host else 0)
-        sides.append(_Side(nodes, np.where(ledger.usable(totals, on_host), totals, np.nan), one_delay_ns))
+        sides.append(
+            _Side(
+                nodes,
+                np.where(ledger.usable(totals, on_host), totals, np.nan),
+                one_delay_ns,
+                limits.lasting_delay * ledger.step_ns,
+            )
+        )
     return sides
 
 
@@ -109,13 +119,13 @@ def _outstanding_cells(ledger: Ledger, own: Floats, side: _Side) -> Floats:
         late = struck & (over > least_ns)
         if alike:
             high, effect = persistent(part, ledger.opens)
-            late[high & (effect > ledger.least_ns / 2)] = True
+            late[high & (effect > side.lasting_delay_ns)] = True
         excess[rows] = np.where(late, over, 0)
         # Where most ranks are slow they are the norm, and the few quick ones stand out instead.
         if (
             alike
             and not late.any()
-            and (persistent(-part, ledger.opens).high & (mean_along(over, 1) < -ledger.least_ns)).any()
+            and (persistent(-part, ledger.opens).high & (mean_along(over, 1) < -2 * side.lasting_delay_ns)).any()
         ):
             excess[rows] = np.nan_to_num(part - mean_along(part, 0))
 

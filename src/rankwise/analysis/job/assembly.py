@@ -47,6 +47,7 @@ class _Builder:
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
         self.backward, self.updates, self.in_graphs = np.zeros((3, *shape), np.int64)
         self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
+        self.flops = np.zeros(shape)
         self.device_ops = np.full(shape, np.nan)
         self.step_begin, self.step_end = np.full((2, shape[1]), NEVER)
         self.kinds: list[str | None] = [None] * shape[1]
@@ -99,7 +100,7 @@ class _Builder:
         self.hosts[row] = summary.header.host
         self.present[row, steps] = True
         self.lost_work[row, steps], self.device_ops[row, steps] = summary.lost_work, summary.device_ops
-        self.backward[row, steps], self.updates[row, steps] = summary.passes
+        self.backward[row, steps], self.updates[row, steps], self.flops[row, steps] = summary.passes
         self.in_graphs[row, steps] = summary.in_graphs
         self.rank_begins[row, steps] = summary.step_times.begin + shift
         self.work_begins[row, steps] = summary.work_begins + shift
@@ -158,6 +159,7 @@ class _Builder:
             work_begins=self.work_begins,
             backward=self.backward,
             updates=self.updates,
+            flops=self.flops,
             device_ops=np.nan_to_num(self.device_ops),
             in_graphs=self.in_graphs,
             lost_collectives=(self.lost_collectives > 0) & self.present,

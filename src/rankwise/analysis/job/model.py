@@ -33,6 +33,7 @@ class JobSteps:
     work_begins: Ints
     backward: Ints
     updates: Ints
+    flops: Floats
     device_ops: Floats
     in_graphs: Ints  # those of the device operations that graphs launched
     lost_collectives: Mask

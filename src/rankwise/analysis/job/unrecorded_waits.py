@@ -10,6 +10,7 @@ and among the peers at the same place in their own steps. A gap that ends togeth
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,44 @@ class _Gaps(NamedTuple):
     total: Ints
     piece: Ints  # the longest, or -1
     arrival: Ints
+
+
+class _Landmarks:
+    """Kernels and operators that run just once between two collectives, and so mark the same place on every rank."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def apart(self, gap: int, other_share: int) -> int | None:
+        """How far apart two ranks reach the first landmark after one's gap. The share ends the other's stretch."""
+        job, pieces = self._job, self._job.pieces
+        node = int(pieces.node[gap])
+        own, theirs = (self._in_stretch(each, job.node_on_host[node]) for each in (node, job.shares.node[other_share]))
+        own = own[(pieces.at[own] > pieces.at[gap]) & np.isin(pieces.label[own], pieces.label[theirs])]
+        if not len(own):
+            return None
+        first = own[pieces.at[own].argmin()]
+        return abs(int(pieces.at[first] - pieces.at[theirs[pieces.label[theirs] == pieces.label[first]][0]]))
+
+    def _in_stretch(self, node: int, on_host: bool) -> Ints:
+        job = self._job
+        own = self._by_step.get(
+            int(job.node_row[node] * len(job.steps.number) + job.nodes.step[node]), np.zeros(0, int)
+        )
+        nodes = job.pieces.node[own]
+        own = own[(job.nodes.slot[nodes] == job.nodes.slot[node]) & (job.node_on_host[nodes] == on_host)]
+        label = job.pieces.label[own]
+        return own[(sum_by(label, job.pieces.calls[own], 1)[label] == 1) & (job.pieces.calls[own] == 1)]
+
+    @cached_property
+    def _by_step(self) -> dict[int, Ints]:
+        job = self._job
+        row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
+        return dict(
+            groups(
+                np.where(job.having(lambda label: label.is_event) & (step >= 0), row * len(job.steps.number) + step, -1)
+            )
+        )
 
 
 def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWaits]:
@@ -91,8 +130,9 @@ def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
 
     wait, awaited = np.zeros((2, len(ordinal)), np.int64)
     misfit = np.full(len(ordinal), np.inf)
+    landmarks = _Landmarks(job)
     for company in (together, same_place):
-        its_wait, its_awaited, its_misfit = _against_the_latest(job, gaps, company)
+        its_wait, its_awaited, its_misfit = _against_the_latest(job, gaps, company, landmarks)
         better = (its_wait > 0) & ((wait == 0) | (its_misfit < misfit))
         wait[better], awaited[better], misfit[better] = its_wait[better], its_awaited[better], its_misfit[better]
 
@@ -106,7 +146,7 @@ def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
     return UnrecordedWaits(piece, job.pieces.at[piece], amount, shares.row[awaited[chosen]], doubtful)
 
 
-def _against_the_latest(job: Job, gaps: _Gaps, company: Ints) -> tuple[Ints, Ints, Floats]:
+def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landmarks) -> tuple[Ints, Ints, Floats]:
     """By share: how far it was ahead of the latest in its company, that one, and how far from level it came out."""
     unhindered = gaps.arrival - gaps.total
     latest = argmax_by(company, unhindered, int(company.max()) + 1)[company]
@@ -116,6 +156,12 @@ def _against_the_latest(job: Job, gaps: _Gaps, company: Ints) -> tuple[Ints, Int
     # The latest rank's own gap is the transfer that they shared, or a further wait that only it had.
     behind = gaps.arrival[latest] - gaps.arrival
     misfit = np.minimum(np.abs(behind), np.abs(unhindered[latest] - gaps.arrival)) / np.maximum(wait, 1)
+    # If it fell further behind afterwards, the work just after the gap may still show that they were level there.
+    for share in np.flatnonzero((wait > 0) & (misfit > _LEVEL) & (behind > 0)).tolist():
+        if (apart := landmarks.apart(int(gaps.piece[share]), int(latest[share]))) is not None:
+            gap = min(int(gaps.total[share] - gaps.total[latest[share]]), int(wait[share]))
+            if apart / gap < misfit[share]:
+                wait[share], misfit[share] = gap, apart / gap
     # Where most of the company has such a gap, the latest may also have fallen behind again since.
     most = 2 * sum_by(company, (wait > 0) & (behind >= 0), 0) > np.bincount(company)
     misfit = np.where(most[company] & (behind >= 0), np.minimum(misfit, _ROUGHLY_LEVEL), misfit)

@@ -1,21 +1,24 @@
-"""What each step does, as far as names tell: a backward pass, and an optimiser's update."""
+"""What each step does, as far as names tell: a backward pass, an optimiser's update, and how much arithmetic."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.rank.enclosing import leaves, named
 from rankwise.analysis.rank.steps import Steps
-from rankwise.core.arrays import Ints
+from rankwise.core.arrays import Floats, Ints, row_numbers, sum_by
+from rankwise.traces.arithmetic import PRODUCTS, arithmetic_of
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.stacks import computes_gradients, updates_weights
 
 
 class Passes(NamedTuple):
-    """Numbers of events, by step."""
+    """By step."""
 
-    backward: Ints
+    backward: Ints  # numbers of events
     updates: Ints
+    flops: Floats  # of its matrix products and convolutions; 0 where the trace has no shapes
 
 
 def count_passes(trace: Trace, steps: Steps) -> Passes:
@@ -25,7 +28,19 @@ def count_passes(trace: Trace, steps: Steps) -> Passes:
     telling = on_host if on_host.any() else events.role == Role.COMPUTE
 
     def count(test: Callable[[str], bool]) -> Ints:
-        named = np.array([test(name) for name in events.names], bool)
-        return steps.count(steps.locate(events.start[named[events.name] & telling]))
+        return steps.count(steps.locate(events.start[named(events, test) & telling]))
 
-    return Passes(backward=count(computes_gradients), updates=count(updates_weights))
+    return Passes(backward=count(computes_gradients), updates=count(updates_weights), flops=_flops(trace, steps))
+
+
+def _flops(trace: Trace, steps: Steps) -> Floats:
+    events = trace.events
+    if len(trace.inputs) == 1:
+        return np.zeros(len(steps))
+    rows = np.flatnonzero(leaves(events, named(events, PRODUCTS.__contains__)))
+    step = steps.locate(events.start[rows])
+    rows, step = rows[step >= 0], step[step >= 0]
+    like = row_numbers(events.name[rows], events.inputs[rows])
+    examples = rows[np.unique(like, return_index=True)[1]].tolist()
+    models = (arithmetic_of(events.names[events.name[row]], trace.inputs[events.inputs[row]]) for row in examples)
+    return sum_by(step, np.array([model.flops if model else 0 for model in models], float)[like], len(steps))

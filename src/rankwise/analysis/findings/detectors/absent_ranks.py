@@ -13,17 +13,31 @@ from rankwise.analysis.job.absent_ranks import absent_members
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.results import Cause, Confidence, FindingKind
 from rankwise.core.arrays import Floats, groups, max_by, sum_by
-from rankwise.core.text import duration, numbered
+from rankwise.core.text import a_step, duration, numbered, percent
 
 # The slowest of the absent ranks is a little late by chance. So the loss must be this many times their jitter.
 _BEYOND_JITTER = 2.5
 # A rank is a candidate if its groups wait this much as long as those of the likeliest rank.
 _AS_LIKELY = 0.75
 _WAITS_MUCH = 0.25  # as a share of the group that waits most
+_COULD_HIDE = 0.05  # of the step
 _FEW_CANDIDATES = 8
 
 
 def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
+    yield from _late_absent_ranks(ledger)
+    # A rank that is equally late to every collective of its only group leaves nothing to compare.
+    job, waits = ledger.job, ledger.study.absent_waits
+    unseen = np.where(waits.has_no_like, job.shares.transfer - waits.wait, 0)
+    if unseen.any() and (gain_ns := ledger.gain_ns(Change(job.by_node(unseen)))) > _COULD_HIDE * ledger.step_ns:
+        absent = numbered("rank", set(range(job.world_size)) - set(job.ranks))
+        ledger.doubt = ledger.doubt or (
+            f"up to {percent(gain_ns / ledger.step_ns)} of {a_step(ledger.steps.kind)} goes on collectives that could "
+            f"be waiting for {absent}, with no usable trace. Record every rank over the same steps"
+        )
+
+
+def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     job, study, shares = ledger.job, ledger.study, ledger.job.shares
     late = np.where(ledger.holds(shares.step), study.absent_waits.late, 0)
     if not ledger.opens.all():  # start-up skew spreads through the first step of a run

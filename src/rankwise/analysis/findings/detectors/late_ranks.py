@@ -11,9 +11,13 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
 from rankwise.core.arrays import Mask, columns_of, median
 from rankwise.core.text import capitalised, duration, listing, numbered, percent, printable
+from rankwise.traces.vocabulary import is_built_in
 
 # A rank whose matrix products hold this much more arithmetic than its peers' has more work, not a slower device.
 _MORE_WORK = 1.05
+# On a virtual machine, one of two healthy ranks' cores ran the same arithmetic up to 1.32 times as slowly for seconds,
+# and half as slowly again for a step or two.
+CORES_WANDER, _CORES_WANDER_IN_A_STEP = 1.4, 1.6
 _FEW_OF_THE_PEERS = 0.25
 _MOSTLY_EXTRA = 0.6  # the share of its excess that is in work which its peers do not run
 _EVENLY_SLOWER = 1.5  # no kernel is slowed by more than this many times as much as all of them are
@@ -116,6 +120,8 @@ def could_be_waiting(job: Job, cause: Cause) -> bool:
 
 def is_at_fault(ledger: Ledger, cause: Cause, late: Mask, reference: Mask) -> bool:
     """Whether the late cells are the cause of any waiting, and not its victims."""
+    if cause is Cause.COMPUTE and not ledger.job.has_device and _could_be_its_core(ledger, late, reference):
+        return False
     if not could_be_waiting(ledger.job, cause) or ledger.waits_less(late, reference):
         return True
     # Behind another fault it waits as long as the rest. But an unnoticed wait for that fault would be on most ranks.
@@ -123,11 +129,23 @@ def is_at_fault(ledger: Ledger, cause: Cause, late: Mask, reference: Mask) -> bo
     return bool(ledger.job.has_device and is_rare and any(suspect.blames for suspect in ledger.suspects))
 
 
+def _could_be_its_core(ledger: Ledger, late: Mask, reference: Mask) -> bool:
+    """Whether it runs the same arithmetic as its peers, and no more slowly than a healthy core sometimes does."""
+    matrix = ledger.matrix(Cause.COMPUTE)
+    late, reference = late & ~np.isnan(matrix), reference & ~np.isnan(matrix)
+    if not late.any() or not reference.any() or arithmetic_ratio(ledger, late, reference) > _MORE_WORK:
+        return False
+    wander = CORES_WANDER if late.any(0).all() else _CORES_WANDER_IN_A_STEP
+    found = differences(ledger, Cause.COMPUTE, late, reference)
+    excess_us = np.array([each.own_us - each.peers_us for each in found])
+    is_alike = np.array([is_built_in(each.name) and each.own_us < wander**2 * each.peers_us for each in found], bool)
+    slower = matrix[late].mean() / max(matrix[reference].mean(), 1)
+    return bool(slower < wander and excess_us[is_alike].sum() > _MOSTLY_EXTRA * excess_us.sum())
+
+
 def arithmetic_ratio(ledger: Ledger, cells: Mask, reference: Mask) -> float:
     """The FLOPs of some cells over those of the reference cells. It is 1 where the traces have no shapes."""
-    job, pieces = ledger.job, ledger.job.tuning.product_pieces
-    flops = np.array([product.arithmetic.flops for product in job.tuning.products], float)[pieces.label] * pieces.calls
-    totals = job.by_row_and_step(job.node_row[pieces.node], job.nodes.step[pieces.node], flops)[:, ledger.columns]
+    totals = ledger.job.steps.flops[:, ledger.columns]
     usual = median(totals[reference])
     return float(totals[cells].mean()) / usual if usual and cells.any() else 1.0
 
@@ -166,7 +184,7 @@ def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Differen
     evenly = all(each.own_us - each.peers_us <= _EVENLY_SLOWER * (ratio - 1) * each.peers_us for each in found)
     if job.has_device and evenly:
         return _SLOW_DEVICE.format(
-            host=host, batches="" if job.tuning.products else ", and whether it gets larger batches"
+            host=host, batches="" if job.steps.flops.any() else ", and whether it gets larger batches"
         )
     how = "`rankwise ops --rank N`" if study.has_shapes else "record with --shapes"
     return _COMPARE_INPUTS.format(how=how, host=host, hardware="device" if job.has_device else "cores")

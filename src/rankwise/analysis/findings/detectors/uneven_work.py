@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwise.analysis.findings.detectors.late_ranks import CORES_WANDER
 from rankwise.analysis.findings.detectors.sporadic import find_strikes, rotating_advice, shared_core_caveats
 from rankwise.analysis.findings.evidence import chief_label, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.levelling import level_out
 from rankwise.analysis.findings.suspect import Savings, Suspect
 from rankwise.analysis.results import Cause, FindingKind
-from rankwise.core.arrays import median
+from rankwise.core.arrays import Ints, median
 from rankwise.core.statistics import spread
 from rankwise.core.text import duration, short_name
 
@@ -28,6 +29,8 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
         if cause is Cause.COMPUTE:  # a stage of one rank can still be compared from one micro-batch to the next
             sets += [rows for rows in ledger.study.layout.peer_sets if len(rows) == 1]
         if (savings := level_out(ledger, cause, sets)) is None or _is_spikes(ledger, cause):
+            continue
+        if cause is Cause.COMPUTE and not ledger.job.has_device and _is_within_core_speeds(ledger, sets):
             continue
         over = Savings(savings.pieces, np.maximum(savings.amount, 0))
         excess = ledger.totals(*over)
@@ -52,6 +55,12 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
             caveats=shared_core_caveats(ledger, cause),
             sporadic=True,
         )
+
+
+def _is_within_core_speeds(ledger: Ledger, sets: list[Ints]) -> bool:
+    matrix = ledger.matrix(Cause.COMPUTE)
+    ratios = [np.fmax.reduce(matrix[rows], 0) / np.fmin.reduce(matrix[rows], 0).clip(1) for rows in sets]
+    return all(median(ratio[~np.isnan(ratio)]) < CORES_WANDER for ratio in ratios)
 
 
 def _is_spikes(ledger: Ledger, cause: Cause) -> bool:

@@ -17,6 +17,9 @@ from rankwise.core.text import a_step, duration, numbered, percent
 _TOO_COSTLY_TO_CLEAR, _MOST_TRIED = 0.045, 3
 _NEAR_THE_WORST = 0.33  # the share of the worst rank's part, from which another is named too
 
+_TOO_NOISY = "the ranks vary too much to tell that from jitter. Record more steps"
+_CORES_WANDER = "a core's speed wanders as much. Record again over more steps, and see whether the same rank is late"
+
 
 def find_unexplained_waits(ledger: Ledger) -> Iterator[Suspect]:
     if not ledger.comparable:
@@ -82,6 +85,6 @@ def _costly_rank(ledger: Ledger, account: Account) -> str | None:
         if (gain_ns := ledger.gain_ns(change, account.explained + account.unexplained, sporadic=True)) >= least_ns:
             return (
                 f"rank {job.ranks[row]} cost {percent(gain_ns / ledger.step_ns)} of "
-                f"{a_step(ledger.steps.kind)}, but the ranks vary too much to tell that from jitter. Record more steps"
+                f"{a_step(ledger.steps.kind)}, but {_TOO_NOISY if job.has_device else _CORES_WANDER}"
             )
     return None
