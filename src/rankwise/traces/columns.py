@@ -67,7 +67,7 @@ class Events:
     def has_role(self, *roles: Role) -> Mask:
         wanted = np.zeros(len(Role), bool)
         wanted[list(roles)] = True
-        return wanted[self.role]
+        return wanted.take(self.role)  # twice as fast as indexing, for an index of narrow integers
 
     def rows(self, *roles: Role) -> Ints:
         return np.flatnonzero(self.has_role(*roles))
@@ -131,4 +131,4 @@ class Trace:
     def during(self, activity: Activity) -> Mask:
         """By event: whether it is the host's time in that activity."""
         named = np.array([own is activity for own in self.activities], bool)
-        return named[self.events.name] & self.events.has_role(*_ACTIVITY_ROLES)
+        return named.take(self.events.name) & self.events.has_role(*_ACTIVITY_ROLES)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import lru_cache
 
 from rankwise.core.text import short_name
 
@@ -37,6 +38,7 @@ def is_user_frame(name: str) -> bool:
     return path.partition("/")[0] not in _PLUMBING
 
 
+@lru_cache(maxsize=1 << 14)
 def is_optimizer(name: str) -> bool:
     return bool(_OPTIMIZER.search(name[:500]))
 
@@ -45,6 +47,7 @@ def is_backward(name: str) -> bool:
     return not name.startswith("nn.Module") and bool(_BACKWARD.search(name[:500]))
 
 
+@lru_cache(maxsize=1 << 14)
 def computes_gradients(name: str) -> bool:
     """Looser than `is_backward`: also an operator or a kernel that only a backward pass runs."""
     return bool(_GRADIENTS.search(name[:500]))

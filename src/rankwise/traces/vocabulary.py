@@ -1,6 +1,7 @@
 """What Kineto's categories and event names mean, across eras and vendors."""
 
 import re
+from functools import lru_cache
 
 from rankwise.core.collectives import Kind
 from rankwise.traces.columns import Activity, Role
@@ -80,6 +81,7 @@ TRIVIAL_OPERATORS = frozenset({"aten::view", "aten::as_strided", "aten::_reshape
 COPY_OPERATORS = frozenset({"aten::copy_", "aten::_to_copy", "aten::to", "aten::clone", "aten::contiguous"})
 
 
+@lru_cache(maxsize=1 << 14)  # the ranks of a job share their names
 def role_of(category: str, name: str) -> Role:
     category = category.lower()
     if category in _OPERATORS or category == "user_annotation":
@@ -127,6 +129,7 @@ def true_thread(thread: int | str) -> int | str:
     return int(moved[1]) if moved else thread
 
 
+@lru_cache(maxsize=1 << 14)
 def function_name(kernel: str) -> str:
     """A kernel's name without its return type, template arguments and parameters."""
     return re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""), maxsplit=1)[0]
@@ -137,6 +140,7 @@ def is_comm_kernel(kernel: str) -> bool:
     return bool(_COMM_KERNEL.search(name)) and not _NOT_COMM_KERNEL.search(name)
 
 
+@lru_cache(maxsize=1 << 14)
 def activity_of(role: Role, name: str) -> Activity | None:
     if role in (Role.RUNTIME, Role.SYNC):
         return Activity.ALLOCATOR if _ALLOCATOR.fullmatch(name) else None

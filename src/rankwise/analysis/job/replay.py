@@ -17,7 +17,6 @@ from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.graph import ORIGIN, Edges
 from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, max_by, running_max
 
-_EDGES_AT_ONCE = 1 << 16
 _MOST_ORDERING_PASSES = 200
 _WIDE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
 
@@ -155,12 +154,10 @@ def _key(work: Ints, change: Change) -> tuple[bytes, frozenset[Link], bool]:
 def _longest_paths(edges: Edges, weight: Ints, nodes: int, start: int = NEVER) -> Ints:
     times = [start] * nodes
     times[ORIGIN] = 0
-    for first in range(0, len(weight), _EDGES_AT_ONCE):
-        batch = (column[first : first + _EDGES_AT_ONCE].tolist() for column in (edges.source, edges.target, weight))
-        for source, target, length in zip(*batch, strict=True):
-            if (time := times[source] + length) > times[target]:
-                times[target] = time
-    return np.array(times)
+    for source, target, length in zip(edges.source.data, edges.target.data, weight.data, strict=True):
+        if (time := times[source] + length) > times[target]:
+            times[target] = time
+    return np.array(times, np.int64)
 
 
 def _in_order(job: Job) -> Edges:

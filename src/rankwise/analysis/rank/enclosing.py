@@ -11,7 +11,7 @@ from rankwise.traces.vocabulary import is_autograd_node
 
 def named(events: Events, test: Callable[[str], object]) -> Mask:
     """By event: whether its name passes."""
-    return np.array([bool(test(name)) for name in events.names], bool)[events.name]
+    return np.array([bool(test(name)) for name in events.names], bool).take(events.name)
 
 
 def enclosing(events: Events, wanted: Mask, rows: Ints) -> Ints:

@@ -39,7 +39,7 @@ class Host:
 
 def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> Host:
     events = trace.events
-    on_lane = _driving_lanes(events)[events.lane]
+    on_lane = _driving_lanes(events).take(events.lane)
     rows, calls_comm = _outer_events(events, on_lane)
     activities = list(_activities(trace, on_lane))
     start, end = events.start[rows], events.end[rows]
@@ -69,7 +69,7 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     names = name_pauses(events, on_lane, bounds, row, pauses, step_ns)
     label[pauses] = [labels[Label(Cost.HOST, name, is_pause=True)] for name in names]
     waiting_names = np.array(["wait" in name.lower() for name in events.names])
-    waits = np.append(waiting_names[events.name], False)[row]
+    waits = np.append(waiting_names.take(events.name), False)[row]
     return Host(bounds, row, label, busy, in_activity, ~busy & (calls | waits), on_lane)
 
 
@@ -79,7 +79,7 @@ def _driving_lanes(events: Events) -> Mask:
     def counts(wanted: Mask) -> Ints:
         return np.bincount(events.lane[wanted], minlength=len(events.lanes))
 
-    autograd = np.array([is_autograd_node(name) for name in events.names])[events.name]
+    autograd = np.array([is_autograd_node(name) for name in events.names]).take(events.name)
     launches = counts(events.role == Role.LAUNCH)
     driving = (counts(events.has_role(Role.STEP, *_CALLING) | autograd) > 0) | (launches * 10 > launches.sum())
     if not driving.any():
