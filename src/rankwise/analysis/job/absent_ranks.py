@@ -26,7 +26,8 @@ class AbsentWaits(NamedTuple):
     """By share."""
 
     wait: Floats
-    late: Floats  # the part of it that the layout does not call for, as a pipeline does for its bubble
+    held_up: Floats  # the part of it that the layout does not call for, as a pipeline does for its bubble
+    late: Floats  # the part of that which cannot be a late start
     has_no_like: Mask  # no other group shows its usual time, so that the rest of its transfer may be waiting too
 
     def removed(self, job: Job) -> Change:
@@ -39,7 +40,8 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     complete = collectives.complete[shares.collective]
     lacking = inside & ~complete
     if not 1 < len(job.ranks) < job.world_size or not lacking.any():
-        return AbsentWaits(np.zeros(len(inside)), np.zeros(len(inside)), np.zeros(len(inside), bool))
+        none = np.zeros(len(inside))
+        return AbsentWaits(wait=none, held_up=none, late=none, has_no_like=np.zeros(len(inside), bool))
 
     group, group_size = collectives.group[shares.collective], collectives.group_size[shares.collective]
     size = np.nan_to_num(collectives.size_bytes[shares.collective], nan=-1).astype(np.int64)
@@ -66,10 +68,10 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
 
     duration = (shares.end - shares.start).astype(np.float64)
     beyond_peers = np.nan_to_num(duration - _usual_elsewhere(job, duration, place, inside))
-    late = np.where(in_pipeline, np.clip(beyond_peers, 0, wait), wait)
+    held_up = np.where(in_pipeline, np.clip(beyond_peers, 0, wait), wait)
     # In a group's first collective of a run, the absent rank may only have started later.
-    late[job.steps.opens[shares.step] & (ordinals(row_numbers(shares.row, shares.step, group)) == 0)] = 0
-    return AbsentWaits(wait, late, lacking & np.isnan(by_others) & ~in_pipeline)
+    is_first = job.steps.opens[shares.step] & (ordinals(row_numbers(shares.row, shares.step, group)) == 0)
+    return AbsentWaits(wait, held_up, np.where(is_first, 0, held_up), lacking & np.isnan(by_others) & ~in_pipeline)
 
 
 def absent_members(job: Job, group: int) -> list[int]:

@@ -63,20 +63,20 @@ def find_blame(job: Job, absent: AbsentWaits, unrecorded: UnrecordedWaits) -> Bl
         row=shares.row,
         step=shares.step,
         time=shares.start,
-        wait=shares.wait + absent.late,
+        wait=shares.wait + absent.held_up,
         left=shares.end,
     )
     arrivals = stacked([recorded, *_at_unrecorded_waits(job, unrecorded)])
     last = np.append(collectives.last, len(shares.row) + len(unrecorded.piece) + np.arange(len(unrecorded.piece)))
     root = ranks[arrivals.row[last]]
 
-    for_absent = np.flatnonzero(max_by(shares.collective, absent.late.astype(np.int64), count) > collectives.wait)
+    for_absent = np.flatnonzero(max_by(shares.collective, absent.held_up.astype(np.int64), count) > collectives.wait)
     for group, positions in groups(collectives.group[for_absent]):
         candidates = absent_members(job, group)
         root[for_absent[positions]] = candidates[0] if len(candidates) == 1 else NO_KNOWN_RANK
     _pass_on(job, arrivals, last, root, settled=for_absent)
 
-    counted = np.concatenate([separate_waits(shares) + absent.late, arrivals.wait[len(shares.row) :]])
+    counted = np.concatenate([separate_waits(shares) + absent.held_up, arrivals.wait[len(shares.row) :]])
     blamed = root[arrivals.meeting]
     blamed_row = np.where(np.isin(blamed, ranks) & (blamed != ranks[arrivals.row]), np.searchsorted(ranks, blamed), -1)
     return Blame(
