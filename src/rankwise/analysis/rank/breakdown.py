@@ -18,6 +18,10 @@ class Split(NamedTuple):
     whole: Floats
     by_step: Floats
 
+    @property
+    def busy_ns(self) -> float:
+        return float(self.whole[1:4].sum())
+
 
 class _Busy(NamedTuple):
     start: Ints

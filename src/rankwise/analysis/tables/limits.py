@@ -64,7 +64,10 @@ def _events(study: Study) -> Iterator[str]:
         job.by_row_and_step(job.node_row[node], job.nodes.step[node], job.pieces.time[unknown] * side).mean(1).max()
         for side in sides
     )
-    if worst > 0.05 * steps.length.mean():
+    # On a device that is never idle, a kernel that starts late was waiting for room beside the recorded ones.
+    summaries = (recording.summary for window in study.windows for recording in window.recordings)
+    idle = max((summary.length_ns - summary.split.busy_ns) / len(summary.steps.number) for summary in summaries)
+    if min(worst, idle) > 0.05 * steps.length.mean():
         yield (
             f"For {duration(worst / 1000)} {'a step' if steps.marked else 'of the trace'}, launched work waits "
             "behind work that was not recorded. That time is unknown and yields no gain. Synchronise the device before "
