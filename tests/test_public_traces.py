@@ -1,19 +1,38 @@
 """Published traces with known answers. They are not part of the repository, and these tests skip without them."""
 
+import gzip
+import json
 import os
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import rankwise
 from tests.handmade import finding, verdicts
+from tests.invariants import check_all
 
 TRACES = Path(os.environ.get("RANKWISE_TEST_TRACES", Path(__file__).parents[2] / "shared" / "data" / "traces"))
+COLLECTIVE = re.compile(r"nccl|all_?reduce|all_?gather|cross_device_reduce", re.IGNORECASE)
 pytestmark = pytest.mark.skipif(not TRACES.is_dir(), reason="set RANKWISE_TEST_TRACES to a folder of public traces")
 
 
 def analyse(pattern):
     return rankwise.analyze(TRACES / pattern)
+
+
+def lengths_ms(result):
+    return {kind.name: kind.step_us / 1000 for kind in result.step_kinds}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in TRACES.glob("*") if path.is_dir()))
+def test_what_holds_on_every_input(name):
+    try:
+        check_all(TRACES / name)
+    except rankwise.MixedJobsError as error:
+        for files in error.jobs:
+            check_all(files)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +55,93 @@ def test_healthy_jobs(name, step_ms):
     assert result.verdict == "No rank holds the job back."
     assert result.warnings == ()
     assert result.step_us == pytest.approx(1000 * step_ms, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "cause", "gain_ms"),
+    [
+        ("simulated-extra-broadcast", (0,), "compute", 50.7),
+        ("simulated-rare-pause", (5,), "host", 22.2),
+        ("simulated-rare-throttle", (1,), "compute", 16.3),
+        ("simulated-one-step", (2,), "compute", 53.4),
+        ("simulated-late-rank-missing", (3,), None, 20.6),
+        ("simulated-hot-expert", (2, 6), "experts", 17.2),
+        ("pipeline-unrecorded-wait", (0,), "compute", 23_100),
+    ],
+)
+def test_stragglers_that_are_easy_to_miss(name, ranks, cause, gain_ms):
+    result = analyse(name)
+    assert verdicts(result) == [("straggler", ranks, cause)]
+    assert result.findings[0].gain_us == pytest.approx(1000 * gain_ms, rel=0.06)
+    assert result.verdict == result.findings[0].summary
+
+
+def test_a_prefill_that_the_host_holds_up_is_no_pause():
+    result = analyse("sglang-tp4-two-steps")
+    assert lengths_ms(result) == pytest.approx({"decode": 9.5, "prefill": 315}, rel=0.02)
+    assert (result.findings[0].kind, result.findings[0].step_kind) == ("launch_bound", "prefill")
+    assert verdicts(result) == []
+    assert max(result.ranks, key=lambda rank: rank.caused_wait_us).rank == 1
+
+
+def test_a_window_that_opens_with_a_prefill():
+    result = analyse("sglang-tp4-prefill-first")
+    assert lengths_ms(result) == pytest.approx({"prefill": 130, "decode": 5}, rel=0.04)
+    assert result.findings[0].gain_share > 0.85
+    assert {group.purpose for group in result.collectives.groups} == {"tensor"}
+
+
+def test_busy_decodes_whose_stacks_name_the_pause():
+    result = analyse("sglang-tp4-decode")
+    assert (result.steps, round(result.step_us / 1000, 1)) == (5, 9.2)
+    assert result.ranks[0].device.idle_us < 0.12 * result.ranks[0].device.span_us
+    assert "process_batch_result_decode" in finding(result, "launch_bound").summary
+    assert not [each for each in result.findings if "stack" in each.advice]
+
+
+def test_dependent_launches_hide_no_communication():
+    decodes = [step for step in analyse("sglang-tp4-dependent-launch").ranks[0].steps if step.kind == "decode"]
+    assert max(step.breakdown.overlap for step in decodes) < 0.1
+
+
+@pytest.mark.parametrize(("pattern", "step_ms"), [("*/sglang_Qwen3-8B_decode*", 10.4), ("*/graph_execution*", 10.7)])
+def test_a_step_behind_unrecorded_work(pattern, step_ms):
+    prediction = rankwise.what_if(TRACES / pattern, kernels="*")
+    assert prediction.step_us == pytest.approx(1000 * step_ms, rel=0.02)
+    assert prediction.gain_share > 0.4
+
+
+def test_the_allocator_stalls_the_device():
+    result = analyse("tracelens-allocator-stall")
+    assert [each.kind for each in result.findings] == ["allocator_stall"]
+    assert "1,360 calls of hipFree take 3.35 s" in result.verdict
+
+
+def test_a_host_that_waits_in_dispatch_is_not_the_critical_path():
+    assert analyse("deepseek-deepep").critical_path.by_kind["host"] < 0.05
+
+
+def test_helper_kernels_belong_to_their_all_gather():
+    result = analyse("rccl-copy-engine")
+    (row,) = result.collectives.bandwidth
+    assert (row.kind, row.count) == ("all_gather", 6)
+    assert result.ranks[0].device.comm_us / 6 == pytest.approx(2700, rel=0.1)
+    assert not [warning for warning in result.warnings if "not recorded" in warning]
+
+
+@pytest.mark.parametrize("name", ["sglang-tp4-two-steps", "sglang-tp4-prefill-first", "sglang-tp4-decode"])
+def test_the_last_ranks_agree_with_the_raw_order_of_arrival(name):
+    """These ranks share a host and one group, and every all-reduce ends on all of them at once."""
+    result, durations = analyse(name), []
+    for rank in result.ranks:
+        events = json.loads(gzip.decompress(Path(rank.files[0]).read_bytes()))["traceEvents"]
+        kernels = sorted((each for each in events if each.get("cat") == "kernel"), key=lambda each: each["ts"])
+        durations.append([each["dur"] for each in kernels if COLLECTIVE.search(each["name"])])
+    clear = [times for times in zip(*durations, strict=True) if sorted(times)[1] - min(times) > 5]
+    shortest = Counter(times.index(min(times)) for times in clear)
+    assert len(clear) >= 5
+    for rank in result.ranks:
+        assert 0 <= rank.last_arrivals - shortest[rank.rank] <= result.collectives.matched - len(clear)
 
 
 def test_start_up_skew_is_no_ground_for_a_verdict():

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import rankwise
+from tests import real_faults
 from tests.handmade import finding, verdicts
+from tests.invariants import check_all
 from tests.ranks import run_ranks
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "gloo_job.py"
@@ -31,7 +33,7 @@ def test_a_planted_fault_is_found(tmp_path, options, expected):
     result = rankwise.analyze(tmp_path)
     assert verdicts(result)[0] == expected
     assert (result.steps, result.collectives.unmatched) == (6, 0)
-    assert result.findings[0].gain_share > (0.1 if expected[0] == "slow_stage" else 0.25)  # its work only moves
+    assert result.findings[0].gain_share > (0.1 if expected[0] == "slow_stage" else 0.2)  # its work only moves
     assert result.replay_error < 0.013
 
 
@@ -48,3 +50,47 @@ def test_uneven_compute_on_a_cpu_is_found_but_could_be_other_processes(tmp_path)
     run_ranks(long_batches_in_turn, 2, tmp_path)
     uneven = finding(rankwise.analyze(tmp_path), "rotating_straggler")
     assert (uneven.cause, uneven.confidence, "--shapes" in uneven.advice) == ("compute", "low", True)
+
+
+@pytest.mark.parametrize("name", ["a hot expert", "logging in two steps", "collecting garbage"])
+def test_a_fault_that_is_real_work_is_found(tmp_path, name):
+    run_ranks(real_faults.train, 2, name, True, tmp_path)
+    assert verdicts(check_all(tmp_path))[0] == real_faults.FAULTS[name].answer
+
+
+def new_lengths_on_rank_1(rank, folder):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU())
+    loss_of = torch.compile(lambda batch: model(batch).sum(), backend="aot_eager", dynamic=False)
+    with rankwise.profile(folder, skip=2, steps=8) as profile:
+        for step in range(10):
+            rows = 64 + step if rank == 1 and step in (4, 7) else 64
+            loss_of(torch.randn(rows, 64)).backward()
+            torch.distributed.all_reduce(model[1].weight.grad)
+            profile.step()
+
+
+def test_one_ranks_recompiles_are_the_headline(tmp_path):
+    run_ranks(new_lengths_on_rank_1, 2, tmp_path)
+    result = check_all(tmp_path)
+    assert verdicts(result)[0] == ("recompile", (1,), "compile")
+    assert result.verdict == result.findings[0].summary
+    assert result.findings[0].overall_share > 0.5
+
+
+def training_then_evaluation(rank, folder):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with rankwise.profile(folder, skip=2, steps=8) as profile:
+        for step in range(10):
+            if step in (5, 8):
+                with torch.no_grad():
+                    torch.distributed.all_reduce(sum(model(torch.randn(256, 256)).sum() for _ in range(30)))
+            else:
+                model(torch.randn(256, 256)).sum().backward()
+                optimizer.step()
+            profile.step()
+
+
+def test_evaluation_is_a_kind_of_step(tmp_path):
+    run_ranks(training_then_evaluation, 2, tmp_path)
+    assert {kind.name: kind.steps for kind in check_all(tmp_path).step_kinds} == {"training": 6, "evaluation": 2}

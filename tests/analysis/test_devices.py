@@ -88,3 +88,27 @@ def test_the_stacks_name_a_pause(tmp_path):
         events.append(span("python_function", "app/output.py(77): detokenise", start + 5000, 4000))
     found = finding(analyse(tmp_path, events), "launch_bound")
     assert found.evidence[0].event == "a pause in process_results (output.py:40)"
+
+
+def test_frees_that_wait_for_the_device_are_the_allocators_stall(tmp_path):
+    events = []
+    for index in range(50):
+        start = 10_000 * index
+        events += [span("cpu_op", "aten::mm", start, 9990), launch(start + 10, 2 * index)]
+        events.append(kernel("gemm", start + 20, 1000, correlation=2 * index))
+        events.append(launch(start + 30, 2 * index + 1, "hipFree", length=9900))
+    result = analyse(tmp_path, events)
+    assert [each.kind for each in result.findings] == ["allocator_stall"]
+    assert result.findings[0].gain_share == pytest.approx(0.89, abs=0.02)
+    assert "50 calls of hipFree" in result.verdict
+    assert not [warning for warning in result.warnings if "not recorded" in warning]
+
+
+@pytest.mark.parametrize("has_stacks", [True, False])
+def test_stacks_are_asked_for_only_where_the_trace_has_none(tmp_path, has_stacks):
+    events = [span("python_function", "app/server.py(9): event_loop", 0, 40_000)] if has_stacks else []
+    for number in range(4):
+        start = 10_000 * number
+        events += [step(number, start, 10_000), launch(start + 10, number)]
+        events.append(kernel("gemm", start + 20, 1000, correlation=number))
+    assert ("stack" in finding(analyse(tmp_path, events), "launch_bound").advice) != has_stacks

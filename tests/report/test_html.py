@@ -49,6 +49,15 @@ def test_the_verdict_leads_and_a_click_shows_the_evidence(visit, slow_loader):
     assert "Rank 2: data loading" in hover(page, page.locator("#timeline canvas"), 0.4, 22 + 2 * 59 + 8)
 
 
+def test_the_page_says_what_imbalance_costs_and_what_each_expert_received(visit, tmp_path):
+    result = rankwise.analyze(write_traces(Job(experts=True, faults=(Fault("experts", 1, (2,)),)), tmp_path / "job"))
+    page = visit(result)
+    expect(page.get_by_text(f"{result.imbalance.explained_us / 1000:.1f} ms explained")).to_be_visible()
+    first = page.locator(".finding").first
+    first.locator("summary").click()
+    expect(first.get_by_text(f"Rank 0: {result.findings[0].loads[0].tokens:,} tokens")).to_be_visible()
+
+
 def test_a_remedy_shows_without_a_click(visit, tmp_path):
     page = visit(rankwise.analyze(write_traces(Job(faults=(Fault("gc", 20_000, (1,)),)), tmp_path / "job")))
     expect(page.locator(".finding summary code").first).to_contain_text("rankwise.parallel.synchronize_gc(")
