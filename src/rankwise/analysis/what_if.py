@@ -8,6 +8,7 @@ import numpy as np
 from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats, why_not_comparable
 from rankwise.analysis.findings.detectors.stragglers import like_peers
 from rankwise.analysis.findings.ledger import COSTS, Ledger
+from rankwise.analysis.findings.savings import take_off
 from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
@@ -115,7 +116,7 @@ def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
     matrix, others = ledger.matrix(Cause.COMPUTE), ledger.cells(np.flatnonzero(~chosen))
     for peers in stages:
         excess = np.nan_to_num(matrix - median_along(matrix[~chosen], 0)) * ledger.cells(peers)
-        ledger.take_out(ledger.take_off(Cause.COMPUTE, excess, others, by_place=False))
+        ledger.take_out(take_off(ledger, Cause.COMPUTE, excess, others, by_place=False))
     return Change(job.node_totals(before - ledger.left))
 
 

@@ -37,6 +37,7 @@ class _Ranked(NamedTuple):
     finding: Finding
     weight: float  # its gain as a share of all the recorded steps, by its confidence
     supported: float  # the part of that which a fix can be expected to win
+    in_the_end: float  # the same, once any faults that hide it are fixed
 
 
 def judge(study: Study) -> Judgement:
@@ -85,21 +86,23 @@ def _in_order(ranked: list[_Ranked]) -> list[_Ranked]:
     for fault in filter(_blames, by_weight):
         # A fault that another hides has no gain of its own yet, and stays with that one.
         if fault.finding.gain_after_others_us is None or not ordered:
-            worth = max(fault.supported, fault.supported * _hidden_ratio(fault.finding))
-            ordered += [cost for cost in costs if cost.supported > worth]
-            costs = [cost for cost in costs if cost.supported <= worth]
+            ordered += [cost for cost in costs if cost.supported > fault.in_the_end]
+            costs = [cost for cost in costs if cost.supported <= fault.in_the_end]
         ordered.append(fault)
     return ordered + costs
 
 
-def _hidden_ratio(finding: Finding) -> float:
-    return (finding.gain_after_others_us or 0) / max(finding.gain_us, 1e-3)
-
-
 def _ranked(ledger: Ledger, worth: Worth) -> _Ranked:
     finding = _finding(ledger, worth)
-    weight = finding.overall_share * (_LOW_CONFIDENCE_WEIGHT if finding.confidence is Confidence.LOW else 1)
-    return _Ranked(finding, weight, weight * worth.suspect.attainable)
+    trust = _LOW_CONFIDENCE_WEIGHT if finding.confidence is Confidence.LOW else 1
+    weight = trust * finding.overall_share
+    supported = weight * worth.suspect.attainable
+    in_the_end = max(supported, trust * _overall_share(ledger, worth.after_others_ns or 0))
+    return _Ranked(finding, weight, supported, in_the_end)
+
+
+def _overall_share(ledger: Ledger, gain_ns: float) -> float:
+    return gain_ns * ledger.width / sum(steps.total_ns for steps in ledger.study.step_sets)
 
 
 def _combined_gain_us(ledger: Ledger, worths: list[Worth]) -> float | None:
@@ -119,8 +122,7 @@ def _finding(ledger: Ledger, worth: Worth) -> Finding:
         caveats += comparison_caveats(study, ledger.steps)
     caveats += _unrecorded_caveats(ledger, worth)
     gain_range_ns = _gain_range_ns(ledger, worth)
-    recorded_ns = sum(steps.total_ns for steps in study.step_sets)
-    overall_share = worth.gain_ns * ledger.width / recorded_ns
+    overall_share = _overall_share(ledger, worth.gain_ns)
     return Finding(
         kind=suspect.kind,
         ranks=tuple(suspect.ranks),

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.confidence import why_not_comparable
-from rankwise.analysis.findings.suspect import LEAST_SHARE, NO_SAVINGS, Savings, Suspect
+from rankwise.analysis.findings.suspect import LEAST_SHARE, Savings, Suspect
 from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import Cause, Imbalance
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, max_by, median, median_along, min_by, row_numbers, stacked, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, max_by, median, median_along, min_by, sum_by
 from rankwise.core.statistics import mean_along
 from rankwise.core.text import a_step, numbered
 
@@ -221,50 +221,7 @@ class Ledger:
         once = self.job.by_row_and_step(shares.row, shares.step, separate_waits(shares))
         return [waits[:, self.columns] for waits in (each, once, self.study.blame.waits)]
 
-    # From an excess to a change in the replay.
-
-    def keys(self, pieces: Ints, by_place: bool) -> Ints:
-        """Numbers the pieces so that the same work has the same number on every rank and in every step."""
-        job = self.job
-        key = job.pieces.label[pieces].astype(np.int64)
-        if by_place:
-            key += job.nodes.slot[job.pieces.node[pieces]] * len(job.labels)
-        return np.unique(key, return_inverse=True)[1]
-
-    def take_off(self, cause: Cause, excess: Floats, reference: Mask, by_place: bool = True) -> Savings:
-        """Takes each cell's excess off the work in which it exceeds the reference cells."""
-        own, theirs = self.pieces(cause, excess > 0), self.pieces(cause, reference)
-        if not len(own):
-            return NO_SAVINGS
-        over = self._over(own, theirs, int(reference.sum()), by_place=False)
-        if by_place:
-            # Labels say how much, and places say where. So an extra collective, which shifts the places, does no harm.
-            placed = self._over(own, theirs, int(reference.sum()), by_place=True)
-            entry = row_numbers(self.cell[own], self.job.pieces.label[own])
-            over = placed * (sum_by(entry, over, 0) / sum_by(entry, placed, 0).clip(1e-9))[entry]
-        scale = np.nan_to_num(excess) / self.totals(own, over).clip(1e-9)
-        return Savings(own, np.minimum(over * scale.ravel()[self.cell[own]], self.left[own]))
-
-    def _over(self, own: Ints, theirs: Ints, their_cells: int, by_place: bool) -> Floats:
-        """By own piece: its part of what its cell has over the reference, in the same work."""
-        key = self.keys(np.append(own, theirs), by_place)
-        own_key, size = key[: len(own)], int(key.max()) + 1
-        usual = sum_by(key[len(own) :], self.left[theirs], size) / max(their_cells, 1)
-        entry = np.unique(self.cell[own] * size + own_key, return_inverse=True)[1]
-        together = sum_by(entry, self.left[own], len(own))[entry]
-        share = np.clip(1 - usual[own_key] / np.maximum(together, 1), 0, 1)
-        return self.left[own] * (share + 1e-6)  # where nothing stands out, all of it shrinks alike
-
-    def shared_out(self, savings: Savings, sets: list[Ints]) -> Savings:
-        """Work that is moved does not vanish. What the savings take off is spread over the same set's compute."""
-        moved, added = self.totals(*savings), np.zeros(self.shape)
-        for rows in sets:
-            added[rows] = moved[rows].sum(0) / np.maximum(self.present[rows].sum(0), 1)
-        pieces = self.pieces(Cause.COMPUTE, added > 0)
-        left = self.left.copy()
-        np.subtract.at(left, savings.pieces, savings.amount)
-        scale = added / self.totals(pieces, left[pieces]).clip(1)
-        return stacked([savings, Savings(pieces, -left[pieces] * scale.ravel()[self.cell[pieces]])])
+    # Changes to the replay.
 
     def change(self, savings: Savings) -> Change:
         return Change(sum_by(self.job.pieces.node[savings.pieces], savings.amount, len(self.job.work)))

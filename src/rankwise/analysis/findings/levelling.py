@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.savings import work_keys
 from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.results import Cause
 from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, stacked, sum_by
@@ -94,7 +95,7 @@ def _variation(matrix: Floats) -> float:
 
 def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
     job, count = ledger.job, int(cells.sum())
-    key = ledger.keys(pieces, by_place=True)
+    key = work_keys(ledger, pieces, by_place=True)
     keys = int(key.max()) + 1
     cell = (np.cumsum(cells) - 1)[ledger.cell[pieces]]
     entries, entry = np.unique(cell * keys + key, return_inverse=True)

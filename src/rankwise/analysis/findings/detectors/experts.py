@@ -26,6 +26,7 @@ _BEYOND_JITTER = 5  # times the mean deviation of the stretches without experts
 _TIME_FOLLOWS_LOAD = 0.5  # the least correlation
 _SAME_RANKS = 0.6  # the share of the busiest rank's excess that one rank has on average, if it is always that one
 _NEAR_THE_BUSIEST = 0.4
+_STEEPEST = 1.25  # time grows at most this much faster than the load
 _COUNTS_ONLY = 1 / 16  # an all-to-all this much smaller than the step's largest carries counts or weights, not tokens
 _LIKE_ITS_OWN_TOKENS = 0.01
 
@@ -67,72 +68,102 @@ class _Passes(NamedTuple):
         return np.where(mean > 0, values / mean.clip(1e-9) - 1, 0)
 
 
+class _Routing(NamedTuple):
+    """By pass. The load, the weight and what it takes longer are 0 for one that runs no experts."""
+
+    time: Floats
+    load: Floats  # how far it is above its company's mean, as a share of that
+    weight: Floats  # its company's mean time
+    longer: Floats  # than that mean
+    is_expert: Mask
+    by_time: bool  # the loads are read from times alone
+    jitter: float  # the mean deviation of the stretches with attention, which have no experts
+
+
 def find_uneven_routing(ledger: Ledger) -> Iterator[Suspect]:
-    job = ledger.job
     if not ledger.comparable or (passes := _between_all_to_alls(ledger)) is None:
         return
-    pieces = ledger.pieces(Cause.COMPUTE)
-    inside = passes.of_nodes(ledger, job.pieces.node[pieces])
-    time = sum_by(inside[inside >= 0], ledger.left[pieces[inside >= 0]], len(passes.cell))
-    attends = job.having(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
-    is_dense = passes.mean(np.bincount(inside[attends & (inside >= 0)], minlength=len(time)).astype(float)) > 0
-    tokens = _tokens(ledger, passes)
-    load, by_time = _relative_load(ledger, passes, time, pieces[(inside < 0) | is_dense[inside]])
-    is_expert = ~is_dense & ~_follows_own_tokens(ledger, passes, load) & (passes.mean(np.abs(load)) > 0)
-    load, weight = np.where(is_expert, load, 0), np.where(is_expert, passes.mean(time), 0)
-    if not weight.any():
+    routing = _routing(ledger, passes)
+    if not routing.weight.any():
         return
-    busiest = argmax_by(passes.company, load, int(passes.company.max()) + 1)
-    unevenness = np.average(load[busiest[passes.company]], weights=weight)
-    longer = np.where(is_expert, time - passes.mean(time), 0)
-    follows = (longer * load * weight).sum() > _TIME_FOLLOWS_LOAD * np.sqrt(
-        (longer**2).sum() * ((load * weight) ** 2).sum()
-    )
-    elsewhere = float(np.abs(passes.relative(time))[is_dense].mean()) if is_dense.any() else 0.0
-    if unevenness < (max(_UNEVEN_BY_TIME, _BEYOND_JITTER * elsewhere) if by_time else _UNEVEN) or not follows:
+    busiest = argmax_by(passes.company, routing.load, int(passes.company.max()) + 1)
+    unevenness = float(np.average(routing.load[busiest[passes.company]], weights=routing.weight))
+    least = max(_UNEVEN_BY_TIME, _BEYOND_JITTER * routing.jitter) if routing.by_time else _UNEVEN
+    if unevenness < least or not _time_follows_load(routing):
         return
 
-    # Part of an expert's time does not depend on its tokens, so the rest is fitted, for each place in the step.
-    place = ordinals(passes.cell)
-    slope = sum_by(place, longer * load, 0) / sum_by(place, load**2, 0).clip(1e-9)
-    saved = np.minimum(np.clip(slope[place], 0, 1.25 * weight) * load, time)
-    chosen = pieces[inside >= 0]
-    savings = Savings(chosen, ledger.left[chosen] * (saved / time.clip(1))[inside[inside >= 0]])
-
-    row = passes.cell // ledger.width
-
-    def by_row(values: Floats) -> Floats:
-        return sum_by(row, values * weight, len(job.ranks)) / sum_by(row, weight, len(job.ranks)).clip(1e-9)
-
-    usual_load = by_row(load)
+    usual_load = _by_rank(ledger, passes, routing, routing.load)
     is_persistent = usual_load.max() > _SAME_RANKS * unevenness
     if is_persistent:
-        hot = usual_load > _NEAR_THE_BUSIEST * usual_load.max()
+        ranks = ledger.ranks(np.flatnonzero(usual_load > _NEAR_THE_BUSIEST * usual_load.max()))
     else:
-        hot = np.isin(np.arange(len(job.ranks)), row[busiest[is_expert[busiest]]])
-    shares, counts = (
-        by_row((1 + load) / np.bincount(passes.company)[passes.company]),
-        by_row(np.where(is_expert, tokens, 0)),
-    )
-    loads = tuple(
-        Load(rank, None if np.isnan(counts[index]) else round(counts[index]), round(float(shares[index]), 4))
-        for index, rank in enumerate(job.ranks)
-        if shares[index]
-    )
-    ranks = ledger.ranks(np.flatnonzero(hot))
+        ranks = ledger.ranks(np.unique(passes.cell[busiest[routing.is_expert[busiest]]] // ledger.width))
+    savings, loads = _evened(ledger, passes, routing), _loads(ledger, passes, routing)
     yield Suspect(
         kind=FindingKind.STRAGGLER if is_persistent else FindingKind.ROTATING_STRAGGLER,
         ranks=ranks,
         cause=Cause.EXPERTS,
-        claim=_hot_ranks_claim(ranks, loads) if is_persistent else _rotating_claim(float(unevenness), loads),
+        claim=_hot_ranks_claim(ranks, loads) if is_persistent else _rotating_claim(unevenness, loads),
         advice=_ADVICE if ledger.trains else _ADVICE_WITHOUT_TRAINING,
         evidence=worst_pieces(ledger, savings, 2) + worst_wait(ledger, ranks),
         change=ledger.change(savings),
         blames=True,
         explains=savings,
         loads=loads,
-        caveats=(_BY_TIME,) if by_time else (),
+        caveats=(_BY_TIME,) if routing.by_time else (),
         sporadic=not is_persistent,
+    )
+
+
+def _routing(ledger: Ledger, passes: _Passes) -> _Routing:
+    job, pieces = ledger.job, ledger.pieces(Cause.COMPUTE)
+    inside = passes.of_nodes(ledger, job.pieces.node[pieces])
+    time = sum_by(inside[inside >= 0], ledger.left[pieces[inside >= 0]], len(passes.cell))
+    attends = job.having(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
+    is_dense = passes.mean(np.bincount(inside[attends & (inside >= 0)], minlength=len(time)).astype(float)) > 0
+    load, by_time = _relative_load(ledger, passes, time, pieces[(inside < 0) | is_dense[inside]])
+    is_expert = ~is_dense & ~_follows_own_tokens(ledger, passes, load) & (passes.mean(np.abs(load)) > 0)
+    return _Routing(
+        time=time,
+        load=np.where(is_expert, load, 0),
+        weight=np.where(is_expert, passes.mean(time), 0),
+        longer=np.where(is_expert, time - passes.mean(time), 0),
+        is_expert=is_expert,
+        by_time=by_time,
+        jitter=float(np.abs(passes.relative(time))[is_dense].mean()) if is_dense.any() else 0.0,
+    )
+
+
+def _time_follows_load(routing: _Routing) -> bool:
+    expected = routing.load * routing.weight
+    norms = np.sqrt((routing.longer**2).sum() * (expected**2).sum())
+    return bool((routing.longer * expected).sum() > _TIME_FOLLOWS_LOAD * norms)
+
+
+def _evened(ledger: Ledger, passes: _Passes, routing: _Routing) -> Savings:
+    """Part of an expert's time does not depend on its tokens, so the rest is fitted, for each place in the step."""
+    place = ordinals(passes.cell)
+    slope = sum_by(place, routing.longer * routing.load, 0) / sum_by(place, routing.load**2, 0).clip(1e-9)
+    saved = np.minimum(np.clip(slope[place], 0, _STEEPEST * routing.weight) * routing.load, routing.time)
+    pieces = ledger.pieces(Cause.COMPUTE)
+    inside = passes.of_nodes(ledger, ledger.job.pieces.node[pieces])
+    chosen = pieces[inside >= 0]
+    return Savings(chosen, ledger.left[chosen] * (saved / routing.time.clip(1))[inside[inside >= 0]])
+
+
+def _by_rank(ledger: Ledger, passes: _Passes, routing: _Routing, values: Floats) -> Floats:
+    """The mean over each rank's passes, by their weight."""
+    row, count = passes.cell // ledger.width, len(ledger.job.ranks)
+    return sum_by(row, values * routing.weight, count) / sum_by(row, routing.weight, count).clip(1e-9)
+
+
+def _loads(ledger: Ledger, passes: _Passes, routing: _Routing) -> tuple[Load, ...]:
+    shares = _by_rank(ledger, passes, routing, (1 + routing.load) / np.bincount(passes.company)[passes.company])
+    counts = _by_rank(ledger, passes, routing, np.where(routing.is_expert, _tokens(ledger, passes), 0))
+    return tuple(
+        Load(rank, tokens=None if np.isnan(count) else round(count), share=round(share, 4))
+        for rank, count, share in zip(ledger.job.ranks, counts.tolist(), shares.tolist(), strict=True)
+        if share
     )
 
 

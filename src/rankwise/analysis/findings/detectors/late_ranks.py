@@ -6,6 +6,7 @@ from rankwise.analysis.findings.confidence import host_advice, host_caveats
 from rankwise.analysis.findings.evidence import differences, mostly_in, worst_pieces, worst_wait
 from rankwise.analysis.findings.fixes import collects_together, fix_for
 from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.savings import shared_out
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
@@ -86,7 +87,7 @@ def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, refe
     evidence = worst_pieces(ledger, savings, 2) + worst_wait(ledger, ranks)
     if cause is Cause.COMPUTE and (ratio := arithmetic_ratio(ledger, cells, reference)) > _MORE_WORK:
         detail += f", with {percent(ratio - 1)} more arithmetic to do"
-        savings, advice = ledger.shared_out(savings, ledger.study.layout.peer_sets), _BALANCE_INPUTS
+        savings, advice = shared_out(ledger, savings), _BALANCE_INPUTS
     if cause is Cause.HOST:
         caveats += host_caveats(ledger.study, Confidence.MEDIUM)
     if not steps.all():

@@ -11,6 +11,7 @@ from rankwise.analysis.findings.evidence import chief_label, differences, mostly
 from rankwise.analysis.findings.fixes import collects_together, fix_for
 from rankwise.analysis.findings.ledger import Ledger, Peers
 from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level, spikes
+from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
 from rankwise.core.arrays import Floats, Mask, columns_of, median, quantile, stacked
@@ -74,7 +75,7 @@ def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
         if not struck.any() or (struck[struck.any(1)][:, steps].mean(1) > _SAME_RANKS).all() != on_the_same_ranks:
             continue
         calm, sets = ~struck & ~np.isnan(ledger.matrix(cause)), _struck_sets(ledger, cause, struck)
-        savings = stacked([ledger.take_off(cause, np.where(struck & own, excess, 0), calm & own) for own in sets])
+        savings = stacked([take_off(ledger, cause, np.where(struck & own, excess, 0), calm & own) for own in sets])
         reference = calm & np.any(sets, 0)
         if not reference.any() or not is_at_fault(ledger, cause, struck, reference):
             continue
@@ -178,7 +179,7 @@ def _rotating(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, refe
     typical_us = float(ledger.totals(*savings)[struck].mean()) / 1000
     evidence, gone = worst_pieces(ledger, savings) + worst_wait(ledger, ranks), ledger.change(savings)
     if cause is Cause.COMPUTE:  # a long sequence has to be computed somewhere
-        savings = ledger.shared_out(savings, ledger.study.layout.peer_sets)
+        savings = shared_out(ledger, savings)
     is_named = cause in (Cause.GC, Cause.DATA_LOADING)
     caveats = list(host_caveats(ledger.study, Confidence.MEDIUM)) if cause is Cause.HOST else []
     if steps.sum() < 4:

@@ -10,6 +10,7 @@ import numpy as np
 from rankwise.analysis.findings.evidence import differences, mostly_in, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.outliers import noise_of
+from rankwise.analysis.findings.savings import take_off
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
 from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, stacked
@@ -86,7 +87,7 @@ def _to_level(ledger: Ledger, members: list[Ints], level: Floats, target_ns: flo
     below = ledger.pieces(Cause.COMPUTE, excess < 0)
     scale = excess / ledger.totals(below, ledger.left[below]).clip(1)
     taken_on = Savings(below, ledger.left[below] * scale.ravel()[ledger.cell[below]])
-    return stacked([ledger.take_off(Cause.COMPUTE, excess, reference, by_place=False), taken_on])
+    return stacked([take_off(ledger, Cause.COMPUTE, excess, reference, by_place=False), taken_on])
 
 
 def _one_part(ledger: Ledger, rows: Ints) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 from rankwise.analysis.findings.detectors.late_ranks import could_be_waiting, is_at_fault, straggler
 from rankwise.analysis.findings.ledger import Ledger, Peers
 from rankwise.analysis.findings.outliers import persistent
+from rankwise.analysis.findings.savings import take_off
 from rankwise.analysis.findings.suspect import NO_SAVINGS, Savings, Suspect
 from rankwise.analysis.results import Cause
 from rankwise.core.arrays import Floats, Mask, median, median_along, stacked
@@ -66,7 +67,7 @@ def like_peers(ledger: Ledger, cause: Cause, late: Mask) -> tuple[Savings, Mask]
             over = matrix[own] - median_along(matrix[others], 0)
             excess[own] = np.nan_to_num(np.where(np.isnan(over), median_along(over, 1)[:, None], over))
             reference = ledger.cells(others) & ~np.isnan(matrix)
-            savings.append(ledger.take_off(cause, excess, reference))
+            savings.append(take_off(ledger, cause, excess, reference))
             references |= reference
     return stacked(savings), references
 
