@@ -35,6 +35,13 @@ def test_predictions_agree_with_a_rerun(tmp_path, faults, question, after):
     assert prediction.gain_us == pytest.approx(truth, abs=0.01 * prediction.step_us)
 
 
+@pytest.mark.parametrize("fault", [Fault("compute", 0.4, (2,)), Fault("host", 30_000, (2,), steps=(3, 5))])
+def test_making_a_straggler_like_its_peers_gains_what_its_finding_says(tmp_path, fault):
+    result = rankwise.analyze(write_traces(Job(faults=(fault,)), tmp_path))
+    prediction = rankwise.what_if(tmp_path, like_peers=2)
+    assert prediction.gain_us == pytest.approx(result.findings[0].gain_us, abs=0.005 * result.step_us)
+
+
 @pytest.mark.parametrize(
     ("question", "message"),
     [
