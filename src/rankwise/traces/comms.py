@@ -169,6 +169,12 @@ def _host_parts(
     stamps = {row: stamp for row in [*rows, *calls.tolist()] if (stamp := stamp_of(args[row], named_groups))}
     by_id = {stamps[call][1]: call for call in calls.tolist() if call in stamps}
     caller = {row: by_id[stamps[row][1]] for row in rows if row in stamps and stamps[row][1] in by_id}
+    # A monitored barrier is made of sends and recvs. The longest, in which the rank waited, stands for it.
+    around = _enclosing(events, Role.COMM_CALL, np.array(rows, np.int64)).tolist()
+    monitored = {row: call for row, call in zip(rows, around, strict=True) if "monitored" in _name(events, call)}
+    by_length = sorted(monitored, key=lambda row: events.end[row] - events.start[row])
+    spare = set(monitored) - set({monitored[row]: row for row in by_length}.values())
+    caller |= monitored
     taken = set(caller.values())
     loose = ([row for row in rows if row not in caller], [call for call in calls.tolist() if call not in taken])
     caller |= _pair_calls(events, *loose, whole)
@@ -176,10 +182,7 @@ def _host_parts(
     own_groups = [(name, members) for name, members in header.groups if header.rank in members]
     # Each group makes its threads when it is made, so with a pool for every group the two lists line up.
     named = own_groups if len(own_groups) == len(set(pools.values())) else []
-    # A monitored barrier is made of sends and recvs. The longest, in which the rank waited, stands for it.
-    barriers = [row for row in rows if row in stamps and stamps[row][0].kind is Kind.BARRIER]
-    longest = {stamps[row][1]: row for row in sorted(barriers, key=lambda row: events.end[row] - events.start[row])}
-    spare, parts = set(barriers) - set(longest.values()), []
+    parts = []
     for row in [each for each in rows if each not in spare]:
         call, note = caller.get(row, -1), _name(events, row)
         pool = pools.get(int(events.lane[row]), -1)
