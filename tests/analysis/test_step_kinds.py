@@ -154,3 +154,15 @@ def test_runs_with_no_kind_in_common_are_not_compared(tmp_path):
     prefills = write_traces(replace(SERVER, steps=2, prefill_steps=(1, 2)), tmp_path / "prefills", Style())
     with pytest.raises(rankwise.RankwiseError, match=r"decode.*prefill"):
         rankwise.diff(decodes, prefills)
+
+
+def test_a_run_that_only_evaluates_is_not_compared_with_one_that_trains(tmp_path, healthy):
+    evaluating = write_traces(Job(evaluation_steps=(1, 2, 3, 4, 5, 6)), tmp_path)
+    with pytest.raises(rankwise.RankwiseError, match=r"training steps.*evaluation steps"):
+        rankwise.diff(healthy, evaluating)
+
+
+def test_the_wait_for_a_save_is_no_change_in_the_training_steps(tmp_path, healthy):
+    saving = write_traces(Job(faults=(Fault("checkpoint", 300_000, (0,), steps=(3,)),)), tmp_path)
+    change = rankwise.diff(healthy, saving)
+    assert max(abs(each.change_us) for each in change.kinds) < 0.01 * change.before.step_us

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS, separate_waits
+from rankwise.analysis.job.model import Job
+from rankwise.analysis.job.step_kinds import EVALUATION, TRAINING
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import SCHEMA, Delta, Diff, KindChange, Run
@@ -75,7 +77,9 @@ def _pairs(before: Study, after: Study) -> list[_Pair]:
     for old in sorted(before.step_sets, key=lambda steps: steps is not before.main_steps):
         pairs += [_Pair(old, new, _change(old, new)) for new in after.step_sets if _alike(old, before, new, after)]
     if not pairs:
-        old_kinds, new_kinds = (listing([str(steps.kind) for steps in run.step_sets]) for run in (before, after))
+        old_kinds, new_kinds = (
+            listing([str(steps.kind or _passes(run, steps)) for steps in run.step_sets]) for run in (before, after)
+        )
         raise RankwiseError(
             f"The run before has {old_kinds} steps and the run after has {new_kinds} steps, so the two cannot be "
             "compared. Record the same kind of step in both."
@@ -86,8 +90,19 @@ def _pairs(before: Study, after: Study) -> list[_Pair]:
 def _alike(old: StepSet, before: Study, new: StepSet, after: Study) -> bool:
     """A run whose steps are all alike has no name for them. They are taken to be of the other run's main kind."""
     if old.kind is None or new.kind is None:
-        return old is before.main_steps and new is after.main_steps
+        only_one_trains = {_passes(before, old), _passes(after, new)} == {TRAINING, EVALUATION}
+        return old is before.main_steps and new is after.main_steps and not only_one_trains
     return old.kind == new.kind
+
+
+def _passes(study: Study, steps: StepSet) -> str | None:
+    """Whether these steps train or only run forward passes. None where that could be hidden, as inside a graph."""
+    own = study.job.steps
+    if own.backward[:, steps.all].any() and own.updates[:, steps.all].any():
+        return TRAINING
+    shows_operators = (study.job.has_launches or not study.job.has_device) and not own.in_graphs[:, steps.all].any()
+    is_forward = not own.backward[:, steps.all].any() and not own.updates[:, steps.all].any()
+    return EVALUATION if shows_operators and is_forward else None
 
 
 def _change(before: StepSet, after: StepSet) -> KindChange:
@@ -171,13 +186,13 @@ def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
     totals = np.stack(
         [sum_by(pieces.label[inside], column[inside], len(job.labels)) for column in (pieces.time, pieces.calls)], 1
     )
-    for (cost, name, is_event, _), total in zip(job.labels, totals * scale, strict=True):
+    for (cost, name, is_event, *_), total in zip(job.labels, totals * scale, strict=True):
         if total[0]:
             tables.kinds[cost.name.lower()] += total
             if is_event:
                 (tables.kernels if job.has_device and cost in WORK_COSTS else tables.operators)[name] += total
 
-    counted, waits = np.flatnonzero(steps.holds(shares.step)), separate_waits(shares)
+    counted, waits = np.flatnonzero(steps.holds(shares.step)), _own_waits(job, steps)
     sizes = np.nan_to_num(job.collectives.size_bytes[shares.collective[counted]], nan=-1).astype(np.int64)
     for kind, own in groups(shares.kind[counted]):
         by_size = sized and len(set(sizes[own].tolist())) <= _MOST_SIZES
@@ -198,6 +213,13 @@ def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
         if number:
             tables.ranks[f"rank {rank}"] = np.array([time_ns / number / 1000, 0])
     return tables
+
+
+def _own_waits(job: Job, steps: StepSet) -> Floats:
+    """By share. A delay at the end of a step is waited for in the next, so those after another kind do not count."""
+    after_its_kind = steps.whole & (np.roll(steps.all, 1) | job.steps.opens)
+    weight = after_its_kind * steps.whole.sum() / after_its_kind.sum() if after_its_kind.any() else steps.whole
+    return np.asarray(separate_waits(job.shares) * weight[job.shares.step], np.float64)
 
 
 def _deltas(before: _Table, after: _Table) -> tuple[Delta, ...]:
