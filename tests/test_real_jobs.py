@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,31 @@ def training_then_evaluation(rank, folder):
 def test_evaluation_is_a_kind_of_step(tmp_path):
     run_ranks(training_then_evaluation, 2, tmp_path)
     assert {kind.name: kind.steps for kind in check_all(tmp_path).step_kinds} == {"training": 6, "evaluation": 2}
+
+
+def late_to_a_barrier(rank, folder, barrier):
+    """Under the stock profiler, which stamps no collective. A FileStore polls, so its waits end a little late."""
+    store = torch.distributed.FileStore(str(folder / ".store"), 3)
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=6),
+        on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(folder / f"rank{rank}.json")),
+        with_stack=True,
+    ) as profiler:
+        for step in range(7):
+            if rank == 2:
+                time.sleep(0.2)
+            if barrier == "monitored":
+                torch.distributed.monitored_barrier()
+            else:
+                store.set(f"{step} {rank}", "here")
+                store.wait([f"{step} {other}" for other in range(3)])
+            torch.distributed.all_reduce(torch.ones(64, 64) @ torch.ones(64, 64))
+            profiler.step()
+
+
+@pytest.mark.parametrize("barrier", ["monitored", "store"])
+def test_ranks_that_wait_in_a_barrier_are_victims(tmp_path, barrier):
+    run_ranks(late_to_a_barrier, 3, tmp_path, barrier)
+    result = check_all(tmp_path)
+    assert verdicts(result)[0] == ("straggler", (2,), "host")
+    assert result.findings[0].gain_us == pytest.approx(200_000, rel=0.15)

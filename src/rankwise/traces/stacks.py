@@ -14,6 +14,7 @@ _OPTIMIZER = re.compile(
     r"|^[#\W]*optim(?:i[sz]er)?(?:[._ ]step)?[#\W]*$",
     re.IGNORECASE,
 )
+_WAITING_CALL = re.compile(r"(?:^<built-in (?:method|function) |\): )_?(?:wait|barrier|poll|acquire)(?![a-z])")
 _GRADIENTS = re.compile(r"^autograd::engine::|[Bb]ackward|(?<![a-z])(?:bwd|[dw]grad)")
 _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd)(?:[_ ]pass)?[#\W]*$")
 
@@ -27,6 +28,11 @@ def function_and_place(name: str) -> str | None:
     """`load (data.py:12)` from `app/data.py(12): load`. None for a built-in or a module's frame."""
     found = _PLACED_FRAME.fullmatch(name[:500])
     return short_name(f"{found[3]} ({found[1]}:{found[2]})", 100) if found else None
+
+
+def is_waiting_call(name: str) -> bool:
+    """Whether a frame is of a function that, by its name, waits for something else."""
+    return bool(_WAITING_CALL.search(name[:500]))
 
 
 def is_user_frame(name: str) -> bool:

@@ -28,6 +28,7 @@ _LEAST_SHARE = 0.02  # of the step, for a gap to be looked at
 # How level two ranks must be, as a share of the wait. In a real job's unrecorded all-reduce and barrier, they were
 # within 3%. Up to the second share it is taken for a wait, with doubt.
 _LEVEL, _ROUGHLY_LEVEL = 0.03, 0.1
+_LONGEST_POLL_NS = 12_000_000  # PyTorch's FileStore looks every 10 ms
 _ENOUGH_CASES = 3  # fewer could be a coincidence of two faults
 
 
@@ -96,6 +97,9 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
     is_gap &= pieces.longest > _LEAST_SHARE * job.steps.length[step]
     is_gap &= ~(job.costing(Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the recording
     on_host = job.node_on_host[pieces.node]
+    # Where the stacks show some ranks in a call that waits, a pause in other code is that rank's own.
+    is_wait = is_gap & job.having(lambda label: label.is_wait)
+    is_gap &= is_wait | ~on_host | ~np.isin(step, step[is_wait])
     none = np.zeros(0, np.int64)
     found = [UnrecordedWaits(none, none, none, none, np.zeros(0, bool))]
     for side, arrival in ((on_host, job.shares.called), (~on_host, job.shares.start)):
@@ -162,9 +166,11 @@ def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landma
             gap = min(int(gaps.total[share] - gaps.total[latest[share]]), int(wait[share]))
             if apart / gap < misfit[share]:
                 wait[share], misfit[share] = gap, apart / gap
-    # Where most of the company has such a gap, the latest may also have fallen behind again since.
-    most = 2 * sum_by(company, (wait > 0) & (behind >= 0), 0) > np.bincount(company)
-    misfit = np.where(most[company] & (behind >= 0), np.minimum(misfit, _ROUGHLY_LEVEL), misfit)
+    # Where most of the company has such a gap, the latest may also have fallen behind again since. Or the rest poll for
+    # it, and notice it a little late.
+    plausible = (wait > 0) & (-behind <= np.minimum(_LONGEST_POLL_NS, wait / 2))
+    most = 2 * sum_by(company, plausible, 0) > np.bincount(company)
+    misfit = np.where(most[company] & plausible, np.minimum(misfit, _ROUGHLY_LEVEL), misfit)
     # A barrier would have stopped the others that were ahead, too.
     ahead = unhindered[latest] - unhindered > _LEAST_SHARE * job.steps.length[job.shares.step]
     few = 2 * sum_by(company, wait > 0, 0) < sum_by(company, ahead, 0)

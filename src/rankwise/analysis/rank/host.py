@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwise.analysis.rank.enclosing import named
 from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Label, Labels
-from rankwise.analysis.rank.pauses import name_pauses
+from rankwise.analysis.rank.pauses import label_pauses
 from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Ints, Mask, blocks, covering, distinct, innermost, take, union
 from rankwise.core.text import short_name
@@ -66,8 +66,7 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     least_ns = max(_PAUSE_SHARE * steps.typical_ns, _SHORTEST_PAUSE_NS)
     pauses = np.flatnonzero(quiet & ~in_activity & (np.diff(bounds) > least_ns))
     step_ns = take(steps.end - steps.reach, steps.locate(bounds[pauses]), int(steps.typical_ns))
-    names = name_pauses(events, on_lane, bounds, row, pauses, step_ns)
-    label[pauses] = [labels[Label(Cost.HOST, name, is_pause=True)] for name in names]
+    label[pauses] = [labels[each] for each in label_pauses(events, on_lane, bounds, row, pauses, step_ns)]
     waiting_names = np.array(["wait" in name.lower() for name in events.names])
     waits = np.append(waiting_names.take(events.name), False)[row]
     return Host(bounds, row, label, busy, in_activity, ~busy & (calls | waits), on_lane)

@@ -38,6 +38,7 @@ class Label(NamedTuple):
     name: str
     is_event: bool = False  # the name is an event's, and not our own description
     is_pause: bool = False  # one long stretch in which the trace shows no work
+    is_wait: bool = False  # a pause that the stacks show to be in a call such as `wait` or `barrier`
 
 
 UNTRACED = Label(Cost.HOST, "time outside any operator")

@@ -109,7 +109,7 @@ def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, 
         totals = (
             sum_by(pieces.label, column, size).astype(np.int64).tolist() for column in (pieces.time, pieces.calls)
         )
-        for (cost, name, is_event, _), time, number in zip(summary.labels, *totals, strict=True):
+        for (cost, name, is_event, *_), time, number in zip(summary.labels, *totals, strict=True):
             if is_event and cost in costs and time:
                 times[name] += time
                 calls[name] += number
