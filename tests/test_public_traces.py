@@ -144,6 +144,13 @@ def test_the_last_ranks_agree_with_the_raw_order_of_arrival(name):
         assert 0 <= rank.last_arrivals - shortest[rank.rank] <= result.collectives.matched - len(clear)
 
 
+@pytest.mark.parametrize("name", ["gloo-ddp4-healthy", "gloo-fsdp4-healthy", "sglang-tp4-decode"])
+@pytest.mark.parametrize("lost", range(4))
+def test_a_healthy_rank_is_not_blamed_for_having_no_trace(name, lost):
+    kept = [file for rank in analyse(name).ranks if rank.rank != lost for file in rank.files]
+    assert verdicts(rankwise.analyze(kept)) == []
+
+
 def test_start_up_skew_is_no_ground_for_a_verdict():
     result = analyse("param-dlrm-8rank")
     assert (result.conclusive, verdicts(result)) == (False, [])

@@ -67,3 +67,13 @@ def test_ranks_that_wait_unrecorded_are_not_blamed_for_pausing(tmp_path, where):
     result = rankwise.analyze(write_traces(job, tmp_path))
     assert verdicts(result) == [("straggler", (0,), "data_loading")]
     assert max(rank.caused_wait_us for rank in result.ranks[1:]) < 0.05 * result.ranks[0].caused_wait_us
+
+
+@pytest.mark.parametrize(
+    ("job", "missing"), [(GRID, (4, 5)), (Job(dp=1, pp=4, microbatches=4), (1,))], ids=["a tensor group", "a stage"]
+)
+def test_a_whole_part_of_the_job_with_no_trace_is_not_cleared(tmp_path, job, missing):
+    job = replace(job, faults=(Fault("compute", 0.5, missing[-1:]),))
+    result = rankwise.analyze(write_traces(job, tmp_path, Style(missing=missing)))
+    assert {rank for _, ranks, _ in verdicts(result) for rank in ranks} <= set(missing)
+    assert "No rank holds" not in result.verdict

@@ -20,6 +20,7 @@ from rankwise.core.collectives import Kind, Members
 # where it is only that of the quicker places in its own group.
 _LIKE_OTHER_GROUPS, _LIKE_ITS_OWN, _LIKE_ITS_OWN_ONCE = 1.2, 1.25, 2.0
 _QUICKER = 0.2
+_LEAST_ON_A_CPU = 0.2  # of the step, in one collective
 
 
 class AbsentWaits(NamedTuple):
@@ -29,6 +30,7 @@ class AbsentWaits(NamedTuple):
     held_up: Floats  # the part of it that the layout does not call for, as a pipeline does for its bubble
     late: Floats  # the part of that which cannot be a late start
     has_no_like: Mask  # no other group shows its usual time, so that the rest of its transfer may be waiting too
+    unchecked: Mask  # nor does any group that has all its traces
 
     def removed(self, job: Job) -> Change:
         return Change(job.by_node(self.wait))
@@ -41,7 +43,7 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     lacking = inside & ~complete
     if not 1 < len(job.ranks) < job.world_size or not lacking.any():
         none = np.zeros(len(inside))
-        return AbsentWaits(wait=none, held_up=none, late=none, has_no_like=np.zeros(len(inside), bool))
+        return AbsentWaits(wait=none, held_up=none, late=none, has_no_like=none > 0, unchecked=none > 0)
 
     group, group_size = collectives.group[shares.collective], collectives.group_size[shares.collective]
     size = np.nan_to_num(collectives.size_bytes[shares.collective], nan=-1).astype(np.int64)
@@ -55,7 +57,9 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
 
     transfer = shares.transfer.astype(np.float64)
     in_pipeline = _between_stages(job, layout)[group]
-    by_others = np.fmin(_usual(transfer, place, inside & complete), _usual(transfer, shape, inside & complete))
+    by_place = _usual(transfer, place, inside & complete)
+    by_others = np.fmin(by_place, _usual(transfer, shape, inside & complete))
+    unchecked = lacking & np.isnan(np.where(in_pipeline, by_place, by_others))
     by_others = np.where(np.isnan(by_others) & ~in_pipeline, _usual_elsewhere(job, transfer, place, inside), by_others)
     wait = np.where(transfer > _LIKE_OTHER_GROUPS * by_others, transfer - by_others, 0)
 
@@ -63,6 +67,8 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     typical = _usual(transfer, row_numbers(shape, shares.row, ordinal), inside)
     by_own = np.fmax(quantile_by(shape, typical, inside, _QUICKER)[shape], _usual(transfer, shape, inside & complete))
     is_slow = (typical > _LIKE_ITS_OWN * by_own) | (transfer > _LIKE_ITS_OWN_ONCE * by_own)
+    if not job.has_device:  # gloo's transfers compete with the ranks for cores, and differ severalfold by their place
+        is_slow &= transfer - by_own > _LEAST_ON_A_CPU * job.steps.length[shares.step]
     wait = np.maximum(wait, np.where(is_slow & ~in_pipeline & (size >= 0), transfer - by_own, 0))
     wait[~lacking] = 0
 
@@ -71,7 +77,8 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     held_up = np.where(in_pipeline, np.clip(beyond_peers, 0, wait), wait)
     # In a group's first collective of a run, the absent rank may only have started later.
     is_first = job.steps.opens[shares.step] & (ordinals(row_numbers(shares.row, shares.step, group)) == 0)
-    return AbsentWaits(wait, held_up, np.where(is_first, 0, held_up), lacking & np.isnan(by_others) & ~in_pipeline)
+    has_no_like = lacking & np.isnan(by_others) & ~in_pipeline
+    return AbsentWaits(wait, held_up, np.where(is_first, 0, held_up), has_no_like, unchecked)
 
 
 def absent_members(job: Job, group: int) -> list[int]:

@@ -26,10 +26,12 @@ _FEW_CANDIDATES = 8
 
 def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     yield from _late_absent_ranks(ledger)
-    # A rank that is equally late to every collective of its only group leaves nothing to compare.
-    job, waits = ledger.job, ledger.study.absent_waits
-    unseen = np.where(waits.has_no_like, job.shares.transfer - waits.wait, 0)
-    if unseen.any() and (gain_ns := ledger.gain_ns(Change(job.by_node(unseen)))) > _COULD_HIDE * ledger.step_ns:
+    # A rank that is equally late to every collective leaves nothing to compare, unless a like group has all its traces.
+    job, study, waits = ledger.job, ledger.study, ledger.study.absent_waits
+    if not waits.unchecked.any():
+        return
+    unseen = Change(job.by_node(np.where(waits.unchecked, job.shares.transfer, waits.wait)))
+    if (gain_ns := study.replay.gain_ns(ledger.steps, unseen, study.start_together)) > _COULD_HIDE * ledger.step_ns:
         absent = numbered("rank", set(range(job.world_size)) - set(job.ranks))
         ledger.doubt = ledger.doubt or (
             f"up to {percent(gain_ns / ledger.step_ns)} of {a_step(ledger.steps.kind)} goes on collectives that could "
