@@ -46,9 +46,9 @@ def _over(ledger: Ledger, own: Ints, theirs: Ints, their_cells: int, by_place: b
     return ledger.left[own] * (share + 1e-6)  # where nothing stands out, all of it shrinks alike
 
 
-def shared_out(ledger: Ledger, savings: Savings) -> Savings:
-    """Work that is moved does not vanish. What the savings take off a rank is spread over it and its peers."""
-    moved, added = ledger.totals(*savings), np.zeros(ledger.shape)
+def shared_out(ledger: Ledger, savings: Savings, share: float = 1.0) -> Savings:
+    """Work that is moved does not vanish. This share of what a rank saves is spread over it and its peers."""
+    moved, added = share * ledger.totals(*savings), np.zeros(ledger.shape)
     for rows in ledger.study.layout.peer_sets:
         added[rows] = moved[rows].sum(0) / np.maximum(ledger.present[rows].sum(0), 1)
     pieces = ledger.pieces(Cause.COMPUTE, added > 0)

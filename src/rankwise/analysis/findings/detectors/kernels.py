@@ -55,10 +55,10 @@ def find_kernel_costs(ledger: Ledger) -> Iterator[Suspect]:
         return
     compute_ns = max(float(job.pieces.time[job.costing(Cost.COMPUTE) & _in_steps(ledger, job.pieces)].sum()), 1)
     products, pieces = job.tuning.products, job.tuning.product_pieces
-    time, calls = (
-        sum_by(pieces.label, column * _in_steps(ledger, pieces), len(products))
-        for column in (pieces.time, pieces.calls)
-    )
+    # A slow device would make the shapes that only it runs look slow.
+    slow = [rank for each in ledger.suspects if each.kind is FindingKind.STRAGGLER for rank in each.ranks]
+    counted = _in_steps(ledger, pieces) & ~np.isin(job.ranks, slow)[job.node_row[pieces.node]]
+    time, calls = (sum_by(pieces.label, column * counted, len(products)) for column in (pieces.time, pieces.calls))
     flops, moved = np.array([each.arithmetic[2:] for each in products], float).reshape(-1, 2).T
     rates = _Rates(time, flops, flops / np.maximum(moved, 1), flops * calls / np.maximum(time, 1) / 1000)
     yield from _slow_gemms(ledger, rates, compute_ns)

@@ -16,6 +16,8 @@ from rankwise.traces.vocabulary import is_built_in
 
 # A rank whose matrix products hold this much more arithmetic than its peers' has more work, not a slower device.
 _MORE_WORK = 1.05
+_BEYOND_ITS_WORK = 1.25  # times as slow as its arithmetic explains, for its device to be in question too
+_MORE_CALLS = 1.25  # longer inputs take as many calls, so with this many times as many it runs more passes
 # On a virtual machine, one of two healthy ranks' cores ran the same arithmetic up to 1.32 times as slowly for seconds,
 # and half as slowly again for a step or two.
 CORES_WANDER, _CORES_WANDER_IN_A_STEP = 1.4, 1.6
@@ -72,6 +74,10 @@ _BALANCE_INPUTS = (
     "The shapes show that it is given more work, so its hardware is not at fault. Deal the inputs out evenly: balance "
     "the shards, or pack or bucket sequences by length."
 )
+_EXTRA_PASSES = (
+    "In those steps it runs more passes than its peers, as when one rank alone evaluates or samples. Run that less "
+    "often, move it out of the job, or share it out, which gains less."
+)
 
 
 def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, reference: Mask) -> Suspect:
@@ -87,7 +93,14 @@ def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, refe
     evidence = worst_pieces(ledger, savings, 2) + worst_wait(ledger, ranks)
     if cause is Cause.COMPUTE and (ratio := arithmetic_ratio(ledger, cells, reference)) > _MORE_WORK:
         detail += f", with {percent(ratio - 1)} more arithmetic to do"
-        savings, advice = shared_out(ledger, savings), _BALANCE_INPUTS
+        slower = own_us / max(peers_us, 1e-9)
+        if job.has_device and slower > _BEYOND_ITS_WORK * ratio:
+            detail += ", which explains only part of that"
+            savings = shared_out(ledger, savings, (ratio - 1) / (slower - 1))
+        elif not steps.all() and _calls_ratio(ledger, cells, reference) > _MORE_CALLS:
+            advice = _EXTRA_PASSES
+        else:
+            savings, advice = shared_out(ledger, savings), _BALANCE_INPUTS
     if cause is Cause.HOST:
         caveats += host_caveats(ledger.study, Confidence.MEDIUM)
     if not steps.all():
@@ -149,6 +162,12 @@ def arithmetic_ratio(ledger: Ledger, cells: Mask, reference: Mask) -> float:
     totals = ledger.job.steps.flops[:, ledger.columns]
     usual = median(totals[reference])
     return float(totals[cells].mean()) / usual if usual and cells.any() else 1.0
+
+
+def _calls_ratio(ledger: Ledger, cells: Mask, reference: Mask) -> float:
+    pieces = ledger.pieces(Cause.COMPUTE)
+    calls = ledger.totals(pieces, ledger.job.pieces.calls[pieces])
+    return float(calls[cells].mean()) / max(median(calls[reference]), 1)
 
 
 def subject_of(job: Job, rows: list[int], cause: Cause) -> str:
