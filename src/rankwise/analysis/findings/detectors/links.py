@@ -21,6 +21,7 @@ from rankwise.core.text import duration, numbered, size
 _LEAST_RATIO = 1.15
 _LIKE_SIZES = 1.5
 _LEAST_RATIO_IN_SOME_STEPS = 2.0
+_LEAST_RATIO_TO_ITSELF, _FEWEST_STEPS_ALONE = 3.0, 4
 _PARTS_OF_ONE_STEP = 5
 _MOST_FINDINGS = 8
 # Ranks to a host, to try where the traces name none. Groups of several ranks are laid out to suit the first set.
@@ -39,6 +40,7 @@ class _Slow(NamedTuple):
     own_ns: float
     usual_ns: float
     steps: Mask  # by the ledger's column
+    has_like: bool = True  # if not, the usual time is its own in the other steps
 
     @property
     def excess_ns(self) -> float:
@@ -107,7 +109,7 @@ def _like_transfers(ledger: Ledger) -> Iterator[Ints]:
         apart = not (sized and reach is not None) and all(len(each) > 1 for each in by_roles.values())
         apart |= not sized and not between_stages
         for members in by_roles.values() if apart else [[own for each in by_roles.values() for own in each]]:
-            if len(members) > 1:
+            if len(members) > 1 or sized:
                 yield from _by_size(job, np.concatenate(members))
 
 
@@ -155,8 +157,6 @@ def _note_lone_link(ledger: Ledger, collectives: Ints, members: Members, usual_n
 def _slower(ledger: Ledger, like: Ints) -> Iterator[_Slow]:
     job, collectives = ledger.job, ledger.job.collectives
     names, row = np.unique(collectives.group[like], return_inverse=True)
-    if len(names) < 2:
-        return
     column, opens = np.searchsorted(ledger.columns, collectives.step[like]), ledger.opens
     if ledger.width == 1:  # with one step or none, each collective in turn is a sample
         opens = np.zeros(_PARTS_OF_ONE_STEP, bool)
@@ -165,8 +165,13 @@ def _slower(ledger: Ledger, like: Ints) -> Iterator[_Slow]:
     cell, shape = row * len(opens) + column, (len(names), len(opens))
     counts = np.bincount(cell, minlength=shape[0] * shape[1]).reshape(shape)
     times = sum_by(cell, collectives.transfer[like], counts.size).reshape(shape) / np.where(counts, counts, np.nan)
-    high = persistent(times, opens).high
     level: Floats = median_along(times, 1)
+    if len(names) < 2:  # with no like group, it can still be set against its own other steps
+        steps = (times[0] > _LEAST_RATIO_TO_ITSELF * level[0]) & ~opens
+        if job.has_device and ledger.width >= _FEWEST_STEPS_ALONE and steps.any():
+            yield _Slow(int(names[0]), like[steps[column]], float(times[0, steps].mean()), level[0], steps, False)
+        return
+    high = persistent(times, opens).high
     sizes = sum_by(row, np.nan_to_num(collectives.size_bytes[like], nan=1), len(names)) / counts.sum(1)
     # Gloo's transfers wait for a core now and then, so only a device's can be judged by single steps.
     struck = spikes(times, median(level)).high & ~opens & job.has_device & (ledger.width > 1)
@@ -207,7 +212,8 @@ def _suspect(ledger: Ledger, ranks: list[int], parts: list[_Slow]) -> Suspect:
         claim=(
             f"Transfers {where} are slow{'' if steps.all() else f' {ledger.when(steps)}'}: "
             f"each {kind}{'' if np.isnan(size_bytes) else f' of {size(size_bytes)}'} takes "
-            f"{duration(worst.own_ns / 1000)} once all have arrived, against {usual} in like groups."
+            f"{duration(worst.own_ns / 1000)} once all have arrived, "
+            f"against {usual} in {'like groups' if worst.has_like else 'the other steps'}."
         ),
         advice=_ADVICE,
         evidence=longest_transfers(
