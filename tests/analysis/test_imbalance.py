@@ -130,3 +130,43 @@ def test_a_large_fault_leads_over_a_shared_cost(tmp_path):
     result = analyse(tmp_path, Job(loader_us=5000, faults=(Fault("compute", 1, (3,)),)))
     assert result.findings[0].kind == "straggler"
     assert finding(result, "input_bound") is not None
+
+
+@pytest.mark.parametrize(("kind", "size"), [("compute", 0.3), ("data_loading", 15_000)])
+@pytest.mark.parametrize("late", [(2, 3, 4, 5, 6, 7), (0, 1, 2, 5, 7)])
+def test_a_fault_on_most_ranks_is_not_taken_for_the_norm(tmp_path, kind, size, late):
+    job = Job(dp=8, faults=(Fault(kind, size, late),))
+    result = analyse(tmp_path, job)
+    assert verdicts(result) == [("straggler", late, kind)]
+    assert result.findings[0].gain_us == pytest.approx(true_gain_us(job, *job.faults), rel=0.05)
+    assert result.findings[0].confidence == "medium"
+
+
+@pytest.mark.parametrize(("kind", "size"), [("compute", 0.04), ("data_loading", 4000)])
+def test_ranks_that_are_each_slower_than_the_last_are_one_finding(tmp_path, kind, size):
+    job = Job(dp=8, faults=tuple(Fault(kind, size * rank, (rank,)) for rank in range(1, 8)))
+    result = analyse(tmp_path, job)
+    ((_, ranks, cause),) = verdicts(result)
+    assert cause == kind
+    assert {5, 6, 7} <= set(ranks) <= {2, 3, 4, 5, 6, 7}
+    rerun_us = true_gain_us(job, *(fault for fault in job.faults if fault.ranks[0] in ranks))
+    assert result.findings[0].gain_us == pytest.approx(rerun_us, rel=0.1)
+
+
+@pytest.mark.parametrize(("dp", "share"), [(8, -0.3), (4, -0.8)], ids=["a quick device", "a coordinator"])
+def test_one_rank_with_less_to_do_convicts_no_other(tmp_path, dp, share):
+    assert verdicts(analyse(tmp_path, Job(dp=dp, faults=(Fault("compute", share, (0,)),)))) == []
+
+
+def test_the_only_group_is_set_against_its_own_other_steps(tmp_path):
+    job = Job(steps=8, faults=(Fault("link", 60, (0, 1, 2, 3), steps=(3, 4)),))
+    result = analyse(tmp_path, job)
+    assert verdicts(result) == [("slow_link", (0, 1, 2, 3), None)]
+    assert result.findings[0].steps == (12, 13)
+    assert result.findings[0].gain_us == pytest.approx(true_gain_us(job, *job.faults), rel=0.05)
+
+
+def test_a_slow_batch_in_the_first_step_alone_neither_convicts_nor_clears(tmp_path):
+    result = analyse(tmp_path, Job(faults=(Fault("data_loading", 200_000, (2,), steps=(1,)),)))
+    assert verdicts(result) == []
+    assert result.verdict.startswith("Too little evidence to rule out a late rank: rank 2 lost")

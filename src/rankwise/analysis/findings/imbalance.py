@@ -22,7 +22,6 @@ from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Cause, Imbalance
 from rankwise.core.arrays import Floats, Ints, Mask, max_by, quantile_by, row_numbers, sum_by
 from rankwise.core.collectives import Kind
-from rankwise.core.statistics import mean_along
 
 
 class _Limits(NamedTuple):
@@ -121,13 +120,6 @@ def _outstanding_cells(ledger: Ledger, own: Floats, side: _Side) -> Floats:
             high, effect = persistent(part, ledger.opens)
             late[high & (effect > side.lasting_delay_ns)] = True
         excess[rows] = np.where(late, over, 0)
-        # Where most ranks are slow they are the norm, and the few quick ones stand out instead.
-        if (
-            alike
-            and not late.any()
-            and (persistent(-part, ledger.opens).high & (mean_along(over, 1) < -2 * side.lasting_delay_ns)).any()
-        ):
-            excess[rows] = np.nan_to_num(part - mean_along(part, 0))
 
     # Within a cell, the excess is where the rank differs from its peers, as far as that can be told.
     weight = np.zeros(len(own))

@@ -35,15 +35,17 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
     job, matrix = ledger.job, ledger.matrix(cause)
     on_device = job.has_device and cause is Cause.COMPUTE
     tables, uneven_labels = [], np.zeros(len(job.labels), bool)
+    # A first batch may wait for the loader's workers to start.
+    judged = ~ledger.opens | ledger.opens.all() | (cause is not Cause.DATA_LOADING)
     for rows in sets:
-        cells = ledger.cells(rows) & ledger.has_all_kernels & ledger.has_all_collectives
+        cells = ledger.cells(rows) & ledger.has_all_kernels & ledger.has_all_collectives & judged
         pieces = ledger.pieces(cause, cells)
         if cells.sum() < _FEWEST_CELLS or not len(pieces):
             continue
         table = _recurring(ledger, pieces, cells)
         tables.append((cells, table))
         # A long sequence is long on every stage, whether or not each stage shows it clearly.
-        if _variation(matrix[rows]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
+        if _variation(matrix[rows][:, judged]) > (_UNEVEN_ON_DEVICE if on_device else _UNEVEN_ON_CPU):
             uneven_labels[:] = True
             continue
         varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)

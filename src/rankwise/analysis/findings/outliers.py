@@ -80,6 +80,22 @@ def persistent(matrix: Floats, opens: Mask) -> Persistent:
     return Persistent(high & steady, effect)
 
 
+def above_the_quickest(matrix: Floats, opens: Mask, least_gap: float) -> Persistent:
+    """Rows that lastingly exceed the quickest quarter of the rows by the gap, and by more than chance.
+
+    Where most rows are slow, or each is slower than the next, none stands out from the middle, and this finds them.
+    """
+    level = median_along(matrix - median_along(matrix, 0), 1)
+    usable = ~np.isnan(level)
+    if (noise := noise_of(matrix)) is None or usable.sum() < 3 or (~opens).sum() < _LEAST_STEPS_FOR_NOISE:
+        return Persistent(np.zeros(len(matrix), bool), np.zeros(len(matrix)))
+    quick = np.sort(level[usable])[(usable.sum() - 1) // 4]
+    effect, seen = np.nan_to_num(level - quick), ~np.isnan(matrix) & ~opens
+    high = effect > np.maximum(least_gap, 2 * noise.by_chance(int(usable.sum()), seen.sum(1)))
+    late = (matrix - median_along(matrix[level <= quick], 0) > effect[:, None] / 3) & seen
+    return Persistent(high & (late.sum(1) >= _NEARLY_EVERY_STEP * seen.sum(1)), effect)
+
+
 def _set_apart(effect: Floats, usable: Mask) -> Mask:
     """The rows above a gap that is wider than the whole range of those below it, as when a whole host is slow."""
     ordered = np.sort(effect[usable])

@@ -14,7 +14,7 @@ from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level,
 from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Mask, columns_of, median, quantile, stacked
+from rankwise.core.arrays import Floats, Mask, columns_of, median, min_by, quantile, stacked
 from rankwise.core.text import count, duration, numbered, short_name
 
 # How far above its peers a cell must be where there are too few steps to show the noise. Like GPUs on like work differ
@@ -74,6 +74,9 @@ def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
         steps = columns_of(struck)
         if not struck.any() or (struck[struck.any(1)][:, steps].mean(1) > _SAME_RANKS).all() != on_the_same_ranks:
             continue
+        # Most ranks were just levelled to the middle of the rest, which leaves the slowest of those standing out.
+        if steps.all() and any(each.cause is cause and 2 * len(each.ranks) > len(struck) for each in ledger.suspects):
+            continue
         calm, sets = ~struck & ~np.isnan(ledger.matrix(cause)), _struck_sets(ledger, cause, struck)
         savings = stacked([take_off(ledger, cause, np.where(struck & own, excess, 0), calm & own) for own in sets])
         reference = calm & np.any(sets, 0)
@@ -85,18 +88,24 @@ def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
 
 
 def _first_step_pause(ledger: Ledger) -> str | None:
-    """A long pause amid a rank's work in the first step alone may be the profiler's. It neither convicts nor clears."""
-    own = ledger.pieces(Cause.HOST)
-    matrix = ledger.matrix(Cause.HOST) - ledger.totals(own, ledger.left[own] * ledger.before_work[own])
-    for peers in ledger.peers(Cause.HOST) if not ledger.opens.all() else ():
-        struck, excess = _spikes(ledger, Cause.HOST, matrix[peers.rows], peers)
-        excess = np.where(struck & ledger.opens, excess, 0)
-        if excess.max() > _COSTLY_FIRST_STEP * ledger.steps.total_ns:
-            rank = ledger.job.ranks[peers.rows[excess.max(1).argmax()]]
-            return (
-                f"rank {rank} lost {duration(excess.max() / 1000)} to a pause in the first step, where the profiler "
-                "also starts up. Record more steps to see whether it recurs"
-            )
+    """A long delay amid a rank's work in the first step alone may be start-up. It neither convicts nor clears."""
+    if ledger.opens.all():
+        return None
+    job, loads = ledger.job, ledger.pieces(Cause.DATA_LOADING)
+    first_load = min_by(ledger.cell[loads], job.pieces.at[loads], ledger.present.size)
+    for cause in (Cause.HOST, Cause.DATA_LOADING):
+        own = ledger.pieces(cause)
+        is_skew = ledger.before_work[own] & (job.pieces.at[own] < first_load[ledger.cell[own]])
+        matrix = ledger.matrix(cause) - ledger.totals(own, ledger.left[own] * is_skew)
+        for peers in ledger.peers(cause):
+            struck, excess = _spikes(ledger, cause, matrix[peers.rows], peers)
+            excess = np.where(struck & ledger.opens, excess, 0)
+            if excess.max() > _COSTLY_FIRST_STEP * ledger.steps.total_ns:
+                return (
+                    f"rank {job.ranks[peers.rows[excess.max(1).argmax()]]} lost {duration(excess.max() / 1000)} to "
+                    f"{_DELAYS[cause]} in the first step, where the profiler also starts up. Record more steps to see "
+                    "whether it recurs"
+                )
     return None
 
 

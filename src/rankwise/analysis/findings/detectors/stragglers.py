@@ -12,10 +12,10 @@ import numpy as np
 
 from rankwise.analysis.findings.detectors.late_ranks import could_be_waiting, is_at_fault, straggler
 from rankwise.analysis.findings.ledger import Ledger, Peers
-from rankwise.analysis.findings.outliers import persistent
+from rankwise.analysis.findings.outliers import Persistent, above_the_quickest, persistent
 from rankwise.analysis.findings.savings import take_off
-from rankwise.analysis.findings.suspect import NO_SAVINGS, Savings, Suspect
-from rankwise.analysis.results import Cause
+from rankwise.analysis.findings.suspect import NO_SAVINGS, Caveat, Savings, Suspect
+from rankwise.analysis.results import Cause, Confidence
 from rankwise.core.arrays import Floats, Mask, median, median_along, stacked
 from rankwise.core.text import numbered
 
@@ -26,6 +26,11 @@ _BESIDE_THE_WORST = 0.25
 _ON_A_LATE_HOST = 0.4
 # Between ranks with different jobs, host time is a fault only if this much of the excess is outside operators.
 _MOSTLY_PAUSES = 0.75
+# How far healthy ranks differ for good, as a share of their time. On the host it must also be this share of the step.
+_LIKE_DEVICES, _LIKE_HOSTS, _LEAST_HOST_GAP = 0.06, 0.35, 0.05
+_OTHER_JOB = 0.6  # a few ranks that compute this much less than the rest have another job, as a coordinator has
+
+_MOST_RANKS = Caveat(Confidence.MEDIUM, "These are most of the ranks. The gain assumes that they can match the rest.")
 
 
 def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
@@ -33,7 +38,7 @@ def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
         matrix = ledger.matrix(cause)
         high, effect = np.zeros(len(matrix), bool), np.zeros(len(matrix))
         for peers in comparable_peers(ledger, cause):
-            high[peers.rows], effect[peers.rows] = persistent(matrix[peers.rows], ledger.opens)
+            high[peers.rows], effect[peers.rows] = _always_late(ledger, cause, matrix[peers.rows], peers)
         high &= effect > ledger.least_ns / 2
         high &= (effect > ledger.least_ns) | (effect > _BESIDE_THE_WORST * effect[high].max(initial=0))
         late = _with_their_hosts(ledger, high, effect)
@@ -43,12 +48,31 @@ def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
         if not len(savings.pieces):
             continue
         suspect = straggler(ledger, cause, ledger.cells(np.flatnonzero(late)), savings, reference)
+        if 2 * late.sum() > len(late):
+            suspect = replace(suspect, caveats=(*suspect.caveats, _MOST_RANKS))
         if effect[late].max() > 2 * ledger.least_ns:
             more = f"more {cause.replace('_', ' ')} time on {numbered('rank', suspect.ranks)}"
             suspect = replace(
                 suspect, if_hidden=f"There is {more} than on like ranks, but it is hidden, and costs little."
             )
         yield suspect
+
+
+def _always_late(ledger: Ledger, cause: Cause, matrix: Floats, peers: Peers) -> Persistent:
+    """Those that stand out from the middle, unless the middle is itself well behind the quickest."""
+    outliers = persistent(matrix, ledger.opens)
+    if not peers.alike:
+        return outliers
+    usual_ns = median(matrix[~np.isnan(matrix)])
+    if cause is Cause.COMPUTE and ledger.job.has_device:
+        gap_ns = _LIKE_DEVICES * usual_ns
+    else:
+        gap_ns = max(_LIKE_HOSTS * usual_ns, _LEAST_HOST_GAP * ledger.step_ns)
+    behind = above_the_quickest(matrix, ledger.opens, gap_ns)
+    are_most = 2 * behind.high.sum() > len(matrix)
+    if are_most and cause is Cause.COMPUTE and median(behind.effect[behind.high]) > _OTHER_JOB * usual_ns:
+        return outliers
+    return behind if are_most or (behind.high.any() and not outliers.high.any()) else outliers
 
 
 def comparable_peers(ledger: Ledger, cause: Cause) -> list[Peers]:

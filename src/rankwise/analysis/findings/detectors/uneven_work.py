@@ -9,7 +9,7 @@ from rankwise.analysis.findings.detectors.sporadic import find_strikes, rotating
 from rankwise.analysis.findings.evidence import chief_label, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.levelling import level_out
-from rankwise.analysis.findings.suspect import Savings, Suspect
+from rankwise.analysis.findings.suspect import LEAST_SHARE, Savings, Suspect
 from rankwise.analysis.results import Cause, FindingKind
 from rankwise.core.arrays import Ints, median
 from rankwise.core.statistics import spread
@@ -19,6 +19,7 @@ _SUBJECTS = {Cause.COMPUTE: "Compute", Cause.DATA_LOADING: "Data loading"}
 # Single delays are another detector's if they hold this share of all the excess, and are this many times as large as
 # the movement of the floor that they stand on.
 _MOSTLY_SPIKES, _ABOVE_THE_FLOOR = 0.7, 3
+_LEAST_LOADER_SHARE = 0.03  # of the step. The loaders of a noisy but healthy job lose nearly that much
 
 
 def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
@@ -54,6 +55,7 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
             explains=savings,
             caveats=shared_core_caveats(ledger, cause),
             sporadic=True,
+            least_share=_LEAST_LOADER_SHARE if cause is Cause.DATA_LOADING else LEAST_SHARE,
         )
 
 
