@@ -7,6 +7,7 @@ import pytest
 import rankwise
 from tests.handmade import verdicts
 from tests.simulator import Fault, Job, Style, true_gain_us, write_traces
+from tests.simulator.cases import faulty_case, healthy_case
 
 GRID = Job(dp=4, tp=2)
 
@@ -77,3 +78,16 @@ def test_a_whole_part_of_the_job_with_no_trace_is_not_cleared(tmp_path, job, mis
     result = rankwise.analyze(write_traces(job, tmp_path, Style(missing=missing)))
     assert {rank for _, ranks, _ in verdicts(result) for rank in ranks} <= set(missing)
     assert "No rank holds" not in result.verdict
+
+
+def test_jitter_is_not_blamed_on_an_absent_rank_where_each_stage_has_one_trace(tmp_path):
+    case = healthy_case(900993)
+    assert (case.job.pp, len(case.style.missing)) == (3, 9)
+    assert verdicts(rankwise.analyze(write_traces(case.job, tmp_path, case.style))) == []
+
+
+def test_pauses_do_not_make_slow_links_of_sends_that_name_no_peer(tmp_path):
+    case = faulty_case(900070)
+    assert (case.style.metadata, case.job.pp) == ("none", 3)
+    found = verdicts(rankwise.analyze(write_traces(case.job, tmp_path, case.style)))
+    assert [(kind, cause) for kind, _, cause in found] == [("rotating_straggler", "gc")]

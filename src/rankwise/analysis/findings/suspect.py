@@ -63,5 +63,6 @@ class Suspect:
     net_of: Change | None = None  # it counts only for what it still gains once this is done
     worth_if: Change | None = None  # it is reported only if it would still matter once this is done
     attainable: float = 1.0  # the share of its gain that a fix can be expected to win, which decides what leads
+    counts_if_hidden: bool = True  # it is a finding even if it would matter only once others are fixed
     hides_others: bool = True  # a fault that would matter once this is fixed is a finding too
     if_hidden: str | None = None  # a note for when it turns out to cost little

@@ -55,7 +55,7 @@ def _faults(ledger: Ledger) -> Iterator[Worth]:
         least_ns = max(suspect.least_share * ledger.step_ns, scatter_ns)
         rivals = sum((other.change for other in suspects if other is not suspect and other.hides_others), NO_CHANGE)
         gain_ns, after_ns = max(gain_of(ledger, suspect), 0), gain_of(ledger, suspect, rivals)
-        if max(gain_ns, after_ns) >= least_ns:
+        if gain_ns >= least_ns or (after_ns >= least_ns and suspect.counts_if_hidden):
             yield Worth(suspect, gain_ns, after_ns if after_ns > gain_ns + ledger.least_ns / 2 else None)
 
 

@@ -222,4 +222,6 @@ def _suspect(ledger: Ledger, ranks: list[int], parts: list[_Slow]) -> Suspect:
         caveats=tuple(caveats),
         steps=() if steps.all() else ledger.step_numbers(steps),
         sporadic=not steps.all(),
+        # Sends with no sizes were paired by their times, which another fault's delays can upset.
+        counts_if_hidden=not (kind is Kind.SEND and np.isnan(size_bytes)),
     )
