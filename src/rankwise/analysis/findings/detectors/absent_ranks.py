@@ -22,7 +22,8 @@ _AS_LIKELY = 0.75
 _WAITS_MUCH = 0.25  # as a share of the group that waits most
 _COULD_HIDE = 0.05  # of the step
 _FEW_CANDIDATES = 8
-_LEAST_WITH_NO_PEERS = 0.03  # of the step, where no two ranks with traces do the same work and so show the jitter
+# Of the step. Where no like group has all its traces, ordinary waits at many small collectives add up to over 2%.
+_LEAST_UNCHECKED = 0.03
 
 
 def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
@@ -54,7 +55,9 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     together, removed = study.start_together, study.absent_waits.removed(job)
     # Where the ranks with traces take as long without those waits, the absent ones were only waiting for them.
     change = Change(job.by_node(late))
-    least_ns = max(ledger.least_ns, _BEYOND_JITTER * _jitter_ns(ledger) or _LEAST_WITH_NO_PEERS * ledger.step_ns)
+    least_ns = max(ledger.least_ns, _BEYOND_JITTER * _jitter_ns(ledger))
+    if study.absent_waits.unchecked[late > 0].all():
+        least_ns = max(least_ns, _LEAST_UNCHECKED * ledger.step_ns)
     if (
         min(study.replay.gain_ns(ledger.steps, each, together, sporadic=sporadic) for each in (change, removed))
         < least_ns
