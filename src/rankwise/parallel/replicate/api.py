@@ -14,20 +14,26 @@ from torch.distributed.tensor import DTensor
 
 from rankwise.core.text import numbered
 from rankwise.parallel.errors import ParallelError
+from rankwise.parallel.replicate.buffers import BufferSync, broadcast
+from rankwise.parallel.replicate.originals import forward_originals
 from rankwise.parallel.replicate.reduction import Group
 from rankwise.parallel.replicate.units import unclaimed, units
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_BROADCAST_BYTES = 250 << 20
 
 
 def apply_replicate(
-    model: _Model, mesh: DeviceMesh, mp_policy: MixedPrecisionPolicy | None = None, *, unit_bytes: int = 25 << 20
+    model: _Model,
+    mesh: DeviceMesh,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    *,
+    unit_bytes: int = 25 << 20,
+    broadcast_buffers: bool = True,
 ) -> _Model:
     """Replicate `model` over a one-dimensional `mesh`, in place. Every rank starts from the first rank's values.
 
-    Apply tensor parallelism, checkpointing, compilation and any `fully_shard` of submodules first, and make the
-    optimiser afterwards. Blocks are grouped until they have `unit_bytes`.
+    Apply tensor parallelism, checkpointing, compilation and any `fully_shard` of submodules first. Blocks are
+    grouped until they have `unit_bytes`. With `broadcast_buffers`, buffers follow the first rank's, as under DDP.
     """
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ParallelError(f'apply_replicate takes a one-dimensional mesh, such as mesh["dp"], not {mesh!r}.')
@@ -38,6 +44,7 @@ def apply_replicate(
     modules = list(dict.fromkeys(unclaimed(model)))
     waits = any(each.is_meta for each in _tensors(modules))
     _check_alike(modules, mesh)
+    originals = {(module, name): each for module in modules for name, each in module._parameters.items()}
     stock: Any = replicate
     groups: list[Group] = []
     for unit in [*units(model, unit_bytes), list[nn.Module]([model])]:
@@ -48,18 +55,24 @@ def apply_replicate(
         for group in state._fsdp_param_groups:
             group.__class__, group.state = Group, state
             groups.append(group)
+    forward_originals(groups, originals)
+    root = stock.state(model)
 
-    def put_back(*_: Any) -> None:
-        """With no backward pass to do it, the model would keep stand-ins that no optimiser or clipping reaches."""
-        if not torch.is_grad_enabled():
-            for group in groups:
-                group.reshard()
+    def after_forward(_module: nn.Module, _args: Any, output: Any) -> None:
+        if torch._C._current_graph_task_id() != -1:  # it is being run again for a backward pass
+            return
+        if not isinstance(output, torch.Tensor) and hasattr(output, "__dict__"):  # FSDP2 does not look into objects
+            root._register_pre_backward_hook(vars(output))
+        for group in groups:
+            group.hide_stand_ins()
 
     def start(*_: Any) -> None:
         hook.remove()
         _broadcast(modules, mesh)
 
-    model.register_forward_hook(torch.compiler.disable(put_back))
+    model.register_forward_hook(torch.compiler.disable(after_forward), always_call=True)
+    if broadcast_buffers and groups:
+        BufferSync(model, modules, mesh, groups[-1])
     if waits:
         hook = model.register_forward_pre_hook(torch.compiler.disable(start), prepend=True)
     else:
@@ -92,5 +105,4 @@ def _broadcast(modules: list[nn.Module], mesh: DeviceMesh) -> None:
     tensors = [each.detach() for each in _tensors(modules) if each.numel()]
     if any(each.is_meta for each in tensors):
         raise ParallelError("The model is still on the meta device. Call to_empty() and initialise it first.")
-    if mesh.size() > 1 and tensors:
-        torch._C._distributed_c10d._broadcast_coalesced(mesh.get_group(), tensors, _BROADCAST_BYTES, 0)
+    broadcast(tensors, mesh)

@@ -1,14 +1,20 @@
 """FSDP2's parameter group, with another way of reducing gradients. This and `api` use FSDP2's private parts.
 
 Every rank reduces every unit's trainable parameters, in one order, whichever of them it has used.
+
+FSDP2 computes with stand-ins for the parameters. Here a module has those only during a forward or a backward pass, and
+at the end of each backward pass their gradients move to the parameters, reduced or not. So between passes, as under
+DDP, the parameters and their `.grad` are all the state there is.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from rankwise.parallel.errors import ParallelError
@@ -19,6 +25,42 @@ class Group(FSDPParamGroup):
     calls = 0  # forward calls whose backward has not come yet
     in_doubt = done = finalized = False
     pending: tuple[Tensor, list[Any], list[bool], Any] | None = None
+    stand_ins_are_hidden = False
+    after_reduction: Callable[[], None] | None = None  # of the whole model
+
+    def hide_stand_ins(self) -> None:
+        """Unlike resharding, this keeps their memory, which a backward pass may yet read."""
+        if self.is_unsharded and self.reshard_after_backward:
+            for each in self.fsdp_params:
+                each._setattr_on_modules(each.sharded_param)
+                each.sharded_state = ShardedState.SHARDED
+            self._sharded_state, self.stand_ins_are_hidden = ShardedState.SHARDED, True
+
+    def show_stand_ins(self) -> None:
+        if self.stand_ins_are_hidden:
+            self._to_unsharded()
+
+    def _to_unsharded(self) -> None:
+        self.stand_ins_are_hidden = False
+        super()._to_unsharded()  # type: ignore[no-untyped-call]
+
+    @property
+    def reshard_after_backward(self) -> bool:
+        return vars(self)["reshard_after_backward"]
+
+    @reshard_after_backward.setter
+    def reshard_after_backward(self, value: bool) -> None:
+        """A pipeline turns it off before a backward pass, and then looks for `model.parameters()` in the graph."""
+        vars(self)["reshard_after_backward"] = value
+        if not value:
+            self.show_stand_ins()
+
+    def pre_backward(self, *args: Any) -> None:
+        """Activation checkpointing may run any module again, whether or not its own unit has seen the pass begin."""
+        if self.stand_ins_are_hidden:
+            for group in self._in_order()[0]:
+                group.show_stand_ins()
+        super().pre_backward(*args)
 
     def wait_for_unshard(self) -> None:
         """FSDP2 would copy the parameters for each step. With nothing to gather or cast, they are used in place."""
@@ -32,7 +74,7 @@ class Group(FSDPParamGroup):
                     each.all_gather_outputs = [each._sharded_param_data]
                     each.init_unsharded_param()
                     each.all_gather_outputs = []  # or resharding would free them
-        self._to_unsharded()  # type: ignore[no-untyped-call]
+        self._to_unsharded()
         self._all_gather_result = None
         return None
 
@@ -51,10 +93,8 @@ class Group(FSDPParamGroup):
 
     def post_backward(self, *_: Any) -> None:
         self._training_state = TrainingState.POST_BACKWARD
-        for each in self.fsdp_params:
-            if hasattr(each, "_unsharded_param") and not self._reduces:
-                each.accumulate_unsharded_grad_if_needed()
-                each.to_accumulated_grad_if_needed()
+        if not self.reduces:
+            self._keep_unreduced()
         if self.reshard_after_backward:
             self.reshard()
         self.calls -= 1
@@ -74,9 +114,23 @@ class Group(FSDPParamGroup):
                 group.launch()
             for group in ours:
                 group.finish()
+            for group in ours:
+                if group.reduces and group.after_reduction:
+                    group.after_reduction()
+
+    @torch.no_grad()
+    def _keep_unreduced(self) -> None:
+        for each in self.fsdp_params:
+            if (grad := _take_new_gradient(each)) is None:
+                continue
+            parameter = each.sharded_param
+            if parameter.grad is None:
+                parameter.grad = each.to_sharded_dtensor(grad.to(parameter.dtype).contiguous())
+            else:
+                parameter.grad.to_local().add_(grad)  # type: ignore[attr-defined]
 
     @property
-    def _reduces(self) -> bool:
+    def reduces(self) -> bool:
         return self.reduce_grads and self.all_reduce_grads
 
     def _in_order(self) -> tuple[list["Group"], int]:
@@ -90,19 +144,19 @@ class Group(FSDPParamGroup):
     def launch(self) -> None:
         """One buffer holds the gradients, and then a flag for each that says whether this rank had one."""
         trainable = [each for each in self.fsdp_params if each.sharded_param.requires_grad]
-        if self.pending or not self._reduces or not trainable:
+        if self.pending or not self.reduces or not trainable:
             return
         sizes = [each.sharded_size.numel() for each in trainable]
         dtype = self._reduce_dtype or trainable[0].param_dtype or trainable[0].sharded_param.dtype
         flat = torch.empty(sum(sizes) + len(sizes), dtype=dtype, device=self.device)
         group = self._all_reduce_process_group
         *rooms, flags = flat.split_with_sizes([*sizes, len(sizes)])
-        grads, scale = [*map(_take_gradient, trainable)], 1 / (self.gradient_divide_factor or group.size())
+        grads, scale = [*map(_take_whole_gradient, trainable)], 1 / (self.gradient_divide_factor or group.size())
         for room, grad in zip(rooms, grads, strict=True):
             if grad is None:
                 room.zero_()
             else:
-                torch.mul((grad.to_dense() if grad.is_sparse else grad).to(dtype), scale, out=room.view(grad.shape))
+                torch.mul(grad.to(dtype), scale, out=room.view(grad.shape))
         used = [each is not None for each in grads]
         flags.fill_(1) if all(used) else flags.copy_(torch.tensor(used))
         work = dist.all_reduce(flat, group=group, async_op=True) if group.size() > 1 else None
@@ -112,12 +166,15 @@ class Group(FSDPParamGroup):
     def finish(self) -> None:
         pending, self.pending, self.calls = self.pending, None, 0
         self.in_doubt = self.done = self.finalized = False
+        if self.reshard_after_backward:
+            self.reshard()
         if pending is None:
+            self._keep_unreduced()
             return
         flat, trainable, used, work = pending
         if work:
             work.wait()
-        if any(_take_gradient(each) is not None for each in trainable):
+        if any(_take_whole_gradient(each) is not None for each in trainable):
             raise ParallelError(
                 f"A parameter of {self._module_fqn} got a gradient after its unit was reduced, so something "
                 "outside the unit uses it. Give apply_replicate a unit_bytes larger than the model."
@@ -130,12 +187,10 @@ class Group(FSDPParamGroup):
         values = flat[: -len(used)].to(trainable[0].sharded_param.dtype).split_with_sizes(sizes)
         for each, value, wanted in zip(trainable, values, anywhere, strict=True):
             parameter = each.sharded_param
-            if wanted and parameter.grad is None:
+            if wanted:
                 parameter.grad = each.to_sharded_dtensor(value.view(each.sharded_size))
-            elif wanted:
-                parameter.grad._local_tensor += value.view(each.sharded_size)
-            for hook in (parameter._post_accumulate_grad_hooks or {}).values() if wanted else ():
-                hook(parameter)
+                for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+                    hook(parameter)
 
     def _reset_iter_state(self) -> None:
         super()._reset_iter_state()
@@ -147,13 +202,21 @@ def _is_usable_as_it_is(parameter: Any) -> bool:
     return plain and parameter.param_dtype in (None, parameter.orig_dtype)
 
 
-def _take_gradient(parameter: Any) -> Tensor | None:
-    if not hasattr(parameter, "_unsharded_param"):
+def _take_new_gradient(each: Any) -> Tensor | None:
+    """The stand-in's, dense, after the hooks that the user has put on the parameter."""
+    if not hasattr(each, "_unsharded_param") or each.unsharded_param.grad is None:
         return None
-    parameter.accumulate_unsharded_grad_if_needed()
-    if parameter.unsharded_accumulated_grad is not None:
-        grad, parameter.unsharded_accumulated_grad = parameter.unsharded_accumulated_grad_data, None
-        return grad
-    grad = None if parameter.unsharded_param.grad is None else parameter.unsharded_grad_data
-    parameter.unsharded_param.grad = None
+    grad, each.unsharded_param.grad = each.unsharded_grad_data, None
+    grad = grad.to_dense() if grad.is_sparse else grad
+    for hook in (each.sharded_param._backward_hooks or {}).values():
+        grad = changed if (changed := hook(grad)) is not None else grad
     return grad
+
+
+def _take_whole_gradient(each: Any) -> Tensor | None:
+    """With what the parameter has so far. Averaging leaves the part of that which is reduced already as it is."""
+    new, parameter = _take_new_gradient(each), each.sharded_param
+    if parameter.grad is None:
+        return new
+    held, parameter.grad = parameter.grad.redistribute(placements=parameter.placements).to_local(), None
+    return held if new is None else held + new
