@@ -25,12 +25,12 @@ FREE = {
     "avg": "p + 1; 1 - p; p.deg2rad(); p.clone()",
     "max": (
         "p + 1; 1 - p; p * 2; p / 2; p.clone(); p.clamp(-1, 1); p.clamp_min(0); F.hardtanh(p); F.leaky_relu(p); "
-        "F.softplus(p); F.elu(p); F.hardsigmoid(p); F.logsigmoid(p); p ** 3; r - p; p * -2; p * 0; "
+        "F.softplus(p); F.elu(p); F.hardsigmoid(p); F.logsigmoid(p); p ** 3; r - p; p * -2; "
         "torch._foreach_mul([p], -2)[0]; torch._foreach_mul([p], 2)[0]; p.clone().mul_(3); "
         "r.add(p, alpha=-1); "
         "r.add(p, alpha=2)"
     ),
-    "min": "p * -0.5; 0 * p; p * 3.0; p / 2; p / -2; p.clone().div_(2)",
+    "min": "p * -0.5; p * 3.0; p / 2; p / -2; p.clone().div_(2)",
     "norm": "p * 2; p ** 2; p.double(); p.float(); torch.stack([p, q])",
 }
 WRONG_IN_PYTORCH = {
@@ -42,7 +42,7 @@ WRONG_IN_PYTORCH = {
 COSTLY = {
     "sum": "p + 0; p + 1; p / 2; p * q; p.relu(); "
     "p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3)",
-    "max": "p * r; p ** 2; p + q; F.leaky_relu(p, -1); p * math.inf; p.maximum(q); p.bool(); p.long()",
+    "max": "p * r; p * 0; p ** 2; p + q; F.leaky_relu(p, -1); p * math.inf; p.maximum(q); p.bool(); p.long()",
     "norm": "p * -2; p + q; p + 1; p.sum(); p.sum(0); torch.cat([p, r])",
 }
 
@@ -102,10 +102,7 @@ def test_wrong_results_are_mended_needless_collectives_go_and_pytorch_comes_back
     assert sum(count > 0 for _, count in free_before.values()) >= 35
     assert {case: own for case, own in free.items() if own != (True, 0)} == {}
     assert sum(right is False for right, _ in wrong_before.values()) >= 3
-    assert {case for case, (right, _) in (mended | costly).items() if right is not True} == {
-        ("sum", "p.clone().fill_(1.0)")
-    }
-    assert mended["sum", "p.clone().fill_(1.0)"][0] == "refused"
+    assert {case for case, (right, _) in (mended | costly).items() if right is not True} == set()
     assert (scalars_before != found, found) == (True, [45, 9, 16.88])
 
 
@@ -135,7 +132,7 @@ def forward_and_backward(_):
         return F.logsigmoid((1 - p.clone().clamp(-1, 1)) * -2 * 3)
 
     def scaled(p, **_):
-        return F.logsigmoid((1 - p.clone().clamp(-1, 1)) * 3 * -2) * 0
+        return F.logsigmoid((1 - p.clone().clamp(-1, 1)) * 3 * -2) * 5
 
     counts = []
     for function, name in ((before_a_split_layer, "r"), (monotone, "p"), (scaled, "p")):

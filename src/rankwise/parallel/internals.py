@@ -29,6 +29,7 @@ AnyShard: Any = single_dim_strategy._ShardingPlaceholder  # of a dimension, in w
 # From an operator and its arguments, with a TensorMeta for each tensor, to rules: the outputs' placements on one mesh
 # dimension, and then the inputs'.
 Rules = Callable[[Op, Sequence[Any], dict[str, Any]], list[list[Any]]]
+Decider = Callable[[OpSchema], Any]
 _dispatcher: Any = DTensor._op_dispatcher
 _propagator: Any = _dispatcher.sharding_propagator
 forget_decisions: Callable[[], None] = _clear_sharding_prop_cache
@@ -43,17 +44,25 @@ def decide_as_pytorch(schema: OpSchema) -> Any:
     return type(_propagator).propagate_op_sharding_non_cached(_propagator, schema)
 
 
-def decide_with_whole_norms(schema: OpSchema) -> Any:
-    """As PyTorch would once each partial norm is reduced."""
+def decide_with_whole(decider: Decider, schema: OpSchema, is_reduced: Callable[[Placement], bool]) -> Any:
+    """As `decider` would once those partial placements are reduced."""
 
     def reduced(spec: Spec) -> Spec:
-        placements = tuple(Replicate() if isinstance(each, NormPartial) else each for each in spec.placements)
+        placements = tuple(Replicate() if is_reduced(each) else each for each in spec.placements)
         return Spec(spec.mesh, placements, spec.tensor_meta)
 
-    arguments = pytree.tree_map_only(Spec, reduced, schema.args_schema, lambda each: isinstance(each, Spec))
-    decision = decide_as_pytorch(wanted := OpSchema(schema.op, arguments, schema.kwargs_schema, schema.schema_info))
+    given = (schema.args_schema, schema.kwargs_schema)
+    args, kwargs = pytree.tree_map_only(Spec, reduced, given, lambda each: isinstance(each, Spec))
+    decision = decider(wanted := OpSchema(schema.op, args, kwargs, schema.schema_info))
     if not decision.needs_redistribute:
         decision.redistribute_schema, decision.needs_redistribute = wanted, True
+    return decision
+
+
+def run_as(function: Callable[..., Any], decision: Any, inputs: OpSchema) -> Any:
+    """Has `function` take the operator's place, on local inputs that are placed as in `inputs`."""
+    decision.redistribute_schema = copy.copy(inputs)
+    decision.redistribute_schema.op, decision.needs_redistribute = function, True
     return decision
 
 
@@ -79,7 +88,7 @@ def register_for_good(op: Op, rules: Rules) -> None:
     register(op, key_of(op, True), allow_unbacked_sharding=True, allow_uneven_sharding=True)(rules)
 
 
-def _seeing_numbers(decider: Callable[[OpSchema], Any], keys: dict[Op, Any]) -> Callable[..., Any]:
+def _seeing_numbers(decider: Decider, keys: dict[Op, Any]) -> Callable[..., Any]:
     """DTensor's C++ cache takes `x * 2` and `x * -2` for one call. It keeps decisions, but not finished results."""
     original = _dispatcher._propagate_op_sharding_dispatch_slow_path
     remembered = lru_cache(1024)(lambda schema, _types: decider(schema))
@@ -87,10 +96,17 @@ def _seeing_numbers(decider: Callable[[OpSchema], Any], keys: dict[Op, Any]) -> 
     def on_a_miss(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], info: Any, *rest: Any, **more: Any) -> Any:
         pairs = zip(args, op._schema.arguments, strict=False)
         numbers = op in keys and any(isinstance(each, Number) and "Tensor" in str(own.type) for each, own in pairs)
-        if not numbers or not any(each.is_partial() for spec in specs_in(info.schema) for each in spec.placements):
+        numbers = numbers and any(each.is_partial() for spec in specs_in(info.schema) for each in spec.placements)
+        writes_a_norm = op._schema.is_mutable and any(
+            isinstance(each, NormPartial) for each in getattr(args[0], "placements", ())
+        )
+        if not numbers and not writes_a_norm:
             return original(op, args, kwargs, info, *rest, **more)
         types = tuple(map(type, args))
         info.output_sharding = decider(info.schema) if _are_we_tracing() else remembered(info.schema, types)
+        runs = info.output_sharding.redistribute_schema and info.output_sharding.redistribute_schema.op
+        if writes_a_norm and hasattr(runs, "needs_whole_operand") and _made_whole(args[0]):
+            return op(*args, **kwargs)
         local = _dispatcher._dispatch_get_local_results_slow_path(op, args, info)
         if op._schema.is_mutable:  # no rule lets it change the placements of what it writes to
             return kwargs.get("out", args[0])
@@ -99,7 +115,18 @@ def _seeing_numbers(decider: Callable[[OpSchema], Any], keys: dict[Op, Any]) -> 
     return on_a_miss
 
 
-def take_over(decider: Callable[[OpSchema], Any], keys: dict[Op, Any], handlers: dict[Op, Any]) -> ExitStack:
+def _made_whole(tensor: DTensor) -> bool:
+    """Parts of a norm cannot hold a negative value, so its placement changes where nothing else shares its memory."""
+    storage = tensor._local_tensor.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) > 2:  # the tensor, and `storage`
+        return False
+    placements = tuple(Replicate() if each.is_partial() else each for each in tensor.placements)
+    tensor._local_tensor.copy_(local_as(tensor, placements))
+    tensor._spec = Spec(tensor.device_mesh, placements, tensor._spec.tensor_meta)
+    return True
+
+
+def take_over(decider: Decider, keys: dict[Op, Any], handlers: dict[Op, Any]) -> ExitStack:
     """Closing the result gives everything back."""
     stack = ExitStack()
     stack.callback(forget_decisions)

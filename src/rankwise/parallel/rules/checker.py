@@ -139,6 +139,8 @@ def _decisions(case: _Case) -> Iterator[tuple[tuple[Placement, ...], tuple[Place
         except _REFUSALS:  # as an in-place operator does that would have to change its placement
             continue
         wanted = decision.redistribute_schema if decision.needs_redistribute else schema
+        if hasattr(wanted.op, "needs_whole_operand"):  # no rule fits, so it reduces the value first
+            continue
         inputs = tuple(each.placements[0] for each in internals.specs_in(wanted))
         given = decision.output_spec if isinstance(decision.output_spec, Sequence) else [decision.output_spec]
         yield inputs, tuple(each.placements[0] for each in given if each) or inputs[:1], wanted.op

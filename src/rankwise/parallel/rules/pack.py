@@ -1,9 +1,7 @@
 """Turns the rules on and off. A call with no partial value is still decided by PyTorch, where that has a rule."""
 
-import copy
-import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any, Self
 
@@ -16,15 +14,17 @@ from rankwise.core.version import VERSION
 from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.internals import NormPartial, Op, OpSchema, Spec
+from rankwise.parallel.rules import losses
 from rankwise.parallel.rules.algebra import Category, Declaration
 from rankwise.parallel.rules.derive import Entry, kind_of, overloads_of, rules_for, variants
 from rankwise.parallel.rules.handlers import HANDLERS
+from rankwise.parallel.rules.in_place import decide_in_place, written_specs
 from rankwise.parallel.rules.table import TABLE, WHOLE_DIMENSIONS
 
 _registered: dict[Op, Entry] = {}
 _holders: set[object] = set()
 _installed = ExitStack()
-_PRODUCTS = (torch.ops.aten.mul.Tensor, torch.ops.aten.mul.Scalar)
+_SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.nansum.default)
 
 
 @cache
@@ -34,17 +34,64 @@ def built_in() -> dict[Op, Entry]:
 
 
 def decide(schema: OpSchema) -> Any:
+    """Where no rule takes a call's partial values, they are reduced first, so whatever works on whole ones works."""
+    if losses.is_sharded_mean(schema):
+        return losses.decide_mean(schema)
+    partials = [each for spec in internals.specs_in(schema) for each in spec.placements if each.is_partial()]
+    # An embedding's masked partial carries state that only PyTorch's rules know.
+    if not partials or any(kind_of(each) is None for each in partials):
+        return _by_the_rules(schema)
+    with suppress(RuntimeError, ValueError):
+        decision = _by_the_rules(schema)
+        if _is_sound(schema, decision):
+            return decision
+    if any(each.is_partial() for spec in written_specs(schema) for each in spec.placements):
+        return decide_in_place(_by_the_rules, schema)
+    return internals.decide_with_whole(_by_the_rules, schema, lambda each: each.is_partial())
+
+
+def _by_the_rules(schema: OpSchema) -> Any:
     entry = _registered.get(schema.op) or built_in().get(schema.op)
     if entry is None:
         return _with_whole_norms(schema) if _misreads_norms(schema) else internals.decide_as_pytorch(schema)
     placements = [placement for spec in internals.specs_in(schema) for placement in spec.placements]
     kinds = [kind_of(each) for each in placements if each.is_partial()]
-    # An embedding's masked partial carries state that only PyTorch's rules know.
     if (not kinds or None in kinds) and internals.has_rule(schema.op):
         return internals.decide_as_pytorch(schema)
-    if schema.op in _PRODUCTS and kinds and {*kinds} in ({"max"}, {"min"}) and any(map(_is_zero, schema.args_schema)):
-        return _times_zero(schema, -math.inf if kinds[0] == "max" else math.inf)
     return internals.decide_by(partial(rules_for, entry, placements=placements), schema)
+
+
+def _is_sound(schema: OpSchema, decision: Any) -> bool:
+    given = internals.specs_in(schema)
+    if _rounds_parts(schema, given):
+        return False
+    wanted = internals.specs_in(decision.redistribute_schema) if decision.needs_redistribute else given
+    written = written_specs(schema)
+    for old, new in zip(given, wanted, strict=False):
+        if old.placements != new.placements and any(old is each for each in written):  # it would write to a copy
+            return False
+        for one, other in zip(old.placements, new.placements, strict=True):
+            # One kind of partial value cannot become another, and a whole integer cannot be divided into parts.
+            is_integer = not _dtype_of(new).is_floating_point
+            if one != other and other.is_partial() and (one.is_partial() or (is_integer and kind_of(other) == "sum")):
+                return False
+    return True
+
+
+def _rounds_parts(schema: OpSchema, given: list[Spec]) -> bool:
+    """Whether it turns floats into integers, which each rank must not do to its own part."""
+    if schema.op in _SUMS:
+        source, dtype = given[0], schema.kwargs_schema.get("dtype")
+    elif schema.op._opname == "copy_":
+        source, dtype = given[-1], _dtype_of(given[0])
+    else:
+        return False
+    is_whole = isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex)
+    return is_whole and (_dtype_of(source).is_floating_point or dtype == torch.bool)
+
+
+def _dtype_of(spec: Any) -> torch.dtype:
+    return spec.tensor_meta.dtype
 
 
 def _misreads_norms(schema: OpSchema) -> bool:
@@ -58,7 +105,10 @@ def _misreads_norms(schema: OpSchema) -> bool:
 
 def _with_whole_norms(schema: OpSchema) -> Any:
     """PyTorch's clipping stacks a norm for each parameter, and those must not cost a collective each."""
-    decision, specs = internals.decide_with_whole_norms(schema), internals.specs_in(schema)
+    decision = internals.decide_with_whole(
+        internals.decide_as_pytorch, schema, lambda each: isinstance(each, NormPartial)
+    )
+    specs = internals.specs_in(schema)
     kinds = {type(each) for spec in specs for each in spec.placements}
     if schema.op._opname != "stack" or specs[0].ndim or not kinds <= {NormPartial, Replicate}:
         return decision
@@ -71,36 +121,14 @@ def _with_whole_norms(schema: OpSchema) -> Any:
             whole.update(zip(places, internals.local_as(own, [Replicate()] * mesh.ndim).unbind(), strict=True))
         return torch.stack([whole[at] for at in range(len(specs))])
 
-    return _run_as(stacked, decision, schema)
-
-
-def _run_as(function: Callable[..., Tensor], decision: Any, inputs: OpSchema) -> Any:
-    """Has `function` take the operator's place, on inputs that are placed as in `inputs`."""
-    decision.redistribute_schema = copy.copy(inputs)
-    decision.redistribute_schema.op, decision.needs_redistribute = function, True
-    return decision
-
-
-def _is_zero(value: object) -> bool:
-    return isinstance(value, int | float) and value == 0
-
-
-def _times_zero(schema: OpSchema, neutral: float) -> Any:
-    """A rank with nothing to add to a maximum holds minus infinity, which must not make the product NaN."""
-
-    def product(*operands: Any) -> Tensor:
-        tensor, zero = sorted(operands, key=_is_zero)
-        return (tensor * zero).masked_fill(tensor == neutral, 0)
-
-    ones = tuple(each if isinstance(each, Spec) else type(each)(1) for each in schema.args_schema)  # type: ignore[call-arg]
-    decision = decide(OpSchema(schema.op, ones, {}))
-    return _run_as(product, decision, decision.redistribute_schema or schema)
+    return internals.run_as(stacked, decision, schema)
 
 
 def _refresh() -> None:
     _installed.close()
     if _holders:
         keys = {op: internals.key_of(op, entry.sees_scalars) for op, entry in (built_in() | _registered).items()}
+        keys |= {op: internals.key_of(op, True) for op in (*losses.LOSSES, *_SUMS)}
         _installed.enter_context(internals.take_over(decide, keys, HANDLERS))
         # Or torch.compile would take a graph from its cache on disk that was traced under other rules.
         tag = (
