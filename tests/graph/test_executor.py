@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 import threading
-import warnings
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -115,9 +114,11 @@ def test_strides_grad_mode_and_a_submodules_mode_get_their_own_graph():
 def test_export_leaves_nothing_in_the_module_and_refuses_state_that_is_assigned():
     model = Function(lambda own, x: own.linear(x) + own.cache.setdefault("sine", x.sin()))
     model.cache = {}
-    with warnings.catch_warnings(action="ignore"):  # PyTorch's, of that attribute
-        eager_executor(model, torch.ones(4))
+    with pytest.raises(GraphError, match=r"assigns to cache\.sine"):
+        ParallelExecutor(model, torch.ones(4), 2)
     assert not model.cache
+    model(torch.ones(4))
+    torch.testing.assert_close(ParallelExecutor(model, torch.ones(4), 2)(torch.zeros(4)), model(torch.zeros(4)))
     for calls in (0, nn.Buffer(torch.zeros(()))):
         model = Function(lambda own, x: setattr(own, "calls", own.calls + 1) or x * own.calls)
         model.calls = calls

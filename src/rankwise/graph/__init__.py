@@ -4,7 +4,7 @@ from rankwise.core.extras import require
 
 require("torch", "torch", "rankwise.graph")
 
+from rankwise.graph.errors import GraphError  # noqa: E402
 from rankwise.graph.executor import ParallelExecutor  # noqa: E402
-from rankwise.graph.tracing import GraphError  # noqa: E402
 
 __all__ = ["GraphError", "ParallelExecutor"]

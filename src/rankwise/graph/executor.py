@@ -5,6 +5,8 @@ import threading
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -12,15 +14,28 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from rankwise.core.torch_state import is_intercepted, is_profiling
+from rankwise.graph.errors import GraphError
 from rankwise.graph.inheritance import Inheritance
 from rankwise.graph.plan import Plan, make_plan
 from rankwise.graph.run import Run
 from rankwise.graph.shim import shim
-from rankwise.graph.tracing import GraphError, trace
+from rankwise.graph.snapshot import Snapshot
+from rankwise.graph.tracing import NoGraphError, trace
 
 _MOST_EXPORTS, _MOST_REMEMBERED = 16, 4096
+_CALLS_WORTH_AN_EXPORT = 100  # a module that changes less often than this is exported again without limit
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device)
 _Shapes = tuple[torch.Size, ...]
+
+
+@dataclass
+class _Plans:
+    """Those that hold for one state of the module."""
+
+    snapshot: Snapshot
+    families: dict[object, list[tuple[_Shapes, Plan]]] = field(default_factory=dict)  # by all of a call but its sizes
+    chosen: dict[object, Plan | None] = field(default_factory=dict)
+    calls: int = 0
 
 
 class ParallelExecutor:
@@ -43,12 +58,10 @@ class ParallelExecutor:
         if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
             raise GraphError(f"workers must be from 1 to 1,024, not {workers!r}.")
         self.module, self.workers, self._inline_below_us = module, workers or torch.get_num_threads(), inline_below_us
-        self._families: dict[object, list[tuple[_Shapes, Plan]]] = {}  # by all that a call has but its sizes
-        self._chosen: dict[object, Plan | None] = {}
+        self._plans: _Plans | None = _Plans(Snapshot(module)) if self.workers > 1 else None
         self._serial: set[object] = set()
         self._exports = 0
         self._start()
-        self._parts = list(module.modules())
         given, keywords = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (example_inputs, {})
         given = given if isinstance(given, tuple | list) else (given,)
         leaves, layout = pytree.tree_flatten((tuple(given), keywords))
@@ -64,7 +77,7 @@ class ParallelExecutor:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The module itself is right for any input, so this key can be a quick and loose one.
         quick = _sizes(args[0] if len(args) == 1 and not kwargs else (args, kwargs))
-        if quick in self._serial or self.workers == 1 or is_intercepted():
+        if quick in self._serial or self._plans is None or is_intercepted():
             return self.module(*args, **kwargs)
         if self._process != os.getpid():  # a fork has none of the threads
             self._start()
@@ -84,26 +97,45 @@ class ParallelExecutor:
         """None where there can be no graph."""
         tensors = [each for each in leaves if isinstance(each, Tensor)]
         suits = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and not each.is_nested for each in tensors)
-        if self.workers == 1 or not suits or not all(isinstance(each, (Tensor, *_PLAIN)) for each in leaves):
+        if not suits or not all(isinstance(each, (Tensor, *_PLAIN)) for each in leaves):
+            return None
+        # A hook must run at every call, on real tensors.
+        if (plans := self._current_plans()) is None or plans.snapshot.has_hooks:
             return None
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        modes = (autocast, torch.is_grad_enabled(), bytes([bool(each.training) for each in self._parts]))
+        modes = (autocast, torch.is_grad_enabled(), bytes([bool(each.training) for each in plans.snapshot.modules]))
         family, shapes = (str(layout), modes, *map(_kind, leaves)), tuple(each.shape for each in tensors)
         try:
-            return self._chosen[family, shapes]
+            return plans.chosen[family, shapes]
         except KeyError:
             pass
         with self._planning:
-            known = self._families.setdefault(family, [])
+            known = plans.families.setdefault(family, [])
             plan = next((plan for own, plan in known if own == shapes or _fits(plan, own, shapes, tensors)), None)
             if plan is None:
                 plan = self._export(leaves, layout, known, shapes, first)
-            if len(self._chosen) >= _MOST_REMEMBERED:
-                self._chosen.clear()
+            if len(plans.chosen) >= _MOST_REMEMBERED:
+                plans.chosen.clear()
             if not known:
-                del self._families[family]
-            self._chosen[family, shapes] = plan
+                del plans.families[family]
+            plans.chosen[family, shapes] = plan
         return plan
+
+    def _current_plans(self) -> _Plans | None:
+        """None once the module has changed too often to be worth exporting."""
+        if (plans := self._plans) is not None and not plans.snapshot.holds():
+            with self._planning:
+                if self._plans is plans:
+                    if plans.calls >= _CALLS_WORTH_AN_EXPORT:
+                        self._exports = 0
+                    fresh = None
+                    with suppress(GraphError):  # it has grown too large to watch
+                        fresh = _Plans(Snapshot(self.module)) if self._exports <= _MOST_EXPORTS else None
+                    self._plans = fresh
+                plans = self._plans
+        if plans is not None:
+            plans.calls += 1
+        return plans
 
     def _export(
         self,
@@ -118,7 +150,9 @@ class ParallelExecutor:
         if self._exports > _MOST_EXPORTS:
             if self._exports == _MOST_EXPORTS + 1:
                 warnings.warn(
-                    f"After {_MOST_EXPORTS} exports, ParallelExecutor runs new kinds of input serially.", stacklevel=4
+                    f"After {_MOST_EXPORTS} exports, ParallelExecutor runs a changed module or a new kind of input "
+                    "serially.",
+                    stacklevel=4,
                 )
             return None
         varying = [
@@ -127,8 +161,8 @@ class ParallelExecutor:
         ]
         try:
             plan = make_plan(trace(self.module, leaves, layout, varying), self._inline_below_us)
-        except GraphError:
-            if first:
+        except GraphError as error:
+            if first and not isinstance(error, NoGraphError):
                 raise
             return None  # if the input is at fault, the module says so in its own words
         known.append((shapes, plan))

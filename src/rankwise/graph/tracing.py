@@ -1,21 +1,25 @@
 """Exports a module, and tells for which inputs the graph holds."""
 
 import copy
+import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from rankwise.core.errors import RankwiseError
+from rankwise.graph.errors import GraphError
+from rankwise.graph.snapshot import Snapshot, Undoable
 
 _exporting = threading.RLock()  # export changes global state
 
 
-class GraphError(RankwiseError):
-    """The module cannot be run as a graph."""
+class NoGraphError(GraphError):
+    """The module gives other results when it is traced, so it must be called itself."""
 
 
 class Traced(NamedTuple):
@@ -40,9 +44,7 @@ class _Flat(nn.Module):
             args, kwargs = pytree.tree_unflatten(
                 [next(given) if isinstance(each, Tensor) else each for each in leaves], layout
             )
-            before = _state(inner)
-            outputs, output_layout = pytree.tree_flatten(inner(*args, **kwargs))
-            _refuse_changes(before, _state(inner))
+            outputs, output_layout = pytree.tree_flatten(_without_side_effects(inner, args, kwargs))
             seen(output_layout)
             return outputs
 
@@ -52,24 +54,39 @@ class _Flat(nn.Module):
         return self._call(tensors)
 
 
-def _state(module: nn.Module) -> dict[str, Any]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, own in module.named_modules()
-        for name, value in (vars(own) | own._buffers).items()
-        if name in own._buffers or isinstance(value, int | float)
-    }
+def _without_side_effects(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A graph would lose an assignment, and see the same random number at every call."""
+    before, generators = Undoable(module), _generator_states()
+    try:
+        result = module(*args, **kwargs)
+    finally:
+        changed = before.undo()
+    if changed:
+        raise GraphError(
+            f"The forward pass assigns to {changed[0]}, which a graph cannot do. Make that a buffer and change it in "
+            "place, or wrap only a part of the module. If it is a cache, call the module once first."
+        )
+    if _generator_states() != generators:
+        raise GraphError("The forward pass draws random numbers from Python or NumPy. Draw them with torch.")
+    return result
 
 
-def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
-    """A graph would see the same value at every call."""
-    for name, old in before.items():
-        new = after.get(name)
-        if new is not old and not (isinstance(old, int | float) and isinstance(new, int | float) and old == new):
-            raise GraphError(
-                f"The forward pass assigns to {name}, which a graph cannot do. Make that a buffer and change it in "
-                "place, or wrap only a part of the module."
-            )
+@contextmanager
+def _keeping_constants(module: nn.Module) -> Iterator[None]:
+    """Export runs an operator for real if it has no other input, even one that writes."""
+    constants = [tensor for tensor in Snapshot(module).constants() if not tensor.is_inference()]
+    before = [(tensor._version, tensor.detach().clone()) for tensor in constants]
+    try:
+        yield
+    finally:
+        for tensor, (version, values) in zip(constants, before, strict=True):
+            if tensor._version != version:
+                tensor.detach().copy_(values)
+
+
+def _generator_states() -> object:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
 def _twin(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
@@ -81,7 +98,16 @@ def _twin(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
         vars(twin)["_modules"] = {
             name: None if each is None else _twin(each, made) for name, each in module._modules.items()
         }
+        if isinstance(twin, nn.TransformerEncoder):
+            twin.register_forward_pre_hook(_refuse_padding, with_kwargs=True)
     return made[id(module)]
+
+
+def _refuse_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Its fast path zeroes padded positions, and the path that is traced does not."""
+    padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+    if padding is not None and not encoder.training and getattr(encoder, "use_nested_tensor", False):
+        raise NoGraphError("nn.TransformerEncoder has a padding mask.")
 
 
 def trace(module: nn.Module, leaves: Sequence[Any], layout: pytree.TreeSpec, varying: Sequence[set[int]]) -> Traced:
@@ -90,7 +116,7 @@ def trace(module: nn.Module, leaves: Sequence[Any], layout: pytree.TreeSpec, var
     # One tensor given twice must not become one input.
     tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
     shapes = ([dict.fromkeys(own, torch.export.Dim.AUTO) for own in varying],) if any(varying) else None
-    with _exporting:
+    with _exporting, _keeping_constants(module):
         try:
             flat = _Flat(_twin(module, {}), leaves, layout, layouts.append)
             graph = torch.export.export(flat, (tensors,), dynamic_shapes=shapes, strict=False).module()

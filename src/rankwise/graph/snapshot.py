@@ -1,0 +1,238 @@
+"""The Python state that a module's forward pass can read, at one moment. A graph holds only while that is unchanged.
+
+It covers the module's attributes, submodules, parameters and hooks, the containers and objects among them, its
+classes, and the globals and closures that their functions name. Values are compared by identity, in one flat list, so
+a check costs about a microsecond for each submodule. The contents of tensors are left out, since a graph reads those.
+"""
+
+import copy
+import inspect
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter, is_
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from rankwise.graph.errors import GraphError
+
+_MOST_VALUES = 1_000_000
+_SCALARS = (int, float, complex, str, bytes)
+_ABSENT = object()
+# A call's key has the mode. The others are a recurrent layer's own view of its parameters, which it keeps up itself.
+_NOT_STATE = ("training", "_flat_weights", "_flat_weight_refs")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_form_of = attrgetter("dtype", "shape", "device", "requires_grad")
+
+
+class Snapshot:
+    def __init__(self, module: nn.Module) -> None:
+        self.modules = list(module.modules())
+        self._containers: list[tuple[str, Any]] = []  # each with its path, as are the next two
+        self._entries: list[tuple[str, dict[str, Any], str]] = []  # single keys of dicts
+        self._attributes: list[tuple[str, object, str]] = []
+        self._tensors: list[Tensor] = []
+        self._arrays: list[tuple[np.ndarray, bytes]] = []
+        global_hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        self.has_hooks = any(global_hooks) or any(getattr(part, name) for part in self.modules for name in _HOOKS)
+        self._walk([("", module), *(("the global hooks", hooks) for hooks in global_hooks)])
+
+        self._sized = [container for _, container in self._containers] + [vars(part) for part in self.modules]
+        self._views = [view for _, container in self._containers for view in _views_of(container)]
+        _, self._dicts, self._keys = _columns(self._entries)
+        _, self._owners, self._names = _columns(self._attributes)
+        self._sizes, self._values = list(map(len, self._sized)), list(self._current_values())
+        self._forms = list(map(_form_of, self._tensors))
+
+    def _walk(self, queue: list[tuple[str, Any]]) -> None:
+        seen: dict[int, Any] = {}
+        for path, value in queue:  # it grows meanwhile
+            if value is None or isinstance(value, _SCALARS) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            queue += self._watch(path, value)
+            if len(queue) > _MOST_VALUES:
+                raise GraphError(
+                    f"The module holds over {_MOST_VALUES:,} Python values, too many to watch for changes. Wrap only "
+                    "the part that computes."
+                )
+
+    def _watch(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        """Gives the values within it."""
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self._arrays.append((value, value.tobytes()))
+        elif isinstance(value, nn.Module):
+            yield from self._watch_entries(path, vars(value), [key for key in vars(value) if key not in _NOT_STATE])
+            yield from self._watch_attributes(path, value, ["__class__"])
+        elif isinstance(value, dict):
+            self._containers.append((path, value))
+            yield from ((_joined(path, key), member) for key, member in list(value.items()))
+        elif isinstance(value, list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                self._containers.append((path, value))
+            yield from ((path, member) for member in list(value))
+        elif isinstance(value, MethodType):
+            yield from ((path, value.__func__), (path, value.__self__))
+        elif isinstance(value, partial):
+            yield from ((path, value.func), (path, value.args), (path, value.keywords))
+        elif isinstance(value, property):
+            yield path, value.fget
+        elif isinstance(value, staticmethod | classmethod):
+            yield path, value.__func__
+        elif isinstance(value, FunctionType):
+            yield from self._watch_function(path, value)
+        elif isinstance(value, type):
+            for base in (base for base in value.__mro__ if _is_users(base.__module__)):
+                names = [name for name in vars(base) if name == "__call__" or not name.startswith("__")]
+                yield from self._watch_members(base, names)
+        elif isinstance(value, SimpleNamespace | Namespace) or _is_users(type(value).__module__):
+            slots = [
+                name
+                for base in type(value).__mro__
+                for name, member in vars(base).items()
+                if inspect.ismemberdescriptor(member)
+            ]
+            yield from self._watch_attributes(
+                path, value, ["__class__", *(name for name in slots if name != "__dict__")]
+            )
+            yield path, getattr(value, "__dict__", None)
+
+    def _watch_members(self, kind: type, names: list[str]) -> Iterator[tuple[str, Any]]:
+        for name in names:
+            if isinstance(member := vars(kind)[name], FunctionType) or not hasattr(member, "__get__"):
+                self._attributes.append((f"{kind.__name__}.{name}", kind, name))
+            yield f"{kind.__name__}.{name}", member
+
+    def _watch_function(self, path: str, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        yield path, vars(function).get("__wrapped__")
+        if not _is_users(function.__globals__.get("__name__")):
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is empty
+                yield name, cell.cell_contents
+                self._attributes.append((name, cell, "cell_contents"))
+        yield path, function.__defaults__
+        names = _names_in(function.__code__)
+        for name, value in self._watch_entries("", function.__globals__, sorted(names & function.__globals__.keys())):
+            if isinstance(value, ModuleType):
+                if _is_users(value.__name__):
+                    yield from self._watch_entries(name, vars(value), sorted(names & vars(value).keys()))
+            else:
+                yield name, value
+
+    def _watch_entries(self, path: str, values: dict[str, Any], keys: list[str]) -> Iterator[tuple[str, Any]]:
+        for key in keys:
+            # The names of a module's own tables are no part of a path.
+            own_path = path if key in ("_modules", "_parameters", "_buffers") else _joined(path, key)
+            self._entries.append((own_path, values, key))
+            yield own_path, values[key]
+
+    def _watch_attributes(self, path: str, owner: object, names: list[str]) -> Iterator[tuple[str, Any]]:
+        for name in names:
+            self._attributes.append((_joined(path, name), owner, name))
+            yield _joined(path, name), getattr(owner, name, None)
+
+    def _current_values(self) -> Iterator[Any]:
+        return chain(
+            map(dict.get, self._dicts, self._keys, repeat(_ABSENT)),
+            map(getattr, self._owners, self._names, repeat(_ABSENT)),
+            *self._views,
+        )
+
+    def constants(self) -> list[Tensor]:
+        """The tensors that are neither parameters nor buffers."""
+        declared = {id(each) for part in self.modules for each in (*part._parameters.values(), *part._buffers.values())}
+        return [tensor for tensor in self._tensors if id(tensor) not in declared]
+
+    def holds(self) -> bool:
+        try:
+            if list(map(len, self._sized)) != self._sizes or list(map(_form_of, self._tensors)) != self._forms:
+                return False
+            if any(array.tobytes() != content for array, content in self._arrays):
+                return False
+            return all(map(is_, self._current_values(), self._values)) or all(
+                map(_is_same, self._current_values(), self._values)
+            )
+        except RuntimeError:  # another thread is changing a container
+            return False
+
+
+class Undoable(Snapshot):
+    """For the time of an export, which must leave none of its fake tensors behind."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._copies = [copy.copy(container) for _, container in self._containers]
+        self._module_keys = [set(vars(part)) for part in self.modules]
+
+    def undo(self) -> list[str]:
+        """Puts back what has changed, and gives its names."""
+        changed, old_values = [], iter(self._values)
+        for (path, values, key), old in zip(self._entries, old_values, strict=False):
+            if not _is_same(values.get(key, _ABSENT), old):
+                changed.append(path)
+                values[key] = old
+        for (path, owner, name), old in zip(self._attributes, old_values, strict=False):
+            if not _is_same(getattr(owner, name, _ABSENT), old):
+                changed.append(path)
+                delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
+        for (path, container), old in zip(self._containers, self._copies, strict=True):
+            if member := _changed_member(path, container, old):
+                changed.append(member)
+                container.clear()
+                container.update(old) if isinstance(container, dict | set) else container.extend(old)
+        for array, content in self._arrays:
+            if array.tobytes() != content:
+                changed.append("a NumPy array")
+                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+        for part, keys in zip(self.modules, self._module_keys, strict=True):
+            changed += sorted(vars(part).keys() - keys)
+        return changed
+
+
+def _changed_member(path: str, container: Any, old: Any) -> str | None:
+    if isinstance(container, dict):
+        keys = (key for key in (*container, *old) if not _is_same(container.get(key, _ABSENT), old.get(key, _ABSENT)))
+        return next((_joined(path, key) for key in keys), None)
+    if isinstance(container, set):
+        return None if container == old else path
+    return None if len(container) == len(old) and all(map(_is_same, container, old)) else path
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) and isinstance(new, _SCALARS) and new == old)
+
+
+def _is_users(module_name: object) -> bool:
+    package = str(module_name).partition(".")[0]
+    return package not in ("torch", "numpy", "rankwise") and (
+        package == "__main__" or package not in sys.stdlib_module_names
+    )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _views_of(container: Any) -> list[Any]:
+    """They show its later contents too. An empty one needs none, since its size tells."""
+    if not container:
+        return []
+    return [container.keys(), container.values()] if isinstance(container, dict) else [container]
+
+
+def _columns(rows: list[tuple[str, Any, str]]) -> tuple[list[str], list[Any], list[str]]:
+    return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+
+
+def _joined(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
