@@ -7,7 +7,6 @@ import signal
 import sys
 import warnings
 from collections import Counter
-from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
 
@@ -110,9 +109,6 @@ def random_partitions(rank, folder):
     if (first := dist.new_group([0])) == dist.GroupMember.NON_GROUP_MEMBER:
         with pytest.raises(CheckpointError, match="not in the given group"):
             checkpoint.save({"x": DENSE}, folder, group=first)
-    own = {"array": np.arange(3) + rank, "set": {rank}, "one_value": torch.arange(1000) == rank + 1}
-    with nullcontext() if rank else pytest.warns(UserWarning, match="^array, set and one_value differ"):
-        checkpoint.save(own | {"same": ({"a", "b", "c"}, DENSE, np.ones(2))}, folder / "own")
 
 
 def onto_two(rank, folder):
@@ -290,13 +286,6 @@ def test_keys_that_are_not_strings_and_values_in_tuples_come_back(tmp_path):
     assert (state.pop("pair")[1], state) == (5, saved)
     dcp.load(state := {"seen": {"3": 0}}, checkpoint_id=tmp_path)
     assert state == {"seen": {"3": 1}}
-
-
-def test_a_module_or_list_that_takes_only_some_of_what_was_saved_is_warned_of(tmp_path):
-    checkpoints = Checkpoints(tmp_path)
-    checkpoints.save({"model": nn.Linear(2, 2), "losses": [DENSE, DENSE], "other": 1}, np.int64(5))
-    with pytest.warns(UserWarning, match=r"also holds model\.bias and losses\.1, which"):
-        assert checkpoints.load_latest({"model": nn.Linear(2, 2, bias=False), "losses": [DENSE.clone()]}) == 5
 
 
 def test_commands(cli, tmp_path):

@@ -7,6 +7,7 @@ for _module in ("torch", "fsspec", "xxhash"):
 
 from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError, UnverifiedWarning  # noqa: E402
 from rankwise.checkpoint.loading import load  # noqa: E402
+from rankwise.checkpoint.per_rank import PerRank  # noqa: E402
 from rankwise.checkpoint.saving import save  # noqa: E402
 from rankwise.checkpoint.series import Checkpoints  # noqa: E402
 from rankwise.checkpoint.shards import UnevenShard  # noqa: E402
@@ -16,6 +17,7 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "CorruptCheckpointError",
+    "PerRank",
     "UnevenShard",
     "UnverifiedWarning",
     "load",

@@ -54,7 +54,7 @@ class Folder:
     def names(self) -> list[str]:
         with self.explained("list"):
             self._files.invalidate_cache()
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 found = os.listdir(self._root) if self._local else self._files.ls(self._root, detail=False)  # noqa: PTH208
                 return [each.rstrip("/").rpartition("/")[2] for each in found]
         return []
@@ -65,6 +65,11 @@ class Folder:
             self._files.invalidate_cache()
             return Path(self._address(name)).stat().st_size if self._local else self._files.size(self._address(name))
         return None
+
+    def modified_s(self, name: str) -> float:
+        with self.explained("read"):
+            self._files.invalidate_cache()
+            return self._files.modified(self._address(name)).timestamp()
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Fill]:
@@ -97,16 +102,23 @@ class Folder:
     def creating(self, name: str) -> Iterator[BinaryIO]:
         """It is on stable storage when the block ends."""
         with self.explained("write to"):
-            if self._local:
-                Path(self._root).mkdir(parents=True, exist_ok=True)
-            elif not hasattr(self._files, "split_path"):  # on an object store that would make a bucket
-                self._files.makedirs(self._root, exist_ok=True)
+            self._make()
             address = self._address(name)
             with Path(address).open("xb") if self._local else self._files.open(address, "wb") as file:
                 yield file
                 if self._local:
                     file.flush()
                     os.fsync(file.fileno())
+
+    def _make(self) -> None:
+        if not hasattr(self._files, "split_path"):  # on an object store that would make a bucket
+            self._files.makedirs(self._root, exist_ok=True)
+
+    def touch(self, name: str) -> None:
+        """An empty file, with the time of now."""
+        with self.explained("write to"):
+            self._make()
+            self._files.pipe_file(self._address(name), b"")
 
     def hurry(self, file: BinaryIO) -> None:
         """Has the disk start on what is written so far, so that the final sync has little left to wait for."""

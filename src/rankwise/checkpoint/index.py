@@ -41,11 +41,11 @@ Path = tuple[str | int, ...]
 class Key(str):
     """A dict's key that is not a string. PyTorch's format has only its text, so ours keeps the key beside that."""
 
-    original: Any
+    original: Any  # a list of its type's name, where only its text could be kept
 
     @classmethod
-    def of(cls, original: Any) -> "Key":
-        key = cls(original)
+    def of(cls, text: object, original: Any) -> "Key":
+        key = cls(text)
         key.original = original
         return key
 
@@ -132,6 +132,14 @@ class _Unpickler(pickle.Unpickler):
         return type("Record", (), methods)
 
 
+def is_current(folder: Folder, metadata: bytes) -> bool:
+    """Whether the folder still has this metadata, by the checksum at its end."""
+    if folder.size(NAME) != len(metadata):
+        return False
+    with folder.reading(NAME) as fill:
+        return fill(len(metadata) - 16, memoryview(end := bytearray(16))) and end == metadata[-16:]
+
+
 def read_index(folder: Folder) -> Index:
     size, where = folder.size(NAME), f"{folder.name}/{NAME}"
     if size is None:
@@ -170,7 +178,7 @@ def _items(metadata: dict[str, Any], sealed: bool) -> dict[str, Item]:
     for name, described in metadata["state_dict_metadata"].items():
         path = enumerate((metadata.get("planner_data") or {}).get(name, (name,)))
         items[str(name)] = item = Item(
-            tuple(Key.of(originals[name, at]) if (name, at) in originals else key for at, key in path)
+            tuple(Key.of(key, originals[name, at]) if (name, at) in originals else key for at, key in path)
         )
         if own := getattr(described, "state", None):
             properties = own["properties"].state

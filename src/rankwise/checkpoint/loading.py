@@ -1,74 +1,96 @@
-"""Fills a state from a checkpoint."""
+"""Fills a state from a checkpoint. Everything that can be refused is, before anything is written."""
 
 import difflib
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rankwise.checkpoint import conversion
+from rankwise.checkpoint.background import finish_saving
+from rankwise.checkpoint.boxes import Box
 from rankwise.checkpoint.errors import CheckpointError, UnverifiedWarning
 from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.index import Item, Path
+from rankwise.checkpoint.per_rank import RANK_COUNT, OwnPart
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.reader import Reader
-from rankwise.checkpoint.saving import finish_saving
-from rankwise.checkpoint.shards import Streamed, parts_of
+from rankwise.checkpoint.records import CHUNK_BYTES
+from rankwise.checkpoint.shards import Streamed, UnevenShard, parts_of
 from rankwise.checkpoint.tree import is_optimizer_state, key_of, leaves, name_of
-from rankwise.core.text import listing
+from rankwise.core.text import count, listing
+
+# A checkpoint's metadata must not be able to ask for a list of any length.
+_MOST_EMPTY_MEMBERS = 1000
 
 
 @dataclass(frozen=True)
 class Loaded:
     verified: bool  # false for a checkpoint that PyTorch saved
-    unused: tuple[str, ...]  # what it holds that this rank did not ask for
+    unused: tuple[str, ...]  # what it holds that this rank did not load
 
 
-def load(state: Any, path: Location, *, group: Any = None, alone: bool = False) -> Loaded:
+def load(state: Any, path: Location, *, group: Any = None, alone: bool = False, partial: bool = False) -> Loaded:
     """Fill `state` in place, whatever layout it was saved from. Every rank of `group` calls it, unless `alone`.
 
-    Names and shapes are checked before anything is written. Damage that is found later leaves `state` in part filled.
+    Each entry of `state` gets all that was saved under its name. With `partial` it gets only what it has room for.
+    Damage is found while reading, and leaves `state` in part filled.
     """
-    finish_saving()
     ranks = Ranks(group, alone)
-    own: _Load = ranks.each(lambda: _Load(state, Reader(Folder(path))))
-    if not own.reader.verified:
-        warnings.warn(
-            UnverifiedWarning(f"{own.reader.folder.name} has no checksums, so it is loaded unverified."), stacklevel=2
-        )
-    with own.reader, torch.no_grad():
-        warning = ranks.each(own.fill, own.left_behind)
-    if warning:
-        warnings.warn(warning, stacklevel=2)
+    ranks.each(finish_saving)
+    reader: Reader = ranks.each(lambda: Reader(Folder(path)))
+    with reader, torch.no_grad():
+        own = _Load(reader, ranks)
+        asked_for = ranks.each(lambda: own.match(state), lambda bits: [reduce(or_, bits)] * ranks.size)
+        if not reader.verified:
+            message = f"{reader.folder.name} has no checksums, so it is loaded unverified."
+            warnings.warn(UnverifiedWarning(message), stacklevel=2)
+        ranks.each(lambda: own.prepare(None if partial else asked_for))
+        ranks.each(own.fill)
     for owner, values in reversed(own.owners.values()):
         owner.load_state_dict(values)
-    return Loaded(own.reader.verified, tuple(sorted(own.reader.items.keys() - own.used)))
+    return Loaded(reader.verified, tuple(sorted(reader.items.keys() - own.used)))
 
 
 class _Load:
-    def __init__(self, state: Any, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, ranks: Ranks) -> None:
+        self.reader, self._ranks, self._where = reader, ranks, reader.folder.name
         self.owners: dict[Path, tuple[Any, Any]] = {}  # each stateful object, with its state
+        self.used: set[str] = set()
+        self._containers: dict[Path, Any] = {}
         self._below: dict[Path, list[str]] = defaultdict(list)
         for name, item in reader.items.items():
             for depth in range(len(item.path)):
                 self._below[item.path[:depth]].append(name)
-        self._leaves = leaves(state, self._opened)
+        # What `prepare` has read for `fill`:
+        self._values: dict[str, Any] = {}  # of the leaves that are not tensors
+        self._copies: list[tuple[Tensor, Tensor]] = []  # into the tensors inside those
+        self._additions: dict[Path, tuple[Any, Any]] = {}  # keys and values that containers lack
+
+    def match(self, state: Any) -> int:
+        """Checks names, shapes and dtypes. Gives a bit for each saved entry: whether this rank asks for it."""
+        self._leaves = leaves(state, self._ranks, self._opened)
         self._parts = {name: parts_of(name, leaf.value) for name, leaf in self._leaves.items()}
         self.used = {each for name, leaf in self._leaves.items() for each in (name, *self._below[leaf.path])}
+        self.used |= {name_of(path) for path in self._containers}  # one that was empty on some rank is an entry too
         self._check()
+        return int("0" + "".join("1" if name in self.used else "0" for name in self.reader.items), 2)
 
     def _check(self) -> None:
-        items, where = self.reader.items, self.reader.folder.name
+        items, where = self.reader.items, self._where
         # A list is one value while it has no tensor in it.
         missing = [
             name
             for name, leaf in self._leaves.items()
-            if name not in items and (self._parts[name] or not self._below[leaf.path])
+            if name not in items
+            and leaf.path not in self._containers
+            and (self._parts[name] or not self._below[leaf.path])
         ]
         if missing:
             near = difflib.get_close_matches(missing[0], list(items)[:10_000], 1)
@@ -76,26 +98,37 @@ class _Load:
         for name, parts in self._parts.items():
             if isinstance(value := self._leaves[name].value, Streamed):
                 value.check(self.reader, name)
-            if parts is None:
-                continue
-            dtype, shape = items[name].dtype, items[name].shape
-            if not dtype or shape != parts.shape:
-                saved = f"has the shape {shape}" if dtype else "is not a tensor"
-                raise CheckpointError(f"{name} {saved} in {where}, and {parts.shape} here.")
-            if not torch.can_cast(dtype, parts.dtype):
-                raise CheckpointError(
-                    f"{name} is {dtype} in {where}, which {parts.dtype} cannot hold. Load it into the saved dtype."
-                )
+            if parts is not None:
+                self._check_tensor(name, items[name].dtype, items[name].shape, parts.dtype, parts.shape)
+
+    def _check_tensor(
+        self, name: str, saved_dtype: torch.dtype | None, saved_shape: Any, dtype: torch.dtype, shape: Any
+    ) -> None:
+        if not saved_dtype or tuple(saved_shape) != tuple(shape):
+            saved = f"has the shape {tuple(saved_shape)}" if saved_dtype else "is not a tensor"
+            raise CheckpointError(f"{name} {saved} in {self._where}, and {tuple(shape)} here.")
+        conversion.check_kind(name, self._where, saved_dtype, dtype)
 
     def _opened(self, path: Path, values: Any, owner: Any) -> None:
         """An empty mapping takes what was saved under it. A new optimiser, above all, has no state yet."""
+        self._containers[path] = values
         if owner is not None:
             self.owners[path] = owner, values
+        if isinstance(owner, OwnPart):
+            self._check_rank_count(path, owner.rank_count)
         if is_optimizer_state(values):
             self._make_optimizer_state((*path, "state"), values, owner)
-        elif not values:
+        elif not values and not isinstance(owner, nn.Module):
             for step in self._steps_from(path):
                 values[key_of(step)] = None
+
+    def _check_rank_count(self, path: Path, rank_count: int) -> None:
+        name = name_of((*path, RANK_COUNT))
+        if name in self.reader.items and (saved := self.reader.value(name)) != rank_count:
+            raise CheckpointError(
+                f"{name_of(path)} has a value for each of {count(saved, 'rank')} in {self._where}, and is being loaded "
+                f"on {rank_count}. Leave it out of the state, and start it afresh."
+            )
 
     def _make_optimizer_state(self, path: Path, values: Any, owner: Any) -> None:
         parameters = [each for group in getattr(owner, "param_groups", ()) for each in group["params"]]
@@ -116,42 +149,102 @@ class _Load:
     def _steps_from(self, path: Path) -> dict[Any, None]:
         return dict.fromkeys(self.reader.items[name].path[len(path)] for name in self._below[path])
 
-    def fill(self) -> tuple[int, int]:
-        """Gives a bit for each saved entry: whether this rank took it, and whether it loads an object or list of it."""
+    def prepare(self, asked_for: int | None) -> None:
+        """`asked_for` has the bits of all ranks. What none of them asks for is added to the dict or list it was in."""
+        if asked_for is not None:
+            bits = f"{asked_for:0{len(self.reader.items)}b}"
+            self._add([name for name, bit in zip(self.reader.items, bits, strict=False) if bit == "0"])
+        for name, leaf in self._leaves.items():
+            if parts := self._parts[name]:
+                self._check_narrowing(name, parts.dtype, [box for box, _ in parts.local])
+            elif leaf.path in self._containers and name not in self.reader.items:
+                continue  # it is empty, as it was when saved
+            elif not isinstance(leaf.value, Streamed):
+                self._values[name] = self._merged(name, leaf.value, self._rebuilt(leaf.path))
+
+    def _add(self, names: list[str]) -> None:
+        no_room, can_grow = [], dict[Path, bool]()
+        for name in names:
+            path = self.reader.items[name].path
+            depth = max(depth for depth in range(len(path)) if path[:depth] in self._containers)
+            container, owner = self._containers[path[:depth]], self.owners.get(path[:depth], (None,))[0]
+            if depth == 0 and owner is None:
+                continue  # the state's own keys choose what is loaded
+            if path[:depth] not in can_grow:
+                can_grow[path[:depth]] = not isinstance(owner, nn.Module) and _can_grow(container)
+            fits = not isinstance(container, list) or path[depth] in range(len(self.reader.items) + _MOST_EMPTY_MEMBERS)
+            if not (can_grow[path[:depth]] and fits):
+                no_room.append(name)
+            elif path[: depth + 1] not in self._additions:
+                self._additions[path[: depth + 1]] = key_of(path[depth]), self._rebuilt(path[: depth + 1])
+            self.used.add(name)
+        if no_room:
+            raise CheckpointError(
+                f"{self._where} also holds {listing(no_room, 4)}, which no rank has a place for. Check that the model "
+                "is the saved one, or pass partial=True to load only what it has."
+            )
+
+    def _check_narrowing(self, name: str, dtype: torch.dtype, boxes: list[Box]) -> None:
+        saved: Any = self.reader.items[name].dtype
+        if conversion.is_narrowing(saved, dtype):
+            for slab in (slab for box in boxes for slab in box.slabs(CHUNK_BYTES // saved.itemsize)):
+                conversion.check_values(name, self._where, self.reader.read(name, slab), dtype)
+
+    def _merged(self, name: str, present: Any, saved: Any) -> Any:
+        """The saved value, but with the tensors that are in the present one, which `fill` will copy into."""
+        if isinstance(present, Tensor):
+            dtype, shape = (saved.dtype, saved.shape) if isinstance(saved, Tensor) else (None, ())
+            self._check_tensor(name, dtype, shape, present.dtype, present.shape)
+            if conversion.is_narrowing(saved.dtype, present.dtype):
+                conversion.check_values(name, self._where, saved, present.dtype)
+            self._copies.append((present, saved))
+            return present
+        if isinstance(present, Mapping) and isinstance(saved, dict):
+            for key in present.keys() & saved.keys():
+                saved[key] = self._merged(f"{name}.{key}", present[key], saved[key])
+        elif isinstance(present, list | tuple) and isinstance(saved, list | tuple):
+            pairs = enumerate(zip(present, saved, strict=False))
+            members = [*(self._merged(f"{name}.{at}", *pair) for at, pair in pairs), *saved[len(present) :]]
+            return getattr(saved, "_make", type(saved))(members)
+        return saved
+
+    def fill(self) -> None:
         self.reader.read_all([(name, *each) for name, parts in self._parts.items() if parts for each in parts.local])
+        for tensor, saved in self._copies:
+            tensor.copy_(saved)
         for name, leaf in self._leaves.items():
             if isinstance(leaf.value, Streamed):
                 leaf.value.restore(self.reader, name)
-            elif not self._parts[name]:
-                leaf.replace(self._rebuilt(leaf.path))
-        paths = [leaf.path for leaf in self._leaves.values()]
-        lists = {path[:depth] for path in paths for depth, step in enumerate(path) if isinstance(step, int)}
-        return self._bits(self.used), self._bits({own for each in {*self.owners, *lists} for own in self._below[each]})
-
-    def _bits(self, names: set[str]) -> int:
-        return int("0" + "".join("01"[name in names] for name in self.reader.items), 2)
-
-    def left_behind(self, ranks: list[tuple[int, int]]) -> list[str]:
-        """A warning for the first rank, if an object or a list was loaded without some of what was saved of it."""
-        taken, wanted = (reduce(or_, each) for each in zip(*ranks, strict=True))
-        bits = f"{wanted & ~taken:0{len(self.reader.items)}b}"
-        left = [name for name, bit in zip(self.reader.items, bits, strict=False) if bit == "1"]
-        warning = (
-            f"{self.reader.folder.name} also holds {listing(left, 4)}, which no rank loaded. Check that the model is "
-            "the saved one, and start a dict or list that grows as an empty one."
-        )
-        return [warning if left else "", *[""] * (len(ranks) - 1)]
+            elif name in self._values and not (leaf.path in self._containers and _is_empty_dict(self._values[name])):
+                leaf.replace(self._values[name])
+        for path, (key, value) in self._additions.items():
+            container = self._containers[path[:-1]]
+            if isinstance(container, list):
+                container.extend({} for _ in range(key + 1 - len(container)))
+            container[key] = value
 
     def _rebuilt(self, path: Path) -> Any:
-        if name_of(path) in self.reader.items:
-            return self.reader.value(name_of(path))
         steps = self._steps_from(path)
+        if not steps:
+            return self.reader.value(name_of(path))
         if all(isinstance(step, int) for step in steps):
             return [
                 self._rebuilt((*path, step)) if step in steps else {}
-                for step in range(min(max(steps) + 1, len(self.reader.items) + 1000))
+                for step in range(min(max(steps) + 1, len(self.reader.items) + _MOST_EMPTY_MEMBERS))
             ]
         return {key_of(step): self._rebuilt((*path, step)) for step in steps}
+
+
+def _can_grow(container: Any) -> bool:
+    """A module's `state_dict()` cannot, and a dict of shards would get whole tensors on every rank."""
+    if not isinstance(container, list | dict) or hasattr(container, "_metadata"):
+        return False
+    values = container.values() if isinstance(container, dict) else container
+    return not any(isinstance(value, UnevenShard) or hasattr(value, "placements") for value in values)
+
+
+def _is_empty_dict(value: Any) -> bool:
+    return isinstance(value, dict) and not value
 
 
 def _room_for(item: Item, parameter: Tensor) -> Tensor | None:

@@ -1,7 +1,6 @@
 """Rewrites a checkpoint in one process, a chunk at a time: for other ranks, or as safetensors."""
 
 import json
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from functools import partial
 import torch
 
 from rankwise.checkpoint.boxes import Box
+from rankwise.checkpoint.claims import claimed
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Folder
 from rankwise.checkpoint.index import Item
@@ -41,15 +41,16 @@ def reshard(reader: Reader, target: Folder, ranks: int, dim: int) -> None:
                 with reader.record(name, item.chunks[0][1]) as record:
                     yield name, Box((), ()), record.pickled()
 
-    token = os.urandom(8).hex()
-    try:
-        written = [write_file(target, file_name(token, rank), tasks(rank)) for rank in range(ranks)]
-    except BaseException:
-        with suppress(CheckpointError):
-            for name in (each for each in target.names() if each.startswith(token)):
-                target.remove(name)
-        raise
-    commit(target, {name: Item(item.path, item.dtype, item.shape) for name, item in reader.items.items()}, written)
+    with claimed(target) as claim:
+        try:
+            written = [write_file(target, file_name(claim.token, rank), tasks(rank)) for rank in range(ranks)]
+        except BaseException:
+            with suppress(CheckpointError):
+                for rank in range(ranks):
+                    target.remove(file_name(claim.token, rank))
+            raise
+        items = {name: Item(item.path, item.dtype, item.shape) for name, item in reader.items.items()}
+        commit(target, claim, items, written)
 
 
 def export(reader: Reader, path: str, prefix: str) -> dict[str, str]:

@@ -10,22 +10,25 @@ from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.index import Item, Path
 from rankwise.core.text import listing, numbered
 
-_WORTH_SHARING = 1 << 18  # elements; a smaller copy is the first rank's, as a buffer that differs by rank should be
+_WORTH_SHARING = 1 << 18  # elements; the first rank writes a smaller copy, so that few ranks need a file
+Piece = tuple[str, Box]
 
 
 class Offer(NamedTuple):
     path: Path
     dtype: torch.dtype | None
     shape: tuple[int, ...]
-    boxes: dict[Box, bytes]  # each with a fingerprint of its values
-    exclusive: bool = False  # copies that differ are an error, and not only worth a warning
+    boxes: list[Box]
+    has_offsets: bool = False  # that the user gave
+    may_differ: bool = False  # the first rank's copy counts
     shard: tuple[int, int] | None = None  # which of how many, where the rows follow those of the earlier shards
 
 
 class Plan(NamedTuple):
     items: dict[str, Item]
-    tasks: list[list[tuple[str, Box]]]  # by rank
-    warning: str
+    to_write: list[list[Piece]]  # by rank
+    to_compare: list[list[Piece]]  # by rank: those that other ranks have too
+    with_offsets: set[str]
 
 
 def plan(offers: list[dict[str, Offer]]) -> Plan:
@@ -33,35 +36,51 @@ def plan(offers: list[dict[str, Offer]]) -> Plan:
     for rank, own in enumerate(offers):
         for name, offer in own.items():
             by_name[name][rank] = offer
-    items, tasks, loads, differing = {}, [list[tuple[str, Box]]() for _ in offers], [0] * len(offers), []
+    found, loads = Plan({}, [[] for _ in offers], [[] for _ in offers], set()), [0] * len(offers)
     for name, holders in by_name.items():
         first, like = next(iter(holders.items()))
         for rank, offer in holders.items():
             if _form(offer) != _form(like):
                 raise CheckpointError(
                     f"{name} is {like.dtype} {like.shape} on rank {first}, and {offer.dtype} {offer.shape} on rank "
-                    f"{rank}. If those are parts of one tensor, wrap each in UnevenShard. Otherwise name them by rank."
+                    f"{rank}. If those are parts of one tensor, wrap each in UnevenShard, and otherwise in PerRank."
                 )
         shape, owners = _stacked(name, holders) if like.shard else (like.shape, _owners(name, holders))
         for box, ranks in owners.items():
-            alike = len({holders[rank].boxes[Box.whole(box.sizes) if like.shard else box] for rank in ranks}) == 1
-            if not alike and like.exclusive:
-                raise CheckpointError(
-                    f"{name}{box} overlaps: {numbered('rank', ranks)} each have it, with different values. Correct the "
-                    "offsets, or give each rank's a name of its own."
-                )
-            differing += [name] * (not alike)
+            if len(ranks) > 1 and not like.may_differ:
+                for rank in ranks:
+                    found.to_compare[rank].append((name, box))
             # Copies of a table may order their rows differently, so its ids and its rows come from one rank.
-            shared = alike and not like.shard and box.elements >= _WORTH_SHARING
-            rank = min(ranks, key=loads.__getitem__) if shared else ranks[0]
-            tasks[rank].append((name, box))
-            loads[rank] += box.elements
-        items[name] = Item(like.path, like.dtype, shape)
-    warning = (
-        f"{listing(differing, 4)} differ between ranks, and only the first rank's are saved. To keep each rank's, "
-        "name them by rank."
-    )
-    return Plan(items, tasks, warning if differing else "")
+            any_will_do = not like.may_differ and not like.shard and box.elements >= _WORTH_SHARING
+            writer = min(ranks, key=loads.__getitem__) if any_will_do else ranks[0]
+            found.to_write[writer].append((name, box))
+            loads[writer] += box.elements
+        found.items[name] = Item(like.path, like.dtype, shape)
+        if like.has_offsets:
+            found.with_offsets.add(name)
+    return found
+
+
+def check_copies(planned: Plan, digests: list[list[bytes]]) -> None:
+    """`digests` has one for each piece that each rank was to compare."""
+    first: dict[Piece, tuple[int, bytes]] = {}
+    differing: dict[str, set[int]] = defaultdict(set)
+    for rank, (pieces, own) in enumerate(zip(planned.to_compare, digests, strict=True)):
+        for (name, box), digest in zip(pieces, own, strict=True):
+            holder, expected = first.setdefault((name, box), (rank, digest))
+            if digest != expected and name in planned.with_offsets:
+                raise CheckpointError(
+                    f"{name}{box} overlaps: {numbered('rank', (holder, rank))} each have it, with different values. "
+                    "Correct the offsets, or wrap each rank's tensor in PerRank."
+                )
+            if digest != expected:
+                differing[name] |= {holder, rank}
+    if differing:
+        raise CheckpointError(
+            f"{listing(list(differing), 4)} {'differs' if len(differing) == 1 else 'differ'} between "
+            f"{numbered('rank', set().union(*differing.values()))}, so nothing was saved. To keep each rank's, wrap it "
+            "in checkpoint.PerRank. If the first rank's is the one that counts, name it in from_first_rank=."
+        )
 
 
 def _form(offer: Offer) -> object:
@@ -99,7 +118,7 @@ def _stacked(name: str, holders: dict[int, Offer]) -> tuple[tuple[int, ...], dic
         if any(holders[rank].shape != shape for rank in ranks):
             raise CheckpointError(
                 f"{name} has different rows on {numbered('rank', ranks)}. If they are shards of one table, give its "
-                "module a group. Otherwise name them by rank."
+                "module a group. Otherwise wrap it in PerRank."
             )
         owners[Box((rows, *[0] * (len(shape) - 1)), shape)] = ranks
         rows += shape[0]

@@ -1,88 +1,88 @@
 """Saves a state: plans on the calling thread, and writes there or in the background."""
 
-import os
-import warnings
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-from xxhash import xxh3_64_digest
+from torch import Tensor, nn
 
+from rankwise.checkpoint import fingerprints
+from rankwise.checkpoint.background import finish_saving, start_saving
 from rankwise.checkpoint.boxes import Box
+from rankwise.checkpoint.claims import Claim, claimed
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Folder, Location
-from rankwise.checkpoint.index import Item, Path
-from rankwise.checkpoint.planning import Offer, plan
+from rankwise.checkpoint.index import Path
+from rankwise.checkpoint.planning import Offer, Piece, Plan, check_copies, plan
 from rankwise.checkpoint.ranks import Ranks
-from rankwise.checkpoint.records import bytes_of, dense_on_host, dumps, loads
+from rankwise.checkpoint.records import dumps, loads
 from rankwise.checkpoint.shards import Rows, Streamed, UnevenShard, parts_of
 from rankwise.checkpoint.tree import leaves, name_of
 from rankwise.checkpoint.writing import Task, Written, commit, file_name, write_file
 
-_SAMPLES, _COMPARED_WHOLE = 64, 1 << 14  # elements
-_pending: list[Future[None]] = []
-os.register_at_fork(after_in_child=_pending.clear)
-
 
 def save(
-    state: Any, path: Location, *, group: Any = None, alone: bool = False, background: bool = False
+    state: Any,
+    path: Location,
+    *,
+    group: Any = None,
+    alone: bool = False,
+    background: bool = False,
+    from_first_rank: Iterable[str] = (),
 ) -> Future[None] | None:
     """Replace the checkpoint at `path` with `state`, all at once. Every rank of `group` calls it, unless `alone`.
 
     With `background`, it copies this rank's tensors and returns a future. The next save or load waits for that.
+    Entries that differ between ranks are refused, but for those whose names match `from_first_rank`, where `*` is wild.
     """
-    return save_then(state, Folder(path), Ranks(group, alone), background, lambda: None)
-
-
-def finish_saving() -> None:
-    wait(_pending)
-    _pending.clear()
+    return save_then(state, Folder(path), Ranks(group, alone), background, from_first_rank, lambda: None)
 
 
 def save_then(
-    state: Any, folder: Folder, ranks: Ranks, background: bool, afterwards: Callable[[], None]
+    state: Any,
+    folder: Folder,
+    ranks: Ranks,
+    background: bool,
+    from_first_rank: Iterable[str],
+    afterwards: Callable[[], None],
 ) -> Future[None] | None:
-    finish_saving()
     with ExitStack() as stack:
-        own = _Save(folder, stack, ranks.size > 1)
-        token, chosen, warning = ranks.each(partial(own.offers, state), own.planned)
-        if warning:
-            warnings.warn(warning, stacklevel=3)
+        own = _Save(folder, ranks, stack, from_first_rank)
+        to_write, to_compare = ranks.each(partial(own.offers, state), own.planned)
+        token = ranks.each(partial(own.fingerprints, to_compare), own.begin)
         if not background:
-            own.write(ranks, token, own.tasks(chosen, False), afterwards)
+            own.write(ranks, token, own.tasks(to_write, copies=False), afterwards)
             return None
-        tasks: list[Task] = ranks.each(partial(own.tasks, chosen, True))
+        tasks: list[Task] = ranks.each(partial(own.tasks, to_write, copies=True))
         aside = ranks.for_a_thread()
         held = stack.pop_all()
 
     def write() -> None:
-        try:
-            with held:
-                own.write(aside, token, tasks, afterwards)
-        except Exception as error:  # nobody may ever ask the future
-            warnings.warn(f"The background save to {folder.name} failed. {error}", stacklevel=1)
-            raise
+        with held:
+            own.write(aside, token, tasks, afterwards)
 
-    pool = ThreadPoolExecutor(1, "rankwise-checkpoint")
-    _pending.append(future := pool.submit(write))
-    pool.shutdown(wait=False)
-    return future
+    return start_saving(write, folder.name)
 
 
 class _Save:
-    def __init__(self, folder: Folder, stack: ExitStack, shared: bool) -> None:
-        self._folder, self._stack, self._shared = folder, stack, shared
-        self._sources: dict[str, Any] = {}
-        self._items: dict[str, Item] = {}  # on the first rank
+    # On the first rank only:
+    _plan: Plan
+    _claim: Claim
+
+    def __init__(self, folder: Folder, ranks: Ranks, stack: ExitStack, from_first_rank: Iterable[str]) -> None:
+        self._folder, self._ranks, self._stack = folder, ranks, stack
+        self._from_first_rank = [from_first_rank] if isinstance(from_first_rank, str) else list(from_first_rank)
+        self._ddp_buffers: set[int] = set()  # by address
+        self._sources: dict[str, Rows | dict[Box, Tensor] | memoryview] = {}
+        self._plain_values: dict[str, Any] = {}
 
     def offers(self, state: Any) -> tuple[str, dict[str, Offer]]:
+        finish_saving()
         found: dict[str, Offer] = {}
-        for leaf in leaves(state).values():
+        for leaf in leaves(state, self._ranks, self._note_ddp_buffers).values():
             values: dict[Path, Any] = {leaf.path: leaf.value}
             if isinstance(leaf.value, Streamed):
                 frozen, release = leaf.value.frozen()
@@ -92,59 +92,83 @@ class _Save:
                     if isinstance(frozen, dict)
                     else {leaf.path: frozen}
                 )
-            found |= {name_of(path): self._offer(path, value, leaf.of_optimizer) for path, value in values.items()}
+            for path, value in values.items():
+                found[name_of(path)] = self._offer(path, value)._replace(may_differ=self._may_differ(path, value))
         return self._folder.name, found
 
-    def _offer(self, path: Path, value: Any, of_optimizer: bool) -> Offer:
+    def _note_ddp_buffers(self, _path: Path, _values: Any, owner: Any) -> None:
+        """DDP overwrites them with the first rank's at its next forward pass, so the others' are no state."""
+        for module in owner.modules() if isinstance(owner, nn.Module) else ():
+            if isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
+                self._ddp_buffers.update(buffer.data_ptr() for buffer in module.modules_buffers)
+
+    def _may_differ(self, path: Path, value: Any) -> bool:
+        if type(value) is Tensor and self._ddp_buffers and value.data_ptr() in self._ddp_buffers:
+            return True
+        return any(fnmatchcase(name_of(path), pattern.replace("[", "[[]")) for pattern in self._from_first_rank)
+
+    def _offer(self, path: Path, value: Any) -> Offer:
         name = name_of(path)
         if isinstance(value, Rows):
             self._sources[name] = value
-            first = _fingerprint(value.read(0, min(value.shape[0], _SAMPLES))) if self._shared else b""
-            return Offer(path, value.dtype, value.shape, {Box.whole(value.shape): first}, shard=value.shard)
+            return Offer(path, value.dtype, value.shape, [Box.whole(value.shape)], shard=value.shard)
         if parts := parts_of(name, value):
             self._sources[name] = dict(parts.local)
-            boxes = {box: _fingerprint(tensor) if self._shared else b"" for box, tensor in parts.local}
-            return Offer(path, parts.dtype, parts.shape, boxes, of_optimizer or isinstance(value, UnevenShard))
+            boxes = [box for box, _ in parts.local]
+            return Offer(path, parts.dtype, parts.shape, boxes, has_offsets=isinstance(value, UnevenShard))
         try:
             loads(pickled := dumps(value))
         except Exception as error:  # pickling runs the value's own code
             reason = error if isinstance(error, CheckpointError) else f"a {type(value).__name__} is not a plain value"
             raise CheckpointError(
                 f"{name} could not be loaded again: {reason}. Give it state_dict() and load_state_dict(), or pass its "
-                "class to torch.serialization.add_safe_globals."
+                "class to torch.serialization.add_safe_globals. Wrap a random generator in PerRank."
             ) from None
-        self._sources[name] = pickled
-        return Offer(path, None, (), {Box((), ()): _fingerprint(value) if self._shared else b""})
+        self._sources[name], self._plain_values[name] = pickled, value
+        return Offer(path, None, (), [Box((), ())])
 
-    def planned(self, offers: list[tuple[str, dict[str, Offer]]]) -> list[tuple[str, list[tuple[str, Box]], str]]:
+    def planned(self, offers: list[tuple[str, dict[str, Offer]]]) -> list[tuple[list[Piece], list[Piece]]]:
         for rank, (folder, _) in enumerate(offers):
             if folder != self._folder.name:
                 raise CheckpointError(
                     f"Rank 0 is saving to {self._folder.name}, and rank {rank} to {folder}. Give every rank the same "
                     "path, or pass alone=True for a checkpoint of each rank's own."
                 )
-        self._items, tasks, warning = plan([own for _, own in offers])
-        token = os.urandom(8).hex()
-        return [(token, own, "" if rank else warning) for rank, own in enumerate(tasks)]
+        self._plan = plan([own for _, own in offers])
+        return list(zip(self._plan.to_write, self._plan.to_compare, strict=True))
 
-    def tasks(self, chosen: list[tuple[str, Box]], copies: bool) -> list[Task]:
-        found: list[Task] = []
-        for name, box in chosen:
+    def fingerprints(self, pieces: list[Piece]) -> list[bytes]:
+        found = []
+        for name, box in pieces:
             source = self._sources[name]
-            if isinstance(source, Rows):
-                source = (source.dtype, partial(_from_rows, source, box))
-            elif isinstance(source, dict):
-                tensor = source[box].to("cpu", copy=True) if copies else source[box]
-                source = (tensor.dtype, partial(_from_tensor, tensor, box))
-            found.append((name, box, source))
+            if isinstance(source, memoryview):
+                found.append(fingerprints.of_value(self._plain_values[name]))
+            elif isinstance(source, Rows) and source.fingerprint:
+                found.append(source.fingerprint())
+            else:
+                found.append(fingerprints.of_box(box, *_reader_of(source, box, copies=False)))
+        return found
+
+    def begin(self, digests: list[list[bytes]]) -> list[str]:
+        check_copies(self._plan, digests)
+        self._claim = self._stack.enter_context(claimed(self._folder))
+        return [self._claim.token] * len(digests)
+
+    def tasks(self, pieces: list[Piece], copies: bool) -> list[Task]:
+        found: list[Task] = []
+        for name, box in pieces:
+            source = self._sources[name]
+            found.append((name, box, source if isinstance(source, memoryview) else _reader_of(source, box, copies)))
         self._sources.clear()
+        self._plain_values.clear()
         return found
 
     def write(self, ranks: Ranks, token: str, tasks: list[Task], afterwards: Callable[[], None]) -> None:
         name = file_name(token, ranks.rank)
 
         def finish(written: list[Written]) -> list[None]:
-            commit(self._folder, self._items, written)
+            commit(self._folder, self._claim, self._plan.items, written)
+            self._claim.release()
             afterwards()
             return [None] * ranks.size
 
@@ -160,26 +184,14 @@ class _Save:
         ranks.each(lambda: written, finish)
 
 
-def _from_tensor(tensor: Tensor, box: Box, slab: Box) -> Tensor:
-    return tensor[slab.within(box)]
+def _reader_of(source: Rows | dict[Box, Tensor], box: Box, copies: bool) -> tuple[Any, Callable[[Box], Tensor]]:
+    """Its dtype, and a function that gives any part of the box."""
+    if isinstance(source, Rows):
+        return source.dtype, partial(_from_rows, source, box)
+    tensor = source[box].to("cpu", copy=True) if copies else source[box]
+    return tensor.dtype, lambda slab: tensor[slab.within(box)]
 
 
 def _from_rows(rows: Rows, box: Box, slab: Box) -> Tensor:
     first, *rest = slab.within(box)
     return rows.read(first.start, first.stop)[(slice(None), *rest)]
-
-
-def _fingerprint(value: Any) -> bytes:
-    """Enough to tell a copy from another rank's own value. A pickle would not do: equal values' can differ."""
-    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        if value.numel() > _COMPARED_WHOLE:
-            places = torch.arange(_SAMPLES, device=value.device) * (value.numel() - 1) // (_SAMPLES - 1)
-            value = value[torch.unravel_index(places, value.shape)]
-        return xxh3_64_digest(bytes_of(dense_on_host(value)))
-    if isinstance(value, np.ndarray | np.generic):
-        return xxh3_64_digest(value.tobytes())
-    if isinstance(value, list | tuple):
-        return xxh3_64_digest(b"".join(map(_fingerprint, value)))
-    if isinstance(value, set | Mapping):
-        return xxh3_64_digest(b"".join(sorted(map(_fingerprint, value if isinstance(value, set) else value.items()))))
-    return xxh3_64_digest(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else b""

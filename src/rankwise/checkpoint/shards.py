@@ -70,6 +70,7 @@ class Rows(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[int, int], Tensor]
     shard: tuple[int, int] = (0, 1)  # which of how many
+    fingerprint: Callable[[], bytes] | None = None  # for copies that are equal although their rows' order is not
 
 
 class Streamed(ABC):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.index import Key, Path
+from rankwise.checkpoint.per_rank import OwnPart, PerRank
+from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.shards import Streamed, UnevenShard
 
 _DEEPEST = 100
@@ -18,7 +20,6 @@ class Leaf(NamedTuple):
     path: Path
     value: Any
     replace: Callable[[Any], None]
-    of_optimizer: bool
 
 
 def name_of(path: Path) -> str:
@@ -27,14 +28,24 @@ def name_of(path: Path) -> str:
 
 def key_of(step: str | int) -> Any:
     """The dict's key that a step of a path stands for."""
+    if isinstance(step, Key) and isinstance(step.original, list):
+        raise CheckpointError(
+            f"The key {step} was a {step.original[0]}, which cannot be made again. Put it in the dict before loading."
+        )
     return step.original if isinstance(step, Key) else step
 
 
 def _step_of(key: Any) -> str:
     plain = key.item() if isinstance(key, np.generic) else key
-    parts = plain if type(plain) is tuple else (plain,)
-    kept = type(plain) is not str and all(type(each) in (int, float, bool, str, type(None)) for each in parts)
-    return Key.of(plain) if kept and str(plain) == str(key) else str(key)
+    if isinstance(plain, str) and str(key) == plain:
+        return str(key)
+    return Key.of(key, plain if _is_literal(plain) else [type(key).__name__])
+
+
+def _is_literal(key: Any) -> bool:
+    if type(key) in (tuple, frozenset):
+        return all(map(_is_literal, key))
+    return type(key) in (int, float, bool, str, bytes, type(None))
 
 
 def is_stateful(value: Any) -> bool:
@@ -53,21 +64,26 @@ def _has_parts(value: Any, depth: int) -> bool:
         return any(isinstance(each, Tensor | UnevenShard | Streamed) or _has_parts(each, depth + 1) for each in value)
     if isinstance(value, tuple):
         return any(
-            isinstance(each, UnevenShard | Streamed) or hasattr(each, "placements") or is_stateful(each)
+            isinstance(each, UnevenShard | Streamed | PerRank)
+            or hasattr(each, "placements")
+            or is_stateful(each)
+            or (isinstance(each, tuple) and _has_parts(each, depth + 1))
             for each in value
         )
-    return isinstance(value, Mapping) or is_stateful(value)
+    return isinstance(value, Mapping | PerRank) or is_stateful(value)
 
 
-def leaves(state: Any, opened: Callable[[Path, Any, Any], None] = lambda *_: None) -> dict[str, Leaf]:
-    """`opened` sees each mapping, with the stateful object that gave it if one did, before its leaves are taken."""
+def leaves(state: Any, ranks: Ranks, opened: Callable[[Path, Any, Any], None]) -> dict[str, Leaf]:
+    """`opened` sees each container, with the stateful object that gave it if one did, before its leaves are taken."""
 
     def walk(path: Path, node: Any, replace: Callable[[Any], None], of_optimizer: bool) -> Iterator[Leaf]:
+        node = OwnPart(node, ranks.rank, ranks.size) if isinstance(node, PerRank) else node
         owner, node = (node, node.state_dict()) if is_stateful(node) else (None, node)
-        if isinstance(node, Mapping):
-            opened(path, node, owner)
-        elif owner is not None:
+        if owner is not None and not isinstance(node, Mapping):
             raise CheckpointError(f"The state_dict() of {name_of(path)} must give a dict, not {type(node).__name__}.")
+        opened(path, node, owner)
+        if path and not len(node) and owner is None and not of_optimizer:  # or its key would be lost
+            yield Leaf(path, {}, replace)
         members = list(node) if isinstance(node, tuple) else node
 
         def put(key: Any, value: Any) -> None:
@@ -81,9 +97,9 @@ def leaves(state: Any, opened: Callable[[Path, Any, Any], None] = lambda *_: Non
             if _has_parts(node[key], len(own)):
                 yield from walk(own, node[key], partial(put, key), within)
             else:
-                yield Leaf(own, node[key], partial(put, key), within)
+                yield Leaf(own, node[key], partial(put, key))
 
-    if not (isinstance(state, Mapping) or is_stateful(state)):
+    if not (isinstance(state, Mapping | PerRank) or is_stateful(state)):
         raise CheckpointError(f"The state must be a dict, or have state_dict(), unlike {type(state).__name__}.")
     found: dict[str, Leaf] = {}
     for leaf in walk((), state, lambda _: None, False):

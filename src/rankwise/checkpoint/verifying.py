@@ -4,20 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from rankwise.checkpoint.background import finish_saving
 from rankwise.checkpoint.errors import CorruptCheckpointError
 from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.reader import Reader
 from rankwise.checkpoint.records import CHUNK_BYTES, stored_length
-from rankwise.checkpoint.saving import finish_saving
 
 
 def verify(path: Location, *, group: Any = None, alone: bool = False) -> bool:
     """Read every byte, each rank a share, and raise on damage. False means that it is whole, but has no checksums."""
-    finish_saving()
     ranks = Ranks(group, alone)
 
     def share() -> bool:
+        finish_saving()
         with Reader(Folder(path)) as reader:
             for error in damage(reader, ranks.rank, ranks.size):
                 raise error

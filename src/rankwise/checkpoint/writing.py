@@ -1,6 +1,5 @@
 """Writes a rank's data file, and commits a checkpoint."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from rankwise.checkpoint import index
 from rankwise.checkpoint.boxes import Box
+from rankwise.checkpoint.claims import Claim, remove_unclaimed
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Folder
 from rankwise.checkpoint.index import Item, Place
@@ -17,7 +17,6 @@ from rankwise.checkpoint.records import BLOCK, CHUNK_BYTES, Room, write_record, 
 # A name, its box, and either its pickle, or its dtype and a function that gives any part of the box.
 Task = tuple[str, Box, memoryview | tuple[torch.dtype, Callable[[Box], Tensor]]]
 Written = list[tuple[str, Box, Place]]
-_DATA = re.compile(rf"(?:[0-9a-f]{{16}}_\d+|__\d+_\d+)\.distcp|{re.escape(index.NAME)}\.[0-9a-f]+\.partial")
 
 
 def file_name(token: str, rank: int) -> str:
@@ -41,23 +40,19 @@ def write_file(folder: Folder, name: str, tasks: Iterable[Task]) -> Written:
     return written
 
 
-def commit(folder: Folder, items: dict[str, Item], written: Iterable[Written]) -> None:
+def commit(folder: Folder, claim: Claim, items: dict[str, Item], written: Iterable[Written]) -> None:
     """Replacing the metadata is the one step from the old checkpoint to the new."""
     files = set()
     for name, box, place in (each for own in written for each in own):
         items[name].chunks.append((box, place))
         files.add(place.file)
+    metadata = index.encode(items)
+    claim.renew()
     if lost := sorted(files - set(folder.names())):
         raise CheckpointError(
-            f"The first rank cannot see {lost[0]} in {folder.name}. All ranks must share that folder."
+            f"The first rank cannot see {lost[0]} in {folder.name}. All ranks must share that folder, and nothing else "
+            "may remove its files."
         )
-    folder.replace(index.NAME, index.encode(items))
+    folder.replace(index.NAME, metadata)
     with suppress(CheckpointError):  # the next save will try again
-        remove_data(folder, files)
-
-
-def remove_data(folder: Folder, but: set[str]) -> None:
-    """An earlier checkpoint's, and what killed saves have left."""
-    for name in folder.names():
-        if _DATA.fullmatch(name) and name not in but:
-            folder.remove(name)
+        remove_unclaimed(folder, claim, (metadata, files))

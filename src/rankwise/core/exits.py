@@ -1,0 +1,56 @@
+"""Work that must be done when the process ends, and a way to make its failure the process's."""
+
+import ctypes
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+
+from rankwise.core.errors import RankwiseError
+
+# multiprocessing runs its finalisers from the highest priority to the lowest.
+_WORK_PRIORITY, _FAILURE_PRIORITY = 0, -1000
+
+
+def at_exit(work: Callable[[], None]) -> Callable[[], None]:
+    """If `work` raises a RankwiseError, the exit status is 1. Returns a function that cancels it.
+
+    `atexit` would not do, since multiprocessing's forked children never run it. These finalisers run in those and in a
+    main process, and only in the process that asked.
+    """
+
+    def run() -> None:
+        try:
+            work()
+        except RankwiseError as error:
+            print(f"rankwise: {error}", file=sys.stderr, flush=True)
+            _fail_the_process()
+
+    return Finalize(None, run, exitpriority=_WORK_PRIORITY).cancel
+
+
+def is_failing() -> bool:
+    """Whether an exception is ending the process. For work that runs at the exit."""
+    if multiprocessing.parent_process() is not None:
+        return is_failure(sys.exception())
+    interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules  # these outlive their exceptions
+    return hasattr(sys, "last_value") and not interactive
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def _fail_the_process() -> None:
+    """Python ignores what an exit handler raises. The status changes last, so that all other clean-up still runs."""
+    if multiprocessing.parent_process() is not None:
+        Finalize(None, _exit_now, exitpriority=_FAILURE_PRIORITY)
+        return
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _exit_now() -> None:
+    sys.stdout.flush()
+    os._exit(1)
