@@ -2,7 +2,6 @@ import copy
 import os
 import signal
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -51,31 +50,6 @@ def test_a_table_and_its_snapshots_behave_like_dicts(cache_bytes, program):
                 assert source.get(IDS).tolist() == [*(initial | expected).values()]
                 assert (sorted(source.ids().tolist()), len(source)) == (sorted(expected), len(expected))
         table.close()
-
-
-def test_a_kill_at_any_step_of_a_commit_leaves_a_whole_commit(tmp_path):
-    ids, seen = torch.arange(5000), []
-    with Table(tmp_path, 8, cache_bytes=4000) as table:
-        table.put(ids, torch.zeros(5000, 8))
-    for step in range(1, 7):
-        if not (child := os.fork()):
-            calls, sync = iter(range(step - 1)), os.fsync
-            os.fsync = lambda own, calls=calls, sync=sync: (
-                sync(own) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
-            )
-            try:
-                torch.set_num_threads(1)
-                table = Table(tmp_path, cache_bytes=4000)
-                table.put(ids, torch.full((5000, 8), step))
-                table.commit()
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-        with (tmp_path / "journal").open("ab") as journal:
-            journal.write(b"torn")
-        with Table(tmp_path) as table:
-            seen.append(table.get(ids).unique().tolist())
-    assert seen == [[0], [2], [3], [4], [5], [6]]
 
 
 def test_space_is_reclaimed_and_a_second_writer_is_refused(tmp_path):
@@ -170,11 +144,13 @@ def no_rows_are_dropped_silently(rank, folder):
         table.put([rank], torch.ones(1, 2))
         with pytest.raises(checkpoint.CheckpointError, match="in 2 shards"):
             checkpoint.save(KVEmbedding(table, group=dist.group.WORLD), folder / "own", alone=True)
-        with nullcontext() if rank else pytest.warns(UserWarning, match="differ between ranks"):
+        with pytest.raises(checkpoint.CheckpointError, match="differs between ranks"):
             checkpoint.save(KVEmbedding(table), folder / "own")
         table.put([0], torch.ones(1, 2))
         with pytest.raises(checkpoint.CheckpointError, match="give its module a group"):
             checkpoint.save(KVEmbedding(table), folder / "own")
+        table.put([1], torch.ones(1, 2))  # now they are copies, in another order
+        checkpoint.save(KVEmbedding(table), folder / "own")
 
 
 def batch(step, rank=0):

@@ -5,7 +5,7 @@ from rankwise.core.extras import require
 for _module in ("torch", "numba", "fsspec", "xxhash"):
     require(_module, "embedding", "rankwise.embedding")
 
-from rankwise.embedding.files import TableError  # noqa: E402
+from rankwise.embedding.errors import TableError  # noqa: E402
 from rankwise.embedding.modules import KVEmbedding, KVEmbeddingBag  # noqa: E402
 from rankwise.embedding.optimizers import RowWiseAdagrad, SparseSGD  # noqa: E402
 from rankwise.embedding.table import Snapshot, Table  # noqa: E402

@@ -33,3 +33,28 @@ def initialise(rows: Any, ids: Any, slots: Any, dim: int, seed: int, scale: floa
             for column in range(dim):
                 rows[at, column] = (np.int64(mixed(start + np.uint64(column)) >> np.uint64(40)) / 2**23 - 1) * scale
             rows[at, dim:] = 0
+
+
+@compiled
+def checksum(row: Any) -> Any:
+    """32 bits of FNV-1a over a row's 32-bit words, mixed. It is part of the stored format."""
+    bits = np.uint64(0xCBF29CE484222325)
+    for word in row.view(np.uint32):
+        bits = (bits ^ np.uint64(word)) * np.uint64(0x100000001B3)
+    return np.uint32(mixed(bits) >> np.uint64(32))
+
+
+@compiled
+def checksums(rows: Any) -> Any:
+    found = np.empty(len(rows), np.uint32)
+    for at in range(len(rows)):
+        found[at] = checksum(rows[at])
+    return found
+
+
+@compiled
+def unordered_digest(ids: Any, rows: Any) -> Any:
+    total = np.uint64(0)
+    for at in range(len(ids)):
+        total += mixed(mixed(ids[at]) ^ np.uint64(checksum(rows[at])))
+    return total

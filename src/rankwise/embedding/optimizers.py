@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rankwise.embedding.files import TableError
+from rankwise.embedding.errors import TableError
 from rankwise.embedding.modules import KVEmbedding
 
 
 class SparseSGD(torch.optim.Optimizer):
     """For every KVEmbedding in `modules`. A step uses up the gradients."""
+
+    trains_tables = True
+    _step_supports_amp_scaling = True  # or a step that a GradScaler skips would keep its infinite gradient
 
     def __init__(self, modules: nn.Module | Iterable[nn.Module], lr: float = 0.01) -> None:
         given = [modules] if isinstance(modules, nn.Module) else list(modules)
@@ -21,21 +24,28 @@ class SparseSGD(torch.optim.Optimizer):
             raise TableError(f"{type(self).__name__} takes modules with a KVEmbedding in them, and an lr of 0 or more.")
         if len({id(each.table) for each in self._embeddings}) < len(self._embeddings):
             raise TableError("Two modules share a table, and would each step it. Use one module in both places.")
-        super().__init__([each.anchor for each in self._embeddings], {"lr": lr})
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for each in self._embeddings:
-            each.zero_grad()
+        super().__init__([each.handle for each in self._embeddings], {"lr": lr})
+        for module in self._embeddings:
+            module.handle.has_optimizer = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        for module in self._embeddings:
-            ids, grads = module.gradient()
-            rows = module.table.get(ids, with_state=True)
-            self._update(rows[:, : module.table.dim], rows[:, module.table.dim :], grads, self.param_groups[0])
-            module.table.put(ids, rows)
-            module.zero_grad()
+        gradients = [module.gradient() for module in self._embeddings]
+        # A GradScaler sets these for the time of the call. The scale is None once it has unscaled the gradients.
+        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if found_inf is None and any(gradient.loss_was_scaled for gradient in gradients):
+            raise TableError(
+                f"The loss was scaled by a GradScaler, so step this {type(self).__name__} through it too: "
+                "scaler.step(optimizer)."
+            )
+        for module, gradient in zip(self._embeddings, gradients, strict=True):
+            if len(gradient.ids) and not found_inf:
+                values = gradient.values if scale is None else gradient.values / float(scale)
+                rows, dim = module.table.get(gradient.ids, with_state=True), module.table.dim
+                self._update(rows[:, :dim], rows[:, dim:], values, self.param_groups[0])
+                module.table.put(gradient.ids, rows)
+            module.handle.grad = None
         return loss
 
     def _update(self, weights: Tensor, state: Tensor, grads: Tensor, options: dict[str, Any]) -> None:

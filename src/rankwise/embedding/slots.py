@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from rankwise.embedding.compiled import compiled, mixed
-from rankwise.embedding.files import TableError
+from rankwise.embedding.errors import TableError
 
 NONE, LIVE, MOST_SLOTS = -1, np.iinfo(np.int32).max, 2**31 - 2
-_SLOT = np.dtype([("id", "i8"), ("born", "i4"), ("died", "i4"), ("previous", "i4")])  # a free one died at 0
+# A free slot died at 0. The checksum is of the row as it was last written to the file.
+_SLOT = np.dtype([("id", "i8"), ("born", "i4"), ("died", "i4"), ("previous", "i4"), ("checksum", "u4")])
 
 
 class Slots:
@@ -22,6 +23,11 @@ class Slots:
         self._free = np.zeros(0, np.int32)  # the lowest last
         self.used = self.rows = 0
         self.epoch = 1
+
+    @property
+    def checksums(self) -> np.ndarray:
+        """A view, which must not be kept."""
+        return self.of["checksum"]
 
     def find(self, ids: np.ndarray, epoch: int) -> np.ndarray:
         return _find(self._heads, self.of, ids, epoch)
@@ -49,11 +55,11 @@ class Slots:
         self._free, self.rows = self._free[:left], self.rows + new
         return slots
 
-    def place(self, ids: np.ndarray, slots: np.ndarray) -> None:
+    def place(self, ids: np.ndarray, slots: np.ndarray, checksums: np.ndarray) -> None:
         """From the journal, or from a move. There must be no older versions to keep."""
         self.used = max(self.used, int(slots.max(initial=NONE)) + 1)
         self._room(self.used, self.rows + len(ids))
-        self.rows += _place(self._heads, self.of, ids, slots, self.epoch)
+        self.rows += _place(self._heads, self.of, ids, slots, checksums, self.epoch)
 
     def forget_all(self) -> None:
         self.of["died"][self.of["died"] == LIVE] = self.epoch
@@ -119,7 +125,7 @@ def _claim(heads: Any, of: Any, ids: Any, epoch: int, pinned: int, free: Any, us
 
 
 @compiled
-def _place(heads: Any, of: Any, ids: Any, slots: Any, epoch: int) -> int:
+def _place(heads: Any, of: Any, ids: Any, slots: Any, checksums: Any, epoch: int) -> int:
     """A commit never reuses a slot that it frees, so the order within it does not matter."""
     new = 0
     for at in range(len(ids)):
@@ -131,6 +137,7 @@ def _place(heads: Any, of: Any, ids: Any, slots: Any, epoch: int) -> int:
         heads[entry] = slots[at]
         own = of[slots[at]]
         own["id"], own["born"], own["died"], own["previous"] = ids[at], epoch, LIVE, NONE
+        own["checksum"] = checksums[at]
     return new
 
 

@@ -1,10 +1,12 @@
 """The store: rows of float32 on disk by id, with commits and snapshots."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -13,9 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankwise.embedding.cache import Cache
+from rankwise.core.exits import at_exit, is_failing, is_failure
+from rankwise.embedding.cache import Cache, DamagedRowError
 from rankwise.embedding.compiled import initialise
-from rankwise.embedding.files import Files, TableError
+from rankwise.embedding.errors import TableError, damaged
+from rankwise.embedding.files import ENTRY, Files
+from rankwise.embedding.migration import migrate
 from rankwise.embedding.slots import Slots
 
 _RANGES = {
@@ -57,7 +62,7 @@ def _checked(**settings: Any) -> dict[str, Any]:
 
 
 class Table:
-    """Opens the table in `folder`, or makes one of `dim` columns. Only what was committed outlives the process.
+    """Opens the table in `folder`, or makes one of `dim` columns. Only what was committed outlives a kill.
 
     An id that was never put reads as values within `init_scale` of 0, which depend on it and `seed` alone. Each row
     may have `state_width` more columns for an optimiser.
@@ -79,26 +84,37 @@ class Table:
         self._slots, self._lock, self._process = Slots(), threading.RLock(), os.getpid()
         self._pins: set[int] = set()
         self._unpinned = self._cleared = False
+        self._written = False  # until then no file is changed
         self._unusable = ""
         with self._explained():
             self._files = Files(self.folder, given)
-            self.dim, self.state_width = self._files.settings.dim, self._files.settings.state_width
-            self._width = self.dim + self.state_width
+            settings = self._files.manifest
+            self.dim, self.state_width = settings.dim, settings.state_width
+            self._width, self._initial = self.dim + self.state_width, (settings.seed, settings.init_scale)
             try:
-                for entries in self._files.commits():
-                    self._slots.place(entries["id"].copy(), entries["slot"].astype(np.int64))
-                self._seal()
-                if self.size_bytes < 4 * self._width * self._slots.used:
-                    raise TableError(f"{self.folder / 'rows'} ends early. Restore the table from a checkpoint.")
+                self._read_journal()
                 self._cache = Cache(self._files.rows.fileno(), self._width, cache_bytes)
             except BaseException:
                 self._files.close()
                 raise
+        self._cancel_exit = at_exit(partial(_commit_at_exit, weakref.ref(self)))
+
+    def _read_journal(self) -> None:
+        if self._files.manifest.version == 1:
+            migrate(self._files)
+        for entries in self._files.entries():
+            self._slots.place(entries["id"].copy(), entries["slot"].astype(np.int64), entries["checksum"].copy())
+        self._seal()
+        if self.size_bytes < 4 * self._width * self._slots.used:
+            raise damaged(self.folder / "rows", "it ends early")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except DamagedRowError as error:
+            id = self._slots.of["id"][error.slot]
+            raise damaged(self.folder / "rows", f"the row of id {id} has a wrong checksum") from None
         except OSError as error:
             self._unusable = "has failed. Open it again to go on from its last commit"
             raise TableError(
@@ -135,7 +151,7 @@ class Table:
     @property
     def initial(self) -> tuple[int, float]:
         """The seed and the scale."""
-        return self._files.settings.seed, self._files.settings.init_scale
+        return self._initial
 
     def get(self, ids: Any, *, with_state: bool = False) -> Tensor:
         """A row for each id, in the shape of `ids`."""
@@ -145,7 +161,8 @@ class Table:
         keys = as_ids(ids)
         rows = torch.empty(keys.size, self._width if with_state else self.dim, dtype=torch.float32, device="cpu")
         with self._turn():
-            self._cache.read(slots := self._slots.find(keys.ravel(), epoch or self._slots.epoch), rows.numpy())
+            slots = self._slots.find(keys.ravel(), epoch or self._slots.epoch)
+            self._cache.read(slots, rows.numpy(), self._slots.checksums)
             if slots.min(initial=0) < 0:
                 initialise(rows.numpy(), keys.ravel(), slots, self.dim, *self.initial)
         return rows.view(*keys.shape, rows.shape[1])
@@ -162,8 +179,9 @@ class Table:
                 values = torch.cat([values, self.get(keys, with_state=True)[..., self.dim :]], -1)
             dense = values.reshape(keys.size, self._width).contiguous().numpy()
             self._unusable = "was interrupted in a write. Open it again to go on from its last commit"
-            self._cache.write(self._slots.for_writing(keys.ravel(), max([self._committed, *self._pins.copy()])), dense)
-            self._unusable = ""
+            slots = self._slots.for_writing(keys.ravel(), max([self._committed, *self._pins.copy()]))
+            self._cache.write(slots, dense, self._slots.checksums)
+            self._unusable, self._written = "", True
 
     def ids(self) -> Tensor:
         """Of the rows that have been put, in no order."""
@@ -191,6 +209,8 @@ class Table:
     def commit(self) -> None:
         """Make every put so far outlive a kill or a power cut."""
         with self._turn():
+            if not self._written:
+                return
             self._commit()
             if not self._pins and self._slots.rows < (1 - _MOST_FREE) * self._slots.used:
                 self.compact()
@@ -198,14 +218,24 @@ class Table:
     def _commit(self) -> None:
         slots = self._slots
         changed = slots.alive(slots.epoch, self._committed)
-        whole = self._cleared or self._files.entries + len(changed) > 3 * slots.rows + 1024
+        whole = self._cleared or self._files.entry_count + len(changed) > 3 * slots.rows + 1024
+        self._unusable = "was interrupted in a commit. Open it again to go on from its last whole one"
         if whole or len(changed):
-            self._cache.flush(slots.used)
-            changed = slots.alive(slots.epoch) if whole else changed
-            self._files.commit(slots.of["id"][changed], changed, whole)
+            self._cache.flush(slots.used, slots.checksums)
+        if whole:
+            self._files.rewrite(self._entries(slots.alive(slots.epoch)), self._initial)
+        elif len(changed):
+            self._files.append(self._entries(changed))
         self._seal()
+        self._unusable = ""
         if self.size_bytes > 4 * self._width * slots.used:
             self._files.rows.truncate(4 * self._width * slots.used)
+
+    def _entries(self, slots: np.ndarray) -> np.ndarray:
+        entries = np.empty(len(slots), ENTRY)
+        entries["id"], entries["slot"] = self._slots.of["id"][slots], slots
+        entries["checksum"] = self._slots.checksums[slots]
+        return entries
 
     def compact(self) -> None:
         """Commit, and shrink the file to its rows. No snapshot may be open."""
@@ -215,9 +245,9 @@ class Table:
             (far, near), step = self._slots.moves(), max(_MOVED_BYTES // (4 * self._width), 1)
             for at in range(0, len(far), step):
                 rows = np.empty((len(far[at : at + step]), self._width), np.float32)
-                self._cache.read(far[at : at + step], rows, keep=False)
-                self._cache.write(near[at : at + step], rows)
-            self._slots.place(self._slots.of["id"][far], near)
+                self._cache.read(far[at : at + step], rows, self._slots.checksums, keep=False)
+                self._cache.write(near[at : at + step], rows, self._slots.checksums)
+            self._slots.place(self._slots.of["id"][far], near, self._slots.checksums[far])
             self._commit()
 
     def clear(self) -> None:
@@ -225,7 +255,7 @@ class Table:
         with self._turn():
             self._refuse_with_snapshots("cleared or loaded")
             self._slots.forget_all()
-            self._cleared = self._unpinned = True
+            self._cleared = self._unpinned = self._written = True
 
     @contextmanager
     def replacing(self, initial: tuple[int, float]) -> Iterator[None]:
@@ -238,9 +268,7 @@ class Table:
             except BaseException:
                 self._unusable = self._unusable or _IN_PART_LOADED
                 raise
-            if initial != self.initial:
-                with self._turn():
-                    self._files.adopt(*initial)
+            self._initial = initial
             self.commit()
 
     def _refuse_with_snapshots(self, done: str) -> None:
@@ -256,15 +284,32 @@ class Table:
                     self.commit()
             finally:
                 self._unusable = "is closed"
+                self._cancel_exit()
                 self._files.close()
                 vars(self).pop("_cache", None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         """It commits unless the block raised."""
-        self.close(commit=error is None)
+        self.close(commit=not is_failure(error))
+
+    def __del__(self) -> None:
+        """Like a file, a table that is dropped is closed."""
+        if hasattr(self, "_cancel_exit") and self._process == os.getpid() and not sys.is_finalizing():
+            self.close()
+
+
+def _commit_at_exit(reference: "weakref.ref[Table]") -> None:
+    """As at the end of a `with`. The table stays open, since other exit handlers may read it."""
+    table = reference()
+    if table is None or table._unusable:
+        return
+    if is_failing():
+        table.close(commit=False)
+    else:
+        table.commit()
 
 
 class Snapshot:
@@ -297,7 +342,8 @@ class Snapshot:
         """A stretch of all its rows, with their state, in the order that is fastest to read."""
         with self.table._turn():
             slots = self._in_order()[start:end]
-            self.table._cache.read(slots, rows := np.empty((len(slots), self.table._width), np.float32), keep=False)
+            rows = np.empty((len(slots), self.table._width), np.float32)
+            self.table._cache.read(slots, rows, self.table._slots.checksums, keep=False)
         return torch.from_numpy(rows)
 
     def _in_order(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A table or a snapshot where a tensor is expected."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.reader import Reader
 from rankwise.checkpoint.records import CHUNK_BYTES
 from rankwise.checkpoint.shards import Rows, Streamed
-from rankwise.embedding.files import TableError
+from rankwise.embedding.compiled import unordered_digest
+from rankwise.embedding.errors import TableError
 from rankwise.embedding.table import Snapshot, Table, as_ids
 
 _VERSION = 1
@@ -20,6 +22,14 @@ _VERSION = 1
 
 def owners(ids: Any, shards: int) -> Tensor:
     return torch.from_numpy((as_ids(ids).view(np.uint64) % np.uint64(shards)).astype(np.int64))
+
+
+def _fingerprint(snapshot: Snapshot) -> bytes:
+    step, total = max(CHUNK_BYTES // (4 * (snapshot.dim + snapshot.state_width)), 1), 0
+    for start in range(0, len(snapshot), step):
+        ids, rows = snapshot.ids(start, start + step), snapshot.rows(start, start + step)
+        total += int(unordered_digest(ids.numpy(), rows.numpy()))
+    return (total % 2**64).to_bytes(8)
 
 
 class KVTensor(Streamed):
@@ -105,9 +115,11 @@ class KVTensor(Streamed):
         release = own.release if own is not self.source else lambda: None
         if self._num_rows is not None:
             return Rows(self.dtype, tuple(self.shape), lambda start, end: own.get(np.arange(start, end))), release
+        width = own.dim + own.state_width
         return {
-            "ids": Rows(torch.int64, (len(own),), own.ids, self._shard),
-            "rows": Rows(self.dtype, (len(own), own.dim + own.state_width), own.rows, self._shard),
+            # The rows' fingerprint covers the ids.
+            "ids": Rows(torch.int64, (len(own),), own.ids, self._shard, fingerprint=bytes),
+            "rows": Rows(self.dtype, (len(own), width), own.rows, self._shard, partial(_fingerprint, own)),
             "settings": (_VERSION, own.dim, *own.table.initial),
         }, release
 

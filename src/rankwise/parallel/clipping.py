@@ -62,6 +62,10 @@ def clip_grad_norm_(
 def _power(tensors: list[Tensor], order: float, device: torch.device) -> Tensor:
     """The sum of the values' powers, or for an infinite order the largest."""
     norms = [torch.zeros((), dtype=torch.float64, device=device)]
+    # The gradient of a table on disk has no elements, but a norm.
+    for each in tensors:
+        if type(each) is not Tensor and not each.numel():
+            norms.append(torch.linalg.vector_norm(each, order).to(device, torch.float64))
     for dtype, place in dict.fromkeys((each.dtype, each.device) for each in tensors):
         if own := [each for each in tensors if (each.dtype, each.device) == (dtype, place) and each.numel()]:
             found = torch._foreach_norm(own, order, dtype=torch.promote_types(dtype, torch.float32))
