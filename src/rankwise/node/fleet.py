@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, listing
 from rankwise.node.results import VERSION, Check, Comparison, Difference, Examination, Status
 
@@ -70,4 +71,4 @@ def _facts(examination: Examination, common_sizes: list[int]) -> dict[str, str]:
             [nic.kind + (f" at {nic.gbit_per_s:g} Gb/s" if nic.gbit_per_s else "") for nic in nics]
         )
     facts["NIC firmware"] = ", ".join(sorted({nic.firmware for nic in own.nics if nic.firmware})) or _ABSENT
-    return facts | own.versions | own.settings
+    return facts | own.versions | communication_settings(own.settings)

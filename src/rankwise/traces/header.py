@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.core.collectives import MOST_RANKS, Members, members_of
+from rankwise.core.settings import communication_settings
 
 _KEYS = ("distributedInfo", "baseTimeNanoseconds", "host_name", "deviceProperties", "rankwise")
 _VALUE = json.JSONDecoder(strict=False)
@@ -49,7 +50,9 @@ def parse_header(before: bytes, after: bytes) -> Header:
         groups=tuple(groups),
         device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
         group_labels=tuple(_group_labels(info, facts).items()),
-        setup=tuple(_texts(facts.get("versions")) + _texts(facts.get("settings"))),
+        setup=tuple(
+            _texts(facts.get("versions")) + list(communication_settings(dict(_texts(facts.get("settings")))).items())
+        ),
         unprofiled_step_us=tuple(
             each for each in _list(facts.get("unprofiled_step_us")) if type(each) in (int, float) and 0 < each < 1e12
         ),

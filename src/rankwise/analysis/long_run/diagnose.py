@@ -24,6 +24,7 @@ from rankwise.analysis.results import (
 from rankwise.analysis.tables.limits import unlike_setups
 from rankwise.analysis.tables.traffic import MOST_LISTED, bandwidth_row, by_size
 from rankwise.core.arrays import groups as by_key
+from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, numbered
 
 
@@ -96,7 +97,9 @@ def _limits(summaries: list[RecordSummary], groups: list[Arrivals], missing: lis
     kept, total = sum(group.arrival.shape[1] for group in groups), sum(each.count - each.unmatched for each in groups)
     if kept < 0.9 * total:
         yield f"To bound memory, the figures rest on {kept:,} collectives spread over the run."
-    yield from unlike_setups({each.header.rank: each.header.versions | each.header.settings for each in summaries})
+    yield from unlike_setups(
+        {each.header.rank: each.header.versions | communication_settings(each.header.settings) for each in summaries}
+    )
 
 
 def _group(group: Arrivals) -> Group:
