@@ -310,7 +310,8 @@ def test_a_gpu_path_is_chosen_only_if_it_is_right_on_every_rank():
     assert "reduce_op, str group_name" in str(torch.ops.symm_mem.two_shot_all_reduce_.default._schema)
 
 
-def on_gpus(rank):
+def on_gpus(rank, path):
+    os.environ["RANKWISE_ALL_REDUCE"] = path
     torch.cuda.set_device(rank)
     group = dist.new_group(backend="nccl")
     for dtype in DTYPES:
@@ -319,9 +320,11 @@ def on_gpus(rank):
             result = all_reduce(parts[rank].cuda(), None if bias is None else bias.cuda(), group)
             exact = parts[0].double() + parts[1] + (0 if bias is None else bias)
             torch.testing.assert_close(result.cpu().double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-4)
+    assert path or all_reduce_path(result, group).name == "backend"
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_on_gpus():
-    run_ranks(on_gpus, 2)
+@pytest.mark.parametrize("path", ["", "fused"])
+def test_on_gpus(path):
+    run_ranks(on_gpus, 2, path)

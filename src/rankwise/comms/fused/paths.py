@@ -38,6 +38,13 @@ class _Paths:
         return f"{_PATH_VARIABLE} is backend" if forced else None
 
     @cached_property
+    def ruled_out_on_devices(self) -> str | None:
+        """NCCL's watchdog does not see the fused calls, so a dead peer would hang the job where it now ends it."""
+        if self.ruled_out or all(from_all(os.environ.get(_PATH_VARIABLE, "").lower() == "fused", self._group())):
+            return self.ruled_out
+        return f"the fused GPU paths have no timeout, and {_PATH_VARIABLE} is not fused on every rank"
+
+    @cached_property
     def host(self) -> Segment | str:
         return self.ruled_out or connect(self._group())
 
@@ -45,7 +52,7 @@ class _Paths:
         if not (tensor.is_cuda and tensor.dtype in CODES):
             return None
         if tensor.device not in self._by_device:
-            usable = not self.ruled_out and internals.backend_name(self._group(), tensor.device) == "nccl"
+            usable = not self.ruled_out_on_devices and internals.backend_name(self._group(), tensor.device) == "nccl"
             with torch.cuda.device(tensor.device):
                 chosen = devices.choose(self._group(), tensor.device, devices.CANDIDATES) if usable else None
             self._by_device[tensor.device] = chosen
@@ -79,4 +86,4 @@ def all_reduce_path(tensor: torch.Tensor, group: Any = None) -> Path:
         return Path("backend", host) if isinstance(host, str) else Path("shared_memory", "the ranks are on one host")
     if fused := paths.on_device(tensor):
         return Path(fused.name, "it gave the right answer on every rank")
-    return Path("backend", paths.ruled_out or "the stack offers no fused path for this group and size")
+    return Path("backend", paths.ruled_out_on_devices or "the stack offers no fused path for this group and size")
