@@ -77,8 +77,9 @@ def printable(text: str) -> str:
 
 
 def inert(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return "'" + cell if cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell
+    """For CSV. A spreadsheet would run a cell that begins like a formula, and a terminal act on an escape."""
+    cell = _UNPRINTABLE.sub(lambda found: found[0] if found[0] in "\t\n" else ascii(found[0])[1:-1], cell)
+    return "'" + cell if cell.lstrip(" ").startswith(tuple("=+-@\t\n")) else cell
 
 
 def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import re2
 
 from rankwise.core.compression import as_utf8, whole_text
 from rankwise.core.errors import RankwiseError
 
 _MOST_BYTES = 1 << 20
+# tomllib takes time in the square of a key's parts.
+_MOST_KEY_PARTS = 64
+_DEEP_KEY = rf"""(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{_MOST_KEY_PARTS}}}"""
 _Shape = TypeVar("_Shape")
 
 
 def read_toml(path: str, shape: type[_Shape], version: int, keys: Collection[str], help: str) -> _Shape:
     """`keys` are those of all its tables, and `help` is what to say of a mistake that is no misspelt key."""
     text = as_utf8(whole_text(lambda: Path(path).expanduser().open("rb"), path, _MOST_BYTES), path)
+    if deep := re2.search(_DEEP_KEY, text):
+        line_number = text.count("\n", 0, deep.start()) + 1
+        raise RankwiseError(f"{path}, line {line_number}: a key passes the limit of {_MOST_KEY_PARTS} parts. {help}")
     try:
         plain = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rankwise.formats.results.record import MOST_RESULTS, TOO_MANY, BadRecordError
+
 _DECODER = json.JSONDecoder()
 _BETWEEN = re.compile(r"[\s,]*")
 _OPENING = re.compile(r"^[ \t]*(?:\{\s*[\"}]|\[\s*[{\]])", re.MULTILINE)
 _NEXT = re.compile(r"\n(?=\{|\[\s*\{)")
 _MOST_FAULTS = 20
+_KEYS_OF_A_RESULT = ('"metric"', '"stats"', '"real_time"')  # of PyTorch's records, pytest-benchmark and Google's
+_MOST_CONTAINERS = 16 * MOST_RESULTS  # a v3 record has about 13
 
 
 class Document(NamedTuple):
@@ -26,15 +30,21 @@ class Documents:
         self.problems: list[tuple[int, str]] = []
         self._counted = (0, 1)
         opening = _OPENING.search(text)
+        if opening and (
+            max(map(text.count, _KEYS_OF_A_RESULT)) > MOST_RESULTS
+            or text.count("{") + text.count("[") > _MOST_CONTAINERS
+        ):
+            raise BadRecordError(TOO_MANY)
         position = opening.start() if opening else len(text)
         while (position := self._skip(position)) < len(text) and len(self.problems) < _MOST_FAULTS:
             try:
                 if text[position] == "[":
                     for each, position in self._elements(position):  # noqa: B007, B020 (it ends past the list)
-                        self.found += [each] if each else []
+                        if each:
+                            self._keep(each)
                 else:
                     value, end = _DECODER.raw_decode(text, position)
-                    self.found.append(Document(self._line(position), value, position))
+                    self._keep(Document(self._line(position), value, position))
                     position = end
             except (ValueError, RecursionError) as error:
                 at = getattr(error, "pos", position)
@@ -46,6 +56,11 @@ class Documents:
                 position = following.end() if (following := _NEXT.search(text, position + 1)) else len(text)
         if position < len(text):
             self.problems.append((self._line(position), "the rest was not read, after so many faults"))
+
+    def _keep(self, document: Document) -> None:
+        self.found.append(document)
+        if len(self.found) > MOST_RESULTS:
+            raise BadRecordError(TOO_MANY)
 
     def _skip(self, position: int) -> int:
         return found.end() if (found := _BETWEEN.match(self.text, position)) else position

@@ -14,6 +14,7 @@ from rankwise.formats.results.record import (
     BadRecordError,
     Result,
     direction,
+    is_private,
     label,
     labels,
     measured,
@@ -65,6 +66,7 @@ def record(plain: Any) -> Iterator[Result]:
     result.run, result.job = (label(plain.get(key) or None) or None for key in ("workflow_id", "job_id"))
     result.run_attempt = int(optional(plain.get("run_attempt"), "run_attempt") or 0) or None
     result.time = moment(plain.get("timestamp"))
+    result.private |= is_private(plain.get("private"))
     if result.value is not None and result.metric.endswith("load_status") and result.value:
         yield _failed(result, f"status {result.value:g}")
     elif result.value == 0 and result.metric in ("speedup", "abs_latency"):
@@ -110,7 +112,7 @@ def _v3(plain: dict[str, Any]) -> Result:
         hosts=[label(host) for each in own.runners or () if (host := _info(each).get("hostname"))],
         machine=_machine(runner),
         extra={key: value for key, value in (("info", info), ("dependencies", plain.get("dependencies"))) if value},
-        private=label(info.get("private")) == "true",
+        private=is_private(info.get("private")) or is_private(_info(runner).get("private")),
         **fields,
     )
 

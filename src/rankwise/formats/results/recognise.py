@@ -10,7 +10,7 @@ from rankwise.formats import benchmark
 from rankwise.formats.nccl_tests import hosts_and_gpu, read_nccl_tests
 from rankwise.formats.results import harnesses, ours, pytorch, vllm
 from rankwise.formats.results.documents import Document, Documents
-from rankwise.formats.results.record import BadRecordError, Reading, read_each
+from rankwise.formats.results.record import MOST_RESULTS, TOO_MANY, BadRecordError, Reading, read_each
 from rankwise.formats.results.tables import read_table
 
 _EXPECTED = (
@@ -53,7 +53,11 @@ def _nccl_tests(text: str, name: str) -> Reading:
 
 
 def _json(documents: Documents, stem: str) -> Reading | None:
-    readings = [_document(documents, each, stem) for each in documents.found]
+    readings, results = [], 0
+    for document in documents.found:
+        readings.append(reading := _document(documents, document, stem))
+        if (results := results + len(reading.results if reading else ())) > MOST_RESULTS:
+            raise BadRecordError(TOO_MANY)
     known = next(filter(None, readings), None)
     if known is None and not documents.problems and not any(_may_be_record(each.value) for each in documents.found):
         return None

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +22,9 @@ HOST = re.compile(
 PASSES = ("pass", "passed", "pass_due_to_skip", "eager_variation", "ok", "success", "succeeded", "done", "completed")
 _FAILS = re.compile(r"(?<![a-z])(fail|oom\b|crash|kill|abort|segfault)|error\b|exception|time.?.?out|out.?of.?memory")
 _Item = TypeVar("_Item")
+# A spreadsheet counts days from here. A number between these two is a date from 2015 to 2044.
+_SERIAL_EPOCH, _EARLIEST_SERIAL, _LATEST_SERIAL = datetime(1899, 12, 30, tzinfo=UTC), 42_005, 52_963
+TOO_MANY = f"the file passes the limit of {MOST_RESULTS:,} results. Split it"
 
 
 class BadRecordError(Exception):
@@ -70,6 +73,7 @@ class Reading(NamedTuple):
     results: list[Result]
     problems: list[tuple[int, str]]  # by line
     model: str = ""  # for results that name none, if the user does not either
+    notes: tuple[str, ...] = ()  # each completes `In FILE, ...`
 
 
 def read_each(
@@ -83,7 +87,7 @@ def read_each(
         except (BadRecordError, msgspec.ValidationError, UnicodeError) as error:
             reading.problems.append((line, str(error).replace("`$.", "`").rstrip(".")))
         if len(reading.results) + len(reading.problems) > MOST_RESULTS:
-            return Reading(format, [], [(line, f"the file passes the limit of {MOST_RESULTS:,} results here")])
+            return Reading(format, [], [(line, TOO_MANY)])
     return reading
 
 
@@ -140,10 +144,12 @@ def optional(value: object, what: str) -> float | None:
 
 
 def moment(value: object) -> datetime | None:
-    """ISO 8601, or Unix seconds or milliseconds. A time with no zone is UTC."""
+    """ISO 8601, Unix seconds or milliseconds, or a spreadsheet's number of days. A time with no zone is UTC."""
     if value in (None, "", 0):
         return None
     text = str(value).strip()
+    if is_serial_date(text):
+        return _SERIAL_EPOCH + timedelta(seconds=round(float(text.replace(",", ".")) * 86_400))
     with suppress(ValueError, OverflowError, OSError):
         if re.fullmatch(r"\d{9,13}(\.\d*)?", text):
             return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
@@ -152,12 +158,22 @@ def moment(value: object) -> datetime | None:
     raise BadRecordError(f"the time {text[:40]!r} is not clear. Write it as 2026-01-31 or 2026-01-31T14:30:00Z")
 
 
+def is_serial_date(text: str) -> bool:
+    found = re.fullmatch(r"([0-9]{5})(?:[.,][0-9]*)?", text)
+    return found is not None and _EARLIEST_SERIAL <= int(found[1]) < _LATEST_SERIAL
+
+
 def label(value: object) -> str:
     """One spelling for what producers write in several: 1 and 1.0, true and True."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     text = "" if value is None else str(value).strip()
     return text.lower() if text in ("True", "False") else text
+
+
+def is_private(value: object) -> bool:
+    """Anything but a clear no."""
+    return label(value).lower() not in ("", "0", "0.0", "false", "f", "no", "n", "public")
 
 
 def labels(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, str]]:

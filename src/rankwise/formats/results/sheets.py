@@ -1,11 +1,11 @@
 """CSV as people and spreadsheets save it: any separator, title rows, blank rows and decimal commas."""
 
 import csv
-import io
 import re
 from collections import Counter, defaultdict
-from itertools import islice, zip_longest
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import dropwhile, islice, zip_longest
+from typing import Any, NamedTuple
 
 from rankwise.formats.results.record import BadRecordError, has_failed
 
@@ -16,6 +16,7 @@ _WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}\b)")
 _GUARD = re.compile(r"^'(?=[=+\-@])")  # the apostrophe that keeps a spreadsheet from running a cell
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # as in #DIV/0!, or a column that was too narrow
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _TO_POINT = str.maketrans(",.", ".,")
 
 
@@ -56,13 +57,14 @@ def _bare(cell: str) -> str:
     return _GROUPING_SPACE.sub("", cell).replace("\u2212", "-")
 
 
-def read_sheet(text: str) -> Sheet:
-    text = re.sub(r"\Asep=.", "", text, flags=re.IGNORECASE)
+def read_sheet(text: str, most_rows: int | None = None) -> Sheet:
     separator = max(";\t|,", key=lambda each: _fit(text[:100_000], each))
-    rows = _rows(text, separator)
+    rows = _rows(text, separator, most_rows)
     filled = Counter(min(sum(map(bool, row)), 3) for _, row in rows[:200])
     usual = max(filled, key=lambda width: (filled[width], width), default=0)
     first = next((at for at, (_, row) in enumerate(rows) if sum(map(bool, row)) >= max(usual, 2)), len(rows))
+    if 0 < first < len(rows) and _heads_an_index(rows[first - 1][1], rows[first][1]):
+        first -= 1
     marks: Counter[str] = Counter()
     for cell in (_bare(cell) for _, row in rows[first:] for cell in row):
         if _NUMERIC.fullmatch(cell) and not _GROUPED.fullmatch(cell):
@@ -71,9 +73,22 @@ def read_sheet(text: str) -> Sheet:
     return Sheet(rows[first:], max(marks, key=marks.__getitem__, default=None), separator)
 
 
+def _heads_an_index(row: list[str], following: list[str]) -> bool:
+    """pandas and R leave the first heading empty, so that row has fewer cells than the table's."""
+    headings = list(dropwhile(lambda cell: not cell, row))
+    whole = len(row) == len(following) and len(headings) < len(row) and all(headings)
+    return whole and any(map(is_number, following))
+
+
+def raw_rows(text: str, separator: str) -> Any:
+    """A csv reader. It takes the lines one by one, since a StringIO would hold four bytes for each character."""
+    start = len("sep=;") if re.match("sep=.", text, re.IGNORECASE) else 0
+    lines: Iterator[str] = (line[0] for line in _LINE.finditer(text, start))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
 def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    rows, line = [], 1
+    reader, rows, line = raw_rows(text, separator), [], 1
     try:
         for row in islice(reader, most):
             cells = [_GUARD.sub("", cell.strip()) for cell in row]

@@ -1,25 +1,29 @@
 """Results in CSV: TorchInductor's, pr_time's, and any table with a heading."""
 
+import csv
 import re
-import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from rankwise.formats.results import columns
 from rankwise.formats.results.inductor import read_inductor
-from rankwise.formats.results.metrics import better_of, spelled, unit_of
+from rankwise.formats.results.metrics import better_of, spelled
+from rankwise.formats.results.outcomes import outcome_of
 from rankwise.formats.results.record import (
     FAILED,
     HOST,
     LABELS,
     LONGEST_TEXT,
+    MOST_RESULTS,
     OK,
-    PASSES,
-    SKIPPED,
+    TOO_MANY,
     BadRecordError,
     Reading,
     Result,
     direction,
     has_failed,
+    is_private,
     measured,
     moment,
     number,
@@ -27,88 +31,71 @@ from rankwise.formats.results.record import (
     params_of,
     read_each,
 )
-from rankwise.formats.results.sheets import Sheet, cells_of, is_number, read_sheet
+from rankwise.formats.results.sheets import Sheet, cells_of, is_number, raw_rows, read_sheet
+from rankwise.formats.results.totals import summary_rows
 
-_SYNONYMS = {
-    "model": ("name", "benchmark", "test", "model_name", "benchmark_name", "test_name", "case"),
-    "device": ("dev",),
-    "commit": ("sha", "head_sha", "commit_sha", "revision"),
-    "time": ("date", "timestamp", "datetime"),
-    "better": ("direction",),
-    "unit": ("units",),
-    "metric": ("metric_name",),
-    "value": ("actual",),
-}
-_ORIGIN = ("repo", "branch", "commit", "run", "job")
-_ABOUT = (*LABELS, *_ORIGIN, "time", "commit_time", "better", "unit", "status", "private", "params")
-_OF_A_VALUE = ("metric", "value", "samples", "text", "target", "tolerance", "series", "attempt", "run_attempt")
-_REMARKS = (
-    *("note", "notes", "comment", "comments", "remark", "remarks", "description"),
-    *("index", "iteration", "repetition", "seed", "trial"),
-)
-_COUNT = re.compile(
-    r"(?:.+_)?(?:batch|bs|ranks|threads|workers|gpus|nodes|len|length|concurrency)|"
-    r"(?:.*(?:batch|world|hidden|block|input|message|image|vocab)_)?size|[mnk]|[tpd]p"
-)
-_SETTING = re.compile(rf"param_.+|(?:.+_)?(?:version|request_rate)|{_COUNT.pattern}")
-_SCATTER = re.compile(r"(?:.+_)?(?:std|stddev|stdev|sd|var|min|max|mean|median|p\d+|ci|err|error|iterations|rounds)")
+_SAMPLED_ROWS = 1000
+_MOST_CELLS = 40 * MOST_RESULTS  # our own export has 28 for each result
 
 
 def read_table(text: str, stem: str) -> Reading | None:
+    if len(text) > 2 * MOST_RESULTS:  # a result takes two characters at least
+        _refuse_too_many(text)
     sheet = read_sheet(text)
     if not sheet.rows:
         return None
     first = sheet.rows[0][1]
-    if len(first) >= 3 and re.fullmatch(r"[\d.,\s]+(?:[eE]\+?\d+)?", first[2]) and re.match(r"[^\W\d]", first[1]):
+    if _is_pr_time(first):
         return read_each("pr_time CSV", sheet.rows, lambda row: _pr_time(sheet, row))
     if any(re.fullmatch(r"[-+.,\d]+", cell) for cell in first):
         return None
-    names = _headings(first, [row for _, row in sheet.rows[1:]])
     rows = [(line, row) for line, row in sheet.rows[1:] if row != first]
+    names = columns.column_names(first, [row for _, row in rows])
     if "model" not in names and not {"metric", "value"} <= set(names) and "commit" not in names:
         return None
+    metrics = _metrics(names, [row for _, row in rows])
+    summaries = summary_rows(sheet, names, rows, metrics)
+    rows = [(line, row) for line, row in rows if line not in summaries]
     if (
         first[:3] == ["dev", "name", "batch_size"]
         or {"batch_size", "speedup", "device"} <= set(names)
         or {"accuracy", "graph_breaks"} <= set(names)
     ):
-        return read_inductor(sheet, names, rows, stem)
+        reading = read_inductor(sheet, names, rows, stem)
+    else:
+        reading = read_each("CSV", rows, lambda row: _plain(sheet, cells_of(names, row), metrics), stem)
+    notes = (f"line {line} ({label}) sums up other rows, and is left out" for line, label in summaries.items())
+    return reading._replace(notes=tuple(notes))
+
+
+def _is_pr_time(row: list[str]) -> bool:
+    """It has no heading, and each row is a benchmark, a metric and a value."""
+    named = len(row) >= 3 and not is_number(row[0]) and re.match(r"[^\W\d]", row[1])
+    return bool(named and re.fullmatch(r"[\d.,\s]+(?:[eE]\+?\d+)?", row[2]))
+
+
+def _metrics(names: list[str], rows: list[list[str]]) -> list[str]:
     long = "metric" in names or "value" in names
-    columns = {name: [row[at] for _, row in rows if row[at:] and row[at]] for at, name in enumerate(names)}
-    metrics = [name for name in names if _measures(name, columns[name], long)]
-    return read_each("CSV", rows, lambda row: _plain(sheet, cells_of(names, row), metrics), stem)
+    cells = ([row[at] for row in rows if row[at:] and row[at]] for at in range(len(names)))
+    return [name for name, own in zip(names, cells, strict=True) if columns.measures(name, own, long)]
 
 
-def _measures(name: str, cells: list[str], long: bool) -> bool:
-    """By the heading where that tells, so that a column is the same thing in a file in which everything failed."""
-    if name in (*_ABOUT, *_REMARKS, "") or _SETTING.fullmatch(name) or HOST.fullmatch(name):
-        return False
-    if unit_of(name) or better_of(name, "") or _SCATTER.fullmatch(name):
-        return True
-    numbers = [each for each in cells if is_number(each)]
-    if long:
-        return not all(each.isdecimal() for each in numbers)
-    return bool(numbers) or any(has_failed("", each) for each in cells)
-
-
-def _headings(cells: list[str], rows: list[list[str]]) -> list[str]:
-    cells = [unicodedata.normalize("NFKC", cell) for cell in cells]
-    names = [re.sub(r"[\s-]+", "_", re.sub(r"\s*[(\[].*", "", cell).lower()) for cell in cells]
-    for at, cell in enumerate(cells):
-        if bracket := re.search(r"[(\[](.*)[)\]]", cell):
-            names[at] += f"({spelled(bracket[1])})"
-        elif names[at] == "time" and any(
-            re.fullmatch(r"\d{0,7}([.,]\d*)?", row[at] or "x") for row in rows if row[at:]
-        ):
-            names[at] = "elapsed"  # not a date
-    for name, others in (*_SYNONYMS.items(), ("value" if "metric" in names else "status", ("result", "outcome"))):
-        if name not in names and (found := next((each for each in others if each in names), None)):
-            names[names.index(found)] = name
-    if twice := next((name for at, name in enumerate(names[:1000]) if name and name in names[:at]), None):
-        raise BadRecordError(f"two columns are named {twice}. Rename one")
-    if len(names) > 1000:
-        raise BadRecordError("it passes the limit of 1,000 columns")
-    return names
+def _refuse_too_many(text: str) -> None:
+    """Counts without keeping anything, by what the first rows say of the columns."""
+    sample, counted = read_sheet(text, _SAMPLED_ROWS), list[int]()
+    if sample.rows and not _is_pr_time(sample.rows[0][1]):
+        rows = [row for _, row in sample.rows[1:]]
+        names = columns.column_names(sample.rows[0][1], rows)
+        metrics = set() if "metric" in names or "value" in names else set(_metrics(names, rows))
+        counted = [at for at, name in enumerate(names) if name in metrics]
+    results = cells = 0
+    with suppress(csv.Error):  # the reading will say where
+        for row in raw_rows(text, sample.separator):
+            cells += len(row) or 1
+            if any(row):
+                results += sum(1 for at in counted if row[at:] and row[at]) or 1
+            if results > MOST_RESULTS + _SAMPLED_ROWS or cells > _MOST_CELLS:  # with room for titles and headings
+                raise BadRecordError(TOO_MANY)
 
 
 def _pr_time(sheet: Sheet, row: list[str]) -> Iterator[Result]:
@@ -116,35 +103,42 @@ def _pr_time(sheet: Sheet, row: list[str]) -> Iterator[Result]:
         raise BadRecordError("the row needs a benchmark, a metric and a value")
     margin = optional(sheet.number(row[3], "the margin"), "the margin") if row[3:] else None
     value = number(sheet.number(row[2], "the value"), "the value")
-    yield measured(row[1], [value], suite="pr_time_benchmarks", model=row[0], tolerance=margin, better="lower")
+    better = better_of(row[1], "") or "lower"
+    yield measured(row[1], [value], suite="pr_time_benchmarks", model=row[0], tolerance=margin, better=better)
 
 
 def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[Result]:
     long = "metric" in cells or "value" in cells
-    taken = (*_ABOUT, *_REMARKS, *metrics, *_OF_A_VALUE * long)
+    taken = (*columns.ABOUT, *metrics, *(columns.OF_A_VALUE if long else ()))
+    figures = [cells[name] for name in (["value"] if long else metrics)]
+    status, words = outcome_of(cells, any(is_number(cell) and cell.strip("0.,-") for cell in figures))
+    if status != OK and "text" not in taken and cells["text"]:
+        taken = (*taken, "text")
     params = params_of(cells["params"])
     for name, cell in cells.items():
-        if cell and name not in taken:
-            params[name.removeprefix("param_")] = sheet.setting(cell, name) if _COUNT.fullmatch(name) else cell
-    status = cells["status"].lower()
-    fields: dict[str, Any] = {name: cells[name] for name in LABELS} | {name: cells[name] or None for name in _ORIGIN}
+        unknown = status == FAILED and cell == "0" and columns.COUNT.fullmatch(name)  # as a failed run's batch size
+        if cell and name not in taken and not unknown:
+            params[name.removeprefix("param_")] = sheet.setting(cell, name) if columns.COUNT.fullmatch(name) else cell
+    fields: dict[str, Any] = {name: cells[name] for name in LABELS} | {
+        name: cells[name] or None for name in columns.ORIGIN
+    }
     fields |= {
         "params": params,
         "time": moment(cells["time"]),
         "commit_time": moment(cells["commit_time"]),
         "better": direction(cells["better"]),
         "unit": spelled(cells["unit"]),
-        "status": SKIPPED if status.startswith("skip") else OK if status in (*PASSES, "", "0", "true") else FAILED,
-        "private": cells["private"].lower() not in ("", "0", "false", "no", "n"),
+        "status": status,
+        "private": is_private(cells["private"]),
         "hosts": [
             cell for name, cell in cells.items() if HOST.fullmatch(name.removesuffix("s")) and cell.strip("0123456789")
         ],
-        "extra": {name: cells[name] for name in metrics if long and name not in _OF_A_VALUE},
+        "extra": {name: cells[name] for name in metrics if long and name not in columns.OF_A_VALUE},
     }
     if long:
         fields |= {name: optional(sheet.number(cells[name], name), name) for name in ("target", "tolerance")}
-    if fields["status"] != OK:  # whatever its other cells hold
-        fields["text"] = (cells["text"] or cells["status"])[:LONGEST_TEXT]
+    if status != OK:  # whatever its other cells hold
+        fields["text"] = words[:LONGEST_TEXT]
         yield from (measured(name, [], **fields) for name in ([cells.get("metric", "value")] if long else metrics))
         return
     if long:
