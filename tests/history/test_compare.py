@@ -44,7 +44,7 @@ def test_each_series_is_judged_by_its_own_noise():
             "two_valued": [100, 100, 100, 100, 130] * 5 + [100] * 5 + [130],
             "lucky_base": noisy((100, 29), (70, 1), (100, 1)),
             "base_did_it": noisy((100, 29), (130, 2)),
-            "young": [None] * 29 + [100, 150],
+            "young": [None] * 29 + [100, 115],
         }
     )
     found = {each.series.model: each.confidence for each in history.compare("c29", "c30").regressions}

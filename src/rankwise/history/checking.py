@@ -11,6 +11,7 @@ import numpy as np
 from rankwise.core.arrays import median
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, count, listing
+from rankwise.formats.results.record import params_of
 from rankwise.history.changes import SHORTEST
 from rankwise.history.events import Judge, Story
 from rankwise.history.naming import short
@@ -102,8 +103,24 @@ def check(
         warnings.append(
             f"It is not known which way is better for {listing(unsure)}. Say so with --better METRIC=lower."
         )
+    warnings += _restless_parameters(stories)
     verdict = _verdict(lists, len(stories), too_short, commits, branch)
     return Check(SCHEMA, verdict, branch, commits[-1], len(stories), too_short, **lists, warnings=tuple(warnings))
+
+
+def _restless_parameters(stories: list[Story]) -> list[str]:
+    """One that is new in each run keeps its series too short to judge for ever."""
+    values: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    commits: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    for story in (story for story in stories if len(story.at) == 1):
+        for name, value in params_of(story.series.params).items():
+            values[key := (name, story.series.suite, story.series.model)].add(value)
+            commits[key].add(story.latest_commit)
+    names = sorted({key[0] for key in values if min(len(values[key]), len(commits[key])) >= 2 * SHORTEST})
+    return [
+        f"The parameter {name} is new at each commit, so its results are never compared. Leave it out of the files."
+        for name in names
+    ]
 
 
 def _reason_accepted(event: Event, accepted: Acceptances, places: dict[str, int], own: np.ndarray) -> str | None:

@@ -12,7 +12,7 @@ from rankwise.core.text import count, listing
 from rankwise.formats.results.metrics import unit_factor
 from rankwise.history.database import Connection
 from rankwise.history.differences import Reading, judge, parts
-from rankwise.history.models import Model, failure_kind, lost_a_setting, models_at, relative_speed, speedups
+from rankwise.history.models import Model, failure_kind, models_at, relative_speed, speedups
 from rankwise.history.naming import machine_difference, share_of, short, telling_labels, title
 from rankwise.history.points import Points, load_commits, load_points, withheld
 from rankwise.history.policy import Policy
@@ -33,8 +33,6 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         key: title(points.series[next(iter(own.points.values()))[0]], labels, False) for key, own in (old | new).items()
     }
     common = [key for key in new if key in old]
-    for key in common:
-        new[key].fails |= lost_a_setting(old[key], new[key])
     pairs = {
         model: [(old[model].points[key], own) for key, own in new[model].points.items() if key in old[model].points]
         for model in common

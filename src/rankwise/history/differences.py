@@ -17,6 +17,7 @@ HISTORY = 40  # commits up to the base, which tell each series' noise
 _FALSE_ALARM = 0.05  # the chance of any in a whole comparison, if the noise is as it has been
 _LEAST_HISTORY = 5
 _WITHOUT_HISTORY = 0.05  # a smaller change is not worth a word when nothing tells the noise between runs
+_BEYOND_ANY_NOISE = 1.25  # times; a benchmark that strays so far by itself needs history before it can gate anything
 _MOST_PARTS = 5
 
 
@@ -44,15 +45,24 @@ def judge(
         noise = f"noise {percent(_scatter(_without_a_spike(residuals)) / abs(level))}" if level else ""
         return (Confidence.HIGH if repeated or not residuals.any() else Confidence.MEDIUM), noise
     if min(len(base.attempts), len(head.attempts)) >= 3:
-        return (Confidence.MEDIUM, "from repeated runs") if _differ(base.attempts, head.attempts, tail) else None
+        differ = _differ(base.attempts, head.attempts, tail) or _far_apart(base.attempts, head.attempts)
+        return (Confidence.MEDIUM, "from repeated runs") if differ else None
     sampled = min(len(base.samples), len(head.samples)) >= 3
-    if sampled and not _differ(base.samples, head.samples, 0.025):
+    if sampled and not _differ(base.samples, head.samples, 0.025) and not _far_apart(base.samples, head.samples):
         return None
     if threshold is not None:
         return Confidence.MEDIUM, f"over the threshold of {percent(threshold)}"
     if abs(change) <= _WITHOUT_HISTORY * abs(base.value):
         return None
+    if _far_apart(base.attempts, head.attempts):
+        return Confidence.MEDIUM, "no history, but too large for noise"
     return Confidence.LOW, "beyond the scatter within a run" if sampled else "no history"
+
+
+def _far_apart(one: Floats, other: Floats) -> bool:
+    """Whether all of one side's values are well above all of the other's."""
+    lower, upper = sorted((np.abs(one), np.abs(other)), key=median)
+    return bool(upper.min() > _BEYOND_ANY_NOISE * lower.max())
 
 
 def _level_and_residuals(history: Floats) -> tuple[float, Floats]:

@@ -64,6 +64,10 @@ class Story:
         strays = max(int((side * residuals[: 1 - SHORTEST] > far[: 1 - SHORTEST]).sum()) for side in (1, -1))
         self.stray_rate = strays / len(self.values) if strays > 1 else 0.0
 
+    @property
+    def latest_commit(self) -> int:
+        return int(self._points.commit[self.at[-1]])
+
     def find_events(self, judge: Judge) -> None:
         if self.levels:
             self._follow_levels(judge)
@@ -144,12 +148,17 @@ class Story:
                 return
 
     def _failure(self, judge: Judge) -> Iterator[Event]:
-        passes = np.flatnonzero(self._points.passed[self.at])
-        if not len(passes) or passes[-1] == len(self.at) - 1:
+        """It has stopped passing, or some of its attempts have, as when they are of settings that have no name."""
+        passed, failed = self._points.passed[self.at] > 0, self._points.failed[self.at] > 0
+        sound = np.flatnonzero(~failed if passed[-1] else passed)
+        streak = len(self.at) - 1 - sound[-1] if len(sound) else 0
+        if streak < (SHORTEST if passed[-1] else 1):
             return
-        earlier = self.at[: passes[-1] + 1]
+        earlier = self.at[:-streak]
         # A short record says little about its own flakiness, so the store's stands in for 20 points of it.
-        rate = (np.count_nonzero(self._points.failed[earlier]) + 20 * judge.flakiness) / (len(earlier) + 20)
-        confidence = judge.confidence(float(rate) ** (len(self.at) - len(earlier)))
-        text = self._points.texts[self.index, self._points.commit[self.at[-1]]]
-        yield self.event(Kind.FAILURE, self.at[len(earlier)], earlier[-1], confidence, note=text)
+        rate = (np.count_nonzero(failed[:-streak]) + 20 * judge.flakiness) / (len(earlier) + 20)
+        text = self._points.texts[self.index, self.latest_commit]
+        note = f"some attempts at each commit: {text}" if passed[-1] else text
+        yield self.event(
+            Kind.FAILURE, self.at[-streak], earlier[-1], judge.confidence(float(rate) ** streak), note=note
+        )

@@ -56,15 +56,6 @@ def models_at(points: Points, side: Side, varied: set[str], commits: dict[str, i
     return dict(models)
 
 
-def lost_a_setting(old: Model, new: Model) -> bool:
-    """Whether what looks like a retry is a failure at another setting.
-
-    Inductor gives a failed run no batch size, so if only one of several sizes is left, the failure falls into a series
-    with it. That series is then one that the base lacks, in place of several that it has.
-    """
-    return 0 < len(new.mixed - old.points.keys()) < len(old.points.keys() - new.points.keys())
-
-
 def failure_kind(points: Points, old: Model | None, new: Model) -> str | None:
     if not new.fails:
         return "flaky" if new.mixed else "fixed" if old and old.fails else None

@@ -1,6 +1,6 @@
 """A store's results as one point for each series and commit, in the order of the commits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rankwise.core.arrays import Floats
-from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 from rankwise.formats.results.metrics import SCALES
-from rankwise.history.database import Connection, EmptyStoreError, quoted
+from rankwise.history.database import Connection, NothingPublicError, UnknownBranchError, quoted
 from rankwise.history.git import TRUNKS
+from rankwise.history.lost_settings import Entry, fuller_series, moves
 from rankwise.history.results import Series
 from rankwise.history.rows import KEY
 
@@ -63,7 +63,7 @@ def load_commits(connection: Connection) -> list[Commit]:
         FROM stored GROUP BY 1 ORDER BY 2, min(time), min(added), min(position)
     """).fetchall()
     if not rows:
-        raise EmptyStoreError(f"The store has no public results. {WITHHELD}")
+        raise NothingPublicError(f"The store has no public results. {WITHHELD}")
     times, parents = {row[0]: row[1] for row in rows}, {row[0]: row[3] for row in rows}
     places: dict[str, tuple[int, int]] = {}  # of the chain of such commits, and within it
     for number, commit in enumerate(times):
@@ -84,17 +84,20 @@ def choose_branch(commits: list[Commit], wanted: str | None) -> str | None:
     counts = Counter(branch for commit in commits for branch in commit.branches)
     if wanted is not None and wanted not in counts:
         known = listing(sorted(filter(None, counts))) or "no branch"
-        raise RankwiseError(f"There are no results on the branch {wanted}. The store has {known}.")
+        raise UnknownBranchError(f"There are no results on the branch {wanted}. The store has {known}.")
     return wanted or next((each for each in TRUNKS if each in counts), counts.most_common(1)[0][0])
 
 
 def load_points(connection: Connection, commits: list[Commit]) -> Points:
     connection.register("chosen", _numbered([each.id for each in commits]))
     connection.execute(f"""
-        CREATE OR REPLACE VIEW taken AS SELECT stored.*, chosen.number AS commit_number
-        FROM stored JOIN chosen ON {COMMIT} = chosen.name WHERE status != 'skipped'
+        CREATE OR REPLACE VIEW as_filed AS SELECT stored.*, chosen.number AS commit_number
+        FROM stored JOIN chosen ON {COMMIT} = chosen.name WHERE status != 'skipped';
+        CREATE OR REPLACE VIEW taken AS FROM as_filed;
     """)
     series = _series(connection)
+    if _restore_lost_settings(connection, series):
+        series = _series(connection)
     machines = [each for (each,) in connection.execute("SELECT DISTINCT machine FROM taken ORDER BY 1").fetchall()]
     connection.register("machines", _numbered(machines))
     scales = pa.array([SCALES.get(each.unit) for each in series], pa.float64())
@@ -126,6 +129,30 @@ def load_points(connection: Connection, commits: list[Commit]) -> Points:
         machine=np.maximum.reduceat(rows["machine"][order], first) if len(key) else passes,
         texts={(own, commit): text for own, commit, text in texts},
     )
+
+
+def _restore_lost_settings(connection: Connection, series: list[Series]) -> bool:
+    """Whether any result of `taken` has moved to another series."""
+    if not (fuller := fuller_series(series)):
+        return False
+    connection.register("kin", _numbered([*fuller, *(own.id for others in fuller.values() for own in others)]))
+    entries: dict[str, list[Entry]] = defaultdict(list)
+    query = f"SELECT DISTINCT {', '.join(Entry._fields)} FROM as_filed SEMI JOIN kin ON series = kin.name"
+    for row in connection.execute(query).fetchall():
+        entries[row[0]].append(Entry(*row))
+    moved = [
+        entry._asdict() | {"new_series": target.id, "new_params": target.params}
+        for bare, others in fuller.items()
+        for entry, target in moves(bare, others, [*entries[bare], *(row for own in others for row in entries[own.id])])
+    ]
+    if moved:
+        connection.register("moved", pa.Table.from_pylist(moved))
+        connection.execute(f"""
+            CREATE OR REPLACE VIEW taken AS SELECT as_filed.* REPLACE (
+                coalesce(new_series, as_filed.series) AS series, coalesce(new_params, params) AS params)
+            FROM as_filed LEFT JOIN moved USING ({", ".join(Entry._fields)})
+        """)
+    return bool(moved)
 
 
 def _numbered(names: list[str]) -> pa.Table:

@@ -97,4 +97,6 @@ def compare(
 
     result = api.compare(base, head, store, commit=commit, private=private, **policy(thresholds, better))
     show(result, None) if as_json else show_verbatim(render(result, verbose))
+    if fail and not result.series and not result.worse:
+        raise RankwiseError("No series ran on both sides, so --fail can vouch for nothing. Give both the same labels.")
     raise typer.Exit(int(fail and result.worse))
