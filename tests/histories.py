@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import urllib.error
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,3 +71,11 @@ def serving(*options):
             yield server.stdout.readline().split()[-1]
         finally:
             server.kill()
+
+
+def ask(address, data=None, **headers):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(address, data, headers)) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()

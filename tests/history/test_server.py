@@ -1,7 +1,5 @@
 import gzip
 import json
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -9,17 +7,9 @@ import pytest
 from rankwise import RankwiseError, history
 from rankwise.history import tokens
 from rankwise.history.store import Store
-from tests.histories import plant, rows, serving, write
+from tests.histories import ask, plant, rows, serving, write
 
 GOOD = b"model,metric,value\nm,latency_ms,1\n"
-
-
-def ask(address, data=None, **headers):
-    try:
-        with urllib.request.urlopen(urllib.request.Request(address, data, headers)) as reply:
-            return reply.status, reply.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
 
 
 def test_uploads(cli, monkeypatch):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from rankwise.core.compression import Opener, whole_text
+from rankwise.core.credentials import is_secret
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
 from rankwise.formats.results.recognise import UnknownFormatError, read_results
@@ -55,6 +56,10 @@ def add_files(names: list[str], setting: Setting, keep: Keep) -> Added:
                 f"In {name}, a series is repeated in {count(repeats, 'row')}, which count as attempts. If they are of "
                 "different settings, name those: in a CSV, with headings that begin with param_."
             )
+        warnings += [f"In {name}, {note}." for note in reading.notes]
+        params = {pair for result in reading.results for pair in result.params.items()}
+        if secrets := sorted({param for param, value in params if is_secret(param, value)}):
+            warnings.append(f"In {name}, {listing(secrets)} may hold a credential, and is left out.")
         problems += problems_of(batch, name)
         if len(batch.table):
             files.append(described(batch, name, reading.format, keep(batch, own, name, data)))

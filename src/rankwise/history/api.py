@@ -119,7 +119,7 @@ def query(sql: str, store: Location = None) -> Any:
             raise RankwiseError("A query is one SELECT, such as: SELECT model, metric, value FROM results")
         return connection.sql(sql).to_arrow_table()
 
-    return reading(Store(store), True, run)
+    return reading(Store(store), True, run, verbatim=True)
 
 
 def export(

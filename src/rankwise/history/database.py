@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from rankwise.core.errors import RankwiseError
+from rankwise.history import privacy
 from rankwise.history.rows import NOT_PUBLIC
 from rankwise.history.shelf import GoneError
 from rankwise.history.store import Store
@@ -18,6 +19,14 @@ _Answer = TypeVar("_Answer")
 
 
 class EmptyStoreError(RankwiseError):
+    """There is nothing to show."""
+
+
+class NothingPublicError(EmptyStoreError):
+    pass
+
+
+class UnknownBranchError(EmptyStoreError):
     pass
 
 
@@ -25,10 +34,11 @@ def quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def reading(store: Store, private: bool, work: Callable[[Connection], _Answer]) -> _Answer:
+def reading(store: Store, private: bool, work: Callable[[Connection], _Answer], verbatim: bool = False) -> _Answer:
     """Runs `work`, and again if a compaction took a file from under it.
 
     `stored` is `results` without the numbering of attempts, which is slow. `withheld` has a row if any are private.
+    Unless `verbatim`, credentials are hidden.
     """
 
     def attempt() -> _Answer:
@@ -48,7 +58,7 @@ def reading(store: Store, private: bool, work: Callable[[Connection], _Answer]) 
         scans += [scan([part.name], part.repeated) for part in parts if part.repeated]
         try:
             with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-                _define(connection, " UNION ALL ".join(scans), store.note_keys("private"), private)
+                _define(connection, " UNION ALL ".join(scans), store, private, verbatim)
                 return work(connection)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if not all(path.exists() for path in paths.values()):
@@ -60,13 +70,26 @@ def reading(store: Store, private: bool, work: Callable[[Connection], _Answer]) 
     return store.retrying(attempt)
 
 
-def _define(connection: Connection, scan: str, hidden: list[str], private: bool) -> None:
-    marked = f"private OR batch IN ({', '.join(map(quoted, hidden))})" if hidden else "private"
+def _define(connection: Connection, scan: str, store: Store, private: bool, verbatim: bool) -> None:
+    batches = store.note_keys("private")
+    marked = f"private OR batch IN ({', '.join(map(quoted, batches))})" if batches else "private"
+    connection.register("hidden_by_note", store.hidden_rows())
+    connection.execute(f"""
+        SET enable_progress_bar = false;
+        CREATE VIEW marked AS SELECT * REPLACE ({marked} AS private) FROM ({scan});
+        CREATE TABLE hidden AS FROM hidden_by_note;
+    """)
+    if connection.execute("SELECT 1 FROM marked WHERE private LIMIT 1").fetchall():
+        connection.execute(f"INSERT INTO hidden {privacy.public_twins('marked')}")
+    changes = [] if verbatim else privacy.replacements(connection, "marked")
+    if connection.execute("FROM hidden LIMIT 1").fetchall():
+        is_hidden = "EXISTS (FROM hidden WHERE hidden.batch = marked.batch AND hidden.position = marked.position)"
+        changes.append(f"private OR {is_hidden} AS private")
+    replaced = f"REPLACE ({', '.join(changes)})" if changes else ""
     masked = ", ".join(f"NULL::VARCHAR AS {name}" for name in NOT_PUBLIC)
     shown = "* FROM whole" if private else f"* REPLACE ({masked}) FROM whole WHERE NOT private"
     connection.execute(f"""
-        SET enable_progress_bar = false;
-        CREATE VIEW whole AS SELECT * REPLACE ({marked} AS private) FROM ({scan});
+        CREATE VIEW whole AS SELECT * {replaced} FROM marked;
         CREATE VIEW stored AS SELECT {shown};
         CREATE VIEW withheld AS SELECT 1 FROM whole WHERE private AND NOT {private} LIMIT 1;
         CREATE VIEW results AS SELECT *, row_number() OVER (

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
+from rankwise.core.credentials import HIDDEN, is_secret
 from rankwise.formats.results.metrics import without_unit
-from rankwise.formats.results.record import HOST, LABELS, LONGEST_NAME, BadRecordError, Reading, Result
+from rankwise.formats.results.record import HOST, LABELS, LONGEST_NAME, BadRecordError, Reading, Result, is_private
 from rankwise.history.origin import Origin, Setting
+from rankwise.history.privacy import FREE_TEXT, PRIVATE_FLEET, shown
 
 _TEXT, _NUMBER, _TIME = pa.string(), pa.float64(), pa.timestamp("us")  # times are in UTC
 KEY = (*LABELS, "params", "metric")
@@ -29,7 +31,7 @@ NOT_PUBLIC = ("host", "extra", "source", "runner")
 _NOT_CONTENT = ("private", "host", "source", "line", "commit_time", "parent", "repo")
 _DEVICES = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu", "apple": "mps"}
 _LONGEST_EXTRA = 100_000
-_PRIVATE_FLEET = " (private)"  # as AWS Device Farm's phones are named
+_SHORTEST_SECRET = 4  # a shorter value would match ordinary words
 
 
 class Batch(NamedTuple):
@@ -65,6 +67,9 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
     machine = (result.machine if elsewhere else result.machine | setting.machine) | result.conditions
     own = {name: getattr(result, name) for name in LABELS}
     params = result.params | {name: value for name, value in setting.labels.items() if name not in LABELS}
+    marked_private = is_private(params.pop("private", None))
+    # They are no part of a series, or a new token would start a new one.
+    secrets = [params.pop(name) for name in list(params) if is_secret(name, params[name])]
     named = [params.pop(name) for name in list(params) if HOST.fullmatch(name)]
     hosts = [*result.hosts, *named] or [setting.host] * (not elsewhere)
     hide = _without_hosts((*hosts, setting.host))
@@ -91,19 +96,31 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
         extra = json.dumps(result.extra) if result.extra else None
     except RecursionError:
         raise BadRecordError("it is nested too deeply") from None
+    own = {name: _shown(name, value) for name, value in own.items()}
+    devices = " ".join((result.device, result.arch, own["device"], own["arch"]))
     row = {"series": digest([*(own[name] for name in KEY[:-1]), without_unit(result.metric)], 16), **own, **origin}
     row |= {name: getattr(result, name) for name in ("value", "samples", "unit", "better", "status", "target")}
     row |= {
-        "text": result.text and hide(result.text),
+        "text": result.text and hide(_without(secrets, result.text)),
         "tolerance": result.tolerance,
         "machine": json.dumps(machine, sort_keys=True),
         "details": json.dumps(result.details) if result.details else None,
-        "private": result.private or setting.private or _PRIVATE_FLEET in own["device"] + own["arch"],
+        "private": result.private or setting.private or marked_private or bool(re.search(PRIVATE_FLEET, devices)),
         "host": ", ".join(hosts) or None,
         "extra": extra if len(extra or "") <= _LONGEST_EXTRA else '{"left_out": "too long"}',
         "line": result.line,
     }
+    row |= {name: _shown(name, row[name]) for name in FREE_TEXT if name not in own and row[name]}
     return {name: _clean(value) if isinstance(value, str) else value for name, value in row.items()}
+
+
+_shown = lru_cache(maxsize=4096)(shown)  # a file has few labels and many rows
+
+
+def _without(secrets: list[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else text
+    return text
 
 
 def _origin(result: Result, setting: Setting) -> dict[str, Any]:

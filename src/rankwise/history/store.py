@@ -48,11 +48,14 @@ class Store:
         return work()
 
     def add(self, batch: Batch) -> bool:
-        """Whether it is new. Adding it again as private hides the first copy."""
+        """Whether it is new. Adding it again with results that are private hides the first copy of those."""
         name = f"results/{PREFIX}{batch.id}.parquet"
         if self.shelf.has(name) or self.retrying(lambda: any(batch.id in self._in(each) for each in self._packs())):
-            if pc.all(batch.table["private"]).as_py():
+            positions = batch.table.filter(batch.table["private"])["position"].to_pylist()
+            if len(positions) == len(batch.table):
                 self.note("private", batch.id, {})
+            elif positions:
+                self.note("private-rows", f"{batch.id}-{digest(positions, 12)}", {"positions": positions})
             return False
         pq.write_table(batch.table, content := io.BytesIO(), compression="zstd", write_page_checksum=True)
         self.shelf.put(name, content)
@@ -88,6 +91,19 @@ class Store:
             parts.append(Part(name, size, self._in(name), frozenset(self._in(name) & seen)))
             seen |= parts[-1].batches
         return parts
+
+    def has_private(self, part: Part) -> bool:
+        with self.shelf.open(part.name) as file:
+            return bool(pc.any(pq.read_table(file, columns=["private"])["private"]).as_py())
+
+    def hidden_rows(self) -> pa.Table:
+        """The `batch` and `position` of results that were hidden one by one."""
+        rows = [
+            {"batch": key.partition("-")[0], "position": position}
+            for key, note in self.notes("private-rows").items()
+            for position in note["positions"]
+        ]
+        return pa.Table.from_pylist(rows, pa.schema([SCHEMA.field("batch"), SCHEMA.field("position")]))
 
     def note(self, kind: str, key: str, content: dict[str, Any]) -> None:
         self.shelf.put(f"{kind}/{PREFIX}{key}.json", io.BytesIO(json.dumps(content).encode()))

@@ -63,9 +63,14 @@ def dashboard(
     from rankwise.history.store import Store as Opened
     from rankwise.report.output import show_verdict
 
-    content = Content(Opened(store), branch, Policy(**policy(thresholds, better)), private)
-    page = write_site(content, Path(output).expanduser())
-    show_verdict(f"Wrote {page}." + " It holds private results." * private, as_json, path=str(page))
+    rules = Policy(**policy(thresholds, better))
+    page, has_results = write_site(lambda: Content(Opened(store), branch, rules, private), Path(output).expanduser())
+    verdict = f"Wrote {page}."
+    if private:
+        verdict += " It holds private results."
+    elif not has_results:
+        verdict += " It is empty, since every result is private."
+    show_verdict(verdict, as_json, path=str(page))
 
 
 def create(

@@ -41,6 +41,10 @@ def script(name: str, data: object) -> bytes:
     return f"received({to_json(name)},{to_json(data, compact=True)});\n".encode()
 
 
+def no_content(name: str) -> bytes:
+    return script(name, {"content": None})
+
+
 def _numbers(values: np.ndarray) -> list[float | None]:
     return [None if math.isnan(each) else each for each in values.tolist()]
 

@@ -17,11 +17,12 @@ from werkzeug.exceptions import HTTPException
 from rankwise.core.compression import whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
-from rankwise.core.text import printable
+from rankwise.core.text import listing, printable
 from rankwise.formats.results.recognise import read_results
+from rankwise.formats.results.record import is_private
 from rankwise.history import tokens
 from rankwise.history.adding import described, problems_of
-from rankwise.history.dashboard.content import Content, script, shell
+from rankwise.history.dashboard.content import Content, no_content, shell
 from rankwise.history.dashboard.live import Live
 from rankwise.history.origin import Origin, Setting
 from rankwise.history.policy import Policy
@@ -36,6 +37,7 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",  # or any site could load the data as a script
 }
 _PLAIN_FIELDS = ("commit", "branch", "run", "repo")
+_QUERY_KEYS = (*_PLAIN_FIELDS, "name", "private", "partial", "setting")
 
 
 def _is_loopback(host: str | None) -> bool:
@@ -82,15 +84,14 @@ def application(store: Store, live: Live, private: bool, most_bytes: int) -> Fla
 
     @app.get("/data/<path:name>.js")
     def data(name: str) -> Response:
-        if name == "index":
-            live.visited()
-        body = content.file(name) if (content := live.content) else script(name, {"content": None})
+        content = live.content(newest=name == "index")
+        body = content.file(name) if content else no_content(name)
         return Response(body or abort(404), mimetype="text/javascript")
 
     @app.get("/api/check")
     def check() -> Response:
-        live.visited()
-        return _json(live.content.check if live.content else abort(404, "There are no results."))
+        content = live.content(newest=True)
+        return _json(content.check if content else abort(404, "There are no results."))
 
     @app.post(ROUTE)
     def upload() -> Response:
@@ -104,6 +105,10 @@ def _upload(store: Store, most_bytes: int) -> Response:
     runner = tokens.runner_of(store, token.strip()) if scheme.lower() == "bearer" else None
     if runner is None:
         abort(401, "The token is missing, unknown or revoked. Ask the store's owner for one.")
+    for key, values in request.args.lists():
+        if key not in _QUERY_KEYS or len(values) > 1:
+            fault = "is given twice" if key in _QUERY_KEYS else f"is not one of {listing(_QUERY_KEYS, 10)}"
+            abort(400, f"The query's key {key[:40]!r} {fault}. Nothing was stored.")
     name = request.args.get("name", "upload")[:200]
     try:
         setting = msgspec.json.decode(request.args.get("setting", "{}"), type=Setting)
@@ -111,7 +116,7 @@ def _upload(store: Store, most_bytes: int) -> Response:
         abort(400, f"The setting is not valid: {error}.")
     plain: dict[str, Any] = {key: request.args[key] for key in _PLAIN_FIELDS if key in request.args}
     setting.given = Origin(**(msgspec.structs.asdict(setting.given) | plain))
-    setting.private |= runner.private or request.args.get("private", "").lower() not in ("", "0", "false")
+    setting.private |= runner.private or is_private(request.args.get("private", "false") or "true")
     try:
         text = whole_text(lambda: io.BytesIO(request.get_data()), name, most_bytes)
     except RankwiseError as error:
