@@ -78,6 +78,16 @@ def test_what_is_new_in_each_run_starts_no_series(heading, cell, time):
     assert (result.params, result.metric, result.time) == ({}, "latency(ms)", time)
 
 
+@pytest.mark.parametrize(
+    "dates",
+    ["04/03/2026;14/03/2026", "3/4/2026;3/14/2026", "04.03.2026;14.03.2026", "4 Mar 2026;March 14, 2026 12:00 AM"],
+)
+def test_dates_in_any_spelling_that_the_column_makes_clear(dates):
+    found = read("model;date;latency (ms)\n" + "".join(f"a;{date};1\n" for date in dates.split(";")))
+    assert [each.time for each in found] == [datetime(2026, 3, day, tzinfo=UTC) for day in (4, 14)]
+    assert "is not clear" in read_results(b"model,date,latency (ms)\na,04/03/2026,1\n", "r.csv").problems[0][1]
+
+
 def test_dates_that_tell_rows_apart_are_parameters():
     found = read("model,release,latency (ms)\na,2024-05-13,1\na,2024-08-06,2\n")
     assert [each.params for each in found] == [{"release": "2024-05-13"}, {"release": "2024-08-06"}]

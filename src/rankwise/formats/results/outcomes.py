@@ -1,6 +1,7 @@
 """Whether a row of a plain table is of a run that passed, by whichever of its columns say."""
 
 import re
+import unicodedata
 
 from rankwise.formats.results.columns import HAS_FAILED, NO, SUCCEEDED, YES
 from rankwise.formats.results.record import FAILED, OK, PASSES, SKIPPED, BadRecordError, has_failed
@@ -29,7 +30,7 @@ def outcome_of(cells: dict[str, str], has_values: bool) -> tuple[str, str]:
 
 
 def _status(cell: str, has_values: bool) -> str:
-    word = cell.lower().strip(" .!\ufe0f")
+    word = unicodedata.normalize("NFKC", cell).lower().strip(" .!\ufe0f")
     if word in ("", *_PASSED) or word.removesuffix(" successfully") in _PASSED:
         return OK
     if _NOT_RUN.match(word):

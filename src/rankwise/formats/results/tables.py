@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rankwise.formats.results import columns
+from rankwise.formats.results.dates import as_iso, is_day_first
 from rankwise.formats.results.inductor import read_inductor
 from rankwise.formats.results.metrics import better_of, spelled
 from rankwise.formats.results.outcomes import outcome_of
@@ -63,9 +64,19 @@ def read_table(text: str, stem: str) -> Reading | None:
     ):
         reading = read_inductor(sheet, names, rows, stem)
     else:
+        _spell_out_dates(names, [row for _, row in rows])
         reading = read_each("CSV", rows, lambda row: _plain(sheet, cells_of(names, row), metrics), stem)
     notes = (f"line {line} ({label}) sums up other rows, and is left out" for line, label in summaries.items())
     return reading._replace(notes=tuple(notes))
+
+
+def _spell_out_dates(names: list[str], rows: list[list[str]]) -> None:
+    for at in (at for at, name in enumerate(names) if name in ("time", "commit_time")):
+        cells = {row[at] for row in rows if row[at:]}
+        day_first = is_day_first(cells)
+        spelled_out = {cell: as_iso(cell, day_first) for cell in cells}
+        for row in (row for row in rows if row[at:]):
+            row[at] = spelled_out[row[at]]
 
 
 def _is_pr_time(row: list[str]) -> bool:
