@@ -86,6 +86,27 @@ class Loop:
         (self.ddp or self.model).train()
         return output
 
+    def backward_to_parameters(self, x):
+        self.backward(x) if self.loss is not None else None
+        self.forward(x).backward(inputs=list(self.model.parameters()))
+        self.loss = None
+
+    def penalty_first(self, x):
+        self.backward(x) if self.loss is not None else None
+        penalty = sum(local(parameter).square().sum() for parameter in self.model.parameters())
+        (self.forward(x.clone().requires_grad_()) + penalty * x[0, 0] / 100).backward()
+        self.loss = None
+
+    def swap_data(self, x):
+        """As for an average of the weights, which are then put back."""
+        self.backward(x) if self.loss is not None else None
+        kept = [parameter.data for parameter in self.model.parameters()]
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(kept) / 2, self.model.parameters())
+        output = self.evaluate(x)
+        for parameter, data in zip(self.model.parameters(), kept, strict=True):
+            parameter.data = data
+        return output
+
     def new_optimizer(self, _):
         self.optimizer = self.make_optimizer(self.model.parameters())
 
@@ -109,7 +130,7 @@ class Loop:
 
 
 CALLS = "forward forward backward unsynced_backward step step evaluate new_optimizer zero_model zero_a_part_in_place"
-CALLS = [*CALLS.split(), "zero_optimizer", "clip", "state_dict"]
+CALLS = [*CALLS.split(), "zero_optimizer", "clip", "state_dict", "backward_to_parameters", "penalty_first", "swap_data"]
 WHEN = ["before", "and used before", "after", "after a forward pass"]
 
 
@@ -137,6 +158,11 @@ def other_uses(rank):
 
     # The cast copies of a forward pass must not outlive a step.
     model = apply_replicate(nn.Linear(6, 1), mesh, MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    with torch.inference_mode():
+        model(x)
+    (slope,) = torch.autograd.grad(model(leaf := x.clone().requires_grad_()).square().sum(), leaf, create_graph=True)
+    slope.sum().backward()
+    model.zero_grad()
     model(x).sum().backward()
     before = model(x)
     torch.optim.SGD(model.parameters(), 1).step()

@@ -16,6 +16,7 @@ from rankwise.core.text import numbered
 from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.replicate.buffers import BufferSync, broadcast
 from rankwise.parallel.replicate.originals import forward_originals
+from rankwise.parallel.replicate.overrides import override_for
 from rankwise.parallel.replicate.reduction import Group
 from rankwise.parallel.replicate.units import unclaimed, units
 
@@ -56,6 +57,7 @@ def apply_replicate(
             group.__class__, group.state = Group, state
             groups.append(group)
     forward_originals(groups, originals)
+    override_for(groups)
     root = stock.state(model)
 
     def after_forward(_module: nn.Module, _args: Any, output: Any) -> None:

@@ -27,12 +27,15 @@ class _Forwarding:
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(_Forwarding, _successor, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(_Forwarding, current, (args, kwargs or {}))
+        if getattr(function, "__name__", "") == "__set__":  # so that the new one's class has its say
+            return setattr(args[0], function.__self__.__name__, args[1])
         return function(*args, **kwargs)
 
 
-def _successor(parameter: Any) -> Any:
-    return vars(parameter)["rankwise_replaced_by"].sharded_param
+def current(parameter: Any) -> Any:
+    """The one that has replaced it, if any has."""
+    return vars(parameter)["rankwise_replaced_by"].sharded_param if isinstance(parameter, _Forwarding) else parameter
 
 
 @cache
@@ -69,7 +72,7 @@ def _take_successors(optimizer: Optimizer, *_: Any) -> None:
     for parameters in (group["params"] for group in optimizer.param_groups):
         for at, old in enumerate(parameters):
             if isinstance(old, _Forwarding):
-                parameters[at] = new = _successor(old)
+                parameters[at] = new = current(old)
                 # Adagrad has its state from the start, and any other after its first step.
                 for name, value in optimizer.state.pop(old, {}).items():  # type: ignore[call-overload]
                     like_it = isinstance(value, Tensor) and value.dim() == new.dim() and name != "step"

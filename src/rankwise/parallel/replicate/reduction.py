@@ -26,6 +26,7 @@ class Group(FSDPParamGroup):
     in_doubt = done = finalized = False
     pending: tuple[Tensor, list[Any], list[bool], Any] | None = None
     stand_ins_are_hidden = False
+    is_used_before_forward = False  # as by a penalty, whose gradient then comes last
     after_reduction: Callable[[], None] | None = None  # of the whole model
 
     def hide_stand_ins(self) -> None:
@@ -65,7 +66,8 @@ class Group(FSDPParamGroup):
     def wait_for_unshard(self) -> None:
         """FSDP2 would copy the parameters for each step. With nothing to gather or cast, they are used in place."""
         if not self._all_gather_result or not all(map(_is_usable_as_it_is, self.fsdp_params)):
-            return super().wait_for_unshard()
+            with torch.inference_mode(False), torch.no_grad():  # the copies are made once, and used in training too
+                return super().wait_for_unshard()
         with torch.inference_mode(False):
             for each in self.fsdp_params:
                 if vars(each).get("rankwise_source") is not each._sharded_param_data:
@@ -95,10 +97,12 @@ class Group(FSDPParamGroup):
         self._training_state = TrainingState.POST_BACKWARD
         if not self.reduces:
             self._keep_unreduced()
-        if self.reshard_after_backward:
+        if torch.is_grad_enabled():  # the pass is building a graph of its own, which will read them again
+            self.hide_stand_ins()
+        elif self.reshard_after_backward:
             self.reshard()
         self.calls -= 1
-        self.done = self.calls == 0 and not self.in_doubt
+        self.done = self.calls == 0 and not (self.in_doubt or self.is_used_before_forward)
         ours, everyone = self._in_order()
         # Beside fully_shard's collectives, a rank that skipped a unit would start ours at another point.
         for group in ours if self.state._state_ctx.is_last_backward and len(ours) == everyone else ():
@@ -174,11 +178,12 @@ class Group(FSDPParamGroup):
         flat, trainable, used, work = pending
         if work:
             work.wait()
-        if any(_take_whole_gradient(each) is not None for each in trainable):
+        if any(_take_new_gradient(each) is not None for each in trainable):
             raise ParallelError(
                 f"A parameter of {self._module_fqn} got a gradient after its unit was reduced, so something "
                 "outside the unit uses it. Give apply_replicate a unit_bytes larger than the model."
             )
+        has_late_gradient = any(each.sharded_param.grad is not None for each in trainable)
         if self._all_reduce_hook:
             self._all_reduce_hook(flat[: -len(used)])
         # A parameter that no rank used keeps no gradient, so that the optimiser leaves it alone.
@@ -186,11 +191,17 @@ class Group(FSDPParamGroup):
         sizes = [each.sharded_size.numel() for each in trainable]
         values = flat[: -len(used)].to(trainable[0].sharded_param.dtype).split_with_sizes(sizes)
         for each, value, wanted in zip(trainable, values, anywhere, strict=True):
-            parameter = each.sharded_param
             if wanted:
-                parameter.grad = each.to_sharded_dtensor(value.view(each.sharded_size))
-                for hook in (parameter._post_accumulate_grad_hooks or {}).values():
-                    hook(parameter)
+                reduced, late = each.to_sharded_dtensor(value.view(each.sharded_size)), each.sharded_param.grad
+                each.sharded_param.grad = reduced if late is None else reduced + late
+        if has_late_gradient:
+            self.is_used_before_forward = True
+            self.launch()
+            self.finish()
+            return
+        for parameter in (each.sharded_param for each in trainable if each.sharded_param.grad is not None):
+            for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+                hook(parameter)
 
     def _reset_iter_state(self) -> None:
         super()._reset_iter_state()
