@@ -15,6 +15,8 @@ LOSSES = [
     "F.mse_loss(x, y, reduction='sum')",
     "F.mse_loss(x.sum(0), y.sum(0))",
     "F.l1_loss(x, y)",
+    "(x - y).norm(torch.inf)",
+    "(x - y).sum([])",
     "F.smooth_l1_loss(x, y, beta=0.3)",
     "F.huber_loss(x, y, delta=0.3)",
     "F.soft_margin_loss(x, y.detach())",

@@ -24,6 +24,7 @@ from rankwise.parallel.rules.table import TABLE, WHOLE_DIMENSIONS
 _registered: dict[Op, Entry] = {}
 _holders: set[object] = set()
 _installed = ExitStack()
+_REDUCTIONS = ("sum", "nansum", "mean", "amax", "amin")
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.nansum.default)
 
 
@@ -37,6 +38,7 @@ def decide(schema: OpSchema) -> Any:
     """Where no rule takes a call's partial values, they are reduced first, so whatever works on whole ones works."""
     if losses.is_sharded_mean(schema):
         return losses.decide_mean(schema)
+    schema = _with_all_dimensions(schema)
     partials = [each for spec in internals.specs_in(schema) for each in spec.placements if each.is_partial()]
     # An embedding's masked partial carries state that only PyTorch's rules know.
     if not partials or any(kind_of(each) is None for each in partials):
@@ -48,6 +50,15 @@ def decide(schema: OpSchema) -> Any:
     if any(each.is_partial() for spec in written_specs(schema) for each in spec.placements):
         return decide_in_place(_by_the_rules, schema)
     return internals.decide_with_whole(_by_the_rules, schema, lambda each: each.is_partial())
+
+
+def _with_all_dimensions(schema: OpSchema) -> OpSchema:
+    """An empty list of dimensions means all of them, and PyTorch's rules take it for none. Some gradients use it."""
+    arguments: Any = schema.args_schema
+    if schema.op._opname not in _REDUCTIONS or len(arguments) < 2 or arguments[1] not in ([], ()):
+        return schema
+    whole = (arguments[0], list(range(arguments[0].ndim)), *arguments[2:])
+    return OpSchema(schema.op, whole, schema.kwargs_schema, schema.schema_info)
 
 
 def _by_the_rules(schema: OpSchema) -> Any:
