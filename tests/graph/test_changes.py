@@ -1,6 +1,7 @@
 """The executor follows its module through any change, or refuses it."""
 
 import random
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,10 +22,12 @@ class Model(nn.Module):
         self.towers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU()) for _ in range(2))
         self.config, self.weights, self.array = SimpleNamespace(scale=1.0), [1.0, 1.0], np.ones(1)
         self.temperature, self.constant, self.effect = 1.0, torch.zeros(4), effect
+        self.table, self.number = UserDict(scale=1.0), torch.ones(())
         self.register_buffer("shift", torch.zeros(4))
 
     def forward(self, x):
         scale = self.config.scale * self.of_the_class * GLOBALS["scale"] * float(self.array[0]) / self.temperature
+        scale *= self.table["scale"] * self.number.item()
         outputs = [tower(x) * weight for tower, weight in zip(self.towers, self.weights, strict=False)]
         output = sum(outputs) * scale + self.constant + self.shift
         self.effect(self, output)
@@ -45,6 +48,8 @@ CHANGES = {
     "tensor in place": lambda model, _: model.constant.add_(1),
     "list": lambda model, _: model.weights.__setitem__(0, 3.0),
     "object": lambda model, _: setattr(model.config, "scale", 3.0),
+    "mapping": lambda model, _: model.table.update(scale=3.0),
+    "a tensor read as a number": lambda model, _: model.number.fill_(3),
     "array": lambda model, _: model.array.fill(3),
     "class attribute": lambda _, patch: patch.setattr(Model, "of_the_class", 3.0),
     "global": lambda _, patch: patch.setitem(GLOBALS, "scale", 3.0),
@@ -102,6 +107,29 @@ def test_state_that_forward_assigns_is_refused_and_left_as_it_was(effect, words)
     with pytest.raises(GraphError, match=words):
         ParallelExecutor(model, torch.ones(8, 4), 2)
     assert (vars(model.config), model.weights, GLOBALS) == ({"scale": 1}, [1, 1], {"scale": 1})
+
+
+def test_large_values_that_no_code_names_are_not_watched():
+    model = Model()
+    model.vocabulary = dict.fromkeys(range(1_100_000))
+    assert ParallelExecutor(model, torch.ones(8, 4), 2, inline_below_us=0).branches
+
+
+def test_a_hugging_face_model_gets_a_graph():
+    from transformers import BertConfig, BertModel
+
+    sizes = {
+        "hidden_size": 8,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "vocab_size": 9,
+    }
+    model, ids = BertModel(BertConfig(**sizes)).eval(), torch.tensor([[1, 2, 3]])
+    executor = ParallelExecutor(model, ids, 2, inline_below_us=0)
+    for _ in range(2):
+        torch.testing.assert_close(executor(ids).last_hidden_state, model(ids).last_hidden_state)
+    assert (executor.branches > 0, executor._exports) == (True, 1)
 
 
 def test_a_tensor_that_forward_changes_in_place_goes_on_changing():

@@ -1,16 +1,16 @@
 """The Python state that a module's forward pass can read, at one moment. A graph holds only while that is unchanged.
 
-It covers the module's attributes, submodules, parameters and hooks, the containers and objects among them, its
-classes, and the globals and closures that their functions name. Values are compared by identity, in one flat list, so
-a check costs about a microsecond for each submodule. The contents of tensors are left out, since a graph reads those.
+It covers the module's attributes, submodules, parameters and hooks. From `forward` on, it also follows every name that
+the code uses, into containers, objects, classes, globals and closures, and into more code. What no code names, such as
+a vocabulary, is not looked into. Values are compared by identity, in one flat list, so a check is quick. The values of
+parameters and buffers are left out, since a graph reads those.
 """
 
-import copy
 import inspect
 import sys
 from argparse import Namespace
-from collections import deque
-from collections.abc import Iterator
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
@@ -20,15 +20,22 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
 from rankwise.graph.errors import GraphError
 
 _MOST_VALUES = 1_000_000
+_MOST_READ_AS_NUMBERS = 10_000
+_ALWAYS_USED = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__class__")
+_TABLES = ("_modules", "_parameters", "_buffers")
 _SCALARS = (int, float, complex, str, bytes)
 _ABSENT = object()
 # A call's key has the mode. The others are a recurrent layer's own view of its parameters, which it keeps up itself.
 _NOT_STATE = ("training", "_flat_weights", "_flat_weight_refs")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Objects of Python's and PyTorch's that hold a user's values. Code that is not followed reads those of the first.
+_WRAPPERS = (UserDict, UserList, ChainMap, Distribution, Transform)
+_HOLDERS = (*_WRAPPERS, SimpleNamespace, Namespace)
 _form_of = attrgetter("dtype", "shape", "device", "requires_grad")
 
 
@@ -40,6 +47,8 @@ class Snapshot:
         self._attributes: list[tuple[str, object, str]] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self._names_in_code = {*_ALWAYS_USED, *_TABLES, *_HOOKS}
+        self._unnamed: dict[str, list[Iterable[tuple[str, Any]]]] = defaultdict(list)
         global_hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
         self.has_hooks = any(global_hooks) or any(getattr(part, name) for part in self.modules for name in _HOOKS)
         self._walk([("", module), *(("the global hooks", hooks) for hooks in global_hooks)])
@@ -50,6 +59,8 @@ class Snapshot:
         _, self._owners, self._names = _columns(self._attributes)
         self._sizes, self._values = list(map(len, self._sized)), list(self._current_values())
         self._forms = list(map(_form_of, self._tensors))
+        # Export may have turned a constant into a number, as for `.item()`.
+        self._constants = [(tensor, _version_of(tensor)) for tensor in self.constants()]
 
     def _walk(self, queue: list[tuple[str, Any]]) -> None:
         seen: dict[int, Any] = {}
@@ -64,6 +75,13 @@ class Snapshot:
                     "the part that computes."
                 )
 
+    def _if_named(self, name: str, values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Gives the values now, or when some code turns out to use that name."""
+        if name in self._names_in_code:
+            yield from values
+        else:
+            self._unnamed[name].append(values)
+
     def _watch(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         """Gives the values within it."""
         if isinstance(value, Tensor):
@@ -71,11 +89,15 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             self._arrays.append((value, value.tobytes()))
         elif isinstance(value, nn.Module):
-            yield from self._watch_entries(path, vars(value), [key for key in vars(value) if key not in _NOT_STATE])
+            keys = [key for key in vars(value) if key not in _NOT_STATE]
+            for key, entry in zip(keys, self._watch_entries(path, vars(value), keys), strict=True):
+                # PyTorch's own code is not read, so any attribute of its modules may be used.
+                yield from self._if_named(key, [entry]) if _is_users(type(value).__module__) else [entry]
             yield from self._watch_attributes(path, value, ["__class__"])
         elif isinstance(value, dict):
             self._containers.append((path, value))
-            yield from ((_joined(path, key), member) for key, member in list(value.items()))
+            yield from ((_joined(path, key), member) for key, member in list(dict.items(value)))
+            yield path, getattr(value, "__dict__", None)
         elif isinstance(value, list | set | deque | tuple):
             if not isinstance(value, tuple):
                 self._containers.append((path, value))
@@ -92,9 +114,10 @@ class Snapshot:
             yield from self._watch_function(path, value)
         elif isinstance(value, type):
             for base in (base for base in value.__mro__ if _is_users(base.__module__)):
-                names = [name for name in vars(base) if name == "__call__" or not name.startswith("__")]
-                yield from self._watch_members(base, names)
-        elif isinstance(value, SimpleNamespace | Namespace) or _is_users(type(value).__module__):
+                for name in list(vars(base)):
+                    if name in _ALWAYS_USED or not name.startswith("__"):
+                        yield from self._if_named(name, self._watch_member(base, name))
+        elif isinstance(value, _HOLDERS) or _is_users(type(value).__module__):
             slots = [
                 name
                 for base in type(value).__mro__
@@ -104,13 +127,17 @@ class Snapshot:
             yield from self._watch_attributes(
                 path, value, ["__class__", *(name for name in slots if name != "__dict__")]
             )
-            yield path, getattr(value, "__dict__", None)
+            attributes = getattr(value, "__dict__", {})
+            self._containers.append((path, attributes))
+            for name, member in list(attributes.items()):
+                entry = (_joined(path, name), member)
+                yield from [entry] if isinstance(value, _WRAPPERS) else self._if_named(name, [entry])
 
-    def _watch_members(self, kind: type, names: list[str]) -> Iterator[tuple[str, Any]]:
-        for name in names:
-            if isinstance(member := vars(kind)[name], FunctionType) or not hasattr(member, "__get__"):
-                self._attributes.append((f"{kind.__name__}.{name}", kind, name))
-            yield f"{kind.__name__}.{name}", member
+    def _watch_member(self, kind: type, name: str) -> Iterator[tuple[str, Any]]:
+        path, member = f"{kind.__name__}.{name}", vars(kind).get(name)
+        if isinstance(member, FunctionType) or not hasattr(type(member), "__get__"):
+            self._attributes.append((path, kind, name))
+        yield path, member
 
     def _watch_function(self, path: str, function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield path, vars(function).get("__wrapped__")
@@ -122,6 +149,10 @@ class Snapshot:
                 self._attributes.append((name, cell, "cell_contents"))
         yield path, function.__defaults__
         names = _names_in(function.__code__)
+        self._names_in_code |= names
+        for name in names & self._unnamed.keys():
+            for values in self._unnamed.pop(name):
+                yield from values
         for name, value in self._watch_entries("", function.__globals__, sorted(names & function.__globals__.keys())):
             if isinstance(value, ModuleType):
                 if _is_users(value.__name__):
@@ -132,7 +163,7 @@ class Snapshot:
     def _watch_entries(self, path: str, values: dict[str, Any], keys: list[str]) -> Iterator[tuple[str, Any]]:
         for key in keys:
             # The names of a module's own tables are no part of a path.
-            own_path = path if key in ("_modules", "_parameters", "_buffers") else _joined(path, key)
+            own_path = path if key in _TABLES else _joined(path, key)
             self._entries.append((own_path, values, key))
             yield own_path, values[key]
 
@@ -157,6 +188,8 @@ class Snapshot:
         try:
             if list(map(len, self._sized)) != self._sizes or list(map(_form_of, self._tensors)) != self._forms:
                 return False
+            if any(_version_of(tensor) != version for tensor, version in self._constants):
+                return False
             if any(array.tobytes() != content for array, content in self._arrays):
                 return False
             return all(map(is_, self._current_values(), self._values)) or all(
@@ -171,7 +204,7 @@ class Undoable(Snapshot):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._copies = [copy.copy(container) for _, container in self._containers]
+        self._copies = [_plain_copy(container) for _, container in self._containers]
         self._module_keys = [set(vars(part)) for part in self.modules]
 
     def undo(self) -> list[str]:
@@ -199,9 +232,24 @@ class Undoable(Snapshot):
         return changed
 
 
+def _plain_copy(container: Any) -> Any:
+    """A subclass may have changed any of its methods."""
+    if isinstance(container, dict):
+        return dict(dict.items(container))
+    return set(container) if isinstance(container, set) else list(container)
+
+
+def _version_of(tensor: Tensor) -> object:
+    """A tensor from inference mode counts no versions. Only a small one can have been turned into numbers."""
+    if not tensor.is_inference():
+        return tensor._version
+    return str(tensor.tolist()) if type(tensor) is Tensor and tensor.numel() <= _MOST_READ_AS_NUMBERS else None
+
+
 def _changed_member(path: str, container: Any, old: Any) -> str | None:
     if isinstance(container, dict):
-        keys = (key for key in (*container, *old) if not _is_same(container.get(key, _ABSENT), old.get(key, _ABSENT)))
+        new = _plain_copy(container)
+        keys = (key for key in (*new, *old) if not _is_same(new.get(key, _ABSENT), old.get(key, _ABSENT)))
         return next((_joined(path, key) for key in keys), None)
     if isinstance(container, set):
         return None if container == old else path
@@ -220,14 +268,20 @@ def _is_users(module_name: object) -> bool:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))  # as for getattr
+    return {*code.co_names, *code.co_freevars, *texts}.union(
+        *(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
 
 
 def _views_of(container: Any) -> list[Any]:
     """They show its later contents too. An empty one needs none, since its size tells."""
     if not container:
         return []
-    return [container.keys(), container.values()] if isinstance(container, dict) else [container]
+    if isinstance(container, dict):
+        kind = OrderedDict if isinstance(container, OrderedDict) else dict
+        return [kind.keys(container), kind.values(container)]
+    return [container]
 
 
 def _columns(rows: list[tuple[str, Any, str]]) -> tuple[list[str], list[Any], list[str]]:
