@@ -162,14 +162,27 @@ for name in ("child", "failed_child"):
     process = multiprocessing.get_context("fork").Process(target=child, args=(name,))
     process.start()
     process.join()
-with filled("with"):
-    exec(sys.argv[2])
+
+def main():
+    local = filled("local")
+    try:
+        sys.exit("this one is caught")
+    except SystemExit:
+        pass
+    with filled("with"):
+        exec(sys.argv[2])
+
+main()
 """
 
 
-@pytest.mark.parametrize(("ending", "commits"), [("sys.exit(0)", True), ("1 / 0", False)])
-def test_an_exit_commits_unless_an_exception_causes_it(tmp_path, ending, commits):
+@pytest.mark.parametrize(
+    ("ending", "commits"), [("", True), ("sys.exit(0)", True), ("sys.exit(1)", False), ("1 / 0", False)]
+)
+def test_an_exit_commits_unless_it_is_a_failure(tmp_path, ending, commits):
     done = subprocess.run([sys.executable, "-c", ENDINGS, tmp_path, ending], capture_output=True, text=True)
     assert done.returncode == (0 if commits else 1), done.stderr
     found = {folder.name: everything(folder)[0] == [1] for folder in tmp_path.iterdir()}
-    assert found == {"dropped": True, "child": True, "failed_child": False, "kept": commits, "with": commits}
+    assert found == {"dropped": True, "child": True, "failed_child": False} | dict.fromkeys(
+        ("kept", "local", "with"), commits
+    )

@@ -148,6 +148,24 @@ def test_copies_and_shards_train_as_one_table(tmp_path):
     run_ranks(on_two_ranks, 2, tmp_path)
 
 
+def test_the_weight_can_be_set_and_frozen_and_autograd_grad_leaves_nothing(tmp_path):
+    trainer = Trainer(embedding := KVEmbedding(Table(tmp_path, 4)))
+    embedding.weight.data = torch.ones(12, 4)
+    torch.autograd.grad(trainer.loss(IDS), list(trainer.model.parameters()), allow_unused=True)
+    embedding.weight.requires_grad = False
+    trainer.backward(IDS)
+    trainer.step(IDS)
+    assert embedding(IDS).eq(1).all()
+    embedding.weight.requires_grad_()
+    trainer.backward(IDS)
+    gradient = embedding.handle.grad
+    before = gradient.norm()
+    gradient.data /= 4
+    assert gradient.norm() == pytest.approx(before / 4)
+    with pytest.raises(TableError, match="cannot be replaced"):
+        gradient.data = gradient.data / 4
+
+
 def test_loops_that_would_train_wrongly_are_refused(tmp_path):
     trainer = Trainer(KVEmbedding(table := Table(tmp_path / "scaled", 4)))
     trainer.scaler.scale(trainer.loss(IDS)).backward()

@@ -4,13 +4,19 @@ import ctypes
 import multiprocessing
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable
+from functools import cache, wraps
 from multiprocessing.util import Finalize
+from types import FrameType
+from typing import Any, NoReturn
 
 from rankwise.core.errors import RankwiseError
 
 # multiprocessing runs its finalisers from the highest priority to the lowest.
 _WORK_PRIORITY, _FAILURE_PRIORITY = 0, -1000
+_failed_exit: list[tuple[FrameType, int]] = []  # the outermost frame, and where it was at that call
 
 
 def at_exit(work: Callable[[], None]) -> Callable[[], None]:
@@ -27,15 +33,33 @@ def at_exit(work: Callable[[], None]) -> Callable[[], None]:
             print(f"rankwise: {error}", file=sys.stderr, flush=True)
             _fail_the_process()
 
+    _watch_sys_exit()
     return Finalize(None, run, exitpriority=_WORK_PRIORITY).cancel
 
 
 def is_failing() -> bool:
-    """Whether an exception is ending the process. For work that runs at the exit."""
+    """Whether an exception, or `sys.exit` with an error, is ending the process. For work that runs at the exit."""
     if multiprocessing.parent_process() is not None:
         return is_failure(sys.exception())
     interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules  # these outlive their exceptions
-    return hasattr(sys, "last_value") and not interactive
+    # The program's frame would have moved on if that SystemExit had been caught.
+    exited = any(frame.f_lasti == instruction for frame, instruction in _failed_exit)
+    return exited or (hasattr(sys, "last_value") and not interactive)
+
+
+@cache
+def _watch_sys_exit() -> None:
+    """Python does not tell its exit handlers the status."""
+    original = sys.exit
+
+    @wraps(original)
+    def exit(status: Any = None, /) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            *_, (program, _) = traceback.walk_stack(sys._getframe())
+            _failed_exit[:] = [(program, program.f_lasti)] if is_failure(SystemExit(status)) else []
+        original(status)
+
+    sys.exit = exit
 
 
 def is_failure(error: BaseException | None) -> bool:

@@ -89,6 +89,15 @@ class RowGradient(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"RowGradient({len(self.rows.ids):,} rows of {self.rows.values.shape[1]})"
 
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            raise TableError("The gradient of a table cannot be replaced. Change it in place, with mul_ or div_.")
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, (first, *rest), kwargs = op.overloadpacket.__name__, args, kwargs or {}

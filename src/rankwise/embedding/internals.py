@@ -25,6 +25,14 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def accumulates_into(node: Any) -> bool:
+    """False under `autograd.grad`, which must leave no gradient behind."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # that is how it answers there
+        return False
+
+
 def loss_is_scaled() -> bool:
     """Whether this backward pass comes from a loss that a `GradScaler` scaled."""
     return _scaled_pass == backward_pass()

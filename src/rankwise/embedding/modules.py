@@ -46,9 +46,40 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        rows = Rows(ctx.ids.cpu(), grad.detach().to("cpu", torch.float32))
-        _BackwardPass.current().found.setdefault(ctx.module, []).append(rows)
+        if internals.accumulates_into(ctx.next_functions[0][0]):
+            rows = Rows(ctx.ids.cpu(), grad.detach().to("cpu", torch.float32))
+            _BackwardPass.current().found.setdefault(ctx.module, []).append(rows)
         return None, None, None
+
+
+class _Weight(KVTensor):
+    """It can be frozen and set as nn.Embedding's weight can."""
+
+    def __init__(self, table: Table, shard: tuple[int, int], handle: Handle) -> None:
+        super().__init__(table, shard=shard)
+        self._handle = handle
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._handle.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._handle.requires_grad = value
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_Weight":
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def data(self) -> "_Weight":
+        return self
+
+    @data.setter
+    def data(self, dense: Tensor) -> None:
+        """It gives the ids from 0."""
+        own = slice(self._shard[0], None, self._shard[1])
+        self._table().put(torch.arange(len(dense))[own], dense[own])
 
 
 class KVEmbedding(nn.Module):
@@ -84,8 +115,8 @@ class KVEmbedding(nn.Module):
             table.put([padding], torch.zeros(1, table.dim, device="cpu"))
 
     @property
-    def weight(self) -> KVTensor:
-        return KVTensor(self.table, shard=self._shard)
+    def weight(self) -> _Weight:
+        return _Weight(self.table, self._shard, self.handle)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -159,9 +190,7 @@ class KVEmbedding(nn.Module):
         if given is None:
             missing.append(f"{prefix}weight")
         elif isinstance(given, Tensor):
-            self.table.put(
-                torch.arange(len(given))[self._shard[0] :: self._shard[1]], given[self._shard[0] :: self._shard[1]]
-            )
+            self.weight.data = given
         elif given.source is not self.table:
             raise TableError(f"{prefix}weight is another table's. Copy a table through rankwise.checkpoint.")
 

@@ -298,7 +298,8 @@ class Table:
     def __del__(self) -> None:
         """Like a file, a table that is dropped is closed."""
         if hasattr(self, "_cancel_exit") and self._process == os.getpid() and not sys.is_finalizing():
-            self.close()
+            has_no_caller = sys._getframe().f_back is None  # the end of the process is dropping it
+            self.close(commit=not (has_no_caller and is_failing()))
 
 
 def _commit_at_exit(reference: "weakref.ref[Table]") -> None:
