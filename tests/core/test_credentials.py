@@ -29,7 +29,8 @@ def test_a_credential_is_hidden(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "hf_DistilBert",
+        "hf_DistilBert, hf_MegatronBertForQuestionAnswering, sk-learn-random-forest-small",
+        "config_key=bs8_seq2048_tp2_fp16, compiler_pass=dead-argument-elimination, token=first, auth=basic",
         "max_tokens=128, time_to_first_token=0.2, eos_token=</s>, sort_key=length, use_auth=true",
         "meta-llama/Llama-3.1-8B-Instruct@main",
         "http://localhost:8000/v1/models/a@b",
@@ -38,6 +39,28 @@ def test_a_credential_is_hidden(text):
 )
 def test_other_text_stays(text):
     assert message_without_credentials(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Command '['python', 'b.py', '--password', 'Zq1']' returned 1",
+        "DB_PASS=Zq1 MY_SERVICE_TOKEN=Zq1",
+        r"{\"password\": \"Zq1\"}",
+        "password=b'Zq1'",
+        "cannot reach bob:Zq1@db.example.com:5432",
+        "s3://bucket/key?X-Amz-Signature=Zq1",
+        "https://hooks.slack.com/services/T0/B0/Zq1",
+        "curl -u bob:Zq1 failed; mysql -h db -pZq1",
+        "Cookie: a=b; session=Zq1",
+    ],
+)
+def test_a_short_password_in_a_message_is_hidden(text):
+    assert "Zq1" not in message_without_credentials(text)
+
+
+def test_a_label_keeps_the_harmless_part_of_a_query():
+    assert without_credentials("http://svc/search?size=10&sig=Zq1") == "http://svc/search?size=10&sig=[hidden]"
 
 
 def test_a_message_also_loses_what_only_looks_like_one():

@@ -42,6 +42,12 @@ def test_credentials_are_not_stored_and_a_new_token_starts_no_series():
     ]
 
 
+def test_a_password_in_a_tests_name_is_hidden():
+    test = {"name": "t[bob-MADEUP]", "params": {"user": "bob", "password": "MADEUP"}, "stats": {"median": 1}}
+    history.add(write("r.json", json.dumps({"benchmarks": [test]})))
+    assert public_models() == ["t[bob-[hidden]]"]
+
+
 def test_credentials_that_a_store_already_has_are_not_shown(cli, monkeypatch):
     with monkeypatch.context() as unguarded:
         unguarded.setattr("rankwise.history.rows.is_secret", lambda *_: False)

@@ -8,10 +8,13 @@ _WHOLE_OBJECTS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "memory"}  # an upload
 
 
 def without_secrets(text: str) -> str:
-    """Drops the user, the password and the query from any URL in the text."""
-    # A password may hold @ or /, which is not valid but works with many clients. A port is no password.
-    text = re.sub(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s]{0,500}|[^/\s]{0,2000})@", "", text)
-    return re.sub(r"(https?://[^\s?]{0,2000})\?[^\s'\"=]{0,500}=[^\s'\"]*", r"\1", text)
+    """Drops the login and the query, which may be signed, from any URL in the text."""
+    return re.sub(r"(://[^\s?]{0,2000})\?[^\s'\"=]{0,500}=[^\s'\"]*", r"\1", without_login(text))
+
+
+def without_login(text: str) -> str:
+    """A password may hold @ or /, which is not valid but works with many clients. A port or a digest is none."""
+    return re.sub(r"(?<=://)(?:[^/\s:@]{0,500}:(?!\d+/)\S{0,500}|[^/\s]{0,2000})@(?!sha256:)", "", text)
 
 
 def put_whole(files: Any, address: str, content: bytes) -> None:

@@ -9,7 +9,7 @@ from rankwise.core.credentials import HIDDEN, is_secret, message_without_credent
 from rankwise.formats.results.record import LABELS, params_of
 
 PRIVATE_FLEET = r"(?i) ?\(private\)"  # as AWS Device Farm's phones are named
-FREE_TEXT = (*LABELS, "params", "metric", "unit", "text", "repo", "branch", "job", "machine")
+FREE_TEXT = (*LABELS, "params", "metric", "unit", "text", "repo", "branch", "run", "job", "machine")
 _INTERNAL_ADDRESS = re.compile(
     r"(?<![\w.-])(?:(?:10|127|192\.168|172\.(?:1[6-9]|2\d|3[01]))(?:\.\d{1,3}){2,3}|"
     r"[\w.-]{1,200}\.(?:internal|local|lan|corp))(?![\w-]|\.\w)"

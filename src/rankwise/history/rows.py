@@ -67,16 +67,16 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
     machine = (result.machine if elsewhere else result.machine | setting.machine) | result.conditions
     own = {name: getattr(result, name) for name in LABELS}
     params = result.params | {name: value for name, value in setting.labels.items() if name not in LABELS}
-    marked_private = is_private(params.pop("private", None))
+    marks = [params.pop(name) for name in list(params) if name.lower() == "private"]
     # They are no part of a series, or a new token would start a new one.
     secrets = [params.pop(name) for name in list(params) if is_secret(name, params[name])]
     named = [params.pop(name) for name in list(params) if HOST.fullmatch(name)]
     hosts = [*result.hosts, *named] or [setting.host] * (not elsewhere)
     hide = _without_hosts((*hosts, setting.host))
     if own["model"] not in ("", setting.labels.get("model", own["model"])):
-        params["case"] = own["model"]
+        params["case"] = _without(secrets, own["model"])
     own |= {name: value for name, value in setting.labels.items() if name in LABELS}
-    own["model"] = own["model"] or hide(fallback_model)
+    own["model"] = _without(secrets, own["model"]) or hide(fallback_model)
     # A host named `gpu` or `bert` gives nothing away, and must not change those words in a label.
     hide_telling = _without_hosts(tuple(each for each in (*hosts, setting.host) if not each.isalpha()))
     own |= {name: hide_telling(own[name]) for name in ("model", "device")}
@@ -105,7 +105,10 @@ def _row(result: Result, fallback_model: str, setting: Setting) -> dict[str, Any
         "tolerance": result.tolerance,
         "machine": json.dumps(machine, sort_keys=True),
         "details": json.dumps(result.details) if result.details else None,
-        "private": result.private or setting.private or marked_private or bool(re.search(PRIVATE_FLEET, devices)),
+        "private": result.private
+        or setting.private
+        or any(map(is_private, marks))
+        or bool(re.search(PRIVATE_FLEET, devices)),
         "host": ", ".join(hosts) or None,
         "extra": extra if len(extra or "") <= _LONGEST_EXTRA else '{"left_out": "too long"}',
         "line": result.line,

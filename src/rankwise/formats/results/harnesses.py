@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rankwise.core.credentials import HIDDEN, is_secret
 from rankwise.formats.results.metrics import SECONDS
 from rankwise.formats.results.record import (
     FAILED,
@@ -51,6 +52,7 @@ class _Test(msgspec.Struct):
     stats: _Stats
     fullname: str | None = None
     extra_info: dict[str, Any] | None = None
+    params: dict[str, Any] | None = None
 
 
 def pytest_benchmark(document: dict[str, Any], rows: Rows) -> Reading:
@@ -72,7 +74,10 @@ def pytest_benchmark(document: dict[str, Any], rows: Rows) -> Reading:
 
     def convert(row: Any) -> Iterator[Result]:
         test = msgspec.convert(row, _Test)
-        own = {"model": test.fullname or test.name, "extra": test.extra_info or {}}
+        model = test.fullname or test.name
+        for param, value in labels((test.params or {}).items()):  # pytest names a test by their values
+            model = model.replace(value, HIDDEN) if is_secret(param, value) else model
+        own = {"model": model, "extra": test.extra_info or {}}
         yield measured("time", test.stats.data, test.stats.median, **own, **fields)
 
     return read_each("pytest-benchmark", rows, convert)
