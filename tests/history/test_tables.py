@@ -38,7 +38,10 @@ EXPECTED = [("a", {}, "tokens_per_second", 5100), ("b", {}, "tokens_per_second",
         FRAME.set_index(pd.date_range("2026-03-04", periods=2)).to_csv(),
         '"","model","tokens_per_second"\n"1","a",5100\n"2","b",410\n',
         "#,model,tokens_per_second\n1,a,5100\n2,b,410\n",
-        *(FRAME.to_csv(index=False) + row for row in ("Total,5510", "TOTAL:,5510", "Average,2755", "sum,5510")),
+        *(
+            FRAME.to_csv(index=False) + row
+            for row in ("Total,5510", "TOTAL (2 models):,5510", "Average,2755", "sum,5510", "a Total,5100")
+        ),
         FRAME.to_csv() + "Total,,5510",
         FRAME.pivot_table(index="model", margins=True).to_csv(),
     ],
@@ -108,6 +111,7 @@ def test_a_time_that_may_be_a_date_is_refused_unless_it_is_the_only_figure():
         ("result", "\u2705", "\u274c"),
         ("success", "True", "False"),
         ("success", "1", "0"),
+        ("success", "OK", "FAIL"),
         ("Passed", "yes", "no"),
         ("failed", "False", "True"),
         ("returncode", "0", "1"),
@@ -124,6 +128,44 @@ def test_a_status_that_could_be_either_is_refused(status):
     reading = read_results(f"model,status,latency (ms)\na,{status},10\nb,diverged,\n".encode(), "r.csv")
     assert [(each.model, each.status) for each in reading.results] == [("b", "failed")]
     assert "may be a pass or a failure" in reading.problems[0][1]
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "metrics"),
+    [
+        ("error", ("0.02", "NA"), ["error", "latency(ms)", "latency(ms)"]),
+        ("rc", ("0.93", "0.91"), ["rc", "latency(ms)"] * 2),
+        ("tokens_per_day", ("2500000000",) * 2, ["tokens_per_day", "latency(ms)"] * 2),
+        ("ops_cache_on", ("45000",) * 2, ["ops_cache_on", "latency(ms)"] * 2),
+        ("error", ("No errors", "<NA>"), ["latency(ms)"] * 2),
+        ("exit_code", ("0", "NA"), ["latency(ms)"] * 2),
+        ("success", ("True", "NA"), ["latency(ms)"] * 2),
+    ],
+)
+def test_figures_and_empty_cells_are_no_outcomes_or_dates(heading, cells, metrics):
+    found = read(f"model,{heading},latency (ms)\na,{cells[0]},10\nb,{cells[1]},3\n")
+    assert [(each.metric, each.status, each.params, each.time) for each in found] == [
+        (metric, "ok", {}, None) for metric in metrics
+    ]
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell"),
+    [("stage", "decode 1"), ("split", "80/10/10"), ("checkpoint", "2024-05-13"), ("state", "cold"), ("index", "HNSW")],
+)
+def test_settings_that_resemble_dates_or_outcomes_stay(heading, cell):
+    assert read(f"model,{heading},latency (ms)\na,{cell},10\n")[0].params == {heading: cell}
+
+
+def test_an_error_beside_a_pass_and_a_failure_with_no_metric_are_failures():
+    assert read("model,status,error,latency (ms)\na,finished,CUDA out of memory,0\n")[0].status == "failed"
+    assert read("model,metric,value,status\na,,,crashed\n")[0].status == "failed"
+
+
+def test_a_table_that_resembles_inductors_keeps_its_own_columns():
+    (result,) = read("model,device,batch_size,dtype,private,speedup\na,cuda,8,bf16,true,1.5\n")
+    assert (result.dtype, result.private) == ("bf16", True)
+    assert read("dev,name,batch_size,speedup,private\ncuda,a,8,1.5,1\n")[0].private
 
 
 def test_a_parameter_that_never_repeats_is_pointed_out():

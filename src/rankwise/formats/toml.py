@@ -16,7 +16,9 @@ from rankwise.core.errors import RankwiseError
 _MOST_BYTES = 1 << 20
 # tomllib takes time in the square of a key's parts.
 _MOST_KEY_PARTS = 64
-_DEEP_KEY = rf"""(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{_MOST_KEY_PARTS}}}"""
+_DEEP_KEY = (
+    rf"""(?m)(?:^|[\[{{,])[ \t]*(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{_MOST_KEY_PARTS}}}"""
+)
 _Shape = TypeVar("_Shape")
 
 

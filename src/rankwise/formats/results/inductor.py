@@ -13,6 +13,7 @@ from rankwise.formats.results.record import (
     Reading,
     Result,
     has_failed,
+    is_private,
     measured,
     number,
     read_each,
@@ -31,7 +32,9 @@ def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str
     fields |= {key: value for key, value in (named.groupdict() if named else {}).items() if value}
     numeric = {name for _, row in rows for name, cell in zip(names, row, strict=False) if is_number(cell)}
     metrics = [
-        name for name in names if name in (*numeric, "accuracy", "speedup") and name not in ("model", "batch_size", "")
+        name
+        for name in names
+        if name in (*numeric, "accuracy", "speedup") and name not in ("model", "batch_size", "private", "")
     ]
     # A failed run has a batch size of 0, so the size tells series apart only where a model ran at several.
     batches: dict[str, set[str]] = defaultdict(set)
@@ -47,6 +50,7 @@ def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str
         size = sheet.setting(cells["batch_size"], "batch_size")
         batch = {"batch_size": size} if size else {}
         own = fields | {"model": cells["model"], "device": cells["device"], "extra": batch}
+        own["private"] = is_private(cells["private"])
         if size != "0":
             own["params" if len(batches[cells["model"]]) > 1 else "conditions"] = batch
         words = [each for each in (values.get("accuracy"), values.get("speedup")) if isinstance(each, str)]

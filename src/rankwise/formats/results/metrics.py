@@ -83,6 +83,10 @@ def better_of(metric: str, unit: str) -> str | None:
     return "higher" if "speedup" in words or (higher and not lower) else "lower" if lower and not higher else None
 
 
+def is_scatter(metric: str) -> bool:
+    return bool(re.search(r"\b(?:std|stddev|stdev|sd|var|variance|iqr|ci|jitter)\b", _words(metric)))
+
+
 def role_of(metric: str, unit: str) -> str | None:
     """`speedup`, `compile` or `execution`. The time to load, a spread or a tail is none of them."""
     words = _words(metric)

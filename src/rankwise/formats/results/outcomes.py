@@ -3,17 +3,13 @@
 import re
 import unicodedata
 
-from rankwise.formats.results.columns import HAS_FAILED, NO, SUCCEEDED, YES
-from rankwise.formats.results.record import FAILED, OK, PASSES, SKIPPED, BadRecordError, has_failed
+from rankwise.formats.results.columns import FAILURE_WORDS, HAS_FAILED, NO, PASS_WORDS, SUCCEEDED, YES
+from rankwise.formats.results.record import FAILED, OK, SKIPPED, BadRecordError, has_failed
+from rankwise.formats.results.sheets import EMPTY
 
-_PASSED = (
-    *PASSES,
-    *("finished", "complete", "successful", "succeed", "good", "valid", "okay", "true", "yes", "y"),
-    *("0", "0.0", "200", "\u2713", "\u2714", "\u2705"),
-)
-_FAILED = ("false", "no", "n", "bad", "invalid", "nok", "ko", "preempted", "\u2717", "\u2718", "\u274c")
+_PASSED = (*PASS_WORDS, "0", "0.0", "200")
 _NOT_RUN = re.compile(r"skip|pending|queued|running|in.progress|cancel|not.(?:run|started)|disabled")
-_NO_ERROR = ("", "-", "none", "null", "nan", "n/a", "na", "0", *NO, *_PASSED)
+_NO_ERROR = (*EMPTY, "nan", "[]", "{}", "no error", "no errors", *NO, *_PASSED)
 
 
 def outcome_of(cells: dict[str, str], has_values: bool) -> tuple[str, str]:
@@ -22,22 +18,29 @@ def outcome_of(cells: dict[str, str], has_values: bool) -> tuple[str, str]:
     if status == OK:
         if cells[SUCCEEDED].lower() in NO or cells[HAS_FAILED].lower() in YES:
             status, said = FAILED, "it did not succeed"
-        elif cells["exit_code"] not in ("", "0", "0.0"):
+        elif cells["exit_code"].lower() not in _NO_ERROR:
             status, said = FAILED, f"exit status {cells['exit_code']}"
-        elif cells["error_message"].lower() not in _NO_ERROR and not (cells["status"] or cells[SUCCEEDED]):
-            status = FAILED
+        elif (error := cells["error_message"]).lower() not in _NO_ERROR:
+            # Beside a pass and a result, it may be only a warning.
+            is_said_to_pass = has_values and (cells["status"] or cells[SUCCEEDED].lower() in YES)
+            status = OK if is_said_to_pass and not has_failed("", error) else FAILED
     return status, cells["text"] or cells["error_message"] or cells["message"] or said
 
 
 def _status(cell: str, has_values: bool) -> str:
     word = unicodedata.normalize("NFKC", cell).lower().strip(" .!\ufe0f")
-    if word in ("", *_PASSED) or word.removesuffix(" successfully") in _PASSED:
+    if word in (*EMPTY, *_PASSED) or word.removesuffix(" successfully") in _PASSED:
         return OK
     if _NOT_RUN.match(word):
         return SKIPPED
-    if word in _FAILED or has_failed("", word) or not has_values or (word.lstrip("-").isdecimal() and word != "1"):
+    if (
+        word in FAILURE_WORDS
+        or has_failed("", word)
+        or not has_values
+        or (word.lstrip("-").isdecimal() and word != "1")
+    ):
         return FAILED
     raise BadRecordError(
         f"the status {cell[:40]!r} may be a pass or a failure. Write ok or failed, or name the column success or "
-        "exit_code"
+        "exit_code, or begin its heading with param_"
     )

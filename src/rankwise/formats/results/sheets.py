@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from rankwise.formats.results.record import BadRecordError, has_failed
 
-_EMPTY = ("", "-", "n/a", "na", "null", "none", "#n/a")
-_NUMERIC = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:e[-+]?\d+)?", re.IGNORECASE)
+EMPTY = ("", "-", "n/a", "na", "<na>", "null", "none", "#n/a")
+_NUMERIC = re.compile(r"[-+]?[.,]*+\d[\d.,]*+(?:e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand, or one with three decimals
 _WITH_POINT = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d*)?(?:e[-+]?\d+)?", re.IGNORECASE)
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}\b)")
@@ -27,7 +27,7 @@ class Sheet(NamedTuple):
 
     def number(self, cell: str, column: str) -> float | str | None:
         """A number, a word, or None for an empty cell."""
-        if cell.lower() in _EMPTY:
+        if cell.lower() in EMPTY:
             return None
         bare = _bare(cell)
         if not _NUMERIC.fullmatch(bare):

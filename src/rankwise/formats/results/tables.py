@@ -15,6 +15,7 @@ from rankwise.formats.results.record import (
     FAILED,
     HOST,
     LABELS,
+    LONGEST_NAME,
     LONGEST_TEXT,
     MOST_RESULTS,
     OK,
@@ -48,7 +49,7 @@ def read_table(text: str, stem: str) -> Reading | None:
     first = sheet.rows[0][1]
     if _is_pr_time(first):
         return read_each("pr_time CSV", sheet.rows, lambda row: _pr_time(sheet, row))
-    if any(re.fullmatch(r"[-+.,\d]+", cell) for cell in first):
+    if any(re.fullmatch(r"[-+.,\d]+", cell) or len(cell) > LONGEST_NAME for cell in first):
         return None
     rows = [(line, row) for line, row in sheet.rows[1:] if row != first]
     names = columns.column_names(first, [row for _, row in rows])
@@ -57,17 +58,20 @@ def read_table(text: str, stem: str) -> Reading | None:
     metrics = _metrics(names, [row for _, row in rows])
     summaries = summary_rows(sheet, names, rows, metrics)
     rows = [(line, row) for line, row in rows if line not in summaries]
-    if (
-        first[:3] == ["dev", "name", "batch_size"]
-        or {"batch_size", "speedup", "device"} <= set(names)
-        or {"accuracy", "graph_breaks"} <= set(names)
-    ):
+    if _is_inductor(first, set(names)):
         reading = read_inductor(sheet, names, rows, stem)
     else:
         _spell_out_dates(names, [row for _, row in rows])
         reading = read_each("CSV", rows, lambda row: _plain(sheet, cells_of(names, row), metrics), stem)
     notes = (f"line {line} ({label}) sums up other rows, and is left out" for line, label in summaries.items())
     return reading._replace(notes=tuple(notes))
+
+
+def _is_inductor(headings: list[str], names: set[str]) -> bool:
+    """A table that only resembles Inductor's is a plain one if it has columns that its reader would pass over."""
+    resembles = {"batch_size", "speedup", "device"} <= names or {"accuracy", "graph_breaks"} <= names
+    says_more = any(name in columns.ABOUT for name in names - {"model", "device"})
+    return headings[:3] == ["dev", "name", "batch_size"] or (resembles and not says_more)
 
 
 def _spell_out_dates(names: list[str], rows: list[list[str]]) -> None:
@@ -140,7 +144,7 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
         "better": direction(cells["better"]),
         "unit": spelled(cells["unit"]),
         "status": status,
-        "private": is_private(cells["private"]),
+        "private": any(is_private(cells[name]) for name in columns.PRIVATE),
         "hosts": [
             cell for name, cell in cells.items() if HOST.fullmatch(name.removesuffix("s")) and cell.strip("0123456789")
         ],
@@ -150,7 +154,8 @@ def _plain(sheet: Sheet, cells: dict[str, str], metrics: list[str]) -> Iterator[
         fields |= {name: optional(sheet.number(cells[name], name), name) for name in ("target", "tolerance")}
     if status != OK:  # whatever its other cells hold
         fields["text"] = words[:LONGEST_TEXT]
-        yield from (measured(name, [], **fields) for name in ([cells.get("metric", "value")] if long else metrics))
+        named = [cells.get("metric", "value") or "FAILURE_REPORT"] if long else metrics  # as PyTorch's records say it
+        yield from (measured(name, [], **fields) for name in named)
         return
     if long:
         value = sheet.number(cells["value"], "the value") if cells["value"] else cells["text"] or None

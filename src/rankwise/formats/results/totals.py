@@ -29,17 +29,22 @@ def summary_rows(sheet: Sheet, names: list[str], rows: list[Row], metrics: list[
     if "attempt" in names or "model" not in names:  # our own export has none
         return {}
     labels = {line: _label(row, names.index("model")) for line, row in rows}
-    words = {line: label.lower().rstrip(":. ") for line, label in labels.items()}
-    candidates = {line for line, word in words.items() if word in _IF_IT_ADDS_UP or _ALWAYS.fullmatch(word)}
+    words = {line: label.lower().partition(" (")[0].rstrip(":. ") for line, label in labels.items()}
+    subtotals = {f"{word} total" for word in words.values()}  # as Excel names them
+    candidates = {
+        line for line, word in words.items() if word in _IF_IT_ADDS_UP or word in subtotals or _ALWAYS.fullmatch(word)
+    }
     others = [row for line, row in rows if line not in candidates]
     if not others or not candidates:
         return {}
     columns = {at: _numbers(sheet, others, at) for at, name in enumerate(names) if name in (*metrics, "value")}
-    return {
+    found = {
         line: labels[line]
         for line, row in rows
         if line in candidates and (words[line] not in _IF_IT_ADDS_UP or _adds_up(sheet, row, words[line], columns))
     }
+    # An operator's time can be the least or the most by chance.
+    return found if any(words[line] not in ("min", "max") for line in found) else {}
 
 
 def _label(row: list[str], model_at: int) -> str:
@@ -57,9 +62,14 @@ def _numbers(sheet: Sheet, rows: list[list[str]], at: int) -> list[float]:
 
 
 def _adds_up(sheet: Sheet, row: list[str], word: str, columns: dict[int, list[float]]) -> bool:
-    pairs = [(own[0], values) for at, values in columns.items() if (own := _numbers(sheet, [row], at)) and values[1:]]
+    present = {at: own[0] for at, values in columns.items() if (own := _numbers(sheet, [row], at)) and values[1:]}
     for function in _IF_IT_ADDS_UP[word]:
         with suppress(ValueError, OverflowError):
-            if pairs and all(math.isclose(own, function(values), rel_tol=_ROUNDING) for own, values in pairs):
+            if present and all(_rounds_to(function(columns[at]), own, row[at]) for at, own in present.items()):
                 return True
     return False
+
+
+def _rounds_to(exact: float, shown: float, cell: str) -> bool:
+    decimals = re.search(r"[.,](\d+)$", cell)
+    return math.isclose(exact, shown, rel_tol=_ROUNDING, abs_tol=0.5 / 10 ** len(decimals[1]) if decimals else 0)
