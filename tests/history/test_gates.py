@@ -48,11 +48,25 @@ def test_attempts_that_begin_to_fail_at_every_commit_beside_ones_that_pass():
 
 @pytest.mark.parametrize(
     ("metric", "head", "status"),
-    [("latency_ms", 100, 1), ("latency_ms", 13, 1), ("latency_ms", 11, 0), ("latency_ms", 1, 0), ("throughput", 1, 1)],
+    [
+        ("latency_ms", 100, 1),
+        ("latency_ms", 13, 1),
+        ("latency_ms", 11, 0),
+        ("latency_ms", 1, 0),
+        ("throughput", 1, 1),
+        ("stddev", 14, 0),
+    ],
 )
 def test_with_no_history_a_large_change_fails_a_comparison(cli, metric, head, status):
     plant({f"m/{metric}": [10, head]})
     assert cli("history", "compare", "c0", "c1", "--fail").returncode == status
+
+
+def test_one_cold_attempt_does_not_hide_a_slowdown():
+    for number, attempts in enumerate([(25, 10, 10), (31, 30, 30)]):
+        text = "model,latency (ms)\n" + "".join(f"m,{value}\n" for value in attempts)
+        history.add(write("r.csv", text), commit=f"c{number}")
+    assert history.compare("c0", "c1").worse
 
 
 def test_a_comparison_of_nothing_does_not_pass(cli):

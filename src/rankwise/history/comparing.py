@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import count, listing
-from rankwise.formats.results.metrics import unit_factor
+from rankwise.formats.results.metrics import is_scatter, unit_factor
 from rankwise.history.database import Connection
 from rankwise.history.differences import Reading, judge, parts
 from rankwise.history.models import Model, failure_kind, models_at, relative_speed, speedups
@@ -144,7 +144,8 @@ def _difference(
         numbers = (np.array(each) * unit_factor(unit, series.unit) for each in (attempts, samples))
         both.append(Reading(value, next(numbers), next(numbers), json.loads(details or "{}")))
     history = points.value[points.starts[one[0]] : one[1] + 1] * scale
-    found = judge(both[0], both[1], history[~np.isnan(history)], policy.own_threshold(series), tested)
+    history = history[~np.isnan(history)]
+    found = judge(both[0], both[1], history, policy.own_threshold(series), tested, is_scatter(series.metric))
     if found is None:
         return None
     worse = policy.worse_sign(series) * (values[1] - values[0])

@@ -31,9 +31,12 @@ class Reading(NamedTuple):
 
 
 def judge(
-    base: Reading, head: Reading, history: Floats, threshold: float | None, tested: int
+    base: Reading, head: Reading, history: Floats, threshold: float | None, tested: int, is_scatter: bool
 ) -> tuple[Confidence, str] | None:
-    """None if it is within the noise. `history` ends with the base, and `threshold` is one that the user set."""
+    """None if it is within the noise. `history` ends with the base, and `threshold` is one that the user set.
+
+    A measure of scatter, such as a deviation, strays too far by itself to be judged without history.
+    """
     tail, change = _FALSE_ALARM / tested / 2, head.value - base.value
     level, residuals = _level_and_residuals(history)
     if both := margins(residuals, tested):
@@ -54,15 +57,15 @@ def judge(
         return Confidence.MEDIUM, f"over the threshold of {percent(threshold)}"
     if abs(change) <= _WITHOUT_HISTORY * abs(base.value):
         return None
-    if _far_apart(base.attempts, head.attempts):
+    if not is_scatter and _far_apart(base.attempts, head.attempts):
         return Confidence.MEDIUM, "no history, but too large for noise"
     return Confidence.LOW, "beyond the scatter within a run" if sampled else "no history"
 
 
 def _far_apart(one: Floats, other: Floats) -> bool:
-    """Whether all of one side's values are well above all of the other's."""
+    """Whether one side is well above the other, with no overlap. From 0, any step would be."""
     lower, upper = sorted((np.abs(one), np.abs(other)), key=median)
-    return bool(upper.min() > _BEYOND_ANY_NOISE * lower.max())
+    return bool(upper.min() > lower.max() and median(upper) > _BEYOND_ANY_NOISE * median(lower) > 0)
 
 
 def _level_and_residuals(history: Floats) -> tuple[float, Floats]:
