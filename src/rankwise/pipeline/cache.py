@@ -35,7 +35,7 @@ _NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
 def code_version() -> str:
     """Changes with any of the code that makes a summary."""
     package = Path(__file__).parents[1]
-    files = sorted(path for folder in _SUMMARISING for path in (package / folder).glob("*.py"))
+    files = sorted(path for folder in _SUMMARISING for path in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
