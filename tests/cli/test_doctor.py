@@ -33,7 +33,7 @@ def test_validate_lets_a_job_refuse(monkeypatch):
 
 
 def test_the_odd_nodes_out(cli, tmp_path):
-    from rankwise.report.output import to_json
+    from rankwise.core.terminal import to_json
 
     (saved := tmp_path / "saved").mkdir()
     for number in range(5):

@@ -32,8 +32,8 @@ def analyze(
 
     Example: rankwise analyze traces --html report.html
     """
+    from rankwise.core.terminal import show
     from rankwise.report.analyze import render
-    from rankwise.report.output import show
 
     if export is not None:
         from rankwise.report.export import writer_for

@@ -46,9 +46,9 @@ def bench(
       rankwise bench --ranks 2 --ops all
       torchrun --nproc-per-node 8 -m rankwise bench --pairwise
     """
+    from rankwise.core.terminal import show, to_json
     from rankwise.pipeline import bench_cases
     from rankwise.report.bench import render
-    from rankwise.report.output import show, to_json
     from rankwise.report.plot import plot_format, write_plot
 
     iterations = (8 if pairwise else 50) if iterations is None else iterations

@@ -30,7 +30,7 @@ def _open(path: str) -> "Reader":
 
 
 def _say(verdict: str, reader: "Reader", as_json: bool, **fields: object) -> None:
-    from rankwise.report.output import show_verdict
+    from rankwise.core.terminal import show_verdict
 
     show_verdict(verdict + _UNVERIFIED * (not reader.verified), as_json, verified=reader.verified, **fields)
 
@@ -40,7 +40,7 @@ def inspect(checkpoint: _Checkpoint, as_json: Json = False, verbose: Verbose = F
 
     Example: rankwise checkpoint inspect runs/step-100
     """
-    from rankwise.report.output import Table, Text, show
+    from rankwise.core.terminal import Table, Text, show
 
     reader = _open(checkpoint)
     entries: list[dict[str, Any]] = [
@@ -93,7 +93,7 @@ def verify(checkpoint: _Checkpoint, as_json: Json = False) -> None:
     """
     from rankwise.checkpoint import CorruptCheckpointError
     from rankwise.checkpoint.verifying import damage
-    from rankwise.report.output import Text, show
+    from rankwise.core.terminal import Text, show
 
     try:
         with _open(checkpoint) as reader:

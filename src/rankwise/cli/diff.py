@@ -29,8 +29,8 @@ def diff(
 
     Example: rankwise diff before after --fail-above 5%
     """
+    from rankwise.core.terminal import show
     from rankwise.report.diff import render
-    from rankwise.report.output import show
 
     limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
     with reading(step_marker, workers, no_cache, scheduler) as options:

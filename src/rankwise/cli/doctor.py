@@ -21,9 +21,9 @@ def doctor(
 
     Example: rankwise doctor --gpus 8
     """
+    from rankwise.core.terminal import show
     from rankwise.node import examine
     from rankwise.report.doctor import render, render_comparison
-    from rankwise.report.output import show
 
     if saved:
         from rankwise.pipeline.saved import compare_nodes

@@ -20,8 +20,8 @@ def logs(
 
     Example: rankwise logs slurm-1234.out
     """
+    from rankwise.core.terminal import show
     from rankwise.report.logs import render
-    from rankwise.report.output import show
 
     result = rankwise.logs(files, rules=rules or ())
     show(result, None if as_json else render(result, verbose))

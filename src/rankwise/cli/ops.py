@@ -35,8 +35,8 @@ def ops(
 
     Example: rankwise ops traces --rank 3 --family gemm
     """
+    from rankwise.core.terminal import show
     from rankwise.report.ops import render
-    from rankwise.report.output import show
 
     with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.ops(

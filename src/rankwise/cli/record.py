@@ -75,8 +75,8 @@ def _report(output: str, plan: Plan, status: int, as_json: bool, verbose: bool) 
         raise RankwiseError(f"The job did not end well. For who stopped first: rankwise hang {folder}")
     elif not status and found.whole:
         import rankwise
+        from rankwise.core.terminal import Text, show
         from rankwise.report.analyze import render
-        from rankwise.report.output import Text, show
 
         result = rankwise.analyze(plan.folder)
         if not (found.traced or plan.collectives_only or plan.on_request or result.steps):
@@ -100,9 +100,9 @@ def request(
 
     Example: rankwise request traces --steps 10
     """
+    from rankwise.core.terminal import show_verdict
     from rankwise.core.text import numbered
     from rankwise.pipeline.launch import request_window
-    from rankwise.report.output import show_verdict
 
     window = request_window(folder, steps, timeout)
     place = str(trace_path(folder, window.start, rank=0).parent)

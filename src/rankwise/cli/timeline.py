@@ -41,7 +41,7 @@ def timeline(
 
     Example: rankwise timeline traces -o merged.json.gz --ranks 0-3
     """
-    from rankwise.report.output import Text, show, warning_blocks
+    from rankwise.core.terminal import Text, show, warning_blocks
 
     kept_ranks, kept_steps = (
         None if text in (None, "all") else parse_numbers(str(text), flag)

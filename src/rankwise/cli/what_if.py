@@ -40,7 +40,7 @@ def what_if(
 
     Example: rankwise what-if traces --kernels gemm --speedup 1.5
     """
-    from rankwise.report.output import show
+    from rankwise.core.terminal import show
     from rankwise.report.what_if import render
 
     # PyTorch names groups with single numbers, and no group has a single rank.

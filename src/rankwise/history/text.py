@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import count, listing
 from rankwise.history.naming import amount, short, signed, telling_labels, title
 from rankwise.history.results import Added, Check, Event, Kind
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _MOST_ROWS = 10
 _TITLES = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rankwise.analysis.results import Analysis, Evidence, Finding, Imbalance, StepKind
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import a_step, count, duration, listing, percent, short_name
-from rankwise.report.output import Block, Table, Text, warning_blocks
 from rankwise.report.tables import fabric_table, tables
 
 _IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3

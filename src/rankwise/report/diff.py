@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from rankwise.analysis.results import Delta, Diff
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import a_step, count, duration, short_name
 from rankwise.report.analyze import step_summary
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 
 def render(result: Diff, verbose: bool) -> Iterator[Block]:

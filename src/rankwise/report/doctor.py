@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import count, listing
 from rankwise.node.results import Comparison, Examination, Inventory, Status
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 
 def render(result: Examination, verbose: bool) -> Iterator[Block]:

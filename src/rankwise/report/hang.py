@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import count, numbered
 from rankwise.failures.hang.explain import describe
 from rankwise.failures.hang.results import Hang
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _MOST_CAUSES, _MOST_WAITS, _MOST_FRAMES = 4, 12, 3
 _FRAMEWORK = re.compile(r"[/\\](?:torch|rankwise[/\\]capture|multiprocessing)[/\\]")

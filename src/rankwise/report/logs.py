@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import numbered, short_name
 from rankwise.failures.logs.results import LogFailure
 from rankwise.failures.logs.rules import Retry, Role
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _RETRY = {
     Retry.LIKELY: "likely to help.",

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
+from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import count, dimensions, duration, percent, short_name
 from rankwise.report.analyze import remedy_blocks, step_summary
-from rankwise.report.output import Block, Table, Text, warning_blocks
 
 _IDLE = {"host": "the host being late", "host_sync": "after syncs", "unknown": "behind unrecorded work"}
 

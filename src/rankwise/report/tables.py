@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from rankwise.analysis.results import Analysis, Breakdown, Group, Rank, Step, Total
+from rankwise.core.terminal import Table
 from rankwise.core.text import duration, numbered, percent, rate, short_name, size
-from rankwise.report.output import Table
 
 _MOST_ROWS = 32
 _SPLIT = ("Compute", "Exposed comm", "Exposed memory", "Idle", "Overlap")

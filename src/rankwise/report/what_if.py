@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rankwise.analysis.results import KindPrediction, Prediction
+from rankwise.core.terminal import Block, Text, warning_blocks
 from rankwise.core.text import a_step, capitalised, duration, listing, percent, short_name
-from rankwise.report.output import Block, Text, warning_blocks
 
 
 def render(result: Prediction) -> Iterator[Block]:

@@ -26,9 +26,9 @@ def check(
     Example: rankwise history check --threshold 'compilation_latency=10%'
     """
     needs_extra()
+    from rankwise.core.terminal import show
     from rankwise.history import api
     from rankwise.history.text import render_check
-    from rankwise.report.output import show
 
     result = api.check(store, branch=branch, private=private, **policy(thresholds, better))
     show(result, None if as_json else render_check(result, verbose))
@@ -52,8 +52,8 @@ def accept(
     Example: rankwise history accept 3f9a1c07 --reason "more accurate softmax"
     """
     needs_extra()
+    from rankwise.core.terminal import show_verdict
     from rankwise.history import api
-    from rankwise.report.output import show_verdict
 
     if not (ids or commit or every):
         raise RankwiseError("Say what to accept: ids from rankwise history check, --commit or --all.")
@@ -91,9 +91,9 @@ def compare(
     Example: rankwise history compare origin/main HEAD
     """
     needs_extra()
+    from rankwise.core.terminal import show, show_verbatim
     from rankwise.history import api
     from rankwise.history.markdown import render
-    from rankwise.report.output import show, show_verbatim
 
     result = api.compare(base, head, store, commit=commit, private=private, **policy(thresholds, better))
     show(result, None) if as_json else show_verbatim(render(result, verbose))

@@ -51,9 +51,9 @@ def add(
     Example: rankwise history add results.json --store s3://bucket/history
     """
     needs_extra()
+    from rankwise.core.terminal import show
     from rankwise.history import api
     from rankwise.history.text import render_added
-    from rankwise.report.output import show
 
     named = {"suite": suite, "model": model, "dtype": dtype, "device": device}
     labels = pairs(label, "--label", "batch_size=8") | {name: value for name, value in named.items() if value}
@@ -108,12 +108,12 @@ def run(
     needs_extra("psutil")
     from fnmatch import fnmatchcase
 
+    from rankwise.core.terminal import Table, Text, show
     from rankwise.history.api import setting_for
     from rankwise.history.results import Outcome
     from rankwise.history.suite import plan
     from rankwise.history.suite.run import Runner
     from rankwise.node import inventory
-    from rankwise.report.output import Table, Text, show
 
     whole = plan.read_plan(suite)
     jobs = [

@@ -29,10 +29,10 @@ def serve(
     Example: rankwise history serve --store s3://bucket/history
     """
     needs_extra("flask", "waitress")
+    from rankwise.core.terminal import to_json
     from rankwise.history.dashboard import server
     from rankwise.history.policy import Policy
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import to_json
 
     def ready(address: str) -> None:
         verdict = f"The dashboard is at {address}"
@@ -57,11 +57,11 @@ def dashboard(
     Example: rankwise history dashboard -o site
     """
     needs_extra()
+    from rankwise.core.terminal import show_verdict
     from rankwise.history.dashboard.content import Content
     from rankwise.history.dashboard.site import write_site
     from rankwise.history.policy import Policy
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import show_verdict
 
     rules = Policy(**policy(thresholds, better))
     page, has_results = write_site(lambda: Content(Opened(store), branch, rules, private), Path(output).expanduser())
@@ -84,9 +84,9 @@ def create(
     Example: rankwise history token create gpu-box-1
     """
     needs_extra()
+    from rankwise.core.terminal import show_verdict
     from rankwise.history import tokens as kept
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import show_verdict
 
     token = kept.create(Opened(store), name, private)
     verdict = "It is not shown again. Set it as RANKWISE_TOKEN on the runner."
@@ -103,9 +103,9 @@ def list_(store: Store = None, as_json: Json = False) -> None:
     Example: rankwise history token list
     """
     needs_extra()
+    from rankwise.core.terminal import Table, Text, show
     from rankwise.history import tokens as kept
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import Table, Text, show
 
     runners = sorted(kept.runners(Opened(store)).values())
     rows = [(each.name, each.created, "private" if each.private else "public") for each in runners]
@@ -119,9 +119,9 @@ def revoke(name: _Runner, store: Store = None, as_json: Json = False) -> None:
     Example: rankwise history token revoke gpu-box-1
     """
     needs_extra()
+    from rankwise.core.terminal import show_verdict
     from rankwise.history import tokens as kept
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import show_verdict
 
     kept.revoke(Opened(store), name)
     show_verdict(f"Revoked the token of {name}.", as_json, name=name)

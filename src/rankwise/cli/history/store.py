@@ -25,9 +25,9 @@ def query(
     Example: rankwise history query "SELECT model, metric, value, unit FROM results"
     """
     needs_extra()
+    from rankwise.core.terminal import Table, Text, end_quietly_with_the_pipe, show
     from rankwise.history import api
     from rankwise.history.exporting import write_csv
-    from rankwise.report.output import Table, Text, end_quietly_with_the_pipe, show
 
     table = api.query(sql, store)
     rows = (
@@ -75,8 +75,8 @@ def export(
     Example: rankwise history export -o results.csv
     """
     needs_extra()
+    from rankwise.core.terminal import end_quietly_with_the_pipe, show_verdict
     from rankwise.history import api
-    from rankwise.report.output import end_quietly_with_the_pipe, show_verdict
 
     end_quietly_with_the_pipe()
     format = format or ("csv" if (output or "").lower().endswith(".csv") else "v3")
@@ -94,8 +94,8 @@ def compact(store: Store = None, as_json: Json = False) -> None:
     Example: rankwise history compact --store s3://bucket/history
     """
     needs_extra()
+    from rankwise.core.terminal import show_verdict
     from rankwise.history.store import Store as Opened
-    from rankwise.report.output import show_verdict
 
     before, after = Opened(store).compact()
     verdict = f"Merged {count(before, 'file')} into {after:,}." if after < before else "There is nothing to merge."

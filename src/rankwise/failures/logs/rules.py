@@ -10,7 +10,7 @@ import msgspec
 import re2
 
 from rankwise.core.errors import RankwiseError
-from rankwise.formats.toml import read_toml
+from rankwise.core.toml import read_toml
 
 VERSION = 1
 MOST_RULES = 1000

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.core.terminal import to_json
 from rankwise.formats.results.metrics import role_of
 from rankwise.history.checking import acceptances, check, tell
 from rankwise.history.dashboard.trends import Trends
@@ -21,7 +22,6 @@ from rankwise.history.results import Event, Series
 from rankwise.history.rows import digest
 from rankwise.history.store import Store
 from rankwise.report.html.page import page
-from rankwise.report.output import to_json
 
 _MOST_COMPARED = 500  # the latest commits, in a static site
 _FILTERS = ("suite", "dtype", "device")

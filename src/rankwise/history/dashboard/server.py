@@ -17,6 +17,7 @@ from werkzeug.exceptions import HTTPException
 from rankwise.core.compression import whole_text
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
+from rankwise.core.terminal import to_json
 from rankwise.core.text import listing, printable
 from rankwise.formats.results.recognise import read_results
 from rankwise.formats.results.record import is_private
@@ -29,7 +30,6 @@ from rankwise.history.policy import Policy
 from rankwise.history.rows import to_batch
 from rankwise.history.store import Store
 from rankwise.history.uploads import ROUTE
-from rankwise.report.output import to_json
 
 _HEADERS = {
     "Cache-Control": "no-cache",

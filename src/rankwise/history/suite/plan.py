@@ -12,7 +12,7 @@ import msgspec
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
-from rankwise.formats.toml import read_toml
+from rankwise.core.toml import read_toml
 from rankwise.node.results import Inventory
 
 VERSION, MOST_JOBS = 1, 10_000

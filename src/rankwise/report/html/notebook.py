@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from html import escape
 
+from rankwise.core.terminal import Block, Table, Text
 from rankwise.core.text import printable
-from rankwise.report.output import Block, Table, Text
 
 
 def _safe(text: str) -> str:

@@ -7,8 +7,8 @@ from html import escape
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 
+from rankwise.core.terminal import to_json
 from rankwise.core.text import printable
-from rankwise.report.output import to_json
 
 _PAGE = """<!doctype html>
 <html lang="en">
