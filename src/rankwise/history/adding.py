@@ -14,7 +14,7 @@ from rankwise.formats.results.record import FAILED
 from rankwise.history.origin import Setting, with_commits
 from rankwise.history.results import SCHEMA, Added, AddedFile, Problem
 from rankwise.history.rows import Batch, to_batch
-from rankwise.pipeline.discover import discover
+from rankwise.inputs.discover import discover
 
 MOST_BYTES = 256 << 20
 # Takes a batch, its setting, and the file's name and text. Returns whether it was new.

@@ -21,7 +21,7 @@ from rankwise.history.policy import Policy
 from rankwise.history.results import Added, Check, Comparison, Event
 from rankwise.history.store import Location, Store
 from rankwise.history.uploads import keeper
-from rankwise.pipeline.discover import Paths, listed
+from rankwise.inputs.discover import Paths, listed
 
 
 def add(

@@ -9,7 +9,7 @@ from rankwise.analysis.findings.judge import judge
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.core.text import listing
-from rankwise.pipeline.discover import Paths
+from rankwise.inputs.discover import Paths
 from rankwise.pipeline.load import OnlyCollectivesError, load
 from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, Reading

@@ -20,7 +20,7 @@ from isal.isal_zlib import crc32
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic, cache_folder
-from rankwise.pipeline.sources import Source
+from rankwise.inputs.sources import Source
 
 MOST_BYTES = 8 << 30
 

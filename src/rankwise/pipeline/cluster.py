@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
+from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import code_version
-from rankwise.pipeline.sources import Source
 
 _Result = TypeVar("_Result")
 

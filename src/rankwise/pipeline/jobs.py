@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.analysis.rank.summary import RankSummary
-from rankwise.traces.filenames import in_window_folder, rank_in_name, run_folder
+from rankwise.inputs.filenames import in_window_folder, rank_in_name, run_folder
 
 # Hosts' clocks differ by tens of milliseconds, and ranks start their profilers up to seconds apart.
 _SAME_TIME_NS = 5 * 10**9

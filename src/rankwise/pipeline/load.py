@@ -14,9 +14,9 @@ from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
 from rankwise.core.urls import without_secrets
 from rankwise.formats.run_folder import LOG_NAME
-from rankwise.pipeline.discover import Paths, discover, listed
+from rankwise.inputs.discover import Paths, discover, listed
+from rankwise.inputs.sources import Source
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
-from rankwise.pipeline.sources import Source
 from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
 from rankwise.traces.columns import Trace
 from rankwise.traces.reader import BAD_TIME

@@ -11,9 +11,10 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count
 from rankwise.formats.log_reader import Line, LogStream
+from rankwise.inputs.pool import locally
+from rankwise.inputs.sources import Source
 from rankwise.pipeline.records import RankFiles, by_rank, of_one_run
-from rankwise.pipeline.sources import Source
-from rankwise.pipeline.workers import Reading, locally
+from rankwise.pipeline.workers import Reading
 
 # Of all ranks together. Each takes about 200 bytes while the analysis runs.
 MOST_CALLS = 4_000_000
@@ -25,7 +26,7 @@ def analyze_records(sources: Iterable[Source], reading: Reading) -> Analysis:
     newest = [each.logs[-1] for each in files.values()]
     summaries, warnings = {}, []
     read = partial(_read, parts=parts, most_calls=MOST_CALLS // len(files))
-    for done, (index, (summary, problem)) in enumerate(locally(read, newest, reading), 1):
+    for done, (index, (summary, problem)) in enumerate(locally(read, newest, reading.workers), 1):
         warnings += [f"{newest[index].name} {problem}."] if problem else []
         if summary:
             summaries[summary.header.rank] = (summary, tuple(log.name for log in parts[newest[index].name].logs))

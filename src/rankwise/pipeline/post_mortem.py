@@ -19,7 +19,7 @@ from rankwise.failures.logs.first_cause import first_cause
 from rankwise.failures.logs.results import LogFailure
 from rankwise.failures.logs.rules import RuleSet, built_in_rules, read_rules
 from rankwise.failures.logs.scan import Scan, scan
-from rankwise.pipeline.discover import Paths, discover, listed
+from rankwise.inputs.discover import Paths, discover, listed
 from rankwise.pipeline.rank_states import from_dumps, from_records
 
 # gzip cannot pass 1,032 times, and a log that repeats one line comes close.

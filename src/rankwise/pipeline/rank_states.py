@@ -15,10 +15,10 @@ from rankwise.failures.hang.records import read_records
 from rankwise.failures.hang.state import RankState
 from rankwise.formats.log_reader import Header, LogStream
 from rankwise.formats.run_folder import LOG_NAME
+from rankwise.inputs.filenames import rank_in_name
+from rankwise.inputs.pool import locally
+from rankwise.inputs.sources import Source
 from rankwise.pipeline.records import RankFiles, by_rank, of_one_run
-from rankwise.pipeline.sources import Source
-from rankwise.pipeline.workers import Reading, locally
-from rankwise.traces.filenames import rank_in_name
 
 MOST_DUMP_BYTES = 512 << 20  # 2,000 entries with their stacks take about 2 MB
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})((?:\.[A-Za-z]+)*)$")
@@ -34,7 +34,7 @@ def from_records(sources: list[Source]) -> Found:
     files = by_rank(sources)
     newest = [each.logs[-1] for each in files.values()]
     read = partial(_read_records, files={each.logs[-1].name: each for each in files.values()})
-    results = dict(locally(read, newest, Reading()))
+    results = dict(locally(read, newest))
     warnings, headers, states = [], {}, {}
     for at, result in sorted(results.items()):
         if isinstance(result, str):
@@ -66,7 +66,7 @@ def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[Header, 
 def from_dumps(sources: list[Source]) -> Found:
     """A dump's rank is only in its name. A file that is named like the dumps and is none counts as a failed one."""
     candidates = [source for source in sources if not LOG_NAME.fullmatch(source.path.name)]
-    results = dict(locally(_read_dump, candidates, Reading()))
+    results = dict(locally(_read_dump, candidates))
     series = {_series(candidates[at]) for at, each in results.items() if each is not None}
     chosen = [(source, results[at]) for at, source in enumerate(candidates) if _series(source) in series]
     owners: dict[int, list[tuple[Source, RankState]]] = defaultdict(list)

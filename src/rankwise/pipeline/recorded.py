@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, text_chunks
 from rankwise.formats.plan import Plan
-from rankwise.pipeline.discover import discover
+from rankwise.inputs.discover import discover
 from rankwise.pipeline.records import by_rank, first_header
 
 

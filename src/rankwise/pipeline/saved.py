@@ -12,10 +12,10 @@ from rankwise.core.text import listing
 from rankwise.failures.logs.prefixes import without_colours
 from rankwise.formats import benchmark
 from rankwise.formats.nccl_tests import read_nccl_tests
+from rankwise.inputs.discover import Paths, discover, listed
+from rankwise.inputs.sources import Source
 from rankwise.node import results as node
 from rankwise.node.fleet import compare
-from rankwise.pipeline.discover import Paths, discover, listed
-from rankwise.pipeline.sources import Source
 
 MOST_BYTES = 256 << 20
 _Saved = TypeVar("_Saved")

@@ -1,29 +1,22 @@
 """Summarises files: from the cache, in local processes or on a cluster."""
 
-import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import listing, short_name
+from rankwise.inputs.pool import locally
+from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import Cache
-from rankwise.pipeline.pool import in_pool
-from rankwise.pipeline.sources import Source
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.markers import common_annotations, with_markers
 from rankwise.traces.reader import read_trace
 from rankwise.traces.splitter import NotATraceError
 
-_Result = TypeVar("_Result")
 Progress = Callable[[int, int], None]
-
-# Starting a pool costs about 30 ms, in which one process reads this much gzip.
-_WORTH_A_POOL_BYTES = 200_000
-_MOST_WORKERS = 32
 
 
 class Reading(NamedTuple):
@@ -104,19 +97,4 @@ def _run(sources: list[Source], reading: Reading) -> _Results:
         from rankwise.pipeline.cluster import on_cluster
 
         return on_cluster(read, sources, reading.scheduler)
-    return locally(read, sources, reading)
-
-
-def locally(
-    read: Callable[[Source], _Result], sources: list[Source], reading: Reading
-) -> Iterator[tuple[int, _Result]]:
-    """Each source's position and result, from a pool if that is worth starting."""
-    small = sum(source.size_bytes for source in sources) < _WORTH_A_POOL_BYTES and len(sources) < 50
-    workers = min(reading.workers or (1 if small else min(_usable_cores(), _MOST_WORKERS)), len(sources))
-    if workers <= 1 or multiprocessing.current_process().daemon:
-        return enumerate(map(read, sources))
-    return in_pool(read, sources, workers)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return locally(read, sources, reading.workers)

@@ -6,8 +6,8 @@ from typing import Any
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.urls import without_secrets
-from rankwise.pipeline.sources import Source
-from rankwise.traces.filenames import looks_like_trace
+from rankwise.inputs.filenames import looks_like_trace
+from rankwise.inputs.sources import Source
 
 # What stores call the fields that change with an object's content.
 _VERSIONS = ("ETag", "etag", "md5Hash", "generation", "VersionId", "LastModified", "last_modified", "mtime", "created")

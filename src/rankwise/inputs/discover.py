@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankwise.core.errors import RankwiseError
-from rankwise.pipeline.remote import remote_sources
-from rankwise.pipeline.sources import Source
-from rankwise.traces.filenames import is_companion, looks_like_trace, original_of
+from rankwise.inputs.filenames import is_companion, looks_like_trace, original_of
+from rankwise.inputs.remote import remote_sources
+from rankwise.inputs.sources import Source
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

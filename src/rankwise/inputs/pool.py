@@ -14,8 +14,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from rankwise.core.errors import RankwiseError
-from rankwise.pipeline.sources import Source
+from rankwise.inputs.sources import Source
 
+# Starting a pool costs about 30 ms, in which one process reads this much gzip.
+_WORTH_A_POOL_BYTES = 200_000
+_MOST_WORKERS = 32
 _Result = TypeVar("_Result")
 
 
@@ -80,3 +83,18 @@ def _work(read: Callable[[Source], object], pipe: Connection, parent: int) -> No
             pipe.send(result)
     except (EOFError, OSError):
         return
+
+
+def locally(
+    read: Callable[[Source], _Result], sources: list[Source], workers: int | None = None
+) -> Iterator[tuple[int, _Result]]:
+    """Each source's position and result, from a pool if that is worth starting."""
+    small = sum(source.size_bytes for source in sources) < _WORTH_A_POOL_BYTES and len(sources) < 50
+    workers = min(workers or (1 if small else min(_usable_cores(), _MOST_WORKERS)), len(sources))
+    if workers <= 1 or multiprocessing.current_process().daemon:
+        return enumerate(map(read, sources))
+    return in_pool(read, sources, workers)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
