@@ -15,7 +15,7 @@ from torch import nn
 
 import rankwise
 from rankwise.capture.boundaries import Boundaries
-from rankwise.pipeline.launch import request_window
+from rankwise.capture.launch import request_window
 from tests.ranks import run_ranks, started
 from tests.recorded import named, step_numbers, trace
 

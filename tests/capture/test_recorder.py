@@ -140,7 +140,7 @@ def test_a_full_disk_loses_records_and_nothing_else(tmp_path):
 
 
 def rotating(_, folder):
-    from rankwise.formats import log_writer
+    from rankwise.records import log_writer
 
     log_writer.MOST_LOG_BYTES = 3000
     with rankwise.record_collectives(folder) as recorder:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import rankwise
-from rankwise.formats.trace_notes import CallNote, Notes, unpacked_paths
-from rankwise.traces import pack
+from rankwise.capture import pack
+from rankwise.records.trace_notes import CallNote, Notes, unpacked_paths
 from tests.handmade import kernel, launch, save, span, step, trace
 
 NO_NOTES = Notes({"version": 1}, [], [], [], None)

@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING
 
 from rankwise.core.extras import require
-from rankwise.formats.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
-from rankwise.formats.run_folder import absolute
+from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
+from rankwise.records.run_folder import absolute
 
 if TYPE_CHECKING:
     from rankwise.capture.profiler import Profile

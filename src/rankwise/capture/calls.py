@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind
-from rankwise.formats.log_writer import CALLED, call_prefix, line
+from rankwise.records.log_writer import CALLED, call_prefix, line
 
 
 class Group:

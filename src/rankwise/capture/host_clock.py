@@ -17,7 +17,7 @@ from rankwise.capture.calls import Call
 from rankwise.capture.internals import Patches, Work, uncompiled
 from rankwise.capture.notices import reason
 from rankwise.capture.operators import WITHOUT_FUTURE
-from rankwise.formats.log_writer import AWAITED
+from rankwise.records.log_writer import AWAITED
 
 _MOST_WATCHED = 8192  # a job may never wait for its sends
 _EXIT_WAIT_S = 60

@@ -11,7 +11,7 @@ from rankwise.capture.notices import reason, warn
 from rankwise.capture.profiler import Profile
 from rankwise.capture.recorder import CollectiveRecorder
 from rankwise.capture.tracker import tracker
-from rankwise.formats.plan import VARIABLE, Plan
+from rankwise.records.plan import VARIABLE, Plan
 
 
 class Injected:

@@ -20,7 +20,7 @@ from rankwise.capture import internals
 from rankwise.capture.notices import warn
 from rankwise.core.settings import communication_settings
 from rankwise.core.version import VERSION
-from rankwise.formats.run_folder import log_path, set_aside
+from rankwise.records.run_folder import log_path, set_aside
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),

@@ -13,7 +13,7 @@ from rankwise.capture.requests import Requests
 from rankwise.capture.tracker import tracker
 from rankwise.capture.window import Window
 from rankwise.core.text import count
-from rankwise.formats.plan import Plan
+from rankwise.records.plan import Plan
 
 _MOST_PACKERS = 4
 _STEP_TIMES_KEPT = 20

@@ -20,8 +20,8 @@ from rankwise.capture.prometheus import exposition
 from rankwise.capture.tracker import tracker
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.formats.log_writer import AWAITED, LogWriter, line
-from rankwise.formats.run_folder import absolute, log_path
+from rankwise.records.log_writer import AWAITED, LogWriter, line
+from rankwise.records.run_folder import absolute, log_path
 
 _FIELDS = 5
 _MOST_BUFFERED, _WAKE_AT = 65_536 * _FIELDS, 1024 * _FIELDS

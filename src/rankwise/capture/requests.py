@@ -19,8 +19,8 @@ from rankwise.capture import internals, process
 from rankwise.capture.notices import warn
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.formats.plan import MOST_STEPS
-from rankwise.formats.run_folder import ANSWER, REQUEST
+from rankwise.records.plan import MOST_STEPS
+from rankwise.records.run_folder import ANSWER, REQUEST
 
 _MOST_POLLS_PER_S = 1000  # of all ranks together
 _numbers = count()

@@ -21,7 +21,7 @@ from rankwise.capture.internals import Patches, Route
 from rankwise.capture.notices import reason, warn
 from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, Operator, flattened
 from rankwise.core.collectives import Kind
-from rankwise.formats.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
+from rankwise.records.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
 
 # All-to-alls may have a new size every time, and a job may never wait for its sends.
 _MOST_FORMS = 2048

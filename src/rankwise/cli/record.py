@@ -12,8 +12,8 @@ import typer
 from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
-from rankwise.formats.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
-from rankwise.formats.run_folder import absolute, trace_path
+from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
+from rankwise.records.run_folder import absolute, trace_path
 
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
 _JSON = "Print the analysis as JSON, and send what the job prints to standard error."
@@ -42,7 +42,7 @@ def record(
 
     Example: rankwise record -o traces -- torchrun --nproc-per-node 2 train.py
     """
-    from rankwise.pipeline.launch import run_recorded
+    from rankwise.capture.launch import run_recorded
 
     if collectives_only and any((every, on_request, shapes, stacks, memory, threads)):
         raise RankwiseError(
@@ -62,7 +62,7 @@ def record(
 
 
 def _report(output: str, plan: Plan, status: int, as_json: bool, verbose: bool) -> None:
-    from rankwise.pipeline.recorded import what_was_recorded
+    from rankwise.capture.recorded import what_was_recorded
 
     found, folder = what_was_recorded(plan), shlex.quote(output)
     if not found.ranks:
@@ -100,9 +100,9 @@ def request(
 
     Example: rankwise request traces --steps 10
     """
+    from rankwise.capture.launch import request_window
     from rankwise.core.terminal import show_verdict
     from rankwise.core.text import numbered
-    from rankwise.pipeline.launch import request_window
 
     window = request_window(folder, steps, timeout)
     place = str(trace_path(folder, window.start, rank=0).parent)

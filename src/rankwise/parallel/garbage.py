@@ -7,8 +7,8 @@ from typing import Self
 import torch
 
 from rankwise.capture.internals import marker
-from rankwise.formats.trace_notes import SYNCHRONIZED_GC
 from rankwise.parallel.errors import ParallelError
+from rankwise.records.trace_notes import SYNCHRONIZED_GC
 
 
 class SynchronizedGC:

@@ -13,11 +13,11 @@ from rankwise.analysis.study import Study, study
 from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.text import count, listing, numbered
 from rankwise.core.urls import without_secrets
-from rankwise.formats.run_folder import LOG_NAME
 from rankwise.inputs.discover import Paths, discover, listed
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
 from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
+from rankwise.records.run_folder import LOG_NAME
 from rankwise.traces.columns import Trace
 from rankwise.traces.reader import BAD_TIME
 from rankwise.traces.repair import LOST

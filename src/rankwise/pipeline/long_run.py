@@ -10,11 +10,11 @@ from rankwise.analysis.results import Analysis
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count
-from rankwise.formats.log_reader import Line, LogStream
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
-from rankwise.pipeline.records import RankFiles, by_rank, of_one_run
 from rankwise.pipeline.workers import Reading
+from rankwise.records.by_rank import RankFiles, by_rank, of_one_run
+from rankwise.records.log_reader import Line, LogStream
 
 # Of all ranks together. Each takes about 200 bytes while the analysis runs.
 MOST_CALLS = 4_000_000

@@ -13,12 +13,12 @@ from rankwise.core.text import count, listing
 from rankwise.failures.hang.dumps import looks_like_dump, read_dump
 from rankwise.failures.hang.records import read_records
 from rankwise.failures.hang.state import RankState
-from rankwise.formats.log_reader import Header, LogStream
-from rankwise.formats.run_folder import LOG_NAME
 from rankwise.inputs.filenames import rank_in_name
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
-from rankwise.pipeline.records import RankFiles, by_rank, of_one_run
+from rankwise.records.by_rank import RankFiles, by_rank, of_one_run
+from rankwise.records.log_reader import Header, LogStream
+from rankwise.records.run_folder import LOG_NAME
 
 MOST_DUMP_BYTES = 512 << 20  # 2,000 entries with their stacks take about 2 MB
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})((?:\.[A-Za-z]+)*)$")

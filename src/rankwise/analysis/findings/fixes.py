@@ -4,7 +4,7 @@ from rankwise.analysis.findings.suspect import Fix
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
-from rankwise.formats.trace_notes import SYNCHRONIZED_GC
+from rankwise.records.trace_notes import SYNCHRONIZED_GC
 
 _GC_EVERY = 100
 _OUR_SAVE = "rankwise.checkpoint."

@@ -9,7 +9,7 @@ import numpy as np
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.core.arrays import Ints, Mask, groups, union
 from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
-from rankwise.formats.log_reader import CallLine, GroupLine, Header, Line, State
+from rankwise.records.log_reader import CallLine, GroupLine, Header, Line, State
 
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
 _ASYNC, _ENDS_AT_WAIT, _ON_DEVICE = 1, 2, 4

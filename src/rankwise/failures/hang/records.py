@@ -7,7 +7,7 @@ from typing import BinaryIO
 from rankwise.core.collectives import POINT_TO_POINT, Kind, members_of
 from rankwise.core.dtypes import dtype_of
 from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
-from rankwise.formats.log_reader import CallLine, GroupLine, Header, Line, State, read_tail
+from rankwise.records.log_reader import CallLine, GroupLine, Header, Line, State, read_tail
 
 _KEPT_FINISHED, _KEPT_STACKS = 512, 600
 

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, text_chunks
-from rankwise.formats.plan import Plan
 from rankwise.inputs.discover import discover
-from rankwise.pipeline.records import by_rank, first_header
+from rankwise.records.by_rank import by_rank, first_header
+from rankwise.records.plan import Plan
 
 
 class Recorded(NamedTuple):

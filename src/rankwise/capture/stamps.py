@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from rankwise.core.collectives import Kind, kind_of
-from rankwise.formats.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes
+from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes
 from rankwise.traces.columns import Role
 from rankwise.traces.events import Span
 from rankwise.traces.vocabulary import gloo_transfer, role_of

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import numbered
-from rankwise.formats.log_reader import Header, LogStream
-from rankwise.formats.run_folder import LOG_NAME, tail_path
 from rankwise.inputs.sources import Source
+from rankwise.records.log_reader import Header, LogStream
+from rankwise.records.run_folder import LOG_NAME, tail_path
 
 # Ranks open their logs as they join the world, and none gets far without the rest. Their hosts' clocks may be off.
 _SAME_RUN_NS = 3600 * 10**9

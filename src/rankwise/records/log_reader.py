@@ -8,7 +8,7 @@ import msgspec
 from rankwise.core.collectives import MOST_RANKS, Kind
 from rankwise.core.compression import BrokenStreamError, text_chunks, whole_lines
 from rankwise.core.errors import RankwiseError
-from rankwise.formats.log_writer import AWAITED, FAILED, FINISHED, FORMAT, TAIL_SLOT, TAIL_SLOTS, VERSION
+from rankwise.records.log_writer import AWAITED, FAILED, FINISHED, FORMAT, TAIL_SLOT, TAIL_SLOTS, VERSION
 
 _LONGEST_LINE = 16 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rankwise.formats.run_folder import older_log_path, tail_path
+from rankwise.records.run_folder import older_log_path, tail_path
 
 try:
     from isal.igzip import compress  # several times quicker

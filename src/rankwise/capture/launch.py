@@ -13,10 +13,10 @@ from typing import TextIO
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.formats.plan import VARIABLE, Plan, check_steps
-from rankwise.formats.run_folder import ANSWER, REQUEST
+from rankwise.records.plan import VARIABLE, Plan, check_steps
+from rankwise.records.run_folder import ANSWER, REQUEST
 
-_BOOT = Path(__file__).parents[1] / "capture" / "boot"
+_BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
