@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
     from rankwise.analysis.results import Finding, Prediction, Remedy
     from rankwise.capture.api import profile, record_collectives
+    from rankwise.failures.hang.api import hang
+    from rankwise.failures.logs.api import logs
     from rankwise.pipeline.api import analyze, diff, ops, what_if
-    from rankwise.pipeline.post_mortem import hang, logs
     from rankwise.pipeline.results import Analysis, Diff
 
 __all__ = [
@@ -36,8 +37,8 @@ __all__ = [
 _MODULES = {
     "Finding": "analysis.results",
     "Remedy": "analysis.results",
-    "hang": "pipeline.post_mortem",
-    "logs": "pipeline.post_mortem",
+    "hang": "failures.hang.api",
+    "logs": "failures.logs.api",
     "profile": "capture.api",
     "record_collectives": "capture.api",
 }

@@ -22,7 +22,7 @@ def hang(
     Example: rankwise hang traces
     """
     from rankwise.core.terminal import show
-    from rankwise.report.hang import render
+    from rankwise.failures.hang.report import render
 
     result = rankwise.hang(files, world_size=world_size)
     show(result, None if as_json else render(result, verbose))

@@ -21,7 +21,7 @@ def logs(
     Example: rankwise logs slurm-1234.out
     """
     from rankwise.core.terminal import show
-    from rankwise.report.logs import render
+    from rankwise.failures.logs.report import render
 
     result = rankwise.logs(files, rules=rules or ())
     show(result, None if as_json else render(result, verbose))

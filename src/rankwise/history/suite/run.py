@@ -17,6 +17,7 @@ import msgspec
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count, listing
+from rankwise.failures.logs.api import logs
 from rankwise.failures.logs.rules import Retry
 from rankwise.formats.results.record import FAILED, OK, SKIPPED
 from rankwise.history.adding import add_files
@@ -28,7 +29,6 @@ from rankwise.history.suite.plan import Job, filled, unfit
 from rankwise.history.suite.processes import run_command
 from rankwise.history.uploads import keeper
 from rankwise.node import inventory
-from rankwise.pipeline.post_mortem import logs
 
 _WORDS = {
     "ok": "passed",
