@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import rankwise
-from rankwise.formats.nccl_tests import read_nccl_tests
+from rankwise.bench.nccl_tests import read_nccl_tests
 from tests.handmade import collective, kernel, save_ranks, step
 
 PUBLIC = (

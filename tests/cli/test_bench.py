@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.formats.bench_plan import OPERATIONS
+from rankwise.bench.plan import OPERATIONS
 from tests.programs import free_ports, program
 from tests.ranks import LOOPBACK
 

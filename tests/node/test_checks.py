@@ -11,7 +11,7 @@ import pytest
 
 from rankwise.node.api import CHECKS
 from rankwise.node.checks import network
-from rankwise.pipeline.saved import compare_nodes
+from rankwise.node.saved import compare_nodes
 from tests.node_trees import Tree
 
 PUBLIC = Path(os.environ.get("RANKWISE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "node"

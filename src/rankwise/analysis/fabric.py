@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from rankwise.analysis.results import Analysis, Bandwidth, Fabric, Shortfall
+from rankwise.bench.results import Measurement
 from rankwise.core.collectives import POINT_TO_POINT, Kind, bus_factor
 from rankwise.core.text import count, duration, listing, percent
-from rankwise.formats.benchmark import Measurement
 
 
 def against_fabric(analysis: Analysis, measurements: list[Measurement], warnings: list[str]) -> Fabric:

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 import rankwise
+from rankwise.bench.plan import OPERATIONS, BenchPlan
 from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import wrote
 from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.files import atomic
-from rankwise.formats.bench_plan import OPERATIONS, BenchPlan
 
 _RANKS = "Start this many local ranks. Default: torchrun's, else one for each GPU, else 2."
 _SIZES = "A sweep or a list, such as 1K:64M or 4K,1M. Default: 1K:16M, and with --pairwise 4M."
@@ -46,10 +46,10 @@ def bench(
       rankwise bench --ranks 2 --ops all
       torchrun --nproc-per-node 8 -m rankwise bench --pairwise
     """
+    from rankwise.bench import cases as bench_cases
+    from rankwise.bench.plot import plot_format, write_plot
+    from rankwise.bench.report import render
     from rankwise.core.terminal import show, to_json
-    from rankwise.pipeline import bench_cases
-    from rankwise.report.bench import render
-    from rankwise.report.plot import plot_format, write_plot
 
     iterations = (8 if pairwise else 50) if iterations is None else iterations
     if not (1 <= iterations <= _MOST_ITERATIONS and 0 <= warmup <= _MOST_ITERATIONS and 0 < timeout < 1e7):
@@ -64,7 +64,7 @@ def bench(
         plot_format(plot)
     job = None if replay is None else rankwise.analyze(replay)
     require("torch", "torch", "rankwise bench")
-    from rankwise.comms.bench import launch, run
+    from rankwise.bench.ranks import launch, run
 
     launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdecimal()
     if launched and ranks is not None:

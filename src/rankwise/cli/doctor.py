@@ -23,10 +23,10 @@ def doctor(
     """
     from rankwise.core.terminal import show
     from rankwise.node import examine
-    from rankwise.report.doctor import render, render_comparison
+    from rankwise.node.report import render, render_comparison
 
     if saved:
-        from rankwise.pipeline.saved import compare_nodes
+        from rankwise.node.saved import compare_nodes
 
         comparison = compare_nodes(saved)
         show(comparison, None if as_json else render_comparison(comparison, verbose))

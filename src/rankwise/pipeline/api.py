@@ -35,7 +35,7 @@ def analyze(
     """
     if fabric is not None:
         from rankwise.analysis.fabric import against_fabric
-        from rankwise.pipeline.saved import read_benchmarks
+        from rankwise.bench.saved import read_benchmarks
 
         measurements, backends, warnings = read_benchmarks(fabric)
     try:

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from rankwise.bench import results as benchmark
 from rankwise.core.text import numbered, size
-from rankwise.formats import benchmark
 from rankwise.formats.results.record import FAILED, BadRecordError, Result, labels, measured
 
 _ANALYSIS_VERSION = 1

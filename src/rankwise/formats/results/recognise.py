@@ -4,10 +4,10 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+from rankwise.bench import results as benchmark
+from rankwise.bench.nccl_tests import hosts_and_gpu, read_nccl_tests
 from rankwise.core.compression import as_utf8
 from rankwise.core.errors import RankwiseError
-from rankwise.formats import benchmark
-from rankwise.formats.nccl_tests import hosts_and_gpu, read_nccl_tests
 from rankwise.formats.results import harnesses, ours, pytorch, vllm
 from rankwise.formats.results.documents import Document, Documents
 from rankwise.formats.results.record import MOST_RESULTS, TOO_MANY, BadRecordError, Reading, read_each

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.bench.results import Benchmark, sweeps
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.files import atomic
 from rankwise.core.text import numbered
-from rankwise.formats.benchmark import Benchmark, sweeps
 
 
 def plot_format(path: str | os.PathLike[str]) -> str:

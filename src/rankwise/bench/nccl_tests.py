@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rankwise.bench.results import Measurement
 from rankwise.core.collectives import Kind, kind_of
 from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.core.errors import RankwiseError
-from rankwise.formats.benchmark import Measurement
 
 _LONGEST_LINE = 1000
 _NUMBER = r"\d[\d.]{0,20}(?:e[-+]?\d+)?"

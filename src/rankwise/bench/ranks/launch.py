@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Any
 
+from rankwise.bench.plan import BenchPlan
+from rankwise.bench.ranks.run import choose_backend, device_count, run_rank
+from rankwise.bench.results import Benchmark
 from rankwise.capture.notices import reason
-from rankwise.comms.bench.run import choose_backend, device_count, run_rank
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count
-from rankwise.formats.bench_plan import BenchPlan
-from rankwise.formats.benchmark import Benchmark
 
 MOST_LOCAL_RANKS = 256
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.comms.bench import figures, pairwise
-from rankwise.comms.bench.operations import Trials
-from rankwise.comms.bench.runners import Clock, Eager, Graph, Timings, measure
-from rankwise.formats.bench_plan import OPERATIONS, Case
+from rankwise.bench.plan import OPERATIONS, Case
+from rankwise.bench.ranks import figures, pairwise
+from rankwise.bench.ranks.operations import Trials
+from rankwise.bench.ranks.runners import Clock, Eager, Graph, Timings, measure
 from tests.ranks import run_ranks
 
 

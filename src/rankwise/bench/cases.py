@@ -3,11 +3,11 @@
 import re
 
 from rankwise.analysis.results import Analysis
+from rankwise.bench.plan import DTYPES, OPERATIONS, Case
 from rankwise.core.collectives import POINT_TO_POINT, Kind
 from rankwise.core.dtypes import dtype_of
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count
-from rankwise.formats.bench_plan import DTYPES, OPERATIONS, Case
 
 MOST_BYTES = 64 << 30
 MOST_REPLAYED = 200

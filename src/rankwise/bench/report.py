@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from rankwise.bench.results import Benchmark, Measurement, sweeps
 from rankwise.core.terminal import Block, Table, Text, warning_blocks
 from rankwise.core.text import count, duration, numbered, percent, rate, size
-from rankwise.formats.benchmark import Benchmark, Measurement, sweeps
 
 _WIDEST_MATRIX, _MOST_LINKS = 12, 20
 

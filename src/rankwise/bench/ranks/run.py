@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.comms.bench import figures, pairwise
-from rankwise.comms.bench.operations import Trials
-from rankwise.comms.bench.runners import Clock, Eager, Graph, Runner, Timings, measure
+from rankwise.bench.plan import DTYPES, BenchPlan, Case
+from rankwise.bench.ranks import figures, pairwise
+from rankwise.bench.ranks.operations import Trials
+from rankwise.bench.ranks.runners import Clock, Eager, Graph, Runner, Timings, measure
+from rankwise.bench.results import FORMAT, VERSION, Benchmark, Measurement
 from rankwise.comms.fused.agreement import from_all
 from rankwise.comms.fused.api import all_reduce
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, duration, listing, percent, size
-from rankwise.formats.bench_plan import DTYPES, BenchPlan, Case
-from rankwise.formats.benchmark import FORMAT, VERSION, Benchmark, Measurement
 from rankwise.node import inventory
 
 _DEVICES = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}

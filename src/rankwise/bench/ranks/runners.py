@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from rankwise.comms.bench.operations import Trial
+from rankwise.bench.ranks.operations import Trial
 
 
 class Runner(Protocol):

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from rankwise.comms.bench.operations import Trial
-from rankwise.comms.bench.runners import Clock, Eager, measure
+from rankwise.bench.plan import BenchPlan
+from rankwise.bench.ranks.operations import Trial
+from rankwise.bench.ranks.runners import Clock, Eager, measure
+from rankwise.bench.results import Link
 from rankwise.comms.fused.agreement import from_all
 from rankwise.core.text import capitalised, count, listing, numbered
-from rankwise.formats.bench_plan import BenchPlan
-from rankwise.formats.benchmark import Link
 
 _SLOW = 0.5  # of the usual; healthy loopback links on two busy cores were seen down to 0.6
 # Up to here links are measured one at a time. Beyond, pairs work at once, and those that seem slow get a turn alone.

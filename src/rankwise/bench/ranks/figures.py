@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankwise.comms.bench.runners import Timings
+from rankwise.bench.plan import OPERATIONS, Case
+from rankwise.bench.ranks.runners import Timings
+from rankwise.bench.results import Fit, Measurement, RankLatency, sweeps
 from rankwise.core.collectives import SYNCHRONISING, bus_factor
 from rankwise.core.text import numbered
-from rankwise.formats.bench_plan import OPERATIONS, Case
-from rankwise.formats.benchmark import Fit, Measurement, RankLatency, sweeps
 
 
 def _percentiles(times_us: np.ndarray) -> list[float]:
