@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.history.changes import change_points
+from rankwise.history.detect.changes import change_points
 
 MARGIN = 5
 

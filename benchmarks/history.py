@@ -19,10 +19,10 @@ import pyarrow as pa
 from playwright.sync_api import sync_playwright
 
 from benchmarks.change_points import NOISES
-from rankwise.formats.results.record import Reading, measured
+from rankwise.history.importers.record import Reading, measured
 from rankwise.history.origin import Setting
-from rankwise.history.rows import SCHEMA, Batch, digest, to_batch
-from rankwise.history.store import Store
+from rankwise.history.storage.rows import SCHEMA, Batch, digest, to_batch
+from rankwise.history.storage.store import Store
 
 MODELS, COMMITS = 2500, 500
 METRICS = {"speedup": 1.5, "abs_latency": 40, "compilation_latency": 60, "dynamo_peak_mem": 8}

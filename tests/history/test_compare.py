@@ -4,7 +4,7 @@ import rankwise
 from rankwise import history
 from rankwise.core.terminal import to_json
 from rankwise.history import origin
-from rankwise.history.markdown import render
+from rankwise.history.render.markdown import render
 from tests.histories import commit, git, noisy, plant, write
 from tests.simulator import Fault, Job, write_traces
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import rankwise
 from rankwise import history
 from rankwise.core.terminal import to_json
-from rankwise.formats.results.metrics import better_of, unit_of
-from rankwise.formats.results.recognise import read_results
+from rankwise.history.importers.metrics import better_of, unit_of
+from rankwise.history.importers.recognise import read_results
 from rankwise.history.origin import Setting
-from rankwise.history.rows import to_batch
+from rankwise.history.storage.rows import to_batch
 from tests.histories import rows, write
 
 PUBLIC = Path(os.environ.get("RANKWISE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from rankwise import history
-from rankwise.history import tokens
 from rankwise.history.dashboard import live
 from rankwise.history.dashboard.content import Content
-from rankwise.history.policy import Policy
-from rankwise.history.store import Store
+from rankwise.history.detect.policy import Policy
+from rankwise.history.storage import tokens
+from rankwise.history.storage.store import Store
 from tests.histories import ask, plant, rows, serving, write
 
 LEAKY = """model,hf_token,wandbApiKey,eos_token,status,text,latency (ms)
@@ -50,8 +50,8 @@ def test_a_password_in_a_tests_name_is_hidden():
 
 def test_credentials_that_a_store_already_has_are_not_shown(cli, monkeypatch):
     with monkeypatch.context() as unguarded:
-        unguarded.setattr("rankwise.history.rows.is_secret", lambda *_: False)
-        unguarded.setattr("rankwise.history.rows._shown", lambda _, text: text)
+        unguarded.setattr("rankwise.history.storage.rows.is_secret", lambda *_: False)
+        unguarded.setattr("rankwise.history.storage.rows._shown", lambda _, text: text)
         history.add(write("r.csv", LEAKY), commit="a")
     assert "MADEUP" in str(rows("SELECT params, text FROM results"))
     text = public_text(cli)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from rankwise import RankwiseError, history
-from rankwise.history import tokens
-from rankwise.history.store import Store
+from rankwise.history.storage import tokens
+from rankwise.history.storage.store import Store
 from tests.histories import ask, plant, rows, serving, write
 
 GOOD = b"model,metric,value\nm,latency_ms,1\n"

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rankwise import RankwiseError, history
-from rankwise.history.shelf import Shelf
-from rankwise.history.store import Store
+from rankwise.history.storage.files import Shelf
+from rankwise.history.storage.store import Store
 from tests.histories import commit, git, plant, rows, write
 
 COUNT = "SELECT count(*), count(DISTINCT model) FROM results"

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from rankwise import RankwiseError, history
-from rankwise.formats.results.recognise import read_results
+from rankwise.history.importers.recognise import read_results
 from rankwise.history.suite.plan import read_plan
 from tests.histories import write
 
@@ -184,7 +184,7 @@ def test_a_parameter_that_never_repeats_is_pointed_out():
     ids=["long", "wide", "json"],
 )
 def test_too_many_results_are_refused_before_any_is_built(make, monkeypatch):
-    monkeypatch.setattr("rankwise.formats.results.record.Result", None)
+    monkeypatch.setattr("rankwise.history.importers.record.Result", None)
     with pytest.raises(RankwiseError, match="limit of 1,000,000 results"):
         read_results(make().encode(), "r")
 

@@ -11,8 +11,8 @@ from torch import nn
 import rankwise
 from rankwise import checkpoint, history
 from rankwise.embedding import KVEmbedding, RowWiseAdagrad, Table
-from rankwise.history import tokens
-from rankwise.history.store import Store
+from rankwise.history.storage import tokens
+from rankwise.history.storage.store import Store
 
 RELEASES = [path for path in sorted(Path(__file__).parent.iterdir()) if (path / "history.json").exists()]
 

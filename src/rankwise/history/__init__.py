@@ -7,7 +7,7 @@ from rankwise.core.extras import require
 
 if TYPE_CHECKING:
     from rankwise.history.api import accept, add, check, compare, export, query
-    from rankwise.history.changes import change_points
+    from rankwise.history.detect.changes import change_points
 
 __all__ = ["accept", "add", "change_points", "check", "compare", "export", "query"]
 
@@ -17,7 +17,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'rankwise.history' has no attribute {name!r}")
     if name == "change_points":
-        return import_module("rankwise.history.changes").change_points
+        return import_module("rankwise.history.detect.changes").change_points
     for module in ("duckdb", "pyarrow", "fsspec"):
         require(module, "history", "Benchmark history")
     return getattr(import_module("rankwise.history.api"), name)

@@ -9,11 +9,11 @@ from rankwise.core.compression import Opener, whole_text
 from rankwise.core.credentials import is_secret
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
-from rankwise.formats.results.recognise import UnknownFormatError, read_results
-from rankwise.formats.results.record import FAILED
+from rankwise.history.importers.recognise import UnknownFormatError, read_results
+from rankwise.history.importers.record import FAILED
 from rankwise.history.origin import Setting, with_commits
 from rankwise.history.results import SCHEMA, Added, AddedFile, Problem
-from rankwise.history.rows import Batch, to_batch
+from rankwise.history.storage.rows import Batch, to_batch
 from rankwise.inputs.discover import discover
 
 MOST_BYTES = 256 << 20

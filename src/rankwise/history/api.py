@@ -11,15 +11,16 @@ import duckdb
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
 from rankwise.core.text import listing
-from rankwise.formats.results.record import BadRecordError, moment
-from rankwise.history import checking, comparing, exporting
 from rankwise.history.adding import add_files
-from rankwise.history.database import Connection, reading
+from rankwise.history.detect import checking, comparing
+from rankwise.history.detect.points import Points, choose_branch, load_commits, load_points, withheld
+from rankwise.history.detect.policy import Policy
+from rankwise.history.importers.record import BadRecordError, moment
 from rankwise.history.origin import Origin, Setting, setting_here
-from rankwise.history.points import Points, choose_branch, load_commits, load_points, withheld
-from rankwise.history.policy import Policy
+from rankwise.history.render import exporting
 from rankwise.history.results import Added, Check, Comparison, Event
-from rankwise.history.store import Location, Store
+from rankwise.history.storage.database import Connection, reading
+from rankwise.history.storage.store import Location, Store
 from rankwise.history.uploads import keeper
 from rankwise.inputs.discover import Paths, listed
 

@@ -95,7 +95,7 @@ def with_commits(setting: Setting, names: Iterable[str | None]) -> Setting:
 
 @lru_cache(maxsize=1)
 def this_machine() -> dict[str, str]:
-    from rankwise.formats.results.ours import machine_of
+    from rankwise.history.importers.ours import machine_of
     from rankwise.node import inventory
 
     return machine_of(msgspec.to_builtins(inventory()))

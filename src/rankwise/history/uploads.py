@@ -16,8 +16,8 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.urls import without_secrets
 from rankwise.history.adding import Keep
 from rankwise.history.origin import Setting
-from rankwise.history.rows import Batch
-from rankwise.history.store import Location, Store
+from rankwise.history.storage.rows import Batch
+from rankwise.history.storage.store import Location, Store
 
 ROUTE, TOKEN = "/api/results", "RANKWISE_TOKEN"
 

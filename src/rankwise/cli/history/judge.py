@@ -28,7 +28,7 @@ def check(
     needs_extra()
     from rankwise.core.terminal import show
     from rankwise.history import api
-    from rankwise.history.text import render_check
+    from rankwise.history.render.text import render_check
 
     result = api.check(store, branch=branch, private=private, **policy(thresholds, better))
     show(result, None if as_json else render_check(result, verbose))
@@ -93,7 +93,7 @@ def compare(
     needs_extra()
     from rankwise.core.terminal import show, show_verbatim
     from rankwise.history import api
-    from rankwise.history.markdown import render
+    from rankwise.history.render.markdown import render
 
     result = api.compare(base, head, store, commit=commit, private=private, **policy(thresholds, better))
     show(result, None) if as_json else show_verbatim(render(result, verbose))

@@ -53,7 +53,7 @@ def add(
     needs_extra()
     from rankwise.core.terminal import show
     from rankwise.history import api
-    from rankwise.history.text import render_added
+    from rankwise.history.render.text import render_added
 
     named = {"suite": suite, "model": model, "dtype": dtype, "device": device}
     labels = pairs(label, "--label", "batch_size=8") | {name: value for name, value in named.items() if value}

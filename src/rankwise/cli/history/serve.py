@@ -31,8 +31,8 @@ def serve(
     needs_extra("flask", "waitress")
     from rankwise.core.terminal import to_json
     from rankwise.history.dashboard import server
-    from rankwise.history.policy import Policy
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.detect.policy import Policy
+    from rankwise.history.storage.store import Store as Opened
 
     def ready(address: str) -> None:
         verdict = f"The dashboard is at {address}"
@@ -60,8 +60,8 @@ def dashboard(
     from rankwise.core.terminal import show_verdict
     from rankwise.history.dashboard.content import Content
     from rankwise.history.dashboard.site import write_site
-    from rankwise.history.policy import Policy
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.detect.policy import Policy
+    from rankwise.history.storage.store import Store as Opened
 
     rules = Policy(**policy(thresholds, better))
     page, has_results = write_site(lambda: Content(Opened(store), branch, rules, private), Path(output).expanduser())
@@ -85,8 +85,8 @@ def create(
     """
     needs_extra()
     from rankwise.core.terminal import show_verdict
-    from rankwise.history import tokens as kept
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.storage import tokens as kept
+    from rankwise.history.storage.store import Store as Opened
 
     token = kept.create(Opened(store), name, private)
     verdict = "It is not shown again. Set it as RANKWISE_TOKEN on the runner."
@@ -104,8 +104,8 @@ def list_(store: Store = None, as_json: Json = False) -> None:
     """
     needs_extra()
     from rankwise.core.terminal import Table, Text, show
-    from rankwise.history import tokens as kept
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.storage import tokens as kept
+    from rankwise.history.storage.store import Store as Opened
 
     runners = sorted(kept.runners(Opened(store)).values())
     rows = [(each.name, each.created, "private" if each.private else "public") for each in runners]
@@ -120,8 +120,8 @@ def revoke(name: _Runner, store: Store = None, as_json: Json = False) -> None:
     """
     needs_extra()
     from rankwise.core.terminal import show_verdict
-    from rankwise.history import tokens as kept
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.storage import tokens as kept
+    from rankwise.history.storage.store import Store as Opened
 
     kept.revoke(Opened(store), name)
     show_verdict(f"Revoked the token of {name}.", as_json, name=name)

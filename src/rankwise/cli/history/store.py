@@ -27,7 +27,7 @@ def query(
     needs_extra()
     from rankwise.core.terminal import Table, Text, end_quietly_with_the_pipe, show
     from rankwise.history import api
-    from rankwise.history.exporting import write_csv
+    from rankwise.history.render.exporting import write_csv
 
     table = api.query(sql, store)
     rows = (
@@ -95,7 +95,7 @@ def compact(store: Store = None, as_json: Json = False) -> None:
     """
     needs_extra()
     from rankwise.core.terminal import show_verdict
-    from rankwise.history.store import Store as Opened
+    from rankwise.history.storage.store import Store as Opened
 
     before, after = Opened(store).compact()
     verdict = f"Merged {count(before, 'file')} into {after:,}." if after < before else "There is nothing to merge."

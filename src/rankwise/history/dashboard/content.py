@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from rankwise.core.terminal import to_json
-from rankwise.formats.results.metrics import role_of
-from rankwise.history.checking import acceptances, check, tell
 from rankwise.history.dashboard.trends import Trends
-from rankwise.history.database import Connection, reading
-from rankwise.history.differences import margins
-from rankwise.history.points import Points, choose_branch, load_commits, load_points
-from rankwise.history.policy import Policy
+from rankwise.history.detect.checking import acceptances, check, tell
+from rankwise.history.detect.differences import margins
+from rankwise.history.detect.points import Points, choose_branch, load_commits, load_points
+from rankwise.history.detect.policy import Policy
+from rankwise.history.importers.metrics import role_of
 from rankwise.history.results import Event, Series
-from rankwise.history.rows import digest
-from rankwise.history.store import Store
+from rankwise.history.storage.database import Connection, reading
+from rankwise.history.storage.rows import digest
+from rankwise.history.storage.store import Store
 from rankwise.report.html.page import page
 
 _MOST_COMPARED = 500  # the latest commits, in a static site

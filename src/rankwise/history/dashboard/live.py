@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rankwise.core.errors import RankwiseError
 from rankwise.history.dashboard.content import Content
-from rankwise.history.database import EmptyStoreError, UnknownBranchError
-from rankwise.history.store import Part, Store
+from rankwise.history.storage.database import EmptyStoreError, UnknownBranchError
+from rankwise.history.storage.store import Part, Store
 
 _POLL_S, _QUICK_S = 30, 0.5
 

@@ -19,16 +19,16 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.terminal import to_json
 from rankwise.core.text import listing, printable
-from rankwise.formats.results.recognise import read_results
-from rankwise.formats.results.record import is_private
-from rankwise.history import tokens
 from rankwise.history.adding import described, problems_of
 from rankwise.history.dashboard.content import Content, no_content, shell
 from rankwise.history.dashboard.live import Live
+from rankwise.history.detect.policy import Policy
+from rankwise.history.importers.recognise import read_results
+from rankwise.history.importers.record import is_private
 from rankwise.history.origin import Origin, Setting
-from rankwise.history.policy import Policy
-from rankwise.history.rows import to_batch
-from rankwise.history.store import Store
+from rankwise.history.storage import tokens
+from rankwise.history.storage.rows import to_batch
+from rankwise.history.storage.store import Store
 from rankwise.history.uploads import ROUTE
 
 _HEADERS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
 from rankwise.history.dashboard.content import Content, no_content, shell
-from rankwise.history.database import EmptyStoreError, NothingPublicError
+from rankwise.history.storage.database import EmptyStoreError, NothingPublicError
 
 
 def write_site(build: Callable[[], Content], folder: Path) -> tuple[Path, bool]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.formats.results.metrics import SECONDS, role_of
-from rankwise.formats.results.record import LABELS
-from rankwise.history.points import Points
+from rankwise.history.detect.points import Points
+from rankwise.history.importers.metrics import SECONDS, role_of
+from rankwise.history.importers.record import LABELS
 
 MOST_COMMITS = 100
 _ROLES = ("speedup", "execution", "compile")

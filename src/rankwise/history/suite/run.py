@@ -19,12 +19,12 @@ from rankwise.core.files import reason_of
 from rankwise.core.text import count, listing
 from rankwise.failures.logs.api import logs
 from rankwise.failures.logs.rules import Retry
-from rankwise.formats.results.record import FAILED, OK, SKIPPED
 from rankwise.history.adding import add_files
+from rankwise.history.importers.record import FAILED, OK, SKIPPED
 from rankwise.history.origin import Setting
 from rankwise.history.results import SCHEMA, Added, Outcome, SuiteRun
-from rankwise.history.rows import digest
-from rankwise.history.store import Location
+from rankwise.history.storage.rows import digest
+from rankwise.history.storage.store import Location
 from rankwise.history.suite.plan import Job, filled, unfit
 from rankwise.history.suite.processes import run_command
 from rankwise.history.uploads import keeper

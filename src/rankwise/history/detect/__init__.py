@@ -1,0 +1,1 @@
+"""Tells real changes from noise: along a branch, or between two sides."""
