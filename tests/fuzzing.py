@@ -14,7 +14,7 @@ from pathlib import Path
 import rankwise
 from rankwise.core import compression
 from rankwise.core.terminal import to_json
-from rankwise.traces.reader import read_trace
+from rankwise.traces.kineto.reader import read_trace
 from tests.handmade import kernel, save, span, trace
 from tests.simulator import Job, write_traces
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.core import compression
-from rankwise.traces import reader, splitter
-from rankwise.traces.splitter import NotATraceError
+from rankwise.traces.kineto import reader, splitter
+from rankwise.traces.kineto.splitter import NotATraceError
 from tests.handmade import kernel, save, span, trace
 
 EVENTS = [

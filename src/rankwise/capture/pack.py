@@ -20,8 +20,8 @@ from rankwise.core.compression import text_chunks
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes, unpacked_paths
-from rankwise.traces.events import Span
-from rankwise.traces.splitter import EventStream
+from rankwise.traces.kineto.events import Span
+from rankwise.traces.kineto.splitter import EventStream
 from rankwise.traces.vocabulary import is_comm_kernel
 
 # On a transformer's step, libdeflate's level 11 gives 17.9 times at 4 MB/s, and level 9 gives 17.1 at 24. zlib's best

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rankwise.core.collectives import Kind, kind_of
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes
 from rankwise.traces.columns import Role
-from rankwise.traces.events import Span
+from rankwise.traces.kineto.events import Span
 from rankwise.traces.vocabulary import gloo_transfer, role_of
 
 # The profiler's clock against the rank's, after the markers have tied them.

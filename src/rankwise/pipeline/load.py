@@ -19,8 +19,8 @@ from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
 from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
 from rankwise.records.run_folder import LOG_NAME
 from rankwise.traces.columns import Trace
-from rankwise.traces.reader import BAD_TIME
-from rankwise.traces.repair import LOST
+from rankwise.traces.kineto.reader import BAD_TIME
+from rankwise.traces.kineto.repair import LOST
 
 NEEDS_TRACES = "This needs traces: run rankwise record without --collectives-only."
 

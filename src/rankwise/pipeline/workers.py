@@ -12,9 +12,9 @@ from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import Cache
 from rankwise.traces.columns import Role, Trace
+from rankwise.traces.kineto.reader import read_trace
+from rankwise.traces.kineto.splitter import NotATraceError
 from rankwise.traces.markers import common_annotations, with_markers
-from rankwise.traces.reader import read_trace
-from rankwise.traces.splitter import NotATraceError
 
 Progress = Callable[[int, int], None]
 

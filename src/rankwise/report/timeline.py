@@ -16,7 +16,7 @@ from rankwise.analysis.tables.columns import event_steps
 from rankwise.analysis.tables.placement import Placed, Placement
 from rankwise.core.arrays import Ints, Mask, groups
 from rankwise.traces.columns import DEVICE_ROLES, Role, Trace
-from rankwise.traces.splitter import MERGED_MARK
+from rankwise.traces.kineto.splitter import MERGED_MARK
 from rankwise.traces.vocabulary import CATEGORIES
 
 Event = dict[str, Any]

@@ -9,8 +9,15 @@ import numpy as np
 from rankwise.core.arrays import Ints, covering, groups, take
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.traces.columns import Comms, CommSpec, Events, Role
-from rankwise.traces.comm_args import NO_COMM_ARGS, CommArgs, is_no_float_sum, recorded_spec, shaped_spec, stamp_of
 from rankwise.traces.header import Header, whole_number
+from rankwise.traces.kineto.comm_args import (
+    NO_COMM_ARGS,
+    CommArgs,
+    is_no_float_sum,
+    recorded_spec,
+    shaped_spec,
+    stamp_of,
+)
 from rankwise.traces.vocabulary import function_name, gloo_transfer
 
 # Ranks that start together take thread ids in turn. Within one pool, gaps of 1 to 4 were seen with four ranks.

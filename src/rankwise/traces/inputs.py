@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rankwise.traces.events import DECODE_ERRORS, decode_each
 from rankwise.traces.header import whole_number
+from rankwise.traces.kineto.events import DECODE_ERRORS, decode_each
 
 _NONE = msgspec.Raw(b"[]")
 _MOST_DIMENSIONS = 64

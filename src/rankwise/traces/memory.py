@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rankwise.traces.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
 from rankwise.traces.header import whole_number
-from rankwise.traces.splitter import Batch
+from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
+from rankwise.traces.kineto.splitter import Batch
 
 
 class PeakMemory(NamedTuple):

@@ -10,9 +10,9 @@ from rankwise.analysis.job.window import Window
 from rankwise.analysis.rank.dependencies import Link
 from rankwise.analysis.rank.graph import ORIGIN, Edges, Nodes, Pieces, edges
 from rankwise.analysis.rank.idioms import Idioms, Part
+from rankwise.analysis.rank.kernel_shapes import Product, Tuning
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
-from rankwise.analysis.rank.tuning import Product, Tuning
 from rankwise.core.arrays import (
     NEVER,
     Ints,

@@ -10,8 +10,8 @@ from rankwise.analysis.job.channels import Group
 from rankwise.analysis.job.collectives import KINDS, Collectives, Shares
 from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
 from rankwise.analysis.rank.idioms import Idioms
+from rankwise.analysis.rank.kernel_shapes import Tuning
 from rankwise.analysis.rank.labels import Cost, Label
-from rankwise.analysis.rank.tuning import Tuning
 from rankwise.core.arrays import Floats, Ints, Mask, sum_by
 from rankwise.core.collectives import Kind
 

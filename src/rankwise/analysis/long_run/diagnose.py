@@ -8,7 +8,7 @@ from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
 from rankwise.analysis.long_run.arrivals import Arrivals, line_up
 from rankwise.analysis.long_run.findings import late_ranks
-from rankwise.analysis.long_run.spells import LEAST_UNITS, find_spells, unit_starts
+from rankwise.analysis.long_run.stretches import LEAST_UNITS, find_spells, unit_starts
 from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
     SCHEMA,

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.long_run.arrivals import Arrivals
-from rankwise.analysis.long_run.spells import Spell, find_spells, unit_starts
+from rankwise.analysis.long_run.stretches import Spell, find_spells, unit_starts
 from rankwise.analysis.results import Confidence, Evidence, Finding, FindingKind, Onset
 from rankwise.core.text import capitalised, duration, numbered, percent, short_name
 

@@ -11,12 +11,12 @@ from rankwise.analysis.rank.breakdown import Split, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
 from rankwise.analysis.rank.host import Host, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
+from rankwise.analysis.rank.kernel_shapes import Tuning, find_tuning
 from rankwise.analysis.rank.labels import Cost, Label, Labels
 from rankwise.analysis.rank.passes import Passes, count_passes
 from rankwise.analysis.rank.step_times import StepTimes, time_steps
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
-from rankwise.analysis.rank.tuning import Tuning, find_tuning
 from rankwise.analysis.rank.work import Work, find_work
 from rankwise.core.arrays import Ints, Mask, median, min_by, take
 from rankwise.core.collectives import Kind

@@ -10,8 +10,8 @@ from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.graph import Pieces
+from rankwise.analysis.rank.kernel_shapes import LEAST_RUN, TINY_NS, Product
 from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.rank.tuning import LEAST_RUN, TINY_NS, Product
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
 from rankwise.core.arrays import Floats, Mask, sum_by
 from rankwise.core.text import count, dimensions, duration, percent

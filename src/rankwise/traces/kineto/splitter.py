@@ -11,8 +11,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from rankwise.core.compression import BrokenStreamError
-from rankwise.traces.events import DECODE_ERRORS, decode_events
-from rankwise.traces.repair import LOST, mend
+from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
+from rankwise.traces.kineto.repair import LOST, mend
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20

@@ -14,14 +14,14 @@ from rankwise.core.compression import text_chunks
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Activity, Damage, Events, Role, Trace
-from rankwise.traces.comm_args import CommArgs, decode_comm_args
 from rankwise.traces.comms import find_comms
-from rankwise.traces.events import Span, decode_each
 from rankwise.traces.header import parse_header, whole_number
 from rankwise.traces.inputs import InputTable
+from rankwise.traces.kineto.comm_args import CommArgs, decode_comm_args
+from rankwise.traces.kineto.events import Span, decode_each
+from rankwise.traces.kineto.splitter import Batch, EventStream
+from rankwise.traces.kineto.times import Clock
 from rankwise.traces.memory import MemoryWatch
-from rankwise.traces.splitter import Batch, EventStream
-from rankwise.traces.times import Clock
 
 BAD_TIME = "bad time"
 _LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause

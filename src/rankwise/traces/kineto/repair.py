@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rankwise.traces.events import DECODE_ERRORS, decode_events
+from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
 
 LOST = "lost"
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 import numpy as np
 
 from rankwise.core.arrays import NEVER, Floats, Ints
-from rankwise.traces.events import Span, SpanText, decode_times
+from rankwise.traces.kineto.events import Span, SpanText, decode_times
 
 # Below this many microseconds a double still tells nanoseconds apart. Relative timestamps stay under 7.9e12.
 _EXACT_US = 2.0**43
