@@ -19,7 +19,7 @@ import pyarrow as pa
 from playwright.sync_api import sync_playwright
 
 from benchmarks.change_points import NOISES
-from rankwise.history.importers.record import Reading, measured
+from rankwise.history.importers.record import ImportedFile, measured
 from rankwise.history.origin import Setting
 from rankwise.history.storage.rows import SCHEMA, Batch, digest, to_batch
 from rankwise.history.storage.store import Store
@@ -42,7 +42,7 @@ def fill(folder):
         for at in range(MODELS)
     ]
     results = [measured(metric, [level], **own) for own in labels for metric, level in METRICS.items()]
-    template = to_batch(Reading("", results, []), Setting(), "").table
+    template = to_batch(ImportedFile("", results, []), Setting(), "").table
     noises = list(NOISES.values())
     factors = 1 + 0.01 * np.stack([noises[at % len(noises)](random, COMMITS) for at in range(len(results))])
     commits, planted = [digest(at, 40) for at in range(COMMITS)], {}

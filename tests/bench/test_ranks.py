@@ -7,7 +7,7 @@ import torch.distributed as dist
 from rankwise.bench.plan import OPERATIONS, Case
 from rankwise.bench.ranks import figures, pairwise
 from rankwise.bench.ranks.operations import Trials
-from rankwise.bench.ranks.runners import Clock, Eager, Graph, Timings, measure
+from rankwise.bench.ranks.runners import Eager, GraphRunner, Stopwatch, Timings, measure
 from tests.ranks import run_ranks
 
 
@@ -24,7 +24,7 @@ def spoilt(rank):
             trial.call()
             trial.output[:1] += next(calls) == 3
 
-        run = (Eager(), Clock(torch.device("cpu")), dist.barrier, 1, 4)
+        run = (Eager(), Stopwatch(torch.device("cpu")), dist.barrier, 1, 4)
         found[name] = [measure(trial._replace(call=call), *run).wrong or 0 for call in (spoiling, int)]
     return found
 
@@ -98,9 +98,9 @@ def on_gpus(rank):
     trials = Trials(dist.new_group(backend="nccl"), torch.float32, device, 1 << 20)
     names = [name for name in OPERATIONS if name != "barrier"]
     runs = [
-        measure(getattr(trials, name)(), runner, Clock(device), int, 2, 5)
+        measure(getattr(trials, name)(), runner, Stopwatch(device), int, 2, 5)
         for name in names
-        for runner in (Eager(), Graph())
+        for runner in (Eager(), GraphRunner())
     ]
     return {(each.wrong or 0, min(each.times_us) > 0) for each in runs}
 

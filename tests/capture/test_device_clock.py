@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
-from rankwise.capture.calls import Call, Form, Group
+from rankwise.capture.calls import Call, Form, GroupCounter
 from rankwise.capture.device_clock import DeviceClock
 from rankwise.core.collectives import Kind
 from tests.ranks import run_ranks
@@ -48,7 +48,7 @@ class Timed:
 
 @pytest.fixture
 def rig():
-    device, group, finished = Device(), Group("0", "", [0, 1], 0, 0), []
+    device, group, finished = Device(), GroupCounter("0", "", [0, 1], 0, 0), []
     clock = DeviceClock(
         lambda call, end_ns, failure: finished.append(failure or (call.start_ns / MS, end_ns / MS)), device.event
     )

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
 
 import rankwise
-from rankwise.capture.latency import Series
+from rankwise.capture.latency import LatencyHistogram
 from tests.programs import wait_until
 from tests.ranks import run_ranks, started
 from tests.recorded import log_lines
@@ -79,7 +79,7 @@ def test_live_statistics_and_their_prometheus_file(tmp_path):
 
 @given(st.lists(st.integers(0, 10**12), min_size=1, max_size=300), st.sampled_from([0.5, 0.99]))
 def test_a_percentile_is_within_a_hundredth(latencies, share):
-    series = Series()
+    series = LatencyHistogram()
     series.add(latencies)
     exact = next(each for index, each in enumerate(sorted(latencies), 1) if index >= share * len(latencies))
     assert series.percentile_ns(share) == pytest.approx(exact, rel=0.01)

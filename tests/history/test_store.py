@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rankwise import RankwiseError, history
-from rankwise.history.storage.files import Shelf
+from rankwise.history.storage.files import StoreFiles
 from rankwise.history.storage.store import Store
 from tests.histories import commit, git, plant, rows, write
 
@@ -91,7 +91,7 @@ def killed_at(call, action):
         return lambda *own: function(*own) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
 
     try:
-        os.fsync, Path.replace, Shelf.remove = fatal(os.fsync), fatal(Path.replace), fatal(Shelf.remove)
+        os.fsync, Path.replace, StoreFiles.remove = fatal(os.fsync), fatal(Path.replace), fatal(StoreFiles.remove)
         action()
     finally:
         os._exit(0)

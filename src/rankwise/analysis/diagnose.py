@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rankwise.analysis.findings.confidence import why_not_comparable
 from rankwise.analysis.findings.imbalance import has_small_remainder
 from rankwise.analysis.findings.judge import Judgement, judge
-from rankwise.analysis.results import SCHEMA, Analysis
+from rankwise.analysis.results import SCHEMA, AnalysisData
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.critical_path import critical_path
 from rankwise.analysis.tables.limits import limits, missing_ranks
@@ -26,7 +26,7 @@ class _OnRanks(NamedTuple):
     is_warning: bool = False
 
 
-def diagnose(study: Study) -> Analysis:
+def diagnose(study: Study) -> AnalysisData:
     judgement = judge(study)
     warnings = [*limits(study), *judgement.notes]
     accounted_for = all(each and has_small_remainder(each, steps) for steps, each in judgement.imbalances.items())
@@ -39,7 +39,7 @@ def diagnose(study: Study) -> Analysis:
         verdict, conclusive = " ".join(sentences).strip(), on_ranks.is_all_clear and accounted_for
         if on_ranks.is_warning:
             warnings.insert(0, on_ranks.text)
-    return Analysis(
+    return AnalysisData(
         schema=SCHEMA,
         world_size=study.job.world_size,
         steps=step_count(study),

@@ -11,7 +11,7 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_kinds import EVALUATION, TRAINING
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
-from rankwise.analysis.results import SCHEMA, Delta, Diff, KindChange, Run
+from rankwise.analysis.results import SCHEMA, Delta, DiffData, KindChange, Run
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
 from rankwise.analysis.tables.ranks import step_count, step_kinds
@@ -38,7 +38,7 @@ class _Pair(NamedTuple):
     change: KindChange
 
 
-def compare(before: Study, after: Study) -> Diff:
+def compare(before: Study, after: Study) -> DiffData:
     if before.job.steps.marked != after.job.steps.marked:
         raise RankwiseError(
             f"Only the run {'before' if before.job.steps.marked else 'after'} has step annotations, so the two cannot "
@@ -51,7 +51,7 @@ def compare(before: Study, after: Study) -> Diff:
     tables = (_tables(before, shown.before, sized), _tables(after, shown.after, sized))
     kinds, kernels, operators, collectives, ranks = map(_deltas, *tables)
     in_order = [shown, *(pair for pair in pairs if pair is not shown)]
-    return Diff(
+    return DiffData(
         schema=SCHEMA,
         verdict=" ".join(_verdict(pair.change, before.job.steps.marked) for pair in in_order),
         before=_run(before, shown.before),

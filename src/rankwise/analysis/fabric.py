@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankwise.analysis.results import Analysis, Bandwidth, Fabric, Shortfall
+from rankwise.analysis.results import AnalysisData, Bandwidth, Fabric, Shortfall
 from rankwise.bench.results import Measurement
 from rankwise.core.collectives import POINT_TO_POINT, Kind, bus_factor
 from rankwise.core.text import count, duration, listing, percent
 
 
-def against_fabric(analysis: Analysis, measurements: list[Measurement], warnings: list[str]) -> Fabric:
+def against_fabric(analysis: AnalysisData, measurements: list[Measurement], warnings: list[str]) -> Fabric:
     hosts = {rank.rank: rank.host for rank in analysis.ranks}
     rows, uncovered, rough = [], set(), 0
     for each in analysis.collectives.bandwidth:
@@ -76,7 +76,7 @@ def _shortfall(job: Bandwidth, members: tuple[int, ...], hosts: int | None, alik
     return replace(row, fabric_bus_gb_per_s=float(f"{row.bus_gb_per_s / share:.5g}"), excess_us=excess_us)
 
 
-def _verdict(analysis: Analysis, rows: list[Shortfall]) -> str:
+def _verdict(analysis: AnalysisData, rows: list[Shortfall]) -> str:
     if not rows:
         return "None of the job's transfers can be set against this benchmark."
     job_us, fabric_us = (sum(getattr(row, name) * row.count for row in rows) for name in ("transfer_us", "fabric_us"))

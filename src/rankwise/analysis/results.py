@@ -289,7 +289,7 @@ class Fabric:
 
 
 @dataclass(frozen=True)
-class Analysis:
+class AnalysisData:
     schema: int
     world_size: int
     steps: int
@@ -378,7 +378,7 @@ class KindChange:
 
 
 @dataclass(frozen=True)
-class Diff:
+class DiffData:
     """Its figures are of one kind of step: the one that clearly slowed most or, if none did, the earlier run's main."""
 
     schema: int

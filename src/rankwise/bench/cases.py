@@ -2,7 +2,7 @@
 
 import re
 
-from rankwise.analysis.results import Analysis
+from rankwise.analysis.results import AnalysisData
 from rankwise.bench.plan import DTYPES, OPERATIONS, Case
 from rankwise.core.collectives import POINT_TO_POINT, Kind
 from rankwise.core.dtypes import dtype_of
@@ -71,7 +71,7 @@ def swept(
     return (*cases, *[Case("barrier", dtypes[0], 0, groups)] * ("barrier" in operations))
 
 
-def replayed(job: Analysis, dtype: str, world_size: int) -> tuple[tuple[Case, ...], list[str]]:
+def replayed(job: AnalysisData, dtype: str, world_size: int) -> tuple[tuple[Case, ...], list[str]]:
     """Each kind, group and size that the job ran, by the time that it took there."""
     if world_size != job.world_size:
         raise RankwiseError(

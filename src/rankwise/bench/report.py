@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankwise.bench.results import Benchmark, Measurement, sweeps
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, duration, numbered, percent, rate, size
 
 _WIDEST_MATRIX, _MOST_LINKS = 12, 20
@@ -33,14 +33,14 @@ def render(result: Benchmark, verbose: bool) -> Iterator[Block]:
             "Calls in job",
             "In job",
         )
-        yield Table(title, headings, [_row(each) for each in own])
+        yield TextTable(title, headings, [_row(each) for each in own])
         if verbose:
             rows = [
                 (size(each.size_bytes), str(one.rank), *map(duration, (one.p50_us, one.p90_us, one.p99_us, one.max_us)))
                 for each in own
                 for one in each.per_rank
             ]
-            yield Table("By rank", ("Size", "Rank", "p50", "p90", "p99", "Max"), rows)
+            yield TextTable("By rank", ("Size", "Rank", "p50", "p90", "p99", "Max"), rows)
     if result.links:
         yield _links(result, verbose)
     yield from warning_blocks(result.warnings, None)
@@ -55,12 +55,12 @@ def _row(each: Measurement) -> list[str]:
     return [size(each.size_bytes), *times, *rates, slowest, f"{each.wrong:,}" if each.wrong else "-", *job]
 
 
-def _links(result: Benchmark, verbose: bool) -> Table:
+def _links(result: Benchmark, verbose: bool) -> TextTable:
     if result.world_size <= _WIDEST_MATRIX and not verbose:
         cells = {(each.source, each.target): "*" * each.slow + rate(each.gb_per_s) for each in result.links}
         ranks = range(result.world_size)
         rows = [[str(source), *(cells.get((source, target), "-") for target in ranks)] for source in ranks]
-        return Table("GB/s from each row's rank to each column's (* is slow)", ("", *map(str, ranks)), rows)
+        return TextTable("GB/s from each row's rank to each column's (* is slow)", ("", *map(str, ranks)), rows)
     links = sorted(result.links, key=lambda each: each.gb_per_s / each.usual_gb_per_s)[
         : None if verbose else _MOST_LINKS
     ]
@@ -74,4 +74,4 @@ def _links(result: Benchmark, verbose: bool) -> Table:
         ]
         for each in links
     ]
-    return Table("Links, the slowest first", ("<From", "<To", "GB/s", "Usual", "Latency", "<"), rows)
+    return TextTable("Links, the slowest first", ("<From", "<To", "GB/s", "Usual", "Latency", "<"), rows)

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from rankwise.core.extras import require
-from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
+from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan
 from rankwise.records.run_folder import absolute
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def profile(
     `every` so many steps, or with `on_request` whenever `rankwise request` asks. `shapes`, `stacks` and `memory` add
     detail, and `threads` the work of the job's helper threads.
     """
-    plan = Plan(absolute(folder), skip, steps, every, on_request, shapes, stacks, memory, threads)
+    plan = RecordingPlan(absolute(folder), skip, steps, every, on_request, shapes, stacks, memory, threads)
     require("torch", "torch", "Recording")
     from rankwise.capture.profiler import Profile
 

@@ -10,7 +10,7 @@ from rankwise.core.collectives import POINT_TO_POINT, Kind
 from rankwise.records.log_writer import CALLED, call_prefix, line
 
 
-class Group:
+class GroupCounter:
     """Counts a group's calls. Every member makes the same collectives in the same order, so all count alike."""
 
     def __init__(self, name: str, description: str, ranks: list[int], own_rank: int, session: int) -> None:
@@ -55,7 +55,7 @@ class Group:
 class Form:
     """What like calls share, worked out once."""
 
-    group: Group
+    group: GroupCounter
     kind: Kind
     size_bytes: int
     dtype: str | None

@@ -11,13 +11,13 @@ from rankwise.capture.notices import reason, warn
 from rankwise.capture.profiler import Profile
 from rankwise.capture.recorder import CollectiveRecorder
 from rankwise.capture.tracker import tracker
-from rankwise.records.plan import VARIABLE, Plan
+from rankwise.records.plan import VARIABLE, RecordingPlan
 
 
 class Injected:
     """It starts no thread and writes no file until the process joins a group or takes a step, so launchers are idle."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RecordingPlan) -> None:
         self._plan = plan
         self._is_rank = self._is_helper = False
         self._profile: Profile | None = None
@@ -60,4 +60,4 @@ class Injected:
 
 
 def activate() -> None:
-    Injected(Plan.from_environment())
+    Injected(RecordingPlan.from_environment())

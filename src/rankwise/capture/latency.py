@@ -31,7 +31,7 @@ class CollectiveStatistics:
     bus_gb_per_s: float
 
 
-class Series:
+class LatencyHistogram:
     __slots__ = ("counts", "max_ns", "total_ns")
 
     def __init__(self) -> None:
@@ -53,14 +53,14 @@ class Series:
 
 class Latencies:
     def __init__(self) -> None:
-        self._series: dict[tuple[Kind, str, int, str], dict[int, Series]] = {}
+        self._series: dict[tuple[Kind, str, int, str], dict[int, LatencyHistogram]] = {}
 
-    def series_of(self, form: Form) -> Series:
+    def series_of(self, form: Form) -> LatencyHistogram:
         key = (form.kind, form.group.name, len(form.group.ranks), form.clock)
         by_size, size = self._series.setdefault(key, {}), form.size_bytes
         if size not in by_size and len(by_size) >= _MOST_SIZES:
             size = 1 << max(size - 1, 0).bit_length()
-        return by_size.get(size) or by_size.setdefault(size, Series())
+        return by_size.get(size) or by_size.setdefault(size, LatencyHistogram())
 
     def statistics(self) -> Iterator[CollectiveStatistics]:
         for (kind, group, group_size, clock), by_size in sorted(self._series.items()):

@@ -13,14 +13,14 @@ from typing import TextIO
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.records.plan import VARIABLE, Plan, check_steps
+from rankwise.records.plan import VARIABLE, RecordingPlan, check_steps
 from rankwise.records.run_folder import ANSWER, REQUEST
 
 _BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
-def run_recorded(command: list[str], plan: Plan, stdout: TextIO | None = None) -> int:
+def run_recorded(command: list[str], plan: RecordingPlan, stdout: TextIO | None = None) -> int:
     """The command's exit status, or minus the signal that ended it."""
     if os.name != "posix":
         raise RankwiseError("rankwise record needs Linux or macOS.")

@@ -11,9 +11,9 @@ from rankwise.capture import internals, process
 from rankwise.capture.notices import reason, warn
 from rankwise.capture.requests import Requests
 from rankwise.capture.tracker import tracker
-from rankwise.capture.window import Window
+from rankwise.capture.window import ProfilingWindow
 from rankwise.core.text import count
-from rankwise.records.plan import Plan
+from rankwise.records.plan import RecordingPlan
 
 _MOST_PACKERS = 4
 _STEP_TIMES_KEPT = 20
@@ -24,12 +24,12 @@ _next_step: dict[tuple[str, int], int] = {}  # by folder and process, so that a 
 class Profile:
     """Call `step` after each step. No failure of the recording ever reaches the job."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RecordingPlan) -> None:
         self._plan = plan
         self._owner: int | None = None
         self._number = self._first = 0
         self._planned: range | None = None
-        self._window: Window | None = None
+        self._window: ProfilingWindow | None = None
         self._saved = 0
         self._began_ns = 0
         self._unprofiled_ns: deque[int] = deque(maxlen=_STEP_TIMES_KEPT)
@@ -114,7 +114,7 @@ class Profile:
             self._close_window(keep=False)
         self._began_ns = monotonic_ns()
 
-    def _prepare(self, steps: range) -> Window | None:
+    def _prepare(self, steps: range) -> ProfilingWindow | None:
         self._packers = [packer for packer in self._packers if packer.poll() is None]
         if internals.profiler_running():
             warn("A window was passed over, because the job is running a profiler of its own.")
@@ -123,7 +123,7 @@ class Profile:
         else:
             self._preparing = True
             try:
-                return Window(self._plan, steps)
+                return ProfilingWindow(self._plan, steps)
             finally:
                 self._preparing = False
         self._plan_next()

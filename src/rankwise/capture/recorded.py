@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rankwise.core.compression import BrokenStreamError, text_chunks
 from rankwise.inputs.discover import discover
 from rankwise.records.by_rank import by_rank, first_header
-from rankwise.records.plan import Plan
+from rankwise.records.plan import RecordingPlan
 
 
 class Recorded(NamedTuple):
@@ -15,7 +15,7 @@ class Recorded(NamedTuple):
     traced: bool
 
 
-def what_was_recorded(plan: Plan) -> Recorded:
+def what_was_recorded(plan: RecordingPlan) -> Recorded:
     folder = Path(plan.folder)
     logs = by_rank(discover([plan.folder])[0])
     headers = [header for each in logs.values() if (header := first_header(each.logs[-1]))]

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from rankwise.capture import process
-from rankwise.capture.calls import Call, Form, Group, comms_id
+from rankwise.capture.calls import Call, Form, GroupCounter, comms_id
 from rankwise.capture.latency import CollectiveStatistics, Latencies
 from rankwise.capture.notices import reason, warn
 from rankwise.capture.prometheus import exposition
@@ -43,7 +43,7 @@ class CollectiveRecorder:
         self._prometheus = None if prometheus is None else Path(absolute(prometheus))
         self._launch = _launch
         self._buffer: list[Any] = []  # the calls' fields in a row, which gives the garbage collector nothing to do
-        self._groups: list[Group] = []  # not yet written
+        self._groups: list[GroupCounter] = []  # not yet written
         self._latencies = Latencies()
         self._lock = threading.RLock()
         self._wake = threading.Event()
@@ -125,7 +125,7 @@ class CollectiveRecorder:
         self._thread = threading.Thread(target=self._run, name="rankwise recorder", daemon=True)
         self._thread.start()
 
-    def _add_group(self, group: Group) -> None:
+    def _add_group(self, group: GroupCounter) -> None:
         self._groups.append(group)
         if self._thread is None:
             self._open()

@@ -21,7 +21,7 @@ _start = attrgetter("start")
 _INSIDE_CALLS = (Role.COMM_CALL, Role.COMM_RECORD, Role.COMM_NOTE, Role.HOST_COMM)
 
 
-class _Event(NamedTuple):
+class _RawEvent(NamedTuple):
     start: float
     end: float
     thread: int | str
@@ -34,8 +34,8 @@ class Stamper:
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
-        self._events: dict[Role, list[_Event]] = defaultdict(list)
-        self._markers: dict[int, _Event] = {}
+        self._events: dict[Role, list[_RawEvent]] = defaultdict(list)
+        self._markers: dict[int, _RawEvent] = {}
         self._offsets: list[float] = []
         self._roles: dict[tuple[str, str], Role] = {}
         self.process: int | str = 0
@@ -46,9 +46,11 @@ class Stamper:
         if (role := self._roles.get(key)) is None:
             role = self._roles[key] = role_of(*key)
         if role in _INSIDE_CALLS:
-            self._events[role].append(_Event(span.ts, span.ts + span.dur, span.tid, self.count, span.name))
+            self._events[role].append(_RawEvent(span.ts, span.ts + span.dur, span.tid, self.count, span.name))
         elif span.name.startswith(CALL_MARKER):
-            self._markers[int(span.name.removeprefix(CALL_MARKER))] = _Event(span.ts, span.ts, span.tid, self.count, "")
+            self._markers[int(span.name.removeprefix(CALL_MARKER))] = _RawEvent(
+                span.ts, span.ts, span.tid, self.count, ""
+            )
         elif span.name.startswith(CLOCK_MARKER):
             clock_ns = self._notes.clock_ns[int(span.name.removeprefix(CLOCK_MARKER))]
             self._offsets.append(span.ts + span.dur / 2 - clock_ns / 1000)
@@ -62,11 +64,11 @@ class Stamper:
 
     def stamps(self) -> dict[int, CallNote]:
         """By position."""
-        calls: dict[int | str, list[_Event]] = defaultdict(list)
+        calls: dict[int | str, list[_RawEvent]] = defaultdict(list)
         for event in sorted(self._events[Role.COMM_CALL], key=_start):
             calls[event.thread].append(event)
 
-        def call_around(event: _Event) -> int | None:
+        def call_around(event: _RawEvent) -> int | None:
             own = calls.get(event.thread, [])
             index = bisect_right(own, event.start, key=_start) - 1
             return own[index].position if index >= 0 and event.start <= own[index].end else None
@@ -82,13 +84,13 @@ class Stamper:
                     on_workers.append(event)
         return stamps | dict(self._pair(marked, on_workers))
 
-    def _pair(self, calls: list[CallNote], events: list[_Event]) -> Iterator[tuple[int, CallNote]]:
+    def _pair(self, calls: list[CallNote], events: list[_RawEvent]) -> Iterator[tuple[int, CallNote]]:
         """A transfer on one of gloo's threads lies between its call and that call's end.
 
         A call whose end was seen on such a thread has the last event there. The others, in the order of their ends,
         each take the earliest event that fits, which leaves the most to the rest.
         """
-        free: dict[Kind, list[_Event]] = defaultdict(list)
+        free: dict[Kind, list[_RawEvent]] = defaultdict(list)
         for event in sorted(events, key=_start):
             free[kind_of(event.name)].append(event)
         workers, offset_us = {event.thread for event in events}, self.offset_us or 0

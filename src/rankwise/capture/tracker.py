@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from rankwise.capture import internals
-from rankwise.capture.calls import Call, Form, Group
+from rankwise.capture.calls import Call, Form, GroupCounter
 from rankwise.capture.device_clock import DeviceClock
 from rankwise.capture.host_clock import HostClock
 from rankwise.capture.internals import Patches, Route
 from rankwise.capture.notices import reason, warn
-from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, Operator, flattened
+from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, HookedOperator, flattened
 from rankwise.core.collectives import Kind
 from rankwise.records.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
 
@@ -41,10 +41,10 @@ class Tracker:
         self.active = False
         self.step = 0
         self.steps_are_found = False  # by `rankwise record`, so that the job's own marks would count them twice
-        self.groups: dict[tuple[str, tuple[int, ...]], Group] = {}
+        self.groups: dict[tuple[str, tuple[int, ...]], GroupCounter] = {}
         self.open: dict[int, Call] = {}  # by number
         self.on_call: Callable[[Call], None] | None = None
-        self.on_group: list[Callable[[Group], None]] = []
+        self.on_group: list[Callable[[GroupCounter], None]] = []
         self.on_finish: list[Callable[[Call], None]] = []
         self.tail: mmap | None = None
         self.last_number = 0
@@ -52,7 +52,7 @@ class Tracker:
         self._users = self._session = 0
         self._numbers = count(1)
         self._patches = Patches()
-        self._by_identity: dict[int, Group] = {}
+        self._by_identity: dict[int, GroupCounter] = {}
         self._host_clock = HostClock(self.finish, self._mark)
         self._batch: list[Call] | None = None
         atexit.register(self._host_clock.let_callbacks_run)
@@ -84,7 +84,7 @@ class Tracker:
         self.on_call, self.on_group, self.on_finish, self.tail = None, [], [], None
         self._host_clock.callbacks_due.clear()
 
-    def _hook(self, name: str, operator: Operator) -> Callable[..., Any]:
+    def _hook(self, name: str, operator: HookedOperator) -> Callable[..., Any]:
         """Runs for every collective, so it looks nothing up twice."""
         names, redispatch = internals.operator("c10d", name)
         group_at, buffer_at, depth = names.index("process_group"), names.index(operator.buffer), operator.depth
@@ -160,10 +160,10 @@ class Tracker:
         self.active = False
         warn(f"Collectives are no longer recorded on this rank, and the job goes on. {reason(error)}")
 
-    def group_of(self, process_group: Any) -> Group:
+    def group_of(self, process_group: Any) -> GroupCounter:
         return self._by_identity.get(id(process_group)) or self._meet(process_group)
 
-    def _meet(self, process_group: Any) -> Group:
+    def _meet(self, process_group: Any) -> GroupCounter:
         ranks, name, description = internals.global_ranks(process_group), "unnamed", ""
         with suppress(RuntimeError):
             name, description = process_group.group_name or name, process_group.group_desc
@@ -171,7 +171,7 @@ class Tracker:
         # A world that is destroyed and made again has the same names. Its counts go on, so that its ids are new.
         if (group := self.groups.get((name, tuple(ranks)))) is None:
             description = "" if description == "undefined" else description
-            group = Group(name, description, ranks, ranks[process_group.rank()], self._session)
+            group = GroupCounter(name, description, ranks, ranks[process_group.rank()], self._session)
             self.groups[name, tuple(ranks)] = group
             for listener in self.on_group:
                 listener(group)
@@ -181,7 +181,7 @@ class Tracker:
         return group
 
     def _describe(
-        self, group: Group, process_group: Any, key: tuple[Any, ...], tensors: list[Any], on_host: bool
+        self, group: GroupCounter, process_group: Any, key: tuple[Any, ...], tensors: list[Any], on_host: bool
     ) -> Form:
         name, *_, reduction, even, peer, tag, is_async = key
         operator, first = OPERATORS[name], tensors[0]

@@ -17,7 +17,7 @@ from rankwise.capture import internals, process
 from rankwise.capture.calls import Call, comms_id
 from rankwise.capture.pauses import name_pauses
 from rankwise.capture.tracker import tracker
-from rankwise.records.plan import VARIABLE, Plan
+from rankwise.records.plan import VARIABLE, RecordingPlan
 from rankwise.records.run_folder import trace_path
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, NOTES_VERSION, CallNote, Notes, unpacked_paths
 
@@ -25,8 +25,8 @@ _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _PACKER = "import sys; sys.path.append(sys.argv[1]); from rankwise.capture.pack import main; main(sys.argv[2])"
 
 
-class Window:
-    def __init__(self, plan: Plan, steps: range) -> None:
+class ProfilingWindow:
+    def __init__(self, plan: RecordingPlan, steps: range) -> None:
         self.steps = steps
         self.recording = False
         self._plan = plan

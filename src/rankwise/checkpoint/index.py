@@ -38,13 +38,13 @@ _ALLOWED = {
 Path = tuple[str | int, ...]
 
 
-class Key(str):
+class DictKey(str):
     """A dict's key that is not a string. PyTorch's format has only its text, so ours keeps the key beside that."""
 
     original: Any  # a list of its type's name, where only its text could be kept
 
     @classmethod
-    def of(cls, text: object, original: Any) -> "Key":
+    def of(cls, text: object, original: Any) -> "DictKey":
         key = cls(text)
         key.original = original
         return key
@@ -106,19 +106,19 @@ def encode(items: dict[str, Item]) -> bytes:
         for box, place in item.chunks:
             places[dcp.MetadataIndex(name, box.offsets if item.dtype else None)] = info = _StorageInfo(*place[:3])
             vars(info)["seal"] = place.seal
-    paths = {name: tuple(str(key) if type(key) is Key else key for key in own.path) for name, own in items.items()}
+    paths = {name: tuple(str(key) if type(key) is DictKey else key for key in own.path) for name, own in items.items()}
     metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), CURRENT_DCP_VERSION)
     vars(metadata)["original_keys"] = {
         (name, depth): key.original
         for name, item in items.items()
         for depth, key in enumerate(item.path)
-        if isinstance(key, Key)
+        if isinstance(key, DictKey)
     }
     body = pickle.dumps(metadata, 4) + struct.pack("<I", VERSION)
     return body + xxh3_64_digest(body) + _END
 
 
-class _Unpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     """It builds none of the classes that it allows: each becomes an inert record of its state."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -156,7 +156,7 @@ def read_index(folder: Folder) -> Index:
     if ours and struct.unpack("<I", data[-20:-16])[0] > VERSION:
         raise CheckpointError(f"{folder.name} was saved by a later rankwise. Upgrade to read it.")
     try:
-        return Index(_items(_Unpickler(io.BytesIO(data)).load().state, ours), ours)
+        return Index(_items(_MetadataUnpickler(io.BytesIO(data)).load().state, ours), ours)
     except CheckpointError as error:
         raise CheckpointError(f"{where} is refused: {error}.") from None
     except Exception as error:  # a damaged pickle can raise anything
@@ -178,7 +178,7 @@ def _items(metadata: dict[str, Any], sealed: bool) -> dict[str, Item]:
     for name, described in metadata["state_dict_metadata"].items():
         path = enumerate((metadata.get("planner_data") or {}).get(name, (name,)))
         items[str(name)] = item = Item(
-            tuple(Key.of(key, originals[name, at]) if (name, at) in originals else key for at, key in path)
+            tuple(DictKey.of(key, originals[name, at]) if (name, at) in originals else key for at, key in path)
         )
         if own := getattr(described, "state", None):
             properties = own["properties"].state

@@ -24,19 +24,19 @@ class Offer(NamedTuple):
     shard: tuple[int, int] | None = None  # which of how many, where the rows follow those of the earlier shards
 
 
-class Plan(NamedTuple):
+class SavePlan(NamedTuple):
     items: dict[str, Item]
     to_write: list[list[Piece]]  # by rank
     to_compare: list[list[Piece]]  # by rank: those that other ranks have too
     with_offsets: set[str]
 
 
-def plan(offers: list[dict[str, Offer]]) -> Plan:
+def plan(offers: list[dict[str, Offer]]) -> SavePlan:
     by_name: dict[str, dict[int, Offer]] = defaultdict(dict)
     for rank, own in enumerate(offers):
         for name, offer in own.items():
             by_name[name][rank] = offer
-    found, loads = Plan({}, [[] for _ in offers], [[] for _ in offers], set()), [0] * len(offers)
+    found, loads = SavePlan({}, [[] for _ in offers], [[] for _ in offers], set()), [0] * len(offers)
     for name, holders in by_name.items():
         first, like = next(iter(holders.items()))
         for rank, offer in holders.items():
@@ -61,7 +61,7 @@ def plan(offers: list[dict[str, Offer]]) -> Plan:
     return found
 
 
-def check_copies(planned: Plan, digests: list[list[bytes]]) -> None:
+def check_copies(planned: SavePlan, digests: list[list[bytes]]) -> None:
     """`digests` has one for each piece that each rank was to compare."""
     first: dict[Piece, tuple[int, bytes]] = {}
     differing: dict[str, set[int]] = defaultdict(set)

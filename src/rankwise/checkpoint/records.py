@@ -85,7 +85,7 @@ def write_tensor(file: BinaryIO, name: str, tensor: Tensor, room: Room) -> Place
     dense = dense_on_host(tensor)
     # torch.save would write all of a view's storage.
     record = room.saved(torch.frombuffer(bytes_of(dense), dtype=dense.dtype).view(dense.shape))
-    return write_record(file, name, record, _values_at(Window(_from_memory(record), 0, len(record))), dense.nbytes)
+    return write_record(file, name, record, _values_at(FileSlice(_from_memory(record), 0, len(record))), dense.nbytes)
 
 
 def write_record(file: BinaryIO, name: str, record: memoryview, start: int = 0, length: int = 0) -> Place:
@@ -109,7 +109,7 @@ def _from_memory(data: memoryview) -> Fill:
     return fill
 
 
-class Window(io.RawIOBase):
+class FileSlice(io.RawIOBase):
     """A part of a file, as a file."""
 
     def __init__(self, fill: Fill, offset: int, length: int) -> None:
@@ -132,7 +132,7 @@ class Window(io.RawIOBase):
     seekable = readable
 
 
-def _values_at(window: Window) -> int:
+def _values_at(window: FileSlice) -> int:
     with zipfile.ZipFile(window) as archive:
         (member,) = (each for each in archive.infolist() if "/data/" in each.filename)
         window.seek(member.header_offset + 26)
@@ -167,7 +167,7 @@ class Record:
             if self._length != dtype.itemsize * torch.Size(sizes).numel():
                 raise DamageError("its size is not the metadata's")
             return None
-        window = Window(self._fill, self._place.offset, self._place.length)
+        window = FileSlice(self._fill, self._place.offset, self._place.length)
         with _allowing():
             described = torch.load(window, "meta", weights_only=True)  # type: ignore[arg-type]
             self._start, self._length = _values_at(window), described.nbytes

@@ -16,10 +16,10 @@ from rankwise.checkpoint.claims import Claim, claimed
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.folder import Folder, Location
 from rankwise.checkpoint.index import Path
-from rankwise.checkpoint.planning import Offer, Piece, Plan, check_copies, plan
+from rankwise.checkpoint.planning import Offer, Piece, SavePlan, check_copies, plan
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.records import dumps, loads
-from rankwise.checkpoint.shards import Rows, Streamed, UnevenShard, parts_of
+from rankwise.checkpoint.shards import Streamed, StreamedRows, UnevenShard, parts_of
 from rankwise.checkpoint.tree import leaves, name_of
 from rankwise.checkpoint.writing import Task, Written, commit, file_name, write_file
 
@@ -69,14 +69,14 @@ def save_then(
 
 class _Save:
     # On the first rank only:
-    _plan: Plan
+    _plan: SavePlan
     _claim: Claim
 
     def __init__(self, folder: Folder, ranks: Ranks, stack: ExitStack, from_first_rank: Iterable[str]) -> None:
         self._folder, self._ranks, self._stack = folder, ranks, stack
         self._from_first_rank = [from_first_rank] if isinstance(from_first_rank, str) else list(from_first_rank)
         self._ddp_buffers: set[int] = set()  # by address
-        self._sources: dict[str, Rows | dict[Box, Tensor] | memoryview] = {}
+        self._sources: dict[str, StreamedRows | dict[Box, Tensor] | memoryview] = {}
         self._plain_values: dict[str, Any] = {}
 
     def offers(self, state: Any) -> tuple[str, dict[str, Offer]]:
@@ -109,7 +109,7 @@ class _Save:
 
     def _offer(self, path: Path, value: Any) -> Offer:
         name = name_of(path)
-        if isinstance(value, Rows):
+        if isinstance(value, StreamedRows):
             self._sources[name] = value
             return Offer(path, value.dtype, value.shape, [Box.whole(value.shape)], shard=value.shard)
         if parts := parts_of(name, value):
@@ -143,7 +143,7 @@ class _Save:
             source = self._sources[name]
             if isinstance(source, memoryview):
                 found.append(fingerprints.of_value(self._plain_values[name]))
-            elif isinstance(source, Rows) and source.fingerprint:
+            elif isinstance(source, StreamedRows) and source.fingerprint:
                 found.append(source.fingerprint())
             else:
                 found.append(fingerprints.of_box(box, *_reader_of(source, box, copies=False)))
@@ -184,14 +184,14 @@ class _Save:
         ranks.each(lambda: written, finish)
 
 
-def _reader_of(source: Rows | dict[Box, Tensor], box: Box, copies: bool) -> tuple[Any, Callable[[Box], Tensor]]:
+def _reader_of(source: StreamedRows | dict[Box, Tensor], box: Box, copies: bool) -> tuple[Any, Callable[[Box], Tensor]]:
     """Its dtype, and a function that gives any part of the box."""
-    if isinstance(source, Rows):
+    if isinstance(source, StreamedRows):
         return source.dtype, partial(_from_rows, source, box)
     tensor = source[box].to("cpu", copy=True) if copies else source[box]
     return tensor.dtype, lambda slab: tensor[slab.within(box)]
 
 
-def _from_rows(rows: Rows, box: Box, slab: Box) -> Tensor:
+def _from_rows(rows: StreamedRows, box: Box, slab: Box) -> Tensor:
     first, *rest = slab.within(box)
     return rows.read(first.start, first.stop)[(slice(None), *rest)]

@@ -63,7 +63,7 @@ class UnevenShard:
         return cls(local, *ranks.each(shape, place))
 
 
-class Rows(NamedTuple):
+class StreamedRows(NamedTuple):
     """Rows that are read when their turn comes. The shards' rows follow one another in the saved tensor."""
 
     dtype: torch.dtype
@@ -77,7 +77,7 @@ class Streamed(ABC):
     """State that is too large for memory, and so saves and restores itself a chunk at a time."""
 
     @abstractmethod
-    def frozen(self) -> tuple[dict[str, Any] | Rows, Callable[[], None]]:
+    def frozen(self) -> tuple[dict[str, Any] | StreamedRows, Callable[[], None]]:
         """Its state at this moment, and a function to call when that is no longer needed."""
 
     @abstractmethod
@@ -88,17 +88,17 @@ class Streamed(ABC):
     def restore(self, reader: Reader, name: str) -> None: ...
 
 
-class Parts(NamedTuple):
+class LocalShards(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     local: list[tuple[Box, Tensor]]
 
 
-def parts_of(name: str, value: Any) -> Parts | None:
+def parts_of(name: str, value: Any) -> LocalShards | None:
     """None for a value that is not a tensor."""
     sharded = getattr(sys.modules.get("torch.distributed._shard.sharded_tensor"), "ShardedTensor", ())
     if isinstance(value, UnevenShard):
-        found = Parts(
+        found = LocalShards(
             value.local.dtype,
             tuple(value.global_shape),
             [(Box(tuple(value.offsets), tuple(value.local.shape)), value.local)],
@@ -108,15 +108,15 @@ def parts_of(name: str, value: Any) -> Parts | None:
             (Box(tuple(each.metadata.shard_offsets), tuple(each.tensor.shape)), each.tensor)
             for each in value.local_shards()
         ]
-        found = Parts(value.dtype, tuple(value.size()), shards)
+        found = LocalShards(value.dtype, tuple(value.size()), shards)
     elif not isinstance(value, Tensor):
         return None
     elif torch.nn.parameter.is_lazy(value):
         raise CheckpointError(f"{name} belongs to a lazy module, and has no shape yet. Call the module once first.")
     elif hasattr(value, "__create_chunk_list__"):
-        found = Parts(value.dtype, tuple(value.shape), _declared(name, value))
+        found = LocalShards(value.dtype, tuple(value.shape), _declared(name, value))
     else:
-        found = Parts(value.dtype, tuple(value.shape), [(Box.whole(value.shape), value)])
+        found = LocalShards(value.dtype, tuple(value.shape), [(Box.whole(value.shape), value)])
     for box, tensor in found.local:
         if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
             raise CheckpointError(

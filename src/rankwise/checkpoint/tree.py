@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from rankwise.checkpoint.errors import CheckpointError
-from rankwise.checkpoint.index import Key, Path
+from rankwise.checkpoint.index import DictKey, Path
 from rankwise.checkpoint.per_rank import OwnPart, PerRank
 from rankwise.checkpoint.ranks import Ranks
 from rankwise.checkpoint.shards import Streamed, UnevenShard
@@ -28,18 +28,18 @@ def name_of(path: Path) -> str:
 
 def key_of(step: str | int) -> Any:
     """The dict's key that a step of a path stands for."""
-    if isinstance(step, Key) and isinstance(step.original, list):
+    if isinstance(step, DictKey) and isinstance(step.original, list):
         raise CheckpointError(
             f"The key {step} was a {step.original[0]}, which cannot be made again. Put it in the dict before loading."
         )
-    return step.original if isinstance(step, Key) else step
+    return step.original if isinstance(step, DictKey) else step
 
 
 def _step_of(key: Any) -> str:
     plain = key.item() if isinstance(key, np.generic) else key
     if isinstance(plain, str) and str(key) == plain:
         return str(key)
-    return Key.of(key, plain if _is_literal(plain) else [type(key).__name__])
+    return DictKey.of(key, plain if _is_literal(plain) else [type(key).__name__])
 
 
 def _is_literal(key: Any) -> bool:

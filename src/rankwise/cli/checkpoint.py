@@ -40,7 +40,7 @@ def inspect(checkpoint: _Checkpoint, as_json: Json = False, verbose: Verbose = F
 
     Example: rankwise checkpoint inspect runs/step-100
     """
-    from rankwise.core.terminal import Table, Text, show
+    from rankwise.core.terminal import Text, TextTable, show
 
     reader = _open(checkpoint)
     entries: list[dict[str, Any]] = [
@@ -73,9 +73,9 @@ def inspect(checkpoint: _Checkpoint, as_json: Json = False, verbose: Verbose = F
         )
         for each in shown
     ]
-    blocks: list[Text | Table] = [
+    blocks: list[Text | TextTable] = [
         Text(verdict, bold=True),
-        *[Table("Contents", ("<name", "<dtype", "<shape", "chunks", "size"), rows)] * bool(rows),
+        *[TextTable("Contents", ("<name", "<dtype", "<shape", "chunks", "size"), rows)] * bool(rows),
     ]
     blocks += [Text(f"{len(entries) - len(shown):,} more are shown with --verbose.", "  ")] * (
         len(shown) < len(entries)

@@ -12,7 +12,7 @@ import typer
 from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
-from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, Plan
+from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan
 from rankwise.records.run_folder import absolute, trace_path
 
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
@@ -49,7 +49,9 @@ def record(
             "--collectives-only runs no profiler, so it takes no option for one. Without it, you get both."
         )
     details = (on_request, shapes, stacks, memory, threads, collectives_only, prometheus and absolute(prometheus))
-    plan = Plan(absolute(output), skip, steps, every, *details, launch=os.urandom(8).hex(), python=sys.executable)
+    plan = RecordingPlan(
+        absolute(output), skip, steps, every, *details, launch=os.urandom(8).hex(), python=sys.executable
+    )
     status = run_recorded(command, plan, stdout=sys.stderr if as_json else None)
     try:
         _report(output, plan, status, as_json, verbose)
@@ -61,7 +63,7 @@ def record(
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _report(output: str, plan: Plan, status: int, as_json: bool, verbose: bool) -> None:
+def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbose: bool) -> None:
     from rankwise.capture.recorded import what_was_recorded
 
     found, folder = what_was_recorded(plan), shlex.quote(output)

@@ -21,13 +21,13 @@ class Text(NamedTuple):
     bold: bool = False
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     headings: Sequence[str]  # a leading "<" aligns the column left
     rows: Sequence[Sequence[str]]
 
 
-Block = Text | Table
+Block = Text | TextTable
 
 
 def to_json(result: object, compact: bool = False) -> str:
@@ -63,7 +63,7 @@ def show(result: object, blocks: Iterable[Block] | None) -> None:
     width = min(max(shutil.get_terminal_size().columns, 40), _WIDEST) if terminal else _WIDEST
     styled = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for block in blocks:
-        lines = _table(block, width) if isinstance(block, Table) else _text(block, width)
+        lines = _table(block, width) if isinstance(block, TextTable) else _text(block, width)
         bold = len(lines) * block.bold if isinstance(block, Text) else 2
         print("\n".join(f"\x1b[1m{line}\x1b[0m" if styled and at < bold else line for at, line in enumerate(lines)))
     sys.stdout.flush()
@@ -88,7 +88,7 @@ def _text(block: Text, width: int) -> list[str]:
     return wrapper.wrap(printable(block.text)) or [""]
 
 
-def _table(table: Table, width: int) -> list[str]:
+def _table(table: TextTable, width: int) -> list[str]:
     left = [heading.startswith("<") for heading in table.headings]
     rows = [[heading.removeprefix("<") for heading in table.headings], *([*map(printable, row)] for row in table.rows)]
     filled = [index for index in range(len(left)) if any(row[index] not in ("", "-") for row in rows[1:])]

@@ -31,7 +31,7 @@ class _Lines(NamedTuple):
     dirty: np.ndarray
 
 
-class Cache:
+class RowCache:
     def __init__(self, descriptor: int, width: int, size_bytes: int) -> None:
         count = max(size_bytes // (4 * width + 5), 1)
         self._lines = _Lines(

@@ -8,7 +8,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from rankwise.embedding.errors import TableError
-from rankwise.embedding.gradient import NORM_ORDERS, Rows
+from rankwise.embedding.gradient import NORM_ORDERS, SparseRows
 from rankwise.embedding.table import Table
 from rankwise.embedding.tensor import owners
 
@@ -20,11 +20,11 @@ def fetch_from_shards(table: Table, ids: Tensor, group: Any) -> Tensor:
     return torch.empty_like(rows).index_copy_(0, order, rows)
 
 
-def add_to_shards(held: Rows, new: Rows, group: Any) -> Rows:
+def add_to_shards(held: SparseRows, new: SparseRows, group: Any) -> SparseRows:
     """This rank's gradient so far, plus the average of what all ranks have newly found for its shard."""
     order, going, coming = _route(new.ids, group)
     ids, values = (_all_to_all(part[order], going, coming, group) for part in (new.ids, new.values))
-    total = Rows.summed([held, Rows(ids, values / group.size())])
+    total = SparseRows.summed([held, SparseRows(ids, values / group.size())])
     own_norms = torch.tensor([[total.own_norm(order) for order in NORM_ORDERS]], dtype=torch.float64, device="cpu")
     norms = _all_gather(own_norms, [1] * group.size(), group)
     total.whole_norms = {
@@ -34,11 +34,11 @@ def add_to_shards(held: Rows, new: Rows, group: Any) -> Rows:
     return total
 
 
-def average_over_copies(table: Table, own: Rows, group: Any) -> Rows:
+def average_over_copies(table: Table, own: SparseRows, group: Any) -> SparseRows:
     """Every rank gets the same bits, so copies that start alike stay alike."""
     counts = _numbers_of_all(len(own.ids), group)
     ids, values = (_all_gather(part, counts, group) for part in (own.ids, own.values))
-    total = Rows.summed([Rows(ids, values / group.size())])
+    total = SparseRows.summed([SparseRows(ids, values / group.size())])
     digest = xxh3_64_intdigest(table.get(total.ids, with_state=True).numpy().tobytes()) >> 1
     if len(set(_numbers_of_all(digest, group))) > 1:
         raise TableError(

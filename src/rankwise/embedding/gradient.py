@@ -23,7 +23,7 @@ class Handle(nn.Parameter):
 
 
 @dataclass
-class Rows:
+class SparseRows:
     """Distinct ids, and a gradient for each, on the host."""
 
     ids: Tensor
@@ -34,13 +34,13 @@ class Rows:
     loss_was_scaled: bool = False
 
     @classmethod
-    def summed(cls, parts: Sequence["Rows"]) -> "Rows":
+    def summed(cls, parts: Sequence["SparseRows"]) -> "SparseRows":
         ids, places = torch.unique(torch.cat([part.ids for part in parts]), return_inverse=True)
         values = torch.cat([part.values for part in parts])
         return cls(ids, values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values))
 
     @classmethod
-    def empty(cls, dim: int) -> "Rows":
+    def empty(cls, dim: int) -> "SparseRows":
         ids = torch.zeros(0, dtype=torch.int64, device="cpu")
         return cls(ids, torch.zeros(0, dim, dtype=torch.float32, device="cpu"))
 
@@ -77,13 +77,13 @@ class Rows:
 
 
 class RowGradient(Tensor):
-    rows: Rows
+    rows: SparseRows
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, rows: Rows, like: Tensor) -> "RowGradient":
+    def __new__(cls, rows: SparseRows, like: Tensor) -> "RowGradient":
         return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
-    def __init__(self, rows: Rows, like: Tensor) -> None:
+    def __init__(self, rows: SparseRows, like: Tensor) -> None:
         self.rows = rows
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -121,7 +121,7 @@ class RowGradient(Tensor):
         if name in ("detach", "alias"):
             return RowGradient(rows, self)
         if name == "_to_copy":
-            copied = Rows(rows.ids, rows.values.clone(), rows.whole_norms, rows.loss_was_scaled)
+            copied = SparseRows(rows.ids, rows.values.clone(), rows.whole_norms, rows.loss_was_scaled)
             return RowGradient(copied, op(torch.empty(0, dtype=self.dtype, device=self.device), **kwargs))
         if name == "linalg_vector_norm":
             dtype = kwargs.get("dtype") or torch.promote_types(self.dtype, torch.float32)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rankwise.embedding import exchange, internals
 from rankwise.embedding.errors import TableError
-from rankwise.embedding.gradient import Handle, RowGradient, Rows
+from rankwise.embedding.gradient import Handle, RowGradient, SparseRows
 from rankwise.embedding.table import Table, as_ids, check_ids
 from rankwise.embedding.tensor import KVTensor, owners
 
@@ -25,7 +25,7 @@ class _BackwardPass:
     running: ClassVar["WeakValueDictionary[int, _BackwardPass]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.found: dict[KVEmbedding, list[Rows]] = {}
+        self.found: dict[KVEmbedding, list[SparseRows]] = {}
         self.loss_is_scaled = internals.loss_is_scaled()
         internals.after_backward_pass(self._end)
 
@@ -35,7 +35,7 @@ class _BackwardPass:
 
     def _end(self) -> None:
         for module in sorted(self.found, key=lambda module: module._serial_number):
-            module._accumulate(Rows.summed(self.found[module]), self.loss_is_scaled)
+            module._accumulate(SparseRows.summed(self.found[module]), self.loss_is_scaled)
 
 
 class _Lookup(torch.autograd.Function):
@@ -47,7 +47,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         if internals.accumulates_into(ctx.next_functions[0][0]):
-            rows = Rows(ctx.ids.cpu(), grad.detach().to("cpu", torch.float32))
+            rows = SparseRows(ctx.ids.cpu(), grad.detach().to("cpu", torch.float32))
             _BackwardPass.current().found.setdefault(ctx.module, []).append(rows)
         return None, None, None
 
@@ -152,17 +152,17 @@ class KVEmbedding(nn.Module):
     def _fetch(self, ids: Tensor) -> Tensor:
         return exchange.fetch_from_shards(self.table, ids, self._group) if self._shard[1] > 1 else self.table.get(ids)
 
-    def gradient(self) -> Rows:
+    def gradient(self) -> SparseRows:
         """Of the rows of this rank's table that were used since `zero_grad`."""
         held = self.handle.grad
-        return held.rows if isinstance(held, RowGradient) else Rows.empty(self.embedding_dim)
+        return held.rows if isinstance(held, RowGradient) else SparseRows.empty(self.embedding_dim)
 
-    def _accumulate(self, new: Rows, loss_is_scaled: bool) -> None:
+    def _accumulate(self, new: SparseRows, loss_is_scaled: bool) -> None:
         held = self.gradient()
         if self._shard[1] > 1:
             total = exchange.add_to_shards(held, new, self._group)
         else:
-            total = Rows.summed([held, new]) if len(held.ids) else new
+            total = SparseRows.summed([held, new]) if len(held.ids) else new
             if (copies := self._group_of_copies()) is not None and self._ddp_syncs:
                 total = exchange.average_over_copies(self.table, total, copies)
         total.loss_was_scaled = loss_is_scaled or held.loss_was_scaled

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rankwise.core.exits import at_exit, is_failing, is_failure
-from rankwise.embedding.cache import Cache, DamagedRowError
+from rankwise.embedding.cache import DamagedRowError, RowCache
 from rankwise.embedding.compiled import initialise
 from rankwise.embedding.errors import TableError, damaged
 from rankwise.embedding.files import ENTRY, Files
@@ -93,7 +93,7 @@ class Table:
             self._width, self._initial = self.dim + self.state_width, (settings.seed, settings.init_scale)
             try:
                 self._read_journal()
-                self._cache = Cache(self._files.rows.fileno(), self._width, cache_bytes)
+                self._cache = RowCache(self._files.rows.fileno(), self._width, cache_bytes)
             except BaseException:
                 self._files.close()
                 raise

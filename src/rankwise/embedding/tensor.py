@@ -12,7 +12,7 @@ from rankwise.checkpoint.boxes import Box
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.reader import Reader
 from rankwise.checkpoint.records import CHUNK_BYTES
-from rankwise.checkpoint.shards import Rows, Streamed
+from rankwise.checkpoint.shards import Streamed, StreamedRows
 from rankwise.embedding.compiled import unordered_digest
 from rankwise.embedding.errors import TableError
 from rankwise.embedding.table import Snapshot, Table, as_ids
@@ -110,16 +110,18 @@ class KVTensor(Streamed):
             raise TableError("A snapshot cannot be written to. Use a KVTensor of its table.")
         return self.source
 
-    def frozen(self) -> tuple[dict[str, Any] | Rows, Callable[[], None]]:
+    def frozen(self) -> tuple[dict[str, Any] | StreamedRows, Callable[[], None]]:
         own = self.source if isinstance(self.source, Snapshot) else self.source.snapshot()
         release = own.release if own is not self.source else lambda: None
         if self._num_rows is not None:
-            return Rows(self.dtype, tuple(self.shape), lambda start, end: own.get(np.arange(start, end))), release
+            return StreamedRows(
+                self.dtype, tuple(self.shape), lambda start, end: own.get(np.arange(start, end))
+            ), release
         width = own.dim + own.state_width
         return {
             # The rows' fingerprint covers the ids.
-            "ids": Rows(torch.int64, (len(own),), own.ids, self._shard, fingerprint=bytes),
-            "rows": Rows(self.dtype, (len(own), width), own.rows, self._shard, partial(_fingerprint, own)),
+            "ids": StreamedRows(torch.int64, (len(own),), own.ids, self._shard, fingerprint=bytes),
+            "rows": StreamedRows(self.dtype, (len(own), width), own.rows, self._shard, partial(_fingerprint, own)),
             "settings": (_VERSION, own.dim, *own.table.initial),
         }, release
 

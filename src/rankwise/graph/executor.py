@@ -16,10 +16,10 @@ from torch.utils import _pytree as pytree
 from rankwise.core.torch_state import is_intercepted, is_profiling
 from rankwise.graph.errors import GraphError
 from rankwise.graph.inheritance import Inheritance
-from rankwise.graph.plan import Plan, make_plan
-from rankwise.graph.run import Run
+from rankwise.graph.plan import GraphPlan, make_plan
+from rankwise.graph.run import GraphRun
 from rankwise.graph.shim import shim
-from rankwise.graph.snapshot import Snapshot
+from rankwise.graph.snapshot import ModuleSnapshot
 from rankwise.graph.tracing import NoGraphError, trace
 
 _MOST_EXPORTS, _MOST_REMEMBERED = 16, 4096
@@ -32,9 +32,11 @@ _Shapes = tuple[torch.Size, ...]
 class _Plans:
     """Those that hold for one state of the module."""
 
-    snapshot: Snapshot
-    families: dict[object, list[tuple[_Shapes, Plan]]] = field(default_factory=dict)  # by all of a call but its sizes
-    chosen: dict[object, Plan | None] = field(default_factory=dict)
+    snapshot: ModuleSnapshot
+    families: dict[object, list[tuple[_Shapes, GraphPlan]]] = field(
+        default_factory=dict
+    )  # by all of a call but its sizes
+    chosen: dict[object, GraphPlan | None] = field(default_factory=dict)
     calls: int = 0
 
 
@@ -58,7 +60,7 @@ class ParallelExecutor:
         if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
             raise GraphError(f"workers must be from 1 to 1,024, not {workers!r}.")
         self.module, self.workers, self._inline_below_us = module, workers or torch.get_num_threads(), inline_below_us
-        self._plans: _Plans | None = _Plans(Snapshot(module)) if self.workers > 1 else None
+        self._plans: _Plans | None = _Plans(ModuleSnapshot(module)) if self.workers > 1 else None
         self._serial: set[object] = set()
         self._exports = 0
         self._start()
@@ -90,10 +92,10 @@ class ParallelExecutor:
         if plan is None or not plan.branches or (is_profiling() and (helper := shim()) is None):
             return self.module(*args, **kwargs)
         tensors = [each for each in leaves if isinstance(each, Tensor)]
-        outputs = Run(plan, tensors, self._pool, self.workers, Inheritance(helper)).result()
+        outputs = GraphRun(plan, tensors, self._pool, self.workers, Inheritance(helper)).result()
         return pytree.tree_unflatten(outputs, plan.traced.output_layout)
 
-    def _plan_for(self, leaves: list[Any], layout: pytree.TreeSpec, first: bool = False) -> Plan | None:
+    def _plan_for(self, leaves: list[Any], layout: pytree.TreeSpec, first: bool = False) -> GraphPlan | None:
         """None where there can be no graph."""
         tensors = [each for each in leaves if isinstance(each, Tensor)]
         suits = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and not each.is_nested for each in tensors)
@@ -130,7 +132,7 @@ class ParallelExecutor:
                         self._exports = 0
                     fresh = None
                     with suppress(GraphError):  # it has grown too large to watch
-                        fresh = _Plans(Snapshot(self.module)) if self._exports <= _MOST_EXPORTS else None
+                        fresh = _Plans(ModuleSnapshot(self.module)) if self._exports <= _MOST_EXPORTS else None
                     self._plans = fresh
                 plans = self._plans
         if plans is not None:
@@ -141,10 +143,10 @@ class ParallelExecutor:
         self,
         leaves: list[Any],
         layout: pytree.TreeSpec,
-        known: list[tuple[_Shapes, Plan]],
+        known: list[tuple[_Shapes, GraphPlan]],
         shapes: _Shapes,
         first: bool,
-    ) -> Plan | None:
+    ) -> GraphPlan | None:
         """Sizes that have varied become symbolic, so that a second export usually serves all batches."""
         self._exports += 1
         if self._exports > _MOST_EXPORTS:
@@ -194,7 +196,7 @@ def _sizes(value: Any) -> object:
     return None
 
 
-def _fits(plan: Plan, traced: _Shapes, shapes: _Shapes, tensors: list[Tensor]) -> bool:
+def _fits(plan: GraphPlan, traced: _Shapes, shapes: _Shapes, tensors: list[Tensor]) -> bool:
     """Export assumes that a symbolic size is over 1 without checking it, and the costs hold only near its own."""
     pairs = (pair for one, other in zip(traced, shapes, strict=True) for pair in zip(one, other, strict=True))
     return all(

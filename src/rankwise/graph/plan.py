@@ -17,7 +17,7 @@ Builder = Callable[[list[Any]], Any]
 _NEEDLESS = torch.ops.aten._assert_tensor_metadata.default
 
 
-class Step(NamedTuple):
+class NodeCall(NamedTuple):
     function: Callable[..., Any]
     arguments: Builder
     keywords: Builder
@@ -28,14 +28,14 @@ class Step(NamedTuple):
 
 
 class Task(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[NodeCall, ...]
     successors: tuple[int, ...]  # the one with the most work behind it first
     heavy: bool  # worth handing to another thread
     alone: bool  # heavy, and no other heavy task can run beside it
 
 
 @dataclass(frozen=True)
-class Plan:
+class GraphPlan:
     tasks: tuple[Task, ...]
     waiting: tuple[int, ...]  # each task's number of predecessors
     readers: dict[int, int]  # the number of tasks that read each shared slot
@@ -88,7 +88,7 @@ def _alone(heavy: list[bool], predecessors: list[set[int]], successors: list[set
     return [own and bits.bit_count() == total for own, bits in zip(heavy, related, strict=True)]
 
 
-def make_plan(traced: Traced, inline_below_us: float) -> Plan:
+def make_plan(traced: Traced, inline_below_us: float) -> GraphPlan:
     everything = list(traced.module.graph.nodes)
     nodes = [each for each in everything if each.op == "call_function" and each.target is not _NEEDLESS]
     ordered = sorted(everything, key=lambda node: node.op != "placeholder")
@@ -112,7 +112,7 @@ def make_plan(traced: Traced, inline_below_us: float) -> Plan:
     last_use = {(source, task_of[node]): node for node in nodes for source in (*node.all_input_nodes, node)}
     readers = Counter(source for source, _ in last_use if source in task_of and source not in kept)
 
-    def step(node: fx.Node) -> Step:
+    def step(node: fx.Node) -> NodeCall:
         done = [
             each for each in (*node.all_input_nodes, node) if each in readers and last_use[each, task_of[node]] is node
         ]
@@ -120,10 +120,12 @@ def make_plan(traced: Traced, inline_below_us: float) -> Plan:
         where = [path.partition("inner.")[2] for path, _ in node.meta.get("nn_module_stack", {}).values()]
         name = f"{node.target}{f' in {where[-1]}' if where and where[-1] else ''}"
         function: Any = node.target
-        return Step(function, _builder(node.args, slots), _builder(node.kwargs, slots), slots[node], own, shared, name)
+        return NodeCall(
+            function, _builder(node.args, slots), _builder(node.kwargs, slots), slots[node], own, shared, name
+        )
 
     alone = _alone(heavy, predecessors, successors)
-    return Plan(
+    return GraphPlan(
         tasks=tuple(
             Task(
                 tuple(map(step, chain)),

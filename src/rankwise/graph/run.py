@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from rankwise.graph.inheritance import Inheritance, use_threads
-from rankwise.graph.plan import Plan
+from rankwise.graph.plan import GraphPlan
 
 
-class Run:
+class GraphRun:
     def __init__(
-        self, plan: Plan, inputs: Sequence[Any], pool: ThreadPoolExecutor, workers: int, inheritance: Inheritance
+        self, plan: GraphPlan, inputs: Sequence[Any], pool: ThreadPoolExecutor, workers: int, inheritance: Inheritance
     ) -> None:
         self._plan, self._pool, self._inheritance = plan, pool, inheritance
         self._values = [*inputs, *plan.constants[len(inputs) :]]

@@ -39,7 +39,7 @@ _HOLDERS = (*_WRAPPERS, SimpleNamespace, Namespace)
 _form_of = attrgetter("dtype", "shape", "device", "requires_grad")
 
 
-class Snapshot:
+class ModuleSnapshot:
     def __init__(self, module: nn.Module) -> None:
         self.modules = list(module.modules())
         self._containers: list[tuple[str, Any]] = []  # each with its path, as are the next two
@@ -199,7 +199,7 @@ class Snapshot:
             return False
 
 
-class Undoable(Snapshot):
+class Undoable(ModuleSnapshot):
     """For the time of an export, which must leave none of its fake tensors behind."""
 
     def __init__(self, module: nn.Module) -> None:

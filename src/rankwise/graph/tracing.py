@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from rankwise.graph.errors import GraphError
-from rankwise.graph.snapshot import Snapshot, Undoable
+from rankwise.graph.snapshot import ModuleSnapshot, Undoable
 
 _exporting = threading.RLock()  # export changes global state
 
@@ -30,7 +30,7 @@ class Traced(NamedTuple):
     accepts: Callable[[Sequence[Any]], bool]
 
 
-class _Flat(nn.Module):
+class _FlatModule(nn.Module):
     """Takes and gives leaves, so that the module's own arguments may be of any structure."""
 
     def __init__(
@@ -74,7 +74,7 @@ def _without_side_effects(module: nn.Module, args: Any, kwargs: Any) -> Any:
 @contextmanager
 def _keeping_constants(module: nn.Module) -> Iterator[None]:
     """Export runs an operator for real if it has no other input, even one that writes."""
-    constants = [tensor for tensor in Snapshot(module).constants() if not tensor.is_inference()]
+    constants = [tensor for tensor in ModuleSnapshot(module).constants() if not tensor.is_inference()]
     before = [(tensor._version, tensor.detach().clone()) for tensor in constants]
     try:
         yield
@@ -118,7 +118,7 @@ def trace(module: nn.Module, leaves: Sequence[Any], layout: pytree.TreeSpec, var
     shapes = ([dict.fromkeys(own, torch.export.Dim.AUTO) for own in varying],) if any(varying) else None
     with _exporting, _keeping_constants(module):
         try:
-            flat = _Flat(_twin(module, {}), leaves, layout, layouts.append)
+            flat = _FlatModule(_twin(module, {}), leaves, layout, layouts.append)
             graph = torch.export.export(flat, (tensors,), dynamic_shapes=shapes, strict=False).module()
         except GraphError:
             raise

@@ -52,7 +52,7 @@ class Series:
     tolerance: float | None
 
 
-class Kind(StrEnum):
+class EventKind(StrEnum):
     REGRESSION = "regression"
     IMPROVEMENT = "improvement"
     FAILURE = "failure"
@@ -66,7 +66,7 @@ class Event:
     """It began after `last_commit_before`, and no later than `commit`. For a series that stopped, that is its last."""
 
     id: str
-    kind: Kind
+    kind: EventKind
     series: Series
     commit: str
     last_commit_before: str | None
@@ -99,7 +99,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Part:
+class TimeChange:
     """A kernel's, operator's, collective's or finding's time a step. None where that side does not list it."""
 
     kind: str
@@ -110,19 +110,19 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Difference:
-    kind: Kind
+class SeriesDifference:
+    kind: EventKind
     series: Series
     base: float
     head: float
     change_share: float | None
     confidence: Confidence
     note: str
-    parts: tuple[Part, ...]
+    parts: tuple[TimeChange, ...]
 
 
 @dataclass(frozen=True)
-class Failure:
+class ModelFailure:
     model: str
     text: str
 
@@ -148,13 +148,13 @@ class Comparison:
     relative_speed: float | None  # of head to base: the geomean over the models that pass on both
     geomean_speedup: Both | None  # of the metric `speedup`, over the same models
     pass_rate: Both | None
-    regressions: tuple[Difference, ...]
-    improvements: tuple[Difference, ...]
-    other_changes: tuple[Difference, ...]
-    new_failures: tuple[Failure, ...]
-    flaky_failures: tuple[Failure, ...]
-    existing_failures: tuple[Failure, ...]
-    fixed_failures: tuple[Failure, ...]
+    regressions: tuple[SeriesDifference, ...]
+    improvements: tuple[SeriesDifference, ...]
+    other_changes: tuple[SeriesDifference, ...]
+    new_failures: tuple[ModelFailure, ...]
+    flaky_failures: tuple[ModelFailure, ...]
+    existing_failures: tuple[ModelFailure, ...]
+    fixed_failures: tuple[ModelFailure, ...]
     only_base: tuple[str, ...]
     only_head: tuple[str, ...]
     warnings: tuple[str, ...]

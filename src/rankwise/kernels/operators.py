@@ -14,7 +14,7 @@ from rankwise.core.torch_state import is_intercepted
 from rankwise.kernels.common import KernelError
 
 
-class Operator:
+class KernelOperator:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self._function, self._with_autograd = name, function, None
         self._registered = torch.library.custom_op(f"rankwise::{name}", function, mutates_args=())
@@ -43,8 +43,8 @@ class Operator:
         return self._registered(*arguments)
 
 
-def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
-    return lambda function: Operator(name, function)
+def operator(name: str) -> Callable[[Callable[..., Any]], KernelOperator]:
+    return lambda function: KernelOperator(name, function)
 
 
 def _unwatched(arguments: tuple[Any, ...]) -> bool:

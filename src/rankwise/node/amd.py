@@ -26,7 +26,7 @@ _ARCHITECTURES = {"MI100": "gfx908", "MI2[15]0": "gfx90a", "MI3(00|08|25)": "gfx
 
 
 @dataclass
-class Card:
+class AmdCard:
     address: str | None
     folder: Path | None = None  # in sysfs
     name: str | None = None
@@ -43,7 +43,7 @@ class Card:
 @dataclass(frozen=True)
 class Rocm:
     output: Output
-    cards: list[Card]
+    cards: list[AmdCard]
     driver: str | None
     link_types: list[str]  # between each two cards
     problem: str | None
@@ -63,7 +63,7 @@ def query(host: Host) -> Rocm:
         in_order = cards[index] if index < known and not (address and cards[index].address) else None
         card = next((each for each in cards if address and each.address == address), in_order)
         if card is None:
-            cards.append(card := Card(address))
+            cards.append(card := AmdCard(address))
         _complete(card, fields)
     for card in cards:
         named = (gfx for model, gfx in _ARCHITECTURES.items() if re.search(model, card.name or ""))
@@ -85,7 +85,7 @@ def _json_in(text: str) -> dict[str, dict[str, Any]]:
     return {name: each for name, each in found.items() if isinstance(each, dict)}
 
 
-def _complete(card: Card, fields: dict[str, str]) -> None:
+def _complete(card: AmdCard, fields: dict[str, str]) -> None:
     def number(key: str) -> int | None:
         text = fields.get(key, "")
         return int(text) if text.isdecimal() and len(text) < 20 else None
@@ -99,7 +99,7 @@ def _complete(card: Card, fields: dict[str, str]) -> None:
         card.firmware.setdefault("vbios", fields["vbios version"])
 
 
-def _from_sysfs(host: Host) -> list[Card]:
+def _from_sysfs(host: Host) -> list[AmdCard]:
     nodes = [
         dict(re.findall(r"^(\w+) (\d{1,20})$", host.read(path) or "", re.MULTILINE))
         for path in host.glob("/sys/class/kfd/kfd/topology/nodes/*/properties")
@@ -114,7 +114,7 @@ def _from_sysfs(host: Host) -> list[Card]:
             node = by_address.get(address) or next(
                 (each for each in nodes if f"renderD{each.get('drm_render_minor')}" in renders), {}
             )
-            card = Card(address, folder, host.read(folder / "product_name") or None, _architecture(node))
+            card = AmdCard(address, folder, host.read(folder / "product_name") or None, _architecture(node))
             card.memory_bytes = host.number(folder / "mem_info_vram_total")
             card.mec_firmware = (
                 host.number(folder / "fw_version/mec_fw_version", 16) or int(node.get("fw_version", 0)) or None
@@ -125,7 +125,7 @@ def _from_sysfs(host: Host) -> list[Card]:
         for card in cards:
             card.architecture = card.architecture or min(kinds, key=str)
     return cards or [
-        Card(_address(node), None, None, _architecture(node), None, int(node.get("fw_version", 0)) or None)
+        AmdCard(_address(node), None, None, _architecture(node), None, int(node.get("fw_version", 0)) or None)
         for node in nodes
     ]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, listing
-from rankwise.node.results import VERSION, Check, Comparison, Difference, Examination, Status
+from rankwise.node.results import VERSION, Examination, NodeCheck, NodeComparison, NodeDifference, Status
 
-NOT_COMPARED = Check(
+NOT_COMPARED = NodeCheck(
     "nodes_differ",
     Status.SKIPPED,
     "One node cannot tell. Save each node's --json, and give the files to rankwise doctor.",
@@ -18,7 +18,7 @@ _ABSENT = "absent"
 _MEMORY_TOLERANCE = 0.01  # like nodes differ by what their firmware keeps
 
 
-def compare(nodes: dict[str, Examination], warnings: list[str]) -> Comparison:
+def compare(nodes: dict[str, Examination], warnings: list[str]) -> NodeComparison:
     sizes = Counter(each.inventory.memory_bytes or 0 for each in nodes.values())
     facts = {host: _facts(each, [size for size, _ in sizes.most_common(20)]) for host, each in nodes.items()}
     differences = []
@@ -30,7 +30,9 @@ def compare(nodes: dict[str, Examination], warnings: list[str]) -> Comparison:
             first, second, *_ = sorted(by_value, key=lambda value: -len(by_value[value]))
             usual = first if len(by_value[first]) > len(by_value[second]) else None
             differences.append(
-                Difference(what, usual, {value: tuple(hosts) for value, hosts in by_value.items() if value != usual})
+                NodeDifference(
+                    what, usual, {value: tuple(hosts) for value, hosts in by_value.items() if value != usual}
+                )
             )
     odd = Counter(
         host for each in differences if each.usual is not None for hosts in each.odd.values() for host in hosts
@@ -50,7 +52,9 @@ def compare(nodes: dict[str, Examination], warnings: list[str]) -> Comparison:
     verdict += f" {count(len(warnings), 'file')} could not be used, so a node may be missing." if warnings else ""
     status = Status.WARN if differences else Status.UNKNOWN if warnings else Status.OK
     check = replace(NOT_COMPARED, status=status, seen=seen)
-    return Comparison(VERSION, verdict, tuple(nodes), odd_hosts, failing, tuple(differences), (check,), tuple(warnings))
+    return NodeComparison(
+        VERSION, verdict, tuple(nodes), odd_hosts, failing, tuple(differences), (check,), tuple(warnings)
+    )
 
 
 def _facts(examination: Examination, common_sizes: list[int]) -> dict[str, str]:

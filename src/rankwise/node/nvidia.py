@@ -18,7 +18,7 @@ _LOST = re.compile(r"^.*(?:Unable to determine the device handle|GPU is lost|fal
 
 
 @dataclass(frozen=True)
-class Card:
+class NvidiaCard:
     fields: dict[str, str]  # by path, in lower-case letters and digits with slashes between
 
     def matching(self, pattern: str) -> dict[str, str]:
@@ -50,8 +50,8 @@ class Card:
 @dataclass(frozen=True)
 class Smi:
     output: Output
-    cards: list[Card]
-    top: Card  # the fields outside any GPU
+    cards: list[NvidiaCard]
+    top: NvidiaCard  # the fields outside any GPU
 
     @property
     def lost(self) -> list[str]:
@@ -75,7 +75,7 @@ def query(host: Host) -> Smi:
 def parse(output: Output) -> Smi:
     top, *cards = _from_xml(output.text) if "<nvidia_smi_log" in output.text else _from_text(output.text)
     cards = [fields for fields in cards if "productname" in fields]
-    return Smi(output, [Card(fields) for fields in cards], Card(top))
+    return Smi(output, [NvidiaCard(fields) for fields in cards], NvidiaCard(top))
 
 
 def _key(name: str) -> str:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, listing
-from rankwise.node.results import Comparison, Examination, Inventory, Status
+from rankwise.node.results import Examination, Inventory, NodeComparison, Status
 
 
 def render(result: Examination, verbose: bool) -> Iterator[Block]:
@@ -55,7 +55,7 @@ def _inventory(own: Inventory) -> Iterator[tuple[str, str]]:
     yield "Settings", " ".join(f"{name}={value}" for name, value in own.settings.items())
 
 
-def render_comparison(result: Comparison, verbose: bool) -> Iterator[Block]:
+def render_comparison(result: NodeComparison, verbose: bool) -> Iterator[Block]:
     yield Text(result.verdict, bold=True)
     rows = [
         (each.what, listing(hosts, len(hosts) if verbose else 4), value, each.usual or "-")
@@ -67,5 +67,5 @@ def render_comparison(result: Comparison, verbose: bool) -> Iterator[Block]:
         title = "Differences" + (
             f" ({len(shown)} of {len(rows):,}; --verbose has all)" if len(shown) < len(rows) else ""
         )
-        yield Table(title, ("<What", "<On", "<There", "<On the rest"), shown)
+        yield TextTable(title, ("<What", "<On", "<There", "<On the rest"), shown)
     yield from warning_blocks(result.warnings, None if verbose else 3)

@@ -17,7 +17,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Check:
+class NodeCheck:
     id: str
     status: Status
     seen: str
@@ -68,23 +68,23 @@ class Examination:
     verdict: str
     status: Status  # the worst of the checks'
     inventory: Inventory
-    checks: tuple[Check, ...]
+    checks: tuple[NodeCheck, ...]
 
 
 @dataclass(frozen=True)
-class Difference:
+class NodeDifference:
     what: str
     usual: str | None  # None where no value has a majority
     odd: dict[str, tuple[str, ...]]  # the hosts that have each other value
 
 
 @dataclass(frozen=True)
-class Comparison:
+class NodeComparison:
     schema: int
     verdict: str
     hosts: tuple[str, ...]
     odd_hosts: tuple[str, ...]
     failing_hosts: tuple[str, ...]
-    differences: tuple[Difference, ...]
-    checks: tuple[Check, ...]
+    differences: tuple[NodeDifference, ...]
+    checks: tuple[NodeCheck, ...]
     warnings: tuple[str, ...]

@@ -8,7 +8,7 @@ from rankwise.node import results as node
 from rankwise.node.fleet import compare
 
 
-def compare_nodes(paths: Paths) -> node.Comparison:
+def compare_nodes(paths: Paths) -> node.NodeComparison:
     sources, warnings = discover(listed(paths), "saved examinations")
     found: list[tuple[Source, node.Examination]] = []
     for source in sources:

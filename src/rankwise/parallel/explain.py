@@ -61,7 +61,7 @@ class Redistributions:
         return "\n".join(lines)
 
 
-class _Collectives(TorchDispatchMode):
+class _CollectiveWatcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.seen: list[tuple[str, int]] = []
@@ -106,7 +106,7 @@ def explain_redistributions() -> Iterator[Redistributions]:
     report = Redistributions()
 
     def watch(given: OpSchema, wanted: OpSchema, redistribute: Callable[[], None]) -> None:
-        with _Collectives() as mode:
+        with _CollectiveWatcher() as mode:
             redistribute()
         if mode.seen:
             node, moves = torch._C._current_autograd_node(), _moves(given, wanted)

@@ -12,7 +12,7 @@ from rankwise.core.text import listing
 from rankwise.inputs.discover import Paths
 from rankwise.pipeline.load import OnlyCollectivesError, load
 from rankwise.pipeline.results import Analysis, Diff
-from rankwise.pipeline.workers import Progress, Reading
+from rankwise.pipeline.workers import Progress, ReadSettings
 
 
 class ReadingOptions(TypedDict, total=False):
@@ -39,12 +39,12 @@ def analyze(
 
         measurements, backends, warnings = read_benchmarks(fabric)
     try:
-        loaded = load(path, job, Reading(**reading))
+        loaded = load(path, job, ReadSettings(**reading))
         fields = diagnose(loaded.study)
     except OnlyCollectivesError as found:
         from rankwise.pipeline.long_run import analyze_records
 
-        loaded, fields = None, analyze_records(found.sources, Reading(**reading))
+        loaded, fields = None, analyze_records(found.sources, ReadSettings(**reading))
     if fabric is not None:
         if loaded and loaded.study.job.has_device == (backends == {"gloo"}):
             warnings.append(f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware.")
@@ -76,7 +76,7 @@ def ops(
     patterns = (match,) if isinstance(match, str) else tuple(match)
     family, phase = (each and each.lower().replace("-", "_").replace("iser", "izer") for each in (family, phase))
     request = Request(patterns, family, phase, sort.lower(), device, peak_tflops, peak_gb_per_s)
-    loaded = load(path, job, Reading(**reading))
+    loaded = load(path, job, ReadSettings(**reading))
     rank = loaded.study.job.ranks[0] if rank is None else rank
     return profile(loaded.study, rank, loaded.traces([rank]), request, judge(loaded.study).findings)
 
@@ -105,7 +105,7 @@ def what_if(
         group=group if group is None or isinstance(group, str) else tuple(group),
         speedup=speedup,
     )
-    return predict(load(path, job, Reading(**reading)).study, question)
+    return predict(load(path, job, ReadSettings(**reading)).study, question)
 
 
 def diff(
@@ -119,5 +119,5 @@ def diff(
     """Say whether the step time changed between two runs by more than their noise, and where."""
     from rankwise.analysis.diff import compare
 
-    old = load(before, before_job, Reading(**reading), "--before-job").study
-    return Diff(**vars(compare(old, load(after, after_job, Reading(**reading), "--after-job").study)))
+    old = load(before, before_job, ReadSettings(**reading), "--before-job").study
+    return Diff(**vars(compare(old, load(after, after_job, ReadSettings(**reading), "--after-job").study)))

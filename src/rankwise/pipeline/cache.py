@@ -39,7 +39,7 @@ def code_version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-class _Unpickler(pickle.Unpickler):
+class _SummaryUnpickler(pickle.Unpickler):
     """Builds arrays and rankwise's plain records, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -62,7 +62,7 @@ def _is_core(module: str) -> bool:
     return module.replace("._core", ".core") in ("numpy", "numpy.core.multiarray", "numpy.core.numeric")
 
 
-class Cache:
+class SummaryCache:
     def __init__(self, step_marker: str | None) -> None:
         self._folder = cache_folder()
         self._step_marker = step_marker
@@ -81,7 +81,7 @@ class Cache:
             payload = entry[len(key) + 4 :]
             if not entry.startswith(key + crc32(payload).to_bytes(4)):
                 return None
-            summary = _Unpickler(io.BytesIO(payload)).load()
+            summary = _SummaryUnpickler(io.BytesIO(payload)).load()
         except Exception:  # a damaged pickle can raise anything
             return None
         return summary if isinstance(summary, RankSummary) else None

@@ -16,7 +16,7 @@ from rankwise.core.urls import without_secrets
 from rankwise.inputs.discover import Paths, discover, listed
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
-from rankwise.pipeline.workers import Failure, Reading, read_source, summarise_all
+from rankwise.pipeline.workers import ReadFailure, ReadSettings, read_source, summarise_all
 from rankwise.records.run_folder import LOG_NAME
 from rankwise.traces.columns import Trace
 from rankwise.traces.kineto.reader import BAD_TIME
@@ -28,7 +28,7 @@ _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedJob:
     """A study, and the way back to its traces for whatever needs single events."""
 
     study: Study
@@ -52,7 +52,7 @@ class Loaded:
             recording.summary,
         )
         expected = (summary.origin_ns, summary.damage.event_count)
-        if isinstance(trace, Failure) or (trace.origin_ns, trace.damage.event_count) != expected:
+        if isinstance(trace, ReadFailure) or (trace.origin_ns, trace.damage.event_count) != expected:
             raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")
         return recording, trace
 
@@ -65,7 +65,7 @@ class OnlyCollectivesError(RankwiseError):
         self.sources = sources
 
 
-def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job") -> Loaded:
+def load(paths: Paths, job: int | None, reading: ReadSettings, job_flag: str = "--job") -> LoadedJob:
     sources, warnings = discover(listed(paths))
     names = [without_secrets(name) for name in listed(paths)]
     logs = tuple(source for source in sources if LOG_NAME.fullmatch(source.path.name))
@@ -75,7 +75,7 @@ def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job
     shown = {source.path: source.name for source in sources}
     summaries: dict[Path, RankSummary] = {}
     for source, result in zip(sources, summarise_all(sources, reading), strict=True):
-        if not isinstance(result, Failure):
+        if not isinstance(result, ReadFailure):
             summaries[source.path] = result
         elif result.is_trace or source.expected:
             warnings.append(f"{source.name} cannot be read: {result.reason}.")
@@ -96,7 +96,7 @@ def load(paths: Paths, job: int | None, reading: Reading, job_flag: str = "--job
         for window in chosen.windows
     ]
     by_name = {source.name: source for source in sources}
-    return Loaded(study(recordings, chosen.world_size, tuple(warnings)), by_name, reading.step_marker)
+    return LoadedJob(study(recordings, chosen.world_size, tuple(warnings)), by_name, reading.step_marker)
 
 
 def _nothing_usable(names: list[str], files: int, warnings: list[str]) -> str:

@@ -6,13 +6,13 @@ from functools import partial
 
 from rankwise.analysis.long_run.diagnose import diagnose
 from rankwise.analysis.long_run.summary import RecordSummary, summarise
-from rankwise.analysis.results import Analysis
+from rankwise.analysis.results import AnalysisData
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
-from rankwise.pipeline.workers import Reading
+from rankwise.pipeline.workers import ReadSettings
 from rankwise.records.by_rank import RankFiles, by_rank, of_one_run
 from rankwise.records.log_reader import Line, LogStream
 
@@ -20,7 +20,7 @@ from rankwise.records.log_reader import Line, LogStream
 MOST_CALLS = 4_000_000
 
 
-def analyze_records(sources: Iterable[Source], reading: Reading) -> Analysis:
+def analyze_records(sources: Iterable[Source], reading: ReadSettings) -> AnalysisData:
     files = by_rank(sources)
     parts = {each.logs[-1].name: each for each in files.values()}
     newest = [each.logs[-1] for each in files.values()]

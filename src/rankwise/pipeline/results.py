@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 from rankwise.analysis import results
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.pipeline.load import NEEDS_TRACES, Loaded
+from rankwise.pipeline.load import NEEDS_TRACES, LoadedJob
 
 if TYPE_CHECKING:
     from rankwise.analysis.tables.columns import Columns
@@ -26,19 +26,19 @@ class Timeline(NamedTuple):
     slices: int
 
 
-class Analysis(results.Analysis):
+class Analysis(results.AnalysisData):
     """Methods that need single events read the traces again, so those must still be in place."""
 
-    _traces: Loaded | None
+    _traces: LoadedJob | None
 
     @classmethod
-    def _of(cls, fields: results.Analysis, loaded: Loaded | None) -> "Analysis":
+    def _of(cls, fields: results.AnalysisData, loaded: LoadedJob | None) -> "Analysis":
         result = cls(**vars(fields))
         object.__setattr__(result, "_traces", loaded)
         return result
 
     @property
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedJob:
         if self._traces is None:
             raise RankwiseError(f"Collective records give no page, timeline or tables. {NEEDS_TRACES}")
         return self._traces
@@ -129,7 +129,7 @@ class Analysis(results.Analysis):
         return fragment(render(self, verbose=True))
 
 
-class Diff(results.Diff):
+class Diff(results.DiffData):
     def write_html(self, path: Target) -> None:
         """Writes the comparison as one page that needs no network."""
         from rankwise.report.html.diff import diff_page

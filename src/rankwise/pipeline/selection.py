@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.results import Analysis
+from rankwise.analysis.results import AnalysisData
 from rankwise.analysis.study import Study
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import numbered
@@ -21,7 +21,7 @@ class Selection(NamedTuple):
     steps: set[int] | None  # None for the whole of each trace
 
 
-def select(study: Study, result: Analysis, ranks: Iterable[int] | None, steps: Iterable[int] | None) -> Selection:
+def select(study: Study, result: AnalysisData, ranks: Iterable[int] | None, steps: Iterable[int] | None) -> Selection:
     chosen = sorted(set(ranks)) if ranks is not None else _telling_ranks(study, result)
     if not chosen:
         raise RankwiseError("No ranks were chosen. Name some, or leave the choice out.")
@@ -42,7 +42,7 @@ def select(study: Study, result: Analysis, ranks: Iterable[int] | None, steps: I
     return Selection(chosen, set(known[first : first + fitting]))
 
 
-def _telling_ranks(study: Study, result: Analysis) -> list[int]:
+def _telling_ranks(study: Study, result: AnalysisData) -> list[int]:
     """The culprits, the ranks in the evidence, and a few peers: from their groups first, then spread over the job."""
     everyone = [rank.rank for rank in result.ranks]
     if len(everyone) <= _ALL_RANKS_UP_TO:

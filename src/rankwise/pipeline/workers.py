@@ -10,7 +10,7 @@ from rankwise.core.files import reason_of
 from rankwise.core.text import listing, short_name
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
-from rankwise.pipeline.cache import Cache
+from rankwise.pipeline.cache import SummaryCache
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.kineto.reader import read_trace
 from rankwise.traces.kineto.splitter import NotATraceError
@@ -19,7 +19,7 @@ from rankwise.traces.markers import common_annotations, with_markers
 Progress = Callable[[int, int], None]
 
 
-class Reading(NamedTuple):
+class ReadSettings(NamedTuple):
     """How to read the traces."""
 
     step_marker: str | None = None
@@ -29,53 +29,53 @@ class Reading(NamedTuple):
     scheduler: str | None = None
 
 
-class Failure(NamedTuple):
+class ReadFailure(NamedTuple):
     reason: str
     is_trace: bool
 
 
-_Results = Iterator[tuple[int, RankSummary | Failure]]
+_Results = Iterator[tuple[int, RankSummary | ReadFailure]]
 
 
-def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | Failure:
+def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | ReadFailure:
     try:
         with source.open() as file:
             return with_markers(read_trace(file, every_input, every_input or step_marker is not None), step_marker)
     except NotATraceError as error:
-        return Failure(str(error), is_trace=False)
+        return ReadFailure(str(error), is_trace=False)
     except OSError as error:
-        return Failure(reason_of(error), is_trace=False)
+        return ReadFailure(reason_of(error), is_trace=False)
     except MemoryError:
-        return Failure("there is not enough memory to read it", is_trace=True)
+        return ReadFailure("there is not enough memory to read it", is_trace=True)
     except Exception as error:
         if source.filesystem is None:
             raise
-        return Failure(f"its store gave {type(error).__name__}", is_trace=False)  # each store has errors of its own
+        return ReadFailure(f"its store gave {type(error).__name__}", is_trace=False)  # each store has errors of its own
 
 
-def summarise_source(source: Source, step_marker: str | None) -> RankSummary | Failure:
+def summarise_source(source: Source, step_marker: str | None) -> RankSummary | ReadFailure:
     trace = read_source(source, step_marker)
-    if isinstance(trace, Failure):
+    if isinstance(trace, ReadFailure):
         return trace
     if step_marker is not None and not len(trace.events.rows(Role.STEP)):
         common = [short_name(name) for name in common_annotations(trace)]
         hint = f"its commonest annotations are {listing(common)}" if common else "it has no annotations"
-        return Failure(f"no event matches the step marker {step_marker!r}; {hint}", is_trace=True)
+        return ReadFailure(f"no event matches the step marker {step_marker!r}; {hint}", is_trace=True)
     try:
         return summarise(trace)
     except UnusableTraceError as error:
-        return Failure(str(error), is_trace=True)
+        return ReadFailure(str(error), is_trace=True)
     except MemoryError:
-        return Failure("there is not enough memory to analyse it", is_trace=True)
+        return ReadFailure("there is not enough memory to analyse it", is_trace=True)
 
 
-def summarise_all(sources: list[Source], reading: Reading) -> list[RankSummary | Failure]:
+def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSummary | ReadFailure]:
     if reading.step_marker is not None and not reading.step_marker.strip():
         raise RankwiseError("The step marker is empty. Give the name of the annotation that spans each step.")
     if reading.workers is not None and reading.workers < 1:
         raise RankwiseError(f"The number of workers must be 1 or more, not {reading.workers}.")
-    cache = Cache(reading.step_marker) if reading.cache else None
-    results: dict[int, RankSummary | Failure] = {}
+    cache = SummaryCache(reading.step_marker) if reading.cache else None
+    results: dict[int, RankSummary | ReadFailure] = {}
     for position, source in enumerate(sources):
         if cache and (summary := cache.get(source)):
             results[position] = summary
@@ -91,7 +91,7 @@ def summarise_all(sources: list[Source], reading: Reading) -> list[RankSummary |
     return [results[position] for position in range(len(sources))]
 
 
-def _run(sources: list[Source], reading: Reading) -> _Results:
+def _run(sources: list[Source], reading: ReadSettings) -> _Results:
     read = partial(summarise_source, step_marker=reading.step_marker)
     if reading.scheduler:
         from rankwise.pipeline.cluster import on_cluster

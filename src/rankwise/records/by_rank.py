@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import numbered
 from rankwise.inputs.sources import Source
-from rankwise.records.log_reader import Header, LogStream
+from rankwise.records.log_reader import LogHeader, LogStream
 from rankwise.records.run_folder import LOG_NAME, tail_path
 
 # Ranks open their logs as they join the world, and none gets far without the rest. Their hosts' clocks may be off.
@@ -36,7 +36,7 @@ def by_rank(sources: Iterable[Source]) -> dict[int, RankFiles]:
     return dict(sorted(found.items()))
 
 
-def of_one_run(headers: dict[int, Header]) -> tuple[list[int], list[str]]:
+def of_one_run(headers: dict[int, LogHeader]) -> tuple[list[int], list[str]]:
     """The ranks of the main run, and a warning about those that an earlier one left behind."""
     middle_ns = median_high(header.started_ns for header in headers.values())
     kept = sorted(rank for rank, header in headers.items() if abs(header.started_ns - middle_ns) <= _SAME_RUN_NS)
@@ -44,9 +44,11 @@ def of_one_run(headers: dict[int, Header]) -> tuple[list[int], list[str]]:
     return kept, [f"Left out as another run's: the records of {numbered('rank', others)}."] if others else []
 
 
-def first_header(source: Source) -> Header | None:
+def first_header(source: Source) -> LogHeader | None:
     try:
         with source.open() as file:
-            return next((each for each in next(iter(LogStream(file, source.name)), []) if type(each) is Header), None)
+            return next(
+                (each for each in next(iter(LogStream(file, source.name)), []) if type(each) is LogHeader), None
+            )
     except OSError:
         return None

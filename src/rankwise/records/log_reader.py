@@ -19,7 +19,7 @@ class _Line(msgspec.Struct, tag_field="type", gc=False):
     pass
 
 
-class Header(_Line, tag="header"):
+class LogHeader(_Line, tag="header"):
     format: str
     version: int
     rank: _Rank
@@ -69,7 +69,7 @@ class State(_Line, tag="state"):
     blind: bool = False  # the recorder gave up, and the job went on
 
 
-Line = Header | GroupLine | CallLine | State
+Line = LogHeader | GroupLine | CallLine | State
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _decode_call = msgspec.json.Decoder(CallLine).decode
 

@@ -13,7 +13,7 @@ MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True)
-class Plan:
+class RecordingPlan:
     folder: str
     skip: int = DEFAULT_SKIP
     steps: int = DEFAULT_STEPS
@@ -49,7 +49,7 @@ class Plan:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_environment(cls) -> "Plan":
+    def from_environment(cls) -> "RecordingPlan":
         return cls(**json.loads(os.environ[VARIABLE]))
 
 

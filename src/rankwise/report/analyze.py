@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Analysis, Evidence, Finding, Imbalance, StepKind
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, StepKind
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, listing, percent, short_name
 from rankwise.report.tables import fabric_table, tables
 
@@ -12,7 +12,7 @@ _MOST_LOADS = 16
 _MOSTLY_LAST = 0.6
 
 
-def render(result: Analysis, verbose: bool) -> Iterator[Block]:
+def render(result: AnalysisData, verbose: bool) -> Iterator[Block]:
     yield Text(result.verdict, bold=True)
     yield from _findings(result, verbose)
     yield Text()
@@ -28,7 +28,7 @@ def render(result: Analysis, verbose: bool) -> Iterator[Block]:
         yield from tables(result)
 
 
-def _findings(result: Analysis, verbose: bool) -> Iterator[Block]:
+def _findings(result: AnalysisData, verbose: bool) -> Iterator[Block]:
     findings = result.findings
     shown = [each for at, each in enumerate(findings) if verbose or at < _IN_FULL + _IN_BRIEF or each.remedy]
     for index, finding in enumerate(shown):
@@ -67,12 +67,12 @@ def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[B
             (str(load.rank), "?" if load.tokens is None else f"{load.tokens:,}", percent(load.share))
             for load in busiest
         ]
-        yield Table("   Received in a dispatch", ("Rank", "Tokens", "Of its group's"), rows)
+        yield TextTable("   Received in a dispatch", ("Rank", "Tokens", "Of its group's"), rows)
     if verbose and finding.differences:
         rows = [
             (short_name(each.name, 100), duration(each.own_us), duration(each.peers_us)) for each in finding.differences
         ]
-        yield Table("   Where it differs", ("<Work", "Here", "Peers"), rows)
+        yield TextTable("   Where it differs", ("<Work", "Here", "Peers"), rows)
 
 
 def remedy_blocks(finding: Finding) -> Iterator[Block]:
@@ -93,7 +93,7 @@ def step_summary(steps: int, step_us: float | None, kinds: tuple[StepKind, ...])
     return f"{count(steps, 'step')} of {duration(step_us)}" if step_us else "no steps"
 
 
-def imbalance_summary(result: Analysis) -> str | None:
+def imbalance_summary(result: AnalysisData) -> str | None:
     """What imbalance costs, for each kind of step."""
     if result.imbalance is None:
         return None
@@ -119,7 +119,7 @@ def _imbalance(imbalance: Imbalance, step_us: float | None, per_step: str) -> st
     return f"{duration(imbalance.total_us)} {per_step}{share}{split}"
 
 
-def _overview(result: Analysis) -> Iterator[Block]:
+def _overview(result: AnalysisData) -> Iterator[Block]:
     ranks = (
         count(result.world_size, "rank")
         if not result.missing_ranks

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Delta, Diff
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.analysis.results import Delta, DiffData
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, short_name
 from rankwise.report.analyze import step_summary
 
 
-def render(result: Diff, verbose: bool) -> Iterator[Block]:
+def render(result: DiffData, verbose: bool) -> Iterator[Block]:
     yield Text(result.verdict, bold=True)
     runs = (
         f"{step_summary(run.steps, run.step_us if run.steps else None, run.step_kinds)} on {count(run.ranks, 'rank')}"
@@ -35,7 +35,9 @@ def render(result: Diff, verbose: bool) -> Iterator[Block]:
                 for status in ("new", "gone")
                 if (number := sum(each.status == status for each in deltas))
             )
-            yield Table(title, (f"<{name}", "Before", "After", "Change", "<Calls"), [_row(delta) for delta in shown])
+            yield TextTable(
+                title, (f"<{name}", "Before", "After", "Change", "<Calls"), [_row(delta) for delta in shown]
+            )
     yield from warning_blocks(result.warnings, None if verbose else 2)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, dimensions, duration, percent, short_name
 from rankwise.report.analyze import remedy_blocks, step_summary
 
@@ -22,7 +22,7 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
         title = "Operators" + (
             f" ({top} of {len(result.operators):,}; see --top)" if len(result.operators) > top else ""
         )
-        yield Table(title, headings, [_row(each, result) for each in shown])
+        yield TextTable(title, headings, [_row(each, result) for each in shown])
     else:
         yield from (Text(), Text("No operator fits. Loosen --match, --family or --phase."))
     most = 15 if verbose else 3
@@ -44,7 +44,7 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
             )
             for each in syncs
         ]
-        yield Table("Syncs", ("<Operator", "<Source", "Calls", "Host blocked", "Device idle after"), rows)
+        yield TextTable("Syncs", ("<Operator", "<Source", "Calls", "Host blocked", "Device idle after"), rows)
     for index, finding in enumerate(result.findings if verbose else result.findings[:3], 1):
         yield from (Text(), Text(f"{finding.summary} Confidence: {finding.confidence}.", f"{index}. "))
         yield Text(finding.advice, "   Do:         ")
@@ -132,4 +132,4 @@ def _by_last_classes(modules: tuple[Share, ...]) -> list[Share]:
 def _shares(title: str, heading: str, shares: Sequence[Share]) -> Iterator[Block]:
     if shares:
         rows = [(each.name, duration(each.device_us), percent(each.share)) for each in shares]
-        yield Table(title, (f"<{heading}", "Time", "Share"), rows)
+        yield TextTable(title, (f"<{heading}", "Time", "Share"), rows)

@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
-from rankwise.analysis.results import Analysis, Breakdown, Group, Rank, Step, Total
-from rankwise.core.terminal import Table
+from rankwise.analysis.results import AnalysisData, Breakdown, Group, Rank, Step, Total
+from rankwise.core.terminal import TextTable
 from rankwise.core.text import duration, numbered, percent, rate, short_name, size
 
 _MOST_ROWS = 32
 _SPLIT = ("Compute", "Exposed comm", "Exposed memory", "Idle", "Overlap")
 
 
-def tables(result: Analysis) -> Iterator[Table]:
+def tables(result: AnalysisData) -> Iterator[TextTable]:
     everything = (
         _ranks(result),
         _steps(result),
@@ -29,7 +29,7 @@ def tables(result: Analysis) -> Iterator[Table]:
     for table in everything:
         if len(table.rows) > _MOST_ROWS:
             title = f"{table.title} ({_MOST_ROWS} of {len(table.rows):,} rows; --json has all)"
-            yield Table(title, table.headings, table.rows[:_MOST_ROWS])
+            yield TextTable(title, table.headings, table.rows[:_MOST_ROWS])
         elif table.rows:
             yield table
 
@@ -43,7 +43,7 @@ def _split(splits: list[Breakdown]) -> list[str]:
     return [*(percent(time / span) for time in times), percent(1 - times[1] / comm) if comm else "-"]
 
 
-def _ranks(result: Analysis) -> Table:
+def _ranks(result: AnalysisData) -> TextTable:
     def row(rank: Rank) -> list[str]:
         split = [each for each in (rank.device, rank.cpu) if each]
         clock = duration(rank.clock_offset_us) if rank.clock_aligned else "?"
@@ -57,10 +57,10 @@ def _ranks(result: Analysis) -> Table:
         result.ranks if len(result.ranks) <= _MOST_ROWS else sorted(result.ranks, key=lambda rank: -rank.caused_wait_us)
     )
     headings = ("Rank", *["Stage"] * staged, "Clock", "Span", *_SPLIT, "Waited", "Made others wait")
-    return Table("Ranks", headings, [row(rank) for rank in ranks])
+    return TextTable("Ranks", headings, [row(rank) for rank in ranks])
 
 
-def _steps(result: Analysis) -> Table:
+def _steps(result: AnalysisData) -> TextTable:
     by_number: dict[int, list[tuple[int, Step]]] = defaultdict(list)
     for rank in result.ranks:
         for step in rank.steps:
@@ -71,7 +71,7 @@ def _steps(result: Analysis) -> Table:
         blame = f"rank {culprit}, {duration(worst.caused_wait_us)}" if worst.caused_wait_us else "-"
         length = duration(fmean(step.duration_us for _, step in steps))
         rows.append([str(number), length, *_split([step.breakdown for _, step in steps]), blame])
-    return Table("Steps, over all ranks", ("Step", "Length", *_SPLIT, "<Made others wait most"), rows)
+    return TextTable("Steps, over all ranks", ("Step", "Length", *_SPLIT, "<Made others wait most"), rows)
 
 
 def group_title(group: Group) -> str:
@@ -79,7 +79,7 @@ def group_title(group: Group) -> str:
     return f"{ranks} ({short_name(group.label or group.purpose)})"
 
 
-def _bandwidth(result: Analysis) -> Table:
+def _bandwidth(result: AnalysisData) -> TextTable:
     rows = []
     for row in result.collectives.bandwidth:
         rates = (
@@ -92,14 +92,14 @@ def _bandwidth(result: Analysis) -> Table:
             "?" if row.size_bytes is None else size(row.size_bytes),
         )
         rows.append([*what, f"{row.count:,}", duration(row.wait_us), duration(row.transfer_us), *rates])
-    return Table(
+    return TextTable(
         "Collectives (medians)",
         ("<Kind", "<Group", "Size", "Count", "Wait", "Transfer", "Algorithm GB/s", "Bus GB/s"),
         rows,
     )
 
 
-def _waits(result: Analysis) -> Table:
+def _waits(result: AnalysisData) -> TextTable:
     waits = result.collectives.longest_waits
     least = min(sorted((each.wait_us for each in waits), reverse=True)[:10], default=0)
     rows = [
@@ -115,12 +115,12 @@ def _waits(result: Analysis) -> Table:
         for each in waits
         if each.wait_us >= least
     ]
-    return Table(
+    return TextTable(
         "Longest waits", ("Step", "<Kind", "<Group", "Wait", "Transfer", "Last to arrive", "Leads back to"), rows[:10]
     )
 
 
-def _totals(title: str, totals: list[Total], ranks: int) -> Table:
+def _totals(title: str, totals: list[Total], ranks: int) -> TextTable:
     times: dict[str, float] = defaultdict(float)
     calls: Counter[str] = Counter()
     for total in totals:
@@ -128,17 +128,17 @@ def _totals(title: str, totals: list[Total], ranks: int) -> Table:
         calls[total.name] += total.count
     top = sorted(times, key=lambda name: -times[name])[:10]
     rows = [(short_name(name, 100), f"{calls[name] / ranks:,.0f}", duration(times[name] / ranks)) for name in top]
-    return Table(f"{title}, on the average rank", ("<Name", "Calls", "Time"), rows)
+    return TextTable(f"{title}, on the average rank", ("<Name", "Calls", "Time"), rows)
 
 
-def _path(result: Analysis) -> Table:
+def _path(result: AnalysisData) -> TextTable:
     path = result.critical_path
     rows = [(str(each.rank), duration(each.duration_us), each.mostly.replace("_", " ")) for each in path.segments]
     title = "Critical path" + ("" if path.step is None else f" through step {path.step}")
-    return Table(title, ("Rank", "Time", "<Mostly"), rows if len(rows) > 1 else [])
+    return TextTable(title, ("Rank", "Time", "<Mostly"), rows if len(rows) > 1 else [])
 
 
-def fabric_table(result: Analysis, most: int | None) -> Table:
+def fabric_table(result: AnalysisData, most: int | None) -> TextTable:
     rows = [
         [
             each.kind,
@@ -152,4 +152,4 @@ def fabric_table(result: Analysis, most: int | None) -> Table:
         for each in (result.fabric.transfers[:most] if result.fabric else ())
     ]
     headings = ("<Kind", "<Group", "Size", "Count", "Bus GB/s", "Benchmark", "Share", "<")
-    return Table("Transfers against the benchmark, by time lost", headings, rows)
+    return TextTable("Transfers against the benchmark, by time lost", headings, rows)

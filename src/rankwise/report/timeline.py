@@ -10,7 +10,7 @@ import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.window import Recording
-from rankwise.analysis.results import Analysis
+from rankwise.analysis.results import AnalysisData
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.columns import event_steps
 from rankwise.analysis.tables.placement import Placed, Placement
@@ -33,7 +33,11 @@ class _Slice(NamedTuple):
 
 
 def write_timeline(
-    study: Study, result: Analysis, traces: Iterable[tuple[Recording, Trace]], steps: set[int] | None, file: BinaryIO
+    study: Study,
+    result: AnalysisData,
+    traces: Iterable[tuple[Recording, Trace]],
+    steps: set[int] | None,
+    file: BinaryIO,
 ) -> int:
     """Returns the number of slices written."""
     merger, encode = _Merger(study, result, steps), msgspec.json.Encoder().encode
@@ -52,7 +56,7 @@ def _metadata(name: str, pid: int, tid: int, /, **args: object) -> Event:
 
 
 class _Merger:
-    def __init__(self, study: Study, result: Analysis, steps: set[int] | None) -> None:
+    def __init__(self, study: Study, result: AnalysisData, steps: set[int] | None) -> None:
         self._study, self._result, self._steps = study, result, steps
         self._placement = Placement(study)
         self._threads: dict[tuple[int, str, int], int] = {}

@@ -92,7 +92,7 @@ class CommSpec:
 
 
 @dataclass(frozen=True)
-class Comms:
+class TraceParts:
     """This rank's parts in collectives. The sends and recvs of one batch share a row."""
 
     row: Ints
@@ -122,7 +122,7 @@ class Trace:
     origin_ns: int  # the file's own timestamp at time 0, without the header's base
     events: Events
     inputs: list[Inputs]
-    comms: Comms
+    comms: TraceParts
     activities: list[Activity | None]  # by name
     step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage

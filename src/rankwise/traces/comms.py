@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.core.arrays import Ints, covering, groups, take
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
-from rankwise.traces.columns import Comms, CommSpec, Events, Role
+from rankwise.traces.columns import CommSpec, Events, Role, TraceParts
 from rankwise.traces.header import Header, whole_number
 from rankwise.traces.kineto.comm_args import (
     NO_COMM_ARGS,
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     channel: int
 
 
-def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole: bool) -> Comms:
+def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole: bool) -> TraceParts:
     host_parts, lost_calls = _host_parts(events, args, header, whole)
     first_kernels = _first_kernels(events, args)
     device_parts = [part for part in _device_parts(events, args, header) if part.row not in first_kernels]
@@ -43,7 +43,7 @@ def find_comms(events: Events, args: dict[int, CommArgs], header: Header, whole:
     row, call, spec, seq, channel = table.reshape(-1, 5).T
     reduces = (p for p in parts if p.spec.kind is Kind.ALL_REDUCE and p.call >= 0)
     odd = [p.call for p in reduces if is_no_float_sum(args.get(p.row, NO_COMM_ARGS))]
-    return Comms(
+    return TraceParts(
         row=row,
         last_row=np.array([last_kernels.get(part.row, part.row) for part in parts], np.int64),
         call=call,

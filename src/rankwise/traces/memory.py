@@ -6,7 +6,7 @@ import msgspec
 
 from rankwise.traces.header import whole_number
 from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
-from rankwise.traces.kineto.splitter import Batch
+from rankwise.traces.kineto.splitter import EventBatch
 
 
 class PeakMemory(NamedTuple):
@@ -14,7 +14,7 @@ class PeakMemory(NamedTuple):
     reserved_bytes: int
 
 
-class _Event(msgspec.Struct, gc=False):
+class _MemoryEvent(msgspec.Struct, gc=False):
     name: Any = None
     args: msgspec.Raw = NO_ARGS
 
@@ -25,14 +25,14 @@ class _Totals(msgspec.Struct, gc=False):
     reserved: Any = msgspec.field(default=None, name="Total Reserved")
 
 
-_events, _totals = msgspec.json.Decoder(list[_Event]), msgspec.json.Decoder(list[_Totals])
+_events, _totals = msgspec.json.Decoder(list[_MemoryEvent]), msgspec.json.Decoder(list[_Totals])
 
 
 class MemoryWatch:
     def __init__(self) -> None:
         self._peaks: dict[bool, PeakMemory] = {}  # by whether it is a device's
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: EventBatch) -> None:
         if INSTANT not in map(type, batch.events) or b"[memory]" not in batch.text:
             return
         try:

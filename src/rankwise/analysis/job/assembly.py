@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from rankwise.analysis.job.channels import Group
-from rankwise.analysis.job.collectives import KINDS, Collectives, Shares, time_collectives
+from rankwise.analysis.job.channels import JobGroup
+from rankwise.analysis.job.collectives import KINDS, JobParts, MatchedCollectives, time_collectives
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.model import Job, JobSteps
 from rankwise.analysis.job.window import Window
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges, Nodes, Pieces, edges
-from rankwise.analysis.rank.idioms import Idioms, Part
+from rankwise.analysis.rank.idioms import IdiomPiece, Idioms
 from rankwise.analysis.rank.kernel_shapes import Product, Tuning
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
@@ -31,13 +31,13 @@ _CUT_SHORT = 0.1
 
 
 def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
-    builder = _Builder(windows)
+    builder = _GraphBuilder(windows)
     for window, matching in zip(windows, matchings, strict=True):
         builder.add(window, matching)
     return builder.finish()
 
 
-class _Builder:
+class _GraphBuilder:
     def __init__(self, windows: list[Window]) -> None:
         self.windows = windows
         self.ranks = sorted({rank for window in windows for rank in window.ranks})
@@ -52,17 +52,17 @@ class _Builder:
         self.step_begin, self.step_end = np.full((2, shape[1]), NEVER)
         self.kinds: list[str | None] = [None] * shape[1]
         self.labels = Labels()
-        self.groups: dict[Group, int] = {}
+        self.groups: dict[JobGroup, int] = {}
         self.nodes = [Nodes(np.zeros(1, np.int64), np.array([OUTSIDE]), np.zeros(1, np.int64))]
         self.traces = [(-1, 1, 0, 0)]  # each one's row, number of nodes, number of host nodes and shift to file time
         self.edges: list[Edges] = []
         self.pieces: list[Pieces] = []
         self.products: dict[Product, int] = {}
         self.tunings: list[Tuning] = []
-        self.parts: dict[Part, int] = {}
+        self.parts: dict[IdiomPiece, int] = {}
         self.idioms: list[list[Pieces]] = []
-        self.shares: list[Shares] = []
-        self.collectives: list[Collectives] = []
+        self.shares: list[JobParts] = []
+        self.collectives: list[MatchedCollectives] = []
         self.node_count, self.step_count = 1, 0
 
     def add(self, window: Window, matching: Matching) -> None:
@@ -111,7 +111,7 @@ class _Builder:
             self.kinds[step] = self.kinds[step] or kind
         self.nodes.append(Nodes(graph.nodes.end + shift, take(steps, graph.nodes.step, OUTSIDE), graph.nodes.slot))
         self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
-        self.edges.append(edges(ORIGIN, np.array([first]), shift, Link.ORDER))
+        self.edges.append(edges(ORIGIN, np.array([first]), shift, Dependency.ORDER))
         label = np.array([self.labels[label] for label in summary.labels], np.int32)
         tuning = summary.tuning
         product = np.array([self.products.setdefault(each, len(self.products)) for each in tuning.products], np.int32)
@@ -128,7 +128,9 @@ class _Builder:
         self.node_count += len(graph.nodes.end)
         return first
 
-    def _count_absentees(self, matching: Matching, shares: Shares, collectives: Collectives, rows: Ints) -> None:
+    def _count_absentees(
+        self, matching: Matching, shares: JobParts, collectives: MatchedCollectives, rows: Ints
+    ) -> None:
         partial = np.flatnonzero((~collectives.matched & (collectives.step >= 0))[shares.collective])
         expected = np.array([len(channel.expected) for channel in matching.channels], np.int64)
         partial = partial[expected[matching.channel[shares.collective[partial]]] > 1]
@@ -212,19 +214,19 @@ class _Builder:
         return result
 
 
-def _joins(shares: Shares, collectives: Collectives, first: int) -> tuple[Nodes, list[Edges]]:
+def _joins(shares: JobParts, collectives: MatchedCollectives, first: int) -> tuple[Nodes, list[Edges]]:
     """A node for each collective with several members, which ends when the last of them arrives."""
     shared = np.bincount(shares.collective, minlength=len(collectives.kind)) > 1
     node = (first + np.cumsum(shared) - 1)[shares.collective]
     inside = shared[shares.collective]
     pairwise = collectives.kind[shares.collective] == KINDS.index(Kind.SEND)
-    link = np.where(pairwise, Link.POINT_TO_POINT, Link.COLLECTIVE)
+    link = np.where(pairwise, Dependency.POINT_TO_POINT, Dependency.COLLECTIVE)
     held = inside & shares.needs_all
     partly = ~shares.needs_all & (shares.awaited != np.arange(len(node)))
     count = int(shared.sum())
     joins = Nodes(shares.start[collectives.last[shared]], np.full(count, OUTSIDE), np.zeros(count, np.int64))
     return joins, [
-        edges(shares.node[inside] - 1, node[inside], 0, Link.ORDER),
+        edges(shares.node[inside] - 1, node[inside], 0, Dependency.ORDER),
         edges(node[held], shares.node[held], 0, link[held]),
         edges(shares.node[shares.awaited[partly]] - 1, shares.node[partly], 0, link[partly]),
     ]

@@ -13,14 +13,14 @@ from rankwise.core.collectives import POINT_TO_POINT, UNEVEN, Kind, Members
 from rankwise.traces.columns import CommSpec
 
 
-class Group(NamedTuple):
+class JobGroup(NamedTuple):
     members: Members | None  # None where the traces do not tell
     name: str | None = None
     point_to_point: bool = False  # then the members are the two ends, lower rank first
 
 
 class Channel(NamedTuple):
-    group: Group
+    group: JobGroup
     sides: Sides
     expected: list[int]  # the recordings that should have a part in each of its collectives
     by_seq: bool = False
@@ -71,10 +71,10 @@ def _shape(spec: CommSpec) -> _Shape:
 
 
 def _named(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
-    keyed: dict[tuple[Group, _Shape | None], list[_Bundle]] = defaultdict(list)
+    keyed: dict[tuple[JobGroup, _Shape | None], list[_Bundle]] = defaultdict(list)
     for bundle in bundles:
         has_seq = window.parts.seq[bundle.rows[0]] >= 0
-        keyed[Group(bundle.spec.members, bundle.spec.group), None if has_seq else _shape(bundle.spec)].append(bundle)
+        keyed[JobGroup(bundle.spec.members, bundle.spec.group), None if has_seq else _shape(bundle.spec)].append(bundle)
     for (group, shape), alike in keyed.items():
         sides = _sides(alike)
         by_seq = shape is None and (not alike[0].spec.stamped or _ids_meet(window, alike))
@@ -98,12 +98,16 @@ def _unnamed(window: Window, membership: Membership, bundles: list[_Bundle]) -> 
         if name is not None and len(sides) <= (size or len(sides)):
             # Kineto writes no ranks for an unevenly spaced group. Whoever used its name is in it.
             members = tuple(window.recordings[own].rank for own in sides) if len(sides) == size else None
-            yield Channel(Group(members, name), sides, list(sides), by_seq=shape is None)
+            yield Channel(JobGroup(members, name), sides, list(sides), by_seq=shape is None)
             continue
         for sides in _by_lane(alike, several_groups=len(membership.partitions) > 1):
             for found, own in membership.split(sides, size):
                 yield Channel(
-                    Group(found, name), {each: sides[each] for each in own}, own, by_seq=shape is None, is_guess=True
+                    JobGroup(found, name),
+                    {each: sides[each] for each in own},
+                    own,
+                    by_seq=shape is None,
+                    is_guess=True,
                 )
 
 
@@ -129,11 +133,11 @@ def _point_to_point(window: Window, membership: Membership, bundles: list[_Bundl
         if peer is None and window.world_size == 2:
             peer = 1 - rank
         if peer is None or peer == rank:
-            yield Channel(Group(None, bundle.spec.group, True), {bundle.own: bundle.rows}, [bundle.own])
+            yield Channel(JobGroup(None, bundle.spec.group, True), {bundle.own: bundle.rows}, [bundle.own])
         else:
             ends = (rank, peer) if bundle.spec.kind is Kind.SEND else (peer, rank)
             keyed[bundle.spec.group, *ends].append(bundle)
     for (name, source, target), alike in keyed.items():
         members = (min(source, target), max(source, target))
         by_seq = all(bundle.spec.stamped for bundle in alike) and _ids_meet(window, alike)
-        yield Channel(Group(members, name, True), _sides(alike), membership.present(members), by_seq)
+        yield Channel(JobGroup(members, name, True), _sides(alike), membership.present(members), by_seq)

@@ -19,7 +19,7 @@ class Clocks(NamedTuple):
     aligned: Mask  # whether any chain of collectives ties it to the first one
 
 
-class _Link(NamedTuple):
+class _ClockLink(NamedTuple):
     doubt: tuple[bool, float]
     other: int
     offset: float
@@ -36,13 +36,13 @@ def estimate_clocks(window: Window, first: Ints, second: Ints) -> Clocks:
     swap = window.owner[first] > window.owner[second]
     first, second = np.where(swap, second, first), np.where(swap, first, second)
     together = window.has_kind(SYNCHRONISING)[first]
-    links: dict[int, list[_Link]] = defaultdict(list)
+    links: dict[int, list[_ClockLink]] = defaultdict(list)
     for key, rows in groups((window.owner[first] * size + window.owner[second]) * 2 + together):
         low, high = divmod(key // 2, size)
         offset, scatter = _pair_offset(window, first[rows], second[rows], bool(key % 2))
         doubt = (not key % 2, (scatter + 5_000) / np.sqrt(len(rows)))
-        links[low].append(_Link(doubt, high, offset, scatter))
-        links[high].append(_Link(doubt, low, -offset, scatter))
+        links[low].append(_ClockLink(doubt, high, offset, scatter))
+        links[high].append(_ClockLink(doubt, low, -offset, scatter))
     clocks = _spanning(links, size)
     if together.all() or not (faults := _paradoxes(window, clocks, first, second)):
         return clocks
@@ -53,11 +53,11 @@ def estimate_clocks(window: Window, first: Ints, second: Ints) -> Clocks:
     return other if _paradoxes(window, other, first, second) < faults / 2 else clocks
 
 
-def _spanning(links: dict[int, list[_Link]], size: int) -> Clocks:
+def _spanning(links: dict[int, list[_ClockLink]], size: int) -> Clocks:
     clocks = Clocks(np.zeros(size, np.int64), np.zeros(size), np.zeros(size, bool))
     placed: set[int] = set()
     for root in range(size):
-        frontier = [_Link((False, 0.0), root, 0.0, 0.0)]
+        frontier = [_ClockLink((False, 0.0), root, 0.0, 0.0)]
         while frontier:
             _, own, offset, scatter = heapq.heappop(frontier)
             if own in placed:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.job.channels import Group
+from rankwise.analysis.job.channels import JobGroup
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.window import Window
 from rankwise.core.arrays import (
@@ -26,7 +26,7 @@ from rankwise.core.collectives import SYNCHRONISING, Kind
 KINDS = list(Kind)
 
 
-class Shares(NamedTuple):
+class JobParts(NamedTuple):
     """Every member's part in every collective."""
 
     collective: Ints
@@ -45,7 +45,7 @@ class Shares(NamedTuple):
     needs_all: Mask
 
 
-class Collectives(NamedTuple):
+class MatchedCollectives(NamedTuple):
     kind: Ints  # index into KINDS; a send and its recv go as a send
     group: Ints
     step: Ints
@@ -59,7 +59,9 @@ class Collectives(NamedTuple):
     transfer: Floats  # the mean over its members
 
 
-def time_collectives(window: Window, matching: Matching, known: dict[Group, int]) -> tuple[Shares, Collectives]:
+def time_collectives(
+    window: Window, matching: Matching, known: dict[JobGroup, int]
+) -> tuple[JobParts, MatchedCollectives]:
     """Rows, steps and nodes are the window's and its recordings' own."""
     rows = np.flatnonzero(matching.collective >= 0)
     parts, own, collective = window.parts, window.owner[rows], matching.collective[rows]
@@ -90,7 +92,7 @@ def time_collectives(window: Window, matching: Matching, known: dict[Group, int]
     transfer = end - np.minimum(np.maximum(released, watched), end)
     wait = np.clip(start[awaited], start, end) - start
     inputs = np.array([(spec.size_bytes, spec.rows) for spec in window.specs], float).reshape(-1, 2)[parts.spec[rows]]
-    shares = Shares(
+    shares = JobParts(
         collective=collective,
         row=own,
         kind=kind,
@@ -109,7 +111,7 @@ def time_collectives(window: Window, matching: Matching, known: dict[Group, int]
     return shares, _totals(window, matching, known, shares, parts.spec[rows], last)
 
 
-def separate_waits(shares: Shares) -> Ints:
+def separate_waits(shares: JobParts) -> Ints:
     """Each share's wait, less what overlaps an earlier one of the same rank and step."""
     cell = shares.row * (int(shares.step.max(initial=0)) + 2) + shares.step
     order = np.lexsort((shares.start, cell))
@@ -121,8 +123,8 @@ def separate_waits(shares: Shares) -> Ints:
 
 
 def _totals(
-    window: Window, matching: Matching, known: dict[Group, int], shares: Shares, spec: Ints, last: Ints
-) -> Collectives:
+    window: Window, matching: Matching, known: dict[JobGroup, int], shares: JobParts, spec: Ints, last: Ints
+) -> MatchedCollectives:
     count, collective = len(last), shares.collective
     found = np.bincount(collective, minlength=count)
     channels = matching.channels
@@ -138,7 +140,7 @@ def _totals(
     sized = ~np.isnan(size)
     sizes = np.bincount(collective[sized], minlength=count)
     kind = take(shares.kind, last, 0)
-    return Collectives(
+    return MatchedCollectives(
         kind=np.where(kind == KINDS.index(Kind.RECV), KINDS.index(Kind.SEND), kind),
         group=group,
         step=max_by(collective, shares.step, count),

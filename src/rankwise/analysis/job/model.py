@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from rankwise.analysis.job.channels import Group
-from rankwise.analysis.job.collectives import KINDS, Collectives, Shares
+from rankwise.analysis.job.channels import JobGroup
+from rankwise.analysis.job.collectives import KINDS, JobParts, MatchedCollectives
 from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
 from rankwise.analysis.rank.idioms import Idioms
 from rankwise.analysis.rank.kernel_shapes import Tuning
@@ -65,9 +65,9 @@ class Job:
     labels: list[Label]
     tuning: Tuning
     idioms: Idioms
-    groups: list[Group]
-    shares: Shares
-    collectives: Collectives
+    groups: list[JobGroup]
+    shares: JobParts
+    collectives: MatchedCollectives
 
     @cached_property
     def piece_cost(self) -> Ints:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_sets import StepSet
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges
 from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, max_by, running_max
 
@@ -26,7 +26,7 @@ class Change:
     """Nanoseconds taken off each node, and kinds of dependency dropped."""
 
     saved: Floats | float = 0.0
-    dropped: frozenset[Link] = frozenset()
+    dropped: frozenset[Dependency] = frozenset()
     instant_launches: bool = False
     held: Floats | float = 0.0  # by node: waiting for another rank that is to count as its own time instead
     delayed: Floats | float = 0.0  # by node: time added to it, whatever is taken off
@@ -120,12 +120,12 @@ class Replay:
 
     def _run(self, work: Ints, change: Change) -> Ints:
         edges = self._edges
-        delay = np.where(edges.link == Link.LAUNCH, 0, edges.delay) if change.instant_launches else edges.delay
+        delay = np.where(edges.link == Dependency.LAUNCH, 0, edges.delay) if change.instant_launches else edges.delay
         weight = work[edges.target] + delay
         if change.dropped:
             weight[np.isin(edges.link, list(change.dropped))] = NEVER // 2
         if isinstance(change.held, np.ndarray):
-            weight[(edges.link == Link.UNRECORDED) & (change.held[edges.target] > 0)] = NEVER // 2
+            weight[(edges.link == Dependency.UNRECORDED) & (change.held[edges.target] > 0)] = NEVER // 2
         if self._levels is None:
             return _longest_paths(edges, weight, len(work))
         times = np.full(len(work), NEVER)
@@ -147,7 +147,7 @@ class Replay:
         return (end - np.where(steps.opens, steps.begin, np.roll(end, 1))).astype(np.float64)
 
 
-def _key(work: Ints, change: Change) -> tuple[bytes, frozenset[Link], bool]:
+def _key(work: Ints, change: Change) -> tuple[bytes, frozenset[Dependency], bool]:
     return hashlib.sha256(work.data).digest(), change.dropped, change.instant_launches
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from rankwise.analysis.job.layout import Layout
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import edges
 from rankwise.analysis.rank.labels import Cost
 from rankwise.core.arrays import Floats, Ints, Mask, argmax_by, groups, ordinals, row_numbers, stacked, sum_by
@@ -216,5 +216,5 @@ def _rewired(job: Job, waits: UnrecordedWaits) -> Job:
         source[positions] = np.append(nodes, -1)[np.searchsorted(job.nodes.end[nodes], released)]
     source, target = source[source >= 0], target[source >= 0]
     delay = job.nodes.end[target] - work[target].astype(np.int64) - job.nodes.end[source]
-    added = edges(source, target, delay, Link.UNRECORDED)
+    added = edges(source, target, delay, Dependency.UNRECORDED)
     return replace(job, work=work, pieces=job.pieces._replace(time=time), edges=stacked([job.edges, added]))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.rank.summary import Parts, RankSummary
+from rankwise.analysis.rank.summary import RankParts, RankSummary
 from rankwise.core.arrays import NEVER, Ints, Mask, take
 from rankwise.core.collectives import Kind
 from rankwise.traces.columns import CommSpec
@@ -28,7 +28,7 @@ class Window:
     step_index: list[Ints]  # by recording: the window's index for each of its steps
     shift: Ints  # by recording: what to add to its times to put them on the window's axis, before clock offsets
     specs: list[CommSpec]
-    parts: Parts
+    parts: RankParts
     owner: Ints  # by part: its recording
 
     @property
@@ -60,10 +60,10 @@ def open_window(recordings: list[Recording], world_size: int) -> Window:
         spec = np.array([specs.setdefault(spec, len(specs)) for spec in recording.summary.specs], np.int64)
         watched = np.where(own.watched_from > NEVER, own.watched_from + moved, NEVER)
         times = (own.called + moved, own.start + moved, own.end + moved, watched)
-        table = Parts(spec[own.spec], own.seq, own.channel, take(index, own.step, -1), *times, own.node)
+        table = RankParts(spec[own.spec], own.seq, own.channel, take(index, own.step, -1), *times, own.node)
         order = np.lexsort((table.start, table.called))
-        tables.append(Parts(*(column[order] for column in table)))
-    parts = Parts(*(np.concatenate(column) for column in zip(*tables, strict=True)))
+        tables.append(RankParts(*(column[order] for column in table)))
+    parts = RankParts(*(np.concatenate(column) for column in zip(*tables, strict=True)))
     owner = np.repeat(np.arange(len(tables)), [len(table.spec) for table in tables])
     marked = recordings[0].summary.steps.marked
     return Window(recordings, world_size, marked, step_numbers, step_index, shift, list(specs), parts, owner)

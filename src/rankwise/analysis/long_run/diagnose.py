@@ -12,7 +12,7 @@ from rankwise.analysis.long_run.stretches import LEAST_UNITS, find_spells, unit_
 from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
     SCHEMA,
-    Analysis,
+    AnalysisData,
     Bandwidth,
     Collective,
     Collectives,
@@ -28,7 +28,7 @@ from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, numbered
 
 
-def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], warnings: list[str]) -> Analysis:
+def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], warnings: list[str]) -> AnalysisData:
     world_size = max(max(each.header.world_size, each.header.rank + 1) for each in summaries)
     missing = sorted(set(range(world_size)) - {each.header.rank for each in summaries})
     groups, first = list(line_up(summaries)), summaries[0]
@@ -36,7 +36,7 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
     doubt = None if findings else _doubt(summaries, groups, missing)
     verdict = findings[0].summary if findings else doubt or "No rank holds the job back."
     unmatched = sum(group.unmatched for group in groups)
-    return Analysis(
+    return AnalysisData(
         schema=SCHEMA,
         world_size=world_size,
         steps=first.steps,

@@ -9,7 +9,7 @@ import numpy as np
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.core.arrays import Ints, Mask, groups, union
 from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
-from rankwise.records.log_reader import CallLine, GroupLine, Header, Line, State
+from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State
 
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
 _ASYNC, _ENDS_AT_WAIT, _ON_DEVICE = 1, 2, 4
@@ -38,7 +38,7 @@ class Calls(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordSummary:
-    header: Header
+    header: LogHeader
     calls: dict[GroupKey, Calls]
     counts: dict[GroupKey, int]  # before thinning
     labels: dict[GroupKey, str]
@@ -76,7 +76,7 @@ def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary |
                 current[each.name], labels[key] = keys.setdefault(key, len(keys)), each.description
             elif type(each) is State:
                 dropped = each.dropped
-            elif type(each) is Header:
+            elif type(each) is LogHeader:
                 if header and header.started_ns != each.started_ns:
                     restarted, rows, tables = True, [], []
                 header = each

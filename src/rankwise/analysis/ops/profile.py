@@ -10,7 +10,7 @@ from rankwise.analysis.ops.attribution import PHASES, attribute
 from rankwise.analysis.ops.host_side import HostTally
 from rankwise.analysis.ops.peaks import choose_peaks, peak_tflops
 from rankwise.analysis.ops.results import Operator, OperatorProfile, Peaks, Share, Utilization
-from rankwise.analysis.ops.tally import Key, Row, Tally
+from rankwise.analysis.ops.tally import Row, Tally, TallyKey
 from rankwise.analysis.rank.work import find_work
 from rankwise.analysis.results import SCHEMA, Finding
 from rankwise.analysis.study import Study
@@ -106,7 +106,7 @@ def _chief(row: Row, facet: str) -> str | None:
     return times.most_common(1)[0][0] if times else None
 
 
-def _roof_tflops(key: Key, row: Row, peaks: Peaks | None) -> float | None:
+def _roof_tflops(key: TallyKey, row: Row, peaks: Peaks | None) -> float | None:
     """Only products run on the matrix units, and in fp32 only where they use TF32."""
     if row.arithmetic is None or row.arithmetic.family not in ARITHMETIC:
         return peak_tflops(peaks, "fp32")
@@ -118,7 +118,7 @@ def _roof_tflops(key: Key, row: Row, peaks: Peaks | None) -> float | None:
     return (peak_tflops(peaks, "tf32") if named or beyond else None) or ordinary
 
 
-def _operator(key: Key, row: Row, peaks: Peaks | None) -> Operator:
+def _operator(key: TallyKey, row: Row, peaks: Peaks | None) -> Operator:
     tflops, gb_per_s = row.flops / max(row.counted_ns, 1) / 1000, row.size_bytes / max(row.counted_ns, 1)
     roof, bandwidth = _roof_tflops(key, row, peaks), peaks.gb_per_s if peaks else None
     is_product = row.arithmetic is not None and row.arithmetic.family in ARITHMETIC

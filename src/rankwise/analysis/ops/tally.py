@@ -18,7 +18,7 @@ from rankwise.traces.inputs import Inputs
 FACETS = ("family", "phase", "kernel", "module", "annotation", "source", "forward")
 
 
-class Key(NamedTuple):
+class TallyKey(NamedTuple):
     name: str
     shapes: tuple[tuple[Any, ...], ...]
     dtype: str | None
@@ -40,7 +40,7 @@ class Row:
 
 @dataclass
 class Tally:
-    rows: dict[Key, Row] = field(default_factory=lambda: defaultdict(Row))
+    rows: dict[TallyKey, Row] = field(default_factory=lambda: defaultdict(Row))
     compute_ns: Counter[str] = field(default_factory=Counter)  # by family
     has_shapes: bool = False
 
@@ -82,7 +82,7 @@ class Tally:
             origin = "graph" if in_graph else "operator" if operator >= 0 else "unattributed"
             dtype = model.dtype if model else _first_dtype(trace.inputs[inputs])
             name = names[operator if operator >= 0 else kernel]
-            row = self.rows[Key(name, trace.inputs[inputs].shapes, dtype, origin, kind_names[step_kind])]
+            row = self.rows[TallyKey(name, trace.inputs[inputs].shapes, dtype, origin, kind_names[step_kind])]
             family = _family(Role(role), names[kernel], texts[operator], model)
             row.calls += int(calls)
             row.time_ns += time

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.rank.dependencies import Link
-from rankwise.analysis.rank.host import Host
+from rankwise.analysis.rank.dependencies import Dependency
+from rankwise.analysis.rank.host import HostTimeline
 from rankwise.analysis.rank.steps import Steps
 from rankwise.analysis.rank.work import OVERLAP_NS, Work
 from rankwise.core.arrays import NEVER, Ints, changes, covering, median, stacked, take, union
@@ -41,7 +41,7 @@ class Blocking:
     watched_from: Ints  # by operation: for a send or recv that ends only when waited for, when that wait began
 
 
-def find_blocking(trace: Trace, host: Host, work: Work, steps: Steps) -> Blocking:
+def find_blocking(trace: Trace, host: HostTimeline, work: Work, steps: Steps) -> Blocking:
     events = trace.events
     syncs, unknown = _syncs(trace, host, work)
     collectives, watched_from = _collective_waits(events, host, work, steps)
@@ -51,7 +51,7 @@ def find_blocking(trace: Trace, host: Host, work: Work, steps: Steps) -> Blockin
     return Blocking(Waits(*(column[order] for column in waits)), unknown, watched_from)
 
 
-def _waits(begin: Ints, limit: Ints, source: Ints, work: Work, link: Ints | Link) -> Waits:
+def _waits(begin: Ints, limit: Ints, source: Ints, work: Work, link: Ints | Dependency) -> Waits:
     end = np.clip(take(work.end, source, NEVER), begin, limit)
     keep = source >= 0
     return Waits(begin[keep], end[keep], source[keep], np.broadcast_to(np.asarray(link, np.int64), keep.shape)[keep])
@@ -67,7 +67,7 @@ def _awaited(work: Work, begin: Ints, end: Ints) -> Ints:
     return work.closest(end, near, valid)
 
 
-def _syncs(trace: Trace, host: Host, work: Work) -> tuple[Waits, tuple[Ints, Ints]]:
+def _syncs(trace: Trace, host: HostTimeline, work: Work) -> tuple[Waits, tuple[Ints, Ints]]:
     events = trace.events
     calls = np.flatnonzero((events.role == Role.SYNC) & host.on_lane & bool(len(work.by_end)))
     begin, end = events.start[calls], events.end[calls]
@@ -85,12 +85,12 @@ def _syncs(trace: Trace, host: Host, work: Work) -> tuple[Waits, tuple[Ints, Int
     done = work.end[copies] <= work.launch_end[copies]
     copies = copies[(events.role[call] == Role.COPY_CALL) & host.on_lane[call] & ((reads & done) | slow)]
     begins, ends = np.append(begin, work.launch[copies]), np.append(end, work.launch_end[copies])
-    links = np.append(np.where(frees, Link.ALLOCATOR, Link.SYNC), np.full(len(copies), Link.SYNC))
+    links = np.append(np.where(frees, Dependency.ALLOCATOR, Dependency.SYNC), np.full(len(copies), Dependency.SYNC))
     waits = _waits(begins, ends, np.append(source, copies), work, links)
     return waits, union(explained[unknown], end[unknown])
 
 
-def _full_queue(events: Events, host: Host, work: Work, steps: Steps) -> Waits:
+def _full_queue(events: Events, host: HostTimeline, work: Work, steps: Steps) -> Waits:
     """A host that is far ahead of its device blocks inside its launches."""
     calls = np.flatnonzero((events.role == Role.LAUNCH) & host.on_lane)
     usual = int(median(events.end[calls] - events.start[calls]))
@@ -105,10 +105,10 @@ def _full_queue(events: Events, host: Host, work: Work, steps: Steps) -> Waits:
     source = np.where(last, _awaited(work, begin, end), -1)
     source[take(work.end, source, NEVER) < begin] = -1
     end = np.where(source >= 0, np.minimum(take(work.end, source, 0), end), end)
-    return Waits(begin, end, source, np.full(len(begin), Link.ORDER))
+    return Waits(begin, end, source, np.full(len(begin), Dependency.ORDER))
 
 
-def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
+def _unmarked_syncs(events: Events, host: HostTimeline, work: Work) -> Waits:
     """In a filtered trace, a sync is a quiet stretch that ends just after the device has run dry."""
     quiet = np.flatnonzero(~host.busy & (np.diff(host.bounds) > _WAKE_NS))
     quiet = quiet[take(events.role, host.row[quiet], Role.STEP) <= Role.ANNOTATION]
@@ -124,10 +124,10 @@ def _unmarked_syncs(events: Events, host: Host, work: Work) -> Waits:
         dry = take(work.end, source, NEVER)
         prompt = (dry <= end + _AHEAD_NS) & (end - dry < np.maximum(_WAKE_NS // 2, (dry - begin) // 20))
         awaited = np.where((dry - begin > _WAKE_NS) & prompt & (covering(*syncs, dry) < 0), source, awaited)
-    return _waits(begin, end, awaited, work, Link.SYNC)
+    return _waits(begin, end, awaited, work, Dependency.SYNC)
 
 
-def _spins(events: Events, host: Host, work: Work, awaited: Ints) -> Waits:
+def _spins(events: Events, host: HostTimeline, work: Work, awaited: Ints) -> Waits:
     """An operator that launches a kernel and then polls for its result, as DeepEP's dispatch does.
 
     The host falls silent after a launch, and its next event begins as that kernel ends. Other streams may be busy
@@ -139,7 +139,7 @@ def _spins(events: Events, host: Host, work: Work, awaited: Ints) -> Waits:
     pending = np.minimum(work.end[device], next_launch) - work.launch_end[device] > _SHORTEST_SPIN_NS
     source = np.setdiff1d(device[pending], awaited)
     if not len(source):
-        return _waits(source, source, source, work, Link.SYNC)
+        return _waits(source, source, source, work, Dependency.SYNC)
 
     rows = np.flatnonzero(host.on_lane & (events.role != Role.PYTHON))
     done = work.end[source]
@@ -150,10 +150,10 @@ def _spins(events: Events, host: Host, work: Work, awaited: Ints) -> Waits:
     spins = (resumed <= done + OVERLAP_NS) & (done - silent_from > _SHORTEST_SPIN_NS)
     spins &= ~(is_open & (events.role[before] >= Role.RUNTIME))  # a driver call that blocks has its own rule
     spins &= ~np.append(host.in_activity, False)[covering(host.bounds[:-1], host.bounds[1:], (silent_from + done) // 2)]
-    return _waits(silent_from[spins], resumed[spins], source[spins], work, Link.SYNC)
+    return _waits(silent_from[spins], resumed[spins], source[spins], work, Dependency.SYNC)
 
 
-def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> tuple[Waits, Ints]:
+def _collective_waits(events: Events, host: HostTimeline, work: Work, steps: Steps) -> tuple[Waits, Ints]:
     watched_from = np.full(len(work), NEVER)
     found, returned = [], NEVER
     queued = np.flatnonzero(~work.on_device)
@@ -166,10 +166,10 @@ def _collective_waits(events: Events, host: Host, work: Work, steps: Steps) -> t
         elif work.step[index] >= 0 and work.end[index] < (closing := steps.end[work.step[index]] - 1):
             found.append((closing, closing, index))  # it ran in the background, but its step needs it
     begin, limit, source = np.array(found, np.int64).reshape(-1, 3).T
-    return _waits(begin, limit, source, work, Link.ORDER), watched_from
+    return _waits(begin, limit, source, work, Dependency.ORDER), watched_from
 
 
-def _waiting_stretch(host: Host, work: Work, index: int, on_caller: bool) -> int | None:
+def _waiting_stretch(host: HostTimeline, work: Work, index: int, on_caller: bool) -> int | None:
     """The stretch in which the host waited for one gloo collective, if it did."""
     launch, called, finish = int(work.launch[index]), int(work.launch_end[index]), int(work.end[index])
     first, last = np.searchsorted(host.bounds, [max(launch, finish - _SLICE_NS), finish - 1], "right") - 1

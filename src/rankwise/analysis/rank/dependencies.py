@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Link(IntEnum):
+class Dependency(IntEnum):
     ORDER = 0
     LAUNCH = 1
     SYNC = 2

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.blocking import Blocking
-from rankwise.analysis.rank.dependencies import Link
-from rankwise.analysis.rank.host import Host
+from rankwise.analysis.rank.dependencies import Dependency
+from rankwise.analysis.rank.host import HostTimeline
 from rankwise.analysis.rank.labels import (
     ACTIVITY_COSTS,
     DEVICE_PAUSE,
@@ -75,7 +75,7 @@ class Stretches:
     calls: Mask
 
 
-def edges(source: Ints | int, target: Ints, delay: Ints | int, link: Ints | Link) -> Edges:
+def edges(source: Ints | int, target: Ints, delay: Ints | int, link: Ints | Dependency) -> Edges:
     return Edges(
         *(np.broadcast_to(np.asarray(column, np.int64), target.shape) for column in (source, target, delay, link))
     )
@@ -89,7 +89,7 @@ class GraphBuilder:
         self._comm_order = np.sort(work.issued[work.is_comm])
         self.node = np.zeros(0, np.int64)
 
-    def build(self, host: Host, blocking: Blocking) -> tuple[Graph, list[Stretches]]:
+    def build(self, host: HostTimeline, blocking: Blocking) -> tuple[Graph, list[Stretches]]:
         """The graph and, on a CPU-only job, the stretches."""
         work, starts = self._work, self._starts
         # Without launches nothing ties the host to the device, and the device's gaps stand for it.
@@ -154,10 +154,10 @@ class GraphBuilder:
         pinned = pinned[~np.isin(pinned, starts.target)]
         overlap = np.minimum(starts.ready[starts.target] - starts.finish[starts.source], 0)
         return [
-            edges(ORIGIN, entry[pinned], starts.ready[pinned], Link.ORDER),
-            edges(self.node[queued - 1], entry[queued], 0, Link.ORDER),
-            edges(entry[comms], self.node[comms], 0, Link.ORDER),
-            edges(self.node[starts.source], entry[starts.target], overlap, Link.ORDER),
+            edges(ORIGIN, entry[pinned], starts.ready[pinned], Dependency.ORDER),
+            edges(self.node[queued - 1], entry[queued], 0, Dependency.ORDER),
+            edges(entry[comms], self.node[comms], 0, Dependency.ORDER),
+            edges(self.node[starts.source], entry[starts.target], overlap, Dependency.ORDER),
         ]
 
     def _host_edges(
@@ -172,10 +172,12 @@ class GraphBuilder:
         overlap = np.minimum(np.maximum(waits.end, anchor)[tied] - self._starts.finish[source], 0)
         resumes = self._steps.reach[1:][self._steps.opens_run[1:]]  # no change brings forward what follows a break
         return [
-            edges(ORIGIN, own[:1], cuts[:1], Link.ORDER),
-            edges(ORIGIN, own[np.minimum(np.searchsorted(cuts, resumes) + 1, len(cuts) - 1)], resumes, Link.ORDER),
-            edges(own[:-1], own[1:], 0, Link.ORDER),
-            edges(launcher, entry[launching], self._starts.launch_delay[launching], Link.LAUNCH),
+            edges(ORIGIN, own[:1], cuts[:1], Dependency.ORDER),
+            edges(
+                ORIGIN, own[np.minimum(np.searchsorted(cuts, resumes) + 1, len(cuts) - 1)], resumes, Dependency.ORDER
+            ),
+            edges(own[:-1], own[1:], 0, Dependency.ORDER),
+            edges(launcher, entry[launching], self._starts.launch_delay[launching], Dependency.LAUNCH),
             edges(self.node[source], resumed, overlap, waits.link[tied]),
         ]
 
@@ -190,7 +192,7 @@ class GraphBuilder:
         time = (self._starts.finish - self._starts.begin)[index]
         return Pieces(self.node[index], table[key], time, np.ones_like(index), work.start[index], time)
 
-    def _gap_pieces(self, entry: Ints, host: Host, uses_host: bool) -> Pieces:
+    def _gap_pieces(self, entry: Ints, host: HostTimeline, uses_host: bool) -> Pieces:
         work, starts, labels = self._work, self._starts, self._labels
         index = np.flatnonzero(starts.begin > starts.ready)
         gap = (starts.begin - starts.ready)[index]
@@ -207,7 +209,7 @@ class GraphBuilder:
             label = np.where(long & named[meanwhile], meanwhile, label)
         return Pieces(entry[index], label, gap, gap * 0, starts.ready[index], gap)
 
-    def _stretches(self, host: Host, blocking: Blocking, cuts: Ints, anchor: Ints) -> Iterator[Stretches]:
+    def _stretches(self, host: HostTimeline, blocking: Blocking, cuts: Ints, anchor: Ints) -> Iterator[Stretches]:
         waits = blocking.waits
         blocked = waits.end > anchor
         sides = (anchor[blocked], waits.end[blocked])

@@ -25,7 +25,7 @@ _PAUSE_SHARE, _SHORTEST_PAUSE_NS = 0.02, 500_000
 
 
 @dataclass(frozen=True)
-class Host:
+class HostTimeline:
     """Stretch i runs from `bounds[i]` to `bounds[i + 1]`."""
 
     bounds: Ints
@@ -37,7 +37,7 @@ class Host:
     on_lane: Mask  # by event: whether it is on one of the threads read here
 
 
-def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> Host:
+def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> HostTimeline:
     events = trace.events
     on_lane = _driving_lanes(events).take(events.lane)
     rows, calls_comm = _outer_events(events, on_lane)
@@ -69,7 +69,7 @@ def read_host(trace: Trace, steps: Steps, labels: Labels, has_device: bool) -> H
     label[pauses] = [labels[each] for each in label_pauses(events, on_lane, bounds, row, pauses, step_ns)]
     waiting_names = np.array(["wait" in name.lower() for name in events.names])
     waits = np.append(waiting_names.take(events.name), False)[row]
-    return Host(bounds, row, label, busy, in_activity, ~busy & (calls | waits), on_lane)
+    return HostTimeline(bounds, row, label, busy, in_activity, ~busy & (calls | waits), on_lane)
 
 
 def _driving_lanes(events: Events) -> Mask:

@@ -22,7 +22,7 @@ from rankwise.traces.vocabulary import is_autograd_node
 _BIASED_BYTES = range(256, (4 << 20) + 1)
 
 
-class Part(NamedTuple):
+class IdiomPiece(NamedTuple):
     idiom: Idiom
     event: str  # the operator or autograd node
 
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 class Idioms(NamedTuple):
     """Pieces are labelled by position in `parts`. `calls` counts the events that begin an idiom."""
 
-    parts: list[Part]
+    parts: list[IdiomPiece]
     host: Pieces
     device: Pieces
     transfers: Pieces  # for their nodes alone, since only matching gives their time
@@ -39,7 +39,7 @@ class Idioms(NamedTuple):
 class _Span(NamedTuple):
     start: int
     end: int
-    part: Part
+    part: IdiomPiece
     opens: bool
 
 
@@ -47,7 +47,7 @@ def find_idioms(trace: Trace, work: Work, waits: Waits, graph: Graph, node: Ints
     """`node` is each queued operation's."""
     spans = [] if idioms.TELLTALES.isdisjoint(trace.events.names) else [*_spelt(trace), *_redistributing(trace)]
     spans.sort()
-    parts: dict[Part, int] = {}
+    parts: dict[IdiomPiece, int] = {}
     columns = [(each.start, each.end, parts.setdefault(each.part, len(parts)), each.opens) for each in spans]
     start, end, label, opens = np.array(columns, np.int64).reshape(-1, 4).T
     span = covering(start, end, work.launch)
@@ -107,7 +107,7 @@ def _spelt(trace: Trace) -> Iterator[_Span]:
         if idiom is Idiom.BIAS_ADD:
             start, end, name = start[:1], end[-1:], name[:1]
         for at in range(len(start)):
-            yield _Span(start[at], end[at], Part(idiom, events.names[name[at]]), opens=not at)
+            yield _Span(start[at], end[at], IdiomPiece(idiom, events.names[name[at]]), opens=not at)
 
 
 def _redistributing(trace: Trace) -> Iterator[_Span]:
@@ -125,4 +125,4 @@ def _redistributing(trace: Trace) -> Iterator[_Span]:
         later = events.name[call : np.searchsorted(events.start, events.end[row])]
         if (gathers or reduces) and (later == events.name[row]).any():
             idiom = Idiom.GATHERED_MOMENT if gathers else Idiom.EARLY_REDUCTION
-            yield _Span(int(events.start[row]), int(events.end[row]), Part(idiom, name), opens=True)
+            yield _Span(int(events.start[row]), int(events.end[row]), IdiomPiece(idiom, name), opens=True)

@@ -9,7 +9,7 @@ from rankwise.analysis.rank.allocator import AllocatorCalls, find_allocator_call
 from rankwise.analysis.rank.blocking import find_blocking
 from rankwise.analysis.rank.breakdown import Split, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
-from rankwise.analysis.rank.host import Host, read_host
+from rankwise.analysis.rank.host import HostTimeline, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
 from rankwise.analysis.rank.kernel_shapes import Tuning, find_tuning
 from rankwise.analysis.rank.labels import Cost, Label, Labels
@@ -31,7 +31,7 @@ class UnusableTraceError(Exception):
     """The file is a trace, but nothing in it can be analysed."""
 
 
-class Parts(NamedTuple):
+class RankParts(NamedTuple):
     """A rank's parts in collectives."""
 
     spec: Ints
@@ -76,7 +76,7 @@ class RankSummary:
     tuning: Tuning
     idioms: Idioms
     specs: list[CommSpec]
-    parts: Parts
+    parts: RankParts
 
 
 def summarise(trace: Trace) -> RankSummary:
@@ -136,7 +136,7 @@ def summarise(trace: Trace) -> RankSummary:
         tuning=tuning,
         idioms=find_idioms(trace, work, blocking.waits, graph, builder.node),
         specs=comms.specs,
-        parts=Parts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
+        parts=RankParts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
     )
 
 
@@ -178,7 +178,7 @@ def _has_stacks(events: Events) -> bool:
     return any(function_and_place(events.names[name]) for name in frames.tolist())
 
 
-def _work_begins(work: Work, host: Host, labels: Labels, steps: Steps) -> Ints:
+def _work_begins(work: Work, host: HostTimeline, labels: Labels, steps: Steps) -> Ints:
     if work.on_device.any():
         began, step = np.where(work.launched, work.launch_end, work.start), work.step
     else:

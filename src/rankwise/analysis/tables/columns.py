@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.results import Analysis, Breakdown
+from rankwise.analysis.results import AnalysisData, Breakdown
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.placement import Placed, Placement
 from rankwise.core.arrays import Ints, sum_by, take
@@ -38,7 +38,7 @@ def _words(texts: list[str | None]) -> Words:
     )
 
 
-def step_columns(result: Analysis) -> Columns:
+def step_columns(result: AnalysisData) -> Columns:
     rows = [(rank.rank, step) for rank in result.ranks for step in rank.steps]
     figures = {name: [getattr(step, name) for _, step in rows] for name in ("duration_us", "wait_us", "caused_wait_us")}
     figures |= {field.name: [getattr(step.breakdown, field.name) for _, step in rows] for field in fields(Breakdown)}

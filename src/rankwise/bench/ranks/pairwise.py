@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rankwise.bench.plan import BenchPlan
 from rankwise.bench.ranks.operations import Trial
-from rankwise.bench.ranks.runners import Clock, Eager, measure
+from rankwise.bench.ranks.runners import Eager, Stopwatch, measure
 from rankwise.bench.results import Link
 from rankwise.comms.fused.agreement import from_all
 from rankwise.core.text import capitalised, count, listing, numbered
@@ -76,7 +76,7 @@ def _round_trip(pair: Pair, data: torch.Tensor, plan: BenchPlan) -> tuple[float,
         steps = (partial(dist.recv, output, source), partial(dist.send, reply, source))
     ready = partial(dist.recv, reply, target) if sends else partial(dist.send, reply, source)
     trial = Trial(lambda: [step() for step in steps], output, None, None if sends else data, len(data))
-    timings = measure(trial, Eager(), Clock(data.device), ready, min(plan.warmup, 2), plan.iterations)
+    timings = measure(trial, Eager(), Stopwatch(data.device), ready, min(plan.warmup, 2), plan.iterations)
     return float(np.percentile(timings.times_us, 25)), timings.wrong or 0
 
 

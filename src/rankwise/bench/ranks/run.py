@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rankwise.bench.plan import DTYPES, BenchPlan, Case
 from rankwise.bench.ranks import figures, pairwise
 from rankwise.bench.ranks.operations import Trials
-from rankwise.bench.ranks.runners import Clock, Eager, Graph, Runner, Timings, measure
+from rankwise.bench.ranks.runners import CallRunner, Eager, GraphRunner, Stopwatch, Timings, measure
 from rankwise.bench.results import FORMAT, VERSION, Benchmark, Measurement
 from rankwise.comms.fused.agreement import from_all
 from rankwise.comms.fused.api import all_reduce
@@ -73,8 +73,8 @@ def run_rank(plan: BenchPlan, rank: int, local_rank: int, rendezvous: str) -> Be
         members: dist.group.WORLD if members == everyone else dist.new_group(list(members), timeout)
         for members in wanted
     }
-    runner: Runner = Graph() if plan.graph else Eager()
-    clock = Clock(device)
+    runner: CallRunner = GraphRunner() if plan.graph else Eager()
+    clock = Stopwatch(device)
     results, warnings = [], []
     for case in plan.cases:
         members = next((each for each in case.groups if rank in each), None)
@@ -120,7 +120,7 @@ def run_rank(plan: BenchPlan, rank: int, local_rank: int, rendezvous: str) -> Be
     )
 
 
-def _run_case(case: Case, group: Any, device: torch.device, runner: Runner, plan: BenchPlan) -> Timings:
+def _run_case(case: Case, group: Any, device: torch.device, runner: CallRunner, plan: BenchPlan) -> Timings:
     trials = Trials(group, getattr(torch, DTYPES[case.dtype]), device, case.size_bytes)
     token = torch.zeros(1, device=device)
     # On a device, a barrier would also stop the host. Gloo's lets the ranks go further apart than the fused call lasts.
@@ -129,7 +129,7 @@ def _run_case(case: Case, group: Any, device: torch.device, runner: Runner, plan
         line_up = partial(all_reduce, token, group=group)
     elif device.type != "cpu":
         line_up = partial(dist.all_reduce, token, group=group)
-    return measure(getattr(trials, case.operation)(), runner, Clock(device), line_up, plan.warmup, plan.iterations)
+    return measure(getattr(trials, case.operation)(), runner, Stopwatch(device), line_up, plan.warmup, plan.iterations)
 
 
 def _verdict(results: list[Measurement]) -> str:

@@ -9,7 +9,7 @@ import torch
 from rankwise.bench.ranks.operations import Trial
 
 
-class Runner(Protocol):
+class CallRunner(Protocol):
     name: str
 
     def prepare(self, call: Callable[[], Any]) -> Callable[[], Any]:
@@ -23,7 +23,7 @@ class Eager:
         return call
 
 
-class Graph:
+class GraphRunner:
     name = "graph"
 
     def prepare(self, call: Callable[[], Any]) -> Callable[[], Any]:
@@ -35,7 +35,7 @@ class Graph:
         return graph.replay
 
 
-class Clock:
+class Stopwatch:
     """The host's clock on a CPU. On a device it is a pair of events, which are read only after the last call."""
 
     def __init__(self, device: torch.device) -> None:
@@ -68,7 +68,7 @@ class Timings(NamedTuple):
 
 
 def measure(
-    trial: Trial, runner: Runner, clock: Clock, line_up: Callable[[], Any], warmup: int, iterations: int
+    trial: Trial, runner: CallRunner, clock: Stopwatch, line_up: Callable[[], Any], warmup: int, iterations: int
 ) -> Timings:
     """Every call starts from fresh data with the ranks lined up, and its result is checked. None of that is timed."""
     trial.reset()

@@ -108,11 +108,11 @@ def run(
     needs_extra("psutil")
     from fnmatch import fnmatchcase
 
-    from rankwise.core.terminal import Table, Text, show
+    from rankwise.core.terminal import Text, TextTable, show
     from rankwise.history.api import setting_for
     from rankwise.history.results import Outcome
     from rankwise.history.suite import plan
-    from rankwise.history.suite.run import Runner
+    from rankwise.history.suite.run import SuiteRunner
     from rankwise.node import inventory
 
     whole = plan.read_plan(suite)
@@ -130,7 +130,7 @@ def run(
         machine = inventory()
         rows = [{"id": job.id, "unfit": plan.unfit(job, machine)} for job in jobs]
         verdict = f"{sum(not each['unfit'] for each in rows)} of {count(len(rows), 'job')} would run here."
-        table = Table("Jobs", ("<id", "<why not"), [list(each.values()) for each in rows])
+        table = TextTable("Jobs", ("<id", "<why not"), [list(each.values()) for each in rows])
         show({"schema": 1, "verdict": verdict, "jobs": rows}, None if as_json else [Text(verdict, bold=True), table])
         return
 
@@ -148,7 +148,7 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job, too, ends its processes
     setting = setting_for(commit, branch, None, None, None, pairs(label, "--label", "batch_size=8"), private)
     folder = Path(logs, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    result = Runner(setting, store, server, folder, report).run(jobs, fail_fast or whole.fail_fast)
+    result = SuiteRunner(setting, store, server, folder, report).run(jobs, fail_fast or whole.fail_fast)
     show(result, None if as_json else [Text(result.verdict, bold=True)])
     none_of_those_asked = bool(only) and all(each.status == "unfit" for each in result.jobs)
     raise typer.Exit(int(not result.passed or none_of_those_asked))

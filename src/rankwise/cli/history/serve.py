@@ -103,13 +103,13 @@ def list_(store: Store = None, as_json: Json = False) -> None:
     Example: rankwise history token list
     """
     needs_extra()
-    from rankwise.core.terminal import Table, Text, show
+    from rankwise.core.terminal import Text, TextTable, show
     from rankwise.history.storage import tokens as kept
     from rankwise.history.storage.store import Store as Opened
 
     runners = sorted(kept.runners(Opened(store)).values())
     rows = [(each.name, each.created, "private" if each.private else "public") for each in runners]
-    table = Table(count(len(rows), "runner"), ("<name", "<created", "<uploads"), rows)
+    table = TextTable(count(len(rows), "runner"), ("<name", "<created", "<uploads"), rows)
     show([each._asdict() for each in runners], None if as_json else [table if rows else Text("No runner has a token.")])
 
 

@@ -25,7 +25,7 @@ def query(
     Example: rankwise history query "SELECT model, metric, value, unit FROM results"
     """
     needs_extra()
-    from rankwise.core.terminal import Table, Text, end_quietly_with_the_pipe, show
+    from rankwise.core.terminal import Text, TextTable, end_quietly_with_the_pipe, show
     from rankwise.history import api
     from rankwise.history.render.exporting import write_csv
 
@@ -50,7 +50,7 @@ def query(
         heading = count(len(table), "row") + f", of which the first {_MOST_ROWS:,}. --csv gives all" * (
             len(table) > len(cells)
         )
-        show(None, [Table(heading, headings, cells) if any(map(any, cells)) else Text(heading)])
+        show(None, [TextTable(heading, headings, cells) if any(map(any, cells)) else Text(heading)])
 
 
 def _plain(cell: object) -> object:

@@ -10,7 +10,7 @@ import msgspec
 from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, UNEVEN, Kind, kind_of, members_of
 from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.core.pickles import load_plain
-from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
+from rankwise.failures.hang.state import CallStatus, GroupId, RankState, RecordedCall, Signature
 
 _KEPT_FINISHED, _MOST_FRAMES = 256, 40
 
@@ -84,7 +84,7 @@ def read_dump(data: bytes, rank: int) -> RankState:
             counter_of[group] = entry.pg_id
         if not entry.profiling_name.endswith(":coalesced"):
             calls.append(_call(entry, group, seq, batches, dump.pg_status.get(entry.pg_id or 0, _Counts())))
-    finished = [index for index, call in enumerate(calls) if call.status in (Status.FINISHED, Status.ENDED)]
+    finished = [index for index, call in enumerate(calls) if call.status in (CallStatus.FINISHED, CallStatus.ENDED)]
     old = set(finished[:-_KEPT_FINISHED])
     return RankState(
         rank,
@@ -112,9 +112,9 @@ def _counters_by_order(dump: _Dump, groups: dict[str, GroupId]) -> dict[GroupId,
 
 def _call(
     entry: _Entry, group: GroupId, seq: int, batches: dict[tuple[int | None, int], _Entry], counts: _Counts
-) -> Call:
+) -> RecordedCall:
     kind = kind_of(entry.profiling_name.rpartition(":")[2])
-    call = Call(group, seq, _signature(kind, entry), _status(entry), entry.time_created_ns, counter=entry.pg_id)
+    call = RecordedCall(group, seq, _signature(kind, entry), _status(entry), entry.time_created_ns, counter=entry.pg_id)
     if kind in POINT_TO_POINT:
         ends = ARROW.search(entry.profiling_name)
         peer = group.members[int(ends[2])] if ends and int(ends[2]) < len(group.members) else None
@@ -126,10 +126,10 @@ def _call(
     return replace(call, started=entry.state != "scheduled" if watched else None, stack=_stack(entry.frames))
 
 
-def _status(entry: _Entry) -> Status:
+def _status(entry: _Entry) -> CallStatus:
     if entry.state == "completed":
-        return Status.FINISHED
-    return Status.ENDED if entry.retired else Status.OPEN
+        return CallStatus.FINISHED
+    return CallStatus.ENDED if entry.retired else CallStatus.OPEN
 
 
 def _signature(kind: Kind, entry: _Entry) -> Signature:

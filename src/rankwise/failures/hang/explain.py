@@ -3,11 +3,11 @@
 from rankwise.core.collectives import Kind
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, duration, numbered, short_name, size
-from rankwise.failures.hang.results import SCHEMA, Cause, Collective, Hang, Reason, Waiting
+from rankwise.failures.hang.results import SCHEMA, Hang, HangCause, Reason, StuckCollective, Waiting
 from rankwise.failures.hang.rewind import at_first_timeout
 from rankwise.failures.hang.roots import Root, find_roots, is_silent, is_stalled, waited_ns
-from rankwise.failures.hang.state import Call, RankState
-from rankwise.failures.hang.waits import Job, Wait
+from rankwise.failures.hang.state import RankState, RecordedCall
+from rankwise.failures.hang.waits import StuckJob, Wait
 
 _SAME_CALLS = "Look for a branch on the rank or on its data, such as a last batch, logging or an unused parameter."
 _ADVICE = {
@@ -27,7 +27,7 @@ _ADVICE = {
 
 
 def explain(states: list[RankState], world_size: int, source: str, warnings: list[str]) -> Hang:
-    job = Job(at_first_timeout(states), world_size)
+    job = StuckJob(at_first_timeout(states), world_size)
     causes = [_cause(job, root) for root in find_roots(job)]
     culprits = sorted(rank for cause in causes for rank in cause.ranks)
     fronts = sorted({id(wait): wait for wait in job.front.values()}.values(), key=lambda wait: wait.at_front)
@@ -58,7 +58,7 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
     )
 
 
-def _verdict(job: Job, causes: list[Cause], fronts: list[Wait]) -> str:
+def _verdict(job: StuckJob, causes: list[HangCause], fronts: list[Wait]) -> str:
     if len(causes) == 1:
         return causes[0].summary
     if culprits := [rank for each in causes for rank in each.ranks]:
@@ -85,18 +85,18 @@ def _verdict(job: Job, causes: list[Cause], fronts: list[Wait]) -> str:
     return "Too little evidence: the waits lead to ranks that left no file. Gather every rank's."
 
 
-def _collective(job: Job, rank: int, call: Call) -> Collective:
+def _collective(job: StuckJob, rank: int, call: RecordedCall) -> StuckCollective:
     kind, label = call.signature.kind, job.labels.get(call.group)
     ranks = tuple(call.group.members)
     if call.is_message and call.peer is not None:
         ranks = (rank, call.peer) if kind is Kind.SEND else (call.peer, rank)
     label = None if label in ("", "undefined", "default_pg") else label
-    return Collective(
+    return StuckCollective(
         str(kind), call.group.name, label, ranks, call.seq or None, call.signature.size_bytes, call.signature.dtype
     )
 
 
-def describe(collective: Collective) -> str:
+def describe(collective: StuckCollective) -> str:
     group = f"group {short_name(collective.label or collective.group)}"
     if collective.kind not in (Kind.SEND, Kind.RECV):
         return f"{collective.kind} {collective.seq or 0:,} of {group} ({numbered('rank', collective.ranks)})"
@@ -105,7 +105,7 @@ def describe(collective: Collective) -> str:
     return f"a {collective.kind} from rank {collective.ranks[0]} to rank {collective.ranks[1]} in {group}"
 
 
-def _contents(call: Call) -> str:
+def _contents(call: RecordedCall) -> str:
     kind, dtype, size_bytes, root = call.signature
     amount = None if size_bytes is None else f"{size_bytes:,} B"
     if size_bytes and size_bytes >= 10**6:
@@ -114,7 +114,7 @@ def _contents(call: Call) -> str:
     return f"{kind}{f' of {what}' if what else ''}{'' if root is None else f' with root {root}'}"
 
 
-def _cause(job: Job, root: Root) -> Cause:
+def _cause(job: StuckJob, root: Root) -> HangCause:
     wait, first = root.wait, root.ranks[0]
     own = wait.calls.get(first) if wait else None
     collective = None
@@ -126,10 +126,10 @@ def _cause(job: Job, root: Root) -> Cause:
     summary = _summary(job, root, collective)
     if root.confidence is Confidence.LOW and len(root.ranks) > 1:
         summary += " The files cannot tell which of these ranks is at fault."
-    return Cause(tuple(root.ranks), root.reason, collective, root.confidence, summary, _ADVICE[root.reason], stack)
+    return HangCause(tuple(root.ranks), root.reason, collective, root.confidence, summary, _ADVICE[root.reason], stack)
 
 
-def _summary(job: Job, root: Root, collective: Collective | None) -> str:
+def _summary(job: StuckJob, root: Root, collective: StuckCollective | None) -> str:
     wait, who = root.wait, capitalised(numbered("rank", root.ranks))
     hosts = {state.host for state in job.states.values()}
     own_hosts = {job.states[rank].host for rank in root.ranks if rank in job.states}
@@ -168,7 +168,7 @@ def _summary(job: Job, root: Root, collective: Collective | None) -> str:
     return f"{contrast}, as call {place}.{swapped}"
 
 
-def _fate(job: Job, rank: int) -> str:
+def _fate(job: StuckJob, rank: int) -> str:
     state = job.states[rank]
     if state.too_late_ns is not None:
         return f" Rank {rank} went on {duration(state.too_late_ns / 1000)} after the first of them had timed out."

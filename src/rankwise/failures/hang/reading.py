@@ -17,7 +17,7 @@ from rankwise.inputs.filenames import rank_in_name
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.records.by_rank import RankFiles, by_rank, of_one_run
-from rankwise.records.log_reader import Header, LogStream
+from rankwise.records.log_reader import LogHeader, LogStream
 from rankwise.records.run_folder import LOG_NAME
 
 MOST_DUMP_BYTES = 512 << 20  # 2,000 entries with their stacks take about 2 MB
@@ -48,7 +48,7 @@ def from_records(sources: list[Source]) -> Found:
     return Found([states[rank] for rank in kept], max(kept, default=0), warnings + notes)
 
 
-def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[Header, RankState, int] | str:
+def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[LogHeader, RankState, int] | str:
     """The number is of the passages that could not be read."""
     logs, tail = files[newest.name]
     try:

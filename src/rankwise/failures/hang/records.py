@@ -6,13 +6,13 @@ from typing import BinaryIO
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind, members_of
 from rankwise.core.dtypes import dtype_of
-from rankwise.failures.hang.state import Call, GroupId, RankState, Signature, Status
-from rankwise.records.log_reader import CallLine, GroupLine, Header, Line, State, read_tail
+from rankwise.failures.hang.state import CallStatus, GroupId, RankState, RecordedCall, Signature
+from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State, read_tail
 
 _KEPT_FINISHED, _KEPT_STACKS = 512, 600
 
 
-def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[Header, RankState] | None:
+def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[LogHeader, RankState] | None:
     """Raises ValueError, with the reason, where the log does not reach the rank's end."""
     header, state = None, State(0, 0, {}, [])
     ended: deque[CallLine] = deque(maxlen=_KEPT_FINISHED)
@@ -29,7 +29,7 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
             elif type(each) is GroupLine:
                 groups[each.name] = GroupId(each.name, members_of(each.ranks))
                 labels[groups[each.name]] = each.description
-            elif type(each) is Header:
+            elif type(each) is LogHeader:
                 if header and header.started_ns != each.started_ns:
                     ended.clear()
                 header = each
@@ -68,7 +68,7 @@ def _identity(line: CallLine) -> tuple[object, ...]:
     return line.group, channel, line.seq or line.start_ns
 
 
-def _call(line: CallLine, group: GroupId) -> Call:
+def _call(line: CallLine, group: GroupId) -> RecordedCall:
     is_message = line.kind in POINT_TO_POINT
     signature = Signature(
         line.kind,
@@ -76,7 +76,7 @@ def _call(line: CallLine, group: GroupId) -> Call:
         None if line.kind is Kind.BARRIER or (line.kind is Kind.ALL_TO_ALL and not line.even) else line.size_bytes,
         None if is_message else line.peer,
     )
-    status = Status.FAILED if line.error else Status.FINISHED if line.end_ns else Status.OPEN
-    blocks = not is_message or line.awaited or line.clock == "device" or status is Status.FAILED
+    status = CallStatus.FAILED if line.error else CallStatus.FINISHED if line.end_ns else CallStatus.OPEN
+    blocks = not is_message or line.awaited or line.clock == "device" or status is CallStatus.FAILED
     peer = line.peer if is_message else None
-    return Call(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, end_ns=line.end_ns)
+    return RecordedCall(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, end_ns=line.end_ns)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, numbered
 from rankwise.failures.hang.explain import describe
 from rankwise.failures.hang.results import Hang
@@ -38,5 +38,5 @@ def render(result: Hang, verbose: bool) -> Iterator[Block]:
     ]
     if rows:
         cut = f" ({len(rows)} of {len(waits):,}; --verbose has all)" if len(rows) < len(waits) else ""
-        yield Table(f"Who waits for whom{cut}", ("<Stuck", "<In", "<Waiting for"), rows)
+        yield TextTable(f"Who waits for whom{cut}", ("<Stuck", "<In", "<Waiting for"), rows)
     yield from warning_blocks(result.warnings, None if verbose else 3)

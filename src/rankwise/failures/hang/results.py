@@ -21,7 +21,7 @@ class Reason(StrEnum):
 
 
 @dataclass(frozen=True)
-class Collective:
+class StuckCollective:
     kind: str
     group: str
     label: str | None  # the job's own word for the group
@@ -32,10 +32,10 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Cause:
+class HangCause:
     ranks: tuple[int, ...]
     reason: Reason
-    collective: Collective | None
+    collective: StuckCollective | None
     confidence: Confidence
     summary: str
     advice: str
@@ -47,7 +47,7 @@ class Waiting:
     """Ranks whose earliest unfinished call is the same."""
 
     ranks: tuple[int, ...]
-    collective: Collective
+    collective: StuckCollective
     waiting_for: tuple[int, ...]
 
 
@@ -56,7 +56,7 @@ class Hang:
     schema: int
     verdict: str
     culprits: tuple[int, ...]
-    causes: tuple[Cause, ...]
+    causes: tuple[HangCause, ...]
     waiting: tuple[Waiting, ...]
     world_size: int
     missing_ranks: tuple[int, ...]  # with no usable file

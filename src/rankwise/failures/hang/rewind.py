@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rankwise.failures.hang.state import STALL_NS, RankState, Status
+from rankwise.failures.hang.state import STALL_NS, CallStatus, RankState
 
 
 def at_first_timeout(states: list[RankState]) -> list[RankState]:
@@ -18,8 +18,8 @@ def at_first_timeout(states: list[RankState]) -> list[RankState]:
 def _rewound(state: RankState, time_ns: int) -> RankState:
     later = [call for call in state.calls if call.start_ns > time_ns]
     calls = [
-        replace(call, status=Status.OPEN, blocks=True)
-        if call.status is Status.FINISHED and call.end_ns > time_ns
+        replace(call, status=CallStatus.OPEN, blocks=True)
+        if call.status is CallStatus.FINISHED and call.end_ns > time_ns
         else call
         for call in state.calls
         if call.start_ns <= time_ns

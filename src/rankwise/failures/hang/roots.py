@@ -7,8 +7,8 @@ from typing import NamedTuple
 from rankwise.core.collectives import SYNCHRONISING, Kind
 from rankwise.core.confidence import Confidence
 from rankwise.failures.hang.results import Reason
-from rankwise.failures.hang.state import STALL_NS, Call, Signature, Status
-from rankwise.failures.hang.waits import Job, Wait
+from rankwise.failures.hang.state import STALL_NS, CallStatus, RecordedCall, Signature
+from rankwise.failures.hang.waits import StuckJob, Wait
 
 _HISTORY = 4  # calls; a rank that skips one is seldom further than this from where it gets stuck
 _MISMATCHES = (Reason.KIND_MISMATCH, Reason.DTYPE_MISMATCH, Reason.SIZE_MISMATCH, Reason.ROOT_MISMATCH)
@@ -22,7 +22,7 @@ class Root(NamedTuple):
     other: Wait | None = None  # in a deadlock, what the rest are in
 
 
-def find_roots(job: Job) -> list[Root]:
+def find_roots(job: StuckJob) -> list[Root]:
     """A rank is given the first reason that fits it."""
     roots: list[Root] = []
     blamed: set[int] = set()
@@ -46,25 +46,25 @@ def find_roots(job: Job) -> list[Root]:
     return roots
 
 
-def waited_ns(job: Job, wait: Wait) -> int | None:
+def waited_ns(job: StuckJob, wait: Wait) -> int | None:
     """None for a flight recorder's dump, which does not say when it was taken."""
     times = [seen - wait.calls[rank].start_ns for rank in wait.stuck if (seen := job.states[rank].seen_ns) is not None]
     return max(times, default=None)
 
 
-def _has_lasted(job: Job, wait: Wait) -> bool:
+def _has_lasted(job: StuckJob, wait: Wait) -> bool:
     return (waited := waited_ns(job, wait)) is None or waited >= STALL_NS
 
 
 def _has_failed(wait: Wait) -> bool:
-    return any(wait.calls[rank].status is Status.FAILED for rank in wait.stuck)
+    return any(wait.calls[rank].status is CallStatus.FAILED for rank in wait.stuck)
 
 
-def is_stalled(job: Job) -> bool:
+def is_stalled(job: StuckJob) -> bool:
     return any(_has_failed(wait) or _has_lasted(job, wait) for wait in job.waits)
 
 
-def _mismatches(job: Job) -> Iterator[Root]:
+def _mismatches(job: StuckJob) -> Iterator[Root]:
     """Only a group's first counts: after it, its members are out of step."""
     settled = set()
     for wait in sorted(job.waits, key=lambda wait: wait.call.seq):
@@ -99,7 +99,7 @@ def _mismatches(job: Job) -> Iterator[Root]:
         yield Root(odd, Reason.WRONG_ORDER if swapped else reason, wait, confidence)
 
 
-def _unlike_ends(job: Job, wait: Wait) -> Iterator[Root]:
+def _unlike_ends(job: StuckJob, wait: Wait) -> Iterator[Root]:
     """Gloo allows a recv to be larger than its send."""
     ends = {call.signature.kind: call for call in wait.calls.values()}
     if (
@@ -111,7 +111,7 @@ def _unlike_ends(job: Job, wait: Wait) -> Iterator[Root]:
         yield Root(odd, Reason.SIZE_MISMATCH, wait, confidence)
 
 
-def _odd_ones(job: Job, sides: list[dict[int, Call]], by_majority: bool) -> tuple[list[int], Confidence]:
+def _odd_ones(job: StuckJob, sides: list[dict[int, RecordedCall]], by_majority: bool) -> tuple[list[int], Confidence]:
     """All but the largest side or, with no majority, the ranks that have just left their routine."""
     sides = sorted(sides, key=len, reverse=True)
     calls = {rank: call for side in sides for rank, call in side.items()}
@@ -124,7 +124,7 @@ def _odd_ones(job: Job, sides: list[dict[int, Call]], by_majority: bool) -> tupl
     return (strayed, Confidence.MEDIUM) if 0 < len(strayed) < len(calls) else (sorted(calls), Confidence.LOW)
 
 
-def _left_routine(job: Job, rank: int, call: Call) -> bool:
+def _left_routine(job: StuckJob, rank: int, call: RecordedCall) -> bool:
     """Whether the run of calls that ends with this one is one that the rank has not made before."""
     calls = job.states[rank].calls
     end = next(index for index, each in enumerate(calls, 1) if each is call)
@@ -133,12 +133,12 @@ def _left_routine(job: Job, rank: int, call: Call) -> bool:
     return not any(marks[at : at + length] == marks[-length:] for at in range(end - length))
 
 
-def _stopped(job: Job, mismatched: set[int], blamed: set[int]) -> Iterator[Root]:
+def _stopped(job: StuckJob, mismatched: set[int], blamed: set[int]) -> Iterator[Root]:
     """No member can finish an all-reduce unless all have done their part, so one that has not finished has stopped."""
     for wait in job.waits:
         if wait.absent or id(wait) in mismatched:
             continue
-        still_open = [rank for rank in wait.stuck if wait.calls[rank].status is Status.OPEN]
+        still_open = [rank for rank in wait.stuck if wait.calls[rank].status is CallStatus.OPEN]
         stalled = _has_lasted(job, wait)
         silent = [rank for rank in still_open if is_silent(job, rank)]
         if wait.finished and wait.call.signature.kind in SYNCHRONISING and (stalled or silent):
@@ -158,7 +158,7 @@ def _stopped(job: Job, mismatched: set[int], blamed: set[int]) -> Iterator[Root]
                 )
 
 
-def is_silent(job: Job, rank: int) -> bool:
+def is_silent(job: StuckJob, rank: int) -> bool:
     """Whether its records break off while another rank's go on or end properly."""
     state = job.states[rank]
     if state.seen_ns is None or state.exited:
@@ -166,7 +166,7 @@ def is_silent(job: Job, rank: int) -> bool:
     return job.last_seen_ns - state.seen_ns > 2 * STALL_NS or job.any_failed_and_exited
 
 
-def _never_arrived(job: Job) -> Iterator[Root]:
+def _never_arrived(job: StuckJob) -> Iterator[Root]:
     idle = {rank for wait in job.waits for rank in wait.absent if not job.blockers[rank]}
     lasted = any(_has_lasted(job, wait) for wait in job.waits)
     # When one rank dies, its launcher kills those that are still at work.
@@ -187,7 +187,7 @@ def _never_arrived(job: Job) -> Iterator[Root]:
             yield Root(ranks, Reason.NEVER_ARRIVED, wait, confidence)
 
 
-def _without_dump(job: Job, blamed: set[int]) -> Iterator[Root]:
+def _without_dump(job: StuckJob, blamed: set[int]) -> Iterator[Root]:
     """A rank that is merely waiting leaves a dump, so one that left none is to blame where nobody else can be."""
     if 2 * len(job.missing) > job.world_size:
         return
@@ -198,7 +198,7 @@ def _without_dump(job: Job, blamed: set[int]) -> Iterator[Root]:
             )
 
 
-def _deadlocks(job: Job, blamed: set[int]) -> Iterator[Root]:
+def _deadlocks(job: StuckJob, blamed: set[int]) -> Iterator[Root]:
     fronts = {id(wait): wait for rank, wait in job.front.items() if not blamed.intersection(wait.at_front)}
     awaited = {
         key: {id(job.front[rank]) if rank in job.front else 0 for rank in wait.awaited} for key, wait in fronts.items()

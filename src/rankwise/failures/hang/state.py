@@ -16,7 +16,7 @@ class GroupId(NamedTuple):
     members: Members  # empty until they have been inferred, where the dump does not list them
 
 
-class Status(Enum):
+class CallStatus(Enum):
     FINISHED = auto()
     OPEN = auto()
     FAILED = auto()
@@ -33,11 +33,11 @@ class Signature(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class RecordedCall:
     group: GroupId
     seq: int  # a message's is 0 where it does not tie the send to the recv
     signature: Signature
-    status: Status
+    status: CallStatus
     start_ns: int
     peer: int | None = None
     tag: int = 0
@@ -55,7 +55,7 @@ class Call:
 @dataclass(frozen=True)
 class RankState:
     rank: int
-    calls: list[Call]  # the latest, in the order they were made
+    calls: list[RecordedCall]  # the latest, in the order they were made
     issued: dict[GroupId, int]  # the `seq` of each group's last collective
     labels: dict[GroupId, str]
     backend: str = ""
@@ -75,8 +75,8 @@ class RankState:
 
     @cached_property
     def _went_on_ns(self) -> int:
-        return max((call.start_ns for call in self.calls if call.status is Status.FINISHED), default=0)
+        return max((call.start_ns for call in self.calls if call.status is CallStatus.FINISHED), default=0)
 
-    def was_stopped_by(self, call: Call) -> bool:
+    def was_stopped_by(self, call: RecordedCall) -> bool:
         """If a later call finished, the job caught the error."""
-        return call.status is Status.FAILED and call.start_ns >= self._went_on_ns
+        return call.status is CallStatus.FAILED and call.start_ns >= self._went_on_ns

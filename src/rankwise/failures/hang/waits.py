@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from rankwise.core.collectives import SYNCHRONISING, Kind, members_of
-from rankwise.failures.hang.state import Call, GroupId, RankState, Status
+from rankwise.failures.hang.state import CallStatus, GroupId, RankState, RecordedCall
 
 # A rank's host may run thousands of calls ahead of its device. What holds it is among the first.
 _MOST_BLOCKERS = 64
@@ -15,7 +15,7 @@ class Wait:
     """One collective, or one message, that at least one rank has not got past."""
 
     group: GroupId
-    calls: dict[int, Call] = field(default_factory=dict)  # by rank: its part, where that is on record
+    calls: dict[int, RecordedCall] = field(default_factory=dict)  # by rank: its part, where that is on record
     stuck: list[int] = field(default_factory=list)
     at_front: list[int] = field(default_factory=list)  # the stuck ranks with nothing unfinished before it
     finished: list[int] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Wait:
     unknown: list[int] = field(default_factory=list)  # members with no usable file
 
     @property
-    def call(self) -> Call:
+    def call(self) -> RecordedCall:
         return self.calls[(self.at_front or self.stuck)[0]]
 
     @property
@@ -32,7 +32,7 @@ class Wait:
         return sorted({*self.absent, *self.stuck} - {*self.at_front})
 
 
-class Job:
+class StuckJob:
     def __init__(self, states: list[RankState], world_size: int) -> None:
         self.world_size = world_size
         self.states = {state.rank: state for state in _with_members(states, world_size)}
@@ -40,7 +40,7 @@ class Job:
         self.labels = {group: label for state in self.states.values() for group, label in state.labels.items()}
         self.last_seen_ns = max(state.seen_ns or 0 for state in states)
         self.any_failed_and_exited = any(
-            call.status is Status.FAILED for state in states if state.exited for call in state.calls
+            call.status is CallStatus.FAILED for state in states if state.exited for call in state.calls
         )
         self._collectives = {
             rank: {(call.group, call.seq): call for call in state.calls if not call.is_message}
@@ -51,20 +51,20 @@ class Job:
         self.front: dict[int, Wait] = {}
         self.waits = self._waits()
 
-    def collective(self, rank: int, group: GroupId, seq: int) -> Call | None:
+    def collective(self, rank: int, group: GroupId, seq: int) -> RecordedCall | None:
         return self._collectives.get(rank, {}).get((group, seq))
 
-    def _blockers(self, state: RankState) -> list[Call]:
+    def _blockers(self, state: RankState) -> list[RecordedCall]:
         found = [
             call
             for call in state.calls
-            if (call.status is Status.OPEN and call.blocks)
+            if (call.status is CallStatus.OPEN and call.blocks)
             or state.was_stopped_by(call)
-            or (call.status is Status.ENDED and self._must_have_failed(call))
+            or (call.status is CallStatus.ENDED and self._must_have_failed(call))
         ]
         return found[:_MOST_BLOCKERS]
 
-    def _must_have_failed(self, call: Call) -> bool:
+    def _must_have_failed(self, call: RecordedCall) -> bool:
         """Gloo's recorder retires a call that times out like one that succeeds."""
         if call.is_message:
             return False
@@ -104,22 +104,22 @@ class Job:
             own = self._other_end(rank, first, call) if call.is_message else self.collective(rank, wait.group, call.seq)
             if own is not None:
                 wait.calls[rank] = own
-            if own is not None and own.status in (Status.OPEN, Status.FAILED):
+            if own is not None and own.status in (CallStatus.OPEN, CallStatus.FAILED):
                 wait.stuck.append(rank)
             elif own is not None or (not call.is_message and self._has_passed(rank, first, call)):
                 wait.finished.append(rank)
             else:
                 wait.absent.append(rank)
 
-    def _other_end(self, rank: int, waiting: int, call: Call) -> Call | None:
+    def _other_end(self, rank: int, waiting: int, call: RecordedCall) -> RecordedCall | None:
         for own in self.states[rank].calls:
             channel = own.is_message and own.signature.kind is not call.signature.kind and own.group == call.group
-            same = own.seq == call.seq > 0 or (not own.seq and own.status is Status.OPEN)
+            same = own.seq == call.seq > 0 or (not own.seq and own.status is CallStatus.OPEN)
             if channel and same and own.tag == call.tag and own.peer in (waiting, None):
                 return own
         return None
 
-    def _has_passed(self, rank: int, waiting: int, call: Call) -> bool:
+    def _has_passed(self, rank: int, waiting: int, call: RecordedCall) -> bool:
         """For a collective that is not among a rank's calls: a dump may hold only the latest, or the unfinished."""
         state = self.states[rank]
         if call.group in state.issued:

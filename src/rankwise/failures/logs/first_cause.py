@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankwise.core.confidence import Confidence
 from rankwise.failures.logs.results import SCHEMA, Echo, LogFailure, Match
-from rankwise.failures.logs.rules import Retry, Role, RuleSet
+from rankwise.failures.logs.rules import Retry, RuleRole, RuleSet
 from rankwise.failures.logs.scan import Hit, Scan, last_lines
 
 _ONE_FAILURE_LINES = 150  # from one rank's exception to the next's, with a long traceback between
@@ -17,12 +17,12 @@ _RANK_IN_PATH = re.compile(r"(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,7})", re.IGNO
 _LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+[/\\](\d{1,4})[/\\]")  # torchrun --log-dir
 _NO_MATCH = {0: "There is no line to explain: the input is empty.", 1: "No rule matches the only line."}
 _NO_CAUSE = {
-    Role.SYMPTOM: "These logs show only what followed from a failure elsewhere",
-    Role.SUMMARY: "These logs say that the run failed, but not why",
+    RuleRole.SYMPTOM: "These logs show only what followed from a failure elsewhere",
+    RuleRole.SUMMARY: "These logs say that the run failed, but not why",
 }
 
 
-class _Found(NamedTuple):
+class _MatchedLine(NamedTuple):
     hit: Hit
     match: Match
 
@@ -38,7 +38,7 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
         return LogFailure(
             SCHEMA, verdict, None, Confidence.LOW, Retry.UNKNOWN, advice, (), context, (), lines, tuple(warnings)
         )
-    role = min((each.match.role for each in found), key=list(Role).index)
+    role = min((each.match.role for each in found), key=list(RuleRole).index)
     rivals = [each for each in found if each.match.role is role]
     hit, match = _choose(rivals, rules)
     rule = rules.rules[hit.rule]
@@ -48,7 +48,9 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
     ranks = {
         index: tuple(sorted({each.rank for each in own if each.rank is not None})) for index, own in by_rule.items()
     }
-    order = sorted(by_rule.keys() - {hit.rule}, key=lambda index: (list(Role).index(rules.rules[index].role), index))
+    order = sorted(
+        by_rule.keys() - {hit.rule}, key=lambda index: (list(RuleRole).index(rules.rules[index].role), index)
+    )
     others = [each for each in rivals if each.match.category != match.category]
     contested = any(each.match.rank is not None or not rules.rules[each.hit.rule].last for each in others)
     confidence = Confidence.MEDIUM if contested or rule.last else Confidence.HIGH
@@ -56,9 +58,9 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
     on = "" if match.rank is None and match.local_rank is None else f" on {who}"
     return LogFailure(
         schema=SCHEMA,
-        verdict=f"{_NO_CAUSE.get(role, 'The first cause')}{on if role is Role.CAUSE else ''}: {match.line[:400]}",
+        verdict=f"{_NO_CAUSE.get(role, 'The first cause')}{on if role is RuleRole.CAUSE else ''}: {match.line[:400]}",
         cause=match,
-        confidence=confidence if role is Role.CAUSE else Confidence.LOW,
+        confidence=confidence if role is RuleRole.CAUSE else Confidence.LOW,
         retry=rule.outlook,
         advice=rule.advice,
         ranks=ranks[hit.rule],
@@ -69,7 +71,7 @@ def first_cause(scans: dict[str, Scan], rules: RuleSet, warnings: list[str]) -> 
     )
 
 
-def _with_ranks(name: str, scan: Scan, rules: RuleSet) -> list[_Found]:
+def _with_ranks(name: str, scan: Scan, rules: RuleSet) -> list[_MatchedLine]:
     captured = [rules.captures(hit.rule, hit.parts.message) for hit in scan.hits]
     numbers = [[_number(captures.get(key)) for key in ("rank", "local_rank")] for captures in captured]
     # torchrun's summary gives both numbers of each rank that failed. Several hosts' summaries may disagree.
@@ -89,7 +91,9 @@ def _with_ranks(name: str, scan: Scan, rules: RuleSet) -> list[_Found]:
         rule, line = rules.rules[hit.rule], hit.parts.message.decode(errors="replace")
         local = local if rank is None else None
         found.append(
-            _Found(hit, Match(rule.name, rule.category, rule.role, name, hit.line_number, line, rank, local, captures))
+            _MatchedLine(
+                hit, Match(rule.name, rule.category, rule.role, name, hit.line_number, line, rank, local, captures)
+            )
         )
     return found
 
@@ -102,7 +106,7 @@ def _first(*values: int | None) -> int | None:
     return next((value for value in values if value is not None), None)
 
 
-def _choose(rivals: list[_Found], rules: RuleSet) -> _Found:
+def _choose(rivals: list[_MatchedLine], rules: RuleSet) -> _MatchedLine:
     """The earliest rule decides, unless another rank had failed before the line that it matched."""
     if any(each.match.rank is not None for each in rivals):  # programs print these as they start, and go on
         rivals = [
@@ -124,7 +128,7 @@ def _choose(rivals: list[_Found], rules: RuleSet) -> _Found:
     return best
 
 
-def _not_survived(rivals: list[_Found], rules: RuleSet) -> list[_Found]:
+def _not_survived(rivals: list[_MatchedLine], rules: RuleSet) -> list[_MatchedLine]:
     """Without the errors that lie so far before another that the job must have gone on in between."""
     own = [each for each in rivals if each.match.category != "communication"]  # those may come a long timeout later
     final_lines: dict[str, int] = {}
@@ -133,26 +137,26 @@ def _not_survived(rivals: list[_Found], rules: RuleSet) -> list[_Found]:
             final_lines[each.match.file] = each.hit.line_number
     latest_s = max((_seconds(each) or 0 for each in own), default=0)
 
-    def survived(each: _Found) -> bool:
+    def survived(each: _MatchedLine) -> bool:
         early = rules.rules[each.hit.rule].last and each.hit.line_number < final_lines.get(each.match.file, 0)
         return early or latest_s - (_seconds(each) or latest_s) > _ONE_FAILURE_S
 
     return [each for each in rivals if not survived(each)] or rivals
 
 
-def _seconds(found: _Found) -> float | None:
+def _seconds(found: _MatchedLine) -> float | None:
     month, day, second = found.hit.parts.time or (0, 0, 0)
     return (sum(_DAYS_IN_MONTH[: month - 1]) + day) * 86_400 + second if month else None
 
 
-def _fatal(found: list[_Found]) -> list[_Found]:
+def _fatal(found: list[_MatchedLine]) -> list[_MatchedLine]:
     """Each rule's last line for each rank in each file."""
     return list(
         {(each.match.file, each.match.rank, each.match.local_rank, each.hit.rule): each for each in found}.values()
     )
 
 
-def _precedes(one: _Found, other: _Found) -> bool:
+def _precedes(one: _MatchedLine, other: _MatchedLine) -> bool:
     if one.match.file == other.match.file:
         return one.hit.line_number < other.hit.line_number
     times = one.hit.parts.time, other.hit.parts.time

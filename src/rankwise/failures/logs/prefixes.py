@@ -34,7 +34,7 @@ _OWN_RANK = re.compile(rb"\[(?:PG[^\]]{0,120} )?Rank (\d{1,7})\]")
 _OTHER_GROUP = re.compile(rb"\[PG (?:ID )?[1-9]")
 
 
-class Parts(NamedTuple):
+class SplitLine(NamedTuple):
     message: bytes
     rank: int | None
     local_rank: int | None
@@ -52,7 +52,7 @@ def without_colours(text: bytes) -> bytes:
     return _COLOURS.sub(b"", text)
 
 
-def split(line: bytes) -> Parts:
+def split(line: bytes) -> SplitLine:
     found: dict[str, bytes] = {}
     position = columns.end() if b"\t" in line and (columns := _GH_COLUMNS.match(line)) else 0
     while prefix := _PREFIX.match(line, position):
@@ -63,7 +63,9 @@ def split(line: bytes) -> Parts:
     own = None if _OTHER_GROUP.search(message, 0, 300) else _OWN_RANK.search(message, 0, 300)
     labelled = None if "local" in found else found.get("mpi") or found.get("task")
     rank = found.get("rank") or (own and own[1]) or labelled
-    return Parts(message, int(rank) if rank else None, int(found["local"]) if "local" in found else None, _time(found))
+    return SplitLine(
+        message, int(rank) if rank else None, int(found["local"]) if "local" in found else None, _time(found)
+    )
 
 
 def _time(found: dict[str, bytes]) -> tuple[int, int, float] | None:

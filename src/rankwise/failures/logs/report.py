@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import numbered, short_name
 from rankwise.failures.logs.results import LogFailure
-from rankwise.failures.logs.rules import Retry, Role
+from rankwise.failures.logs.rules import Retry, RuleRole
 
 _RETRY = {
     Retry.LIKELY: "likely to help.",
@@ -38,8 +38,8 @@ def render(result: LogFailure, verbose: bool) -> Iterator[Block]:
             each.first.line,
         )
         for each in result.others
-        if verbose or each.first.role is not Role.SUMMARY
+        if verbose or each.first.role is not RuleRole.SUMMARY
     ]
     if rows:
-        yield Table("Other errors", ("<Role", "<On", "Line", "<First of its kind"), rows)
+        yield TextTable("Other errors", ("<Role", "<On", "Line", "<First of its kind"), rows)
     yield from warning_blocks(result.warnings, None if verbose else 3)

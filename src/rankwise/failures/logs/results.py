@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankwise.core.confidence import Confidence
-from rankwise.failures.logs.rules import Retry, Role
+from rankwise.failures.logs.rules import Retry, RuleRole
 
 SCHEMA = 1
 
@@ -12,7 +12,7 @@ SCHEMA = 1
 class Match:
     rule: str
     category: str
-    role: Role
+    role: RuleRole
     file: str
     line_number: int  # from 1
     line: str  # without colours and prefixes

@@ -16,7 +16,7 @@ VERSION = 1
 MOST_RULES = 1000
 
 
-class Role(StrEnum):
+class RuleRole(StrEnum):
     """From the best explanation to the worst."""
 
     CAUSE = "cause"
@@ -36,7 +36,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     pattern: str
     category: str = "other"
-    role: Role = Role.CAUSE
+    role: RuleRole = RuleRole.CAUSE
     retry: Retry | bool = Retry.UNKNOWN
     advice: str = ""
     last: bool = False  # take its last line in a file, since a program may log such errors and go on
@@ -112,7 +112,7 @@ class RuleSet:
     def _finder(self, without: frozenset[int]) -> Any:
         """One pattern for raw text that finds every line that a rule might match, once its prefixes are gone."""
         wanted = [
-            rule for index, rule in enumerate(self.rules) if index not in without and rule.role is not Role.IGNORE
+            rule for index, rule in enumerate(self.rules) if index not in without and rule.role is not RuleRole.IGNORE
         ]
         options = _options()
         options.never_capture = True

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, whole_lines
-from rankwise.failures.logs.prefixes import Parts, split, without_colours
-from rankwise.failures.logs.rules import Role, RuleSet
+from rankwise.failures.logs.prefixes import SplitLine, split, without_colours
+from rankwise.failures.logs.rules import RuleRole, RuleSet
 
 _BLOCK_BYTES, _LONGEST_LINE = 1 << 20, 16 << 20
 _KEPT_OF_A_LINE = 4000
@@ -25,7 +25,7 @@ _CONTEXT_LINES, _CONTEXT_BYTES = 30, 8000
 class Hit(NamedTuple):
     rule: int
     line_number: int
-    parts: Parts
+    parts: SplitLine
     before: bytes  # the text that leads up to it
 
 
@@ -87,7 +87,7 @@ def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
     return Scan(hits, lines + (ending[-1:] not in (b"\n", b"")), ending, broken)
 
 
-def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[int, int, Parts]]:
+def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[int, int, SplitLine]]:
     seen: Counter[int] = Counter()
     tired: frozenset[int] = frozenset()
     finder, position = rules.finder(tired), 0
@@ -102,7 +102,7 @@ def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[in
             position = left + len(text) + 1
         parts = split(text if left == start or block[left - 1] == ord("\r") else b"... " + text)
         index = rules.first_match(parts.message)
-        if index is None or rules.rules[index].role is Role.IGNORE or index in tired:
+        if index is None or rules.rules[index].role is RuleRole.IGNORE or index in tired:
             floods.note(text)
             continue
         if not rules.rules[index].traceback:
@@ -114,7 +114,7 @@ def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[in
             finder = rules.finder(tired := tired | {index})
 
 
-def _exception_after(block: bytes, position: int, opening: Parts) -> tuple[int, Parts] | None:
+def _exception_after(block: bytes, position: int, opening: SplitLine) -> tuple[int, SplitLine] | None:
     """An exception may have any name. It is the first line of that rank's that is neither a frame nor its source."""
     after_frame = False
     for line in block[position : position + _TRACEBACK_BYTES].split(b"\n"):
@@ -127,6 +127,6 @@ def _exception_after(block: bytes, position: int, opening: Parts) -> tuple[int, 
     return None
 
 
-def last_lines(text: bytes, most: int = _CONTEXT_LINES) -> list[Parts]:
+def last_lines(text: bytes, most: int = _CONTEXT_LINES) -> list[SplitLine]:
     lines = text.rstrip().split(b"\n")[len(text) >= _CONTEXT_BYTES :]
     return [parts for line in lines[-most:] if (parts := split(line.rstrip().rpartition(b"\r")[2])).message]

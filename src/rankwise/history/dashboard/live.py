@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rankwise.core.errors import RankwiseError
 from rankwise.history.dashboard.content import Content
 from rankwise.history.storage.database import EmptyStoreError, UnknownBranchError
-from rankwise.history.storage.store import Part, Store
+from rankwise.history.storage.store import Store, StoreFile
 
 _POLL_S, _QUICK_S = 30, 0.5
 
@@ -28,7 +28,7 @@ class Live:
         self._has_private: dict[str, bool] = {}  # by the name of a part
         self._refresh()
 
-    def _state(self) -> tuple[_State, list[Part]]:
+    def _state(self) -> tuple[_State, list[StoreFile]]:
         parts = self._store.retrying(self._store.parts)
         batches = frozenset(batch for part in parts for batch in part.batches)
         hidden = [*self._store.note_keys("private"), *self._store.note_keys("private-rows")]

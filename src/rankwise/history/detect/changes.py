@@ -25,7 +25,7 @@ _MOST_DEPENDENCE = 0.8
 _SMALLEST_STEP = 0.75  # of the noise; every long real series wanders by less
 
 
-class Change(NamedTuple):
+class ChangePoint(NamedTuple):
     start: int  # of the new level
     chance: float  # that a steady series shows one as clear
     gradual: bool  # a slope fits better than a step
@@ -43,7 +43,7 @@ def change_points(values: Iterable[float | None]) -> list[int]:
     return [int(known[each.start]) for each in changes(series[known]) if not each.gradual]
 
 
-def changes(values: Floats) -> list[Change]:
+def changes(values: Floats) -> list[ChangePoint]:
     if len(values) < 2 * SHORTEST or values.min() == values.max():
         return []
     values = values / np.abs(values).max()
@@ -60,14 +60,14 @@ def _threes(edges: list[int]) -> Iterable[tuple[int, int, int]]:
     return zip(edges, edges[1:], edges[2:], strict=False)
 
 
-def _described(values: Floats, start: int, cut: int, chance: float) -> Change | None:
+def _described(values: Floats, start: int, cut: int, chance: float) -> ChangePoint | None:
     left, right = values[: cut - start], values[cut - start :]
     errors = np.abs(np.concatenate([left - median(left), right - median(right)]))
     if abs(median(right) - median(left)) <= _SMALLEST_STEP * 1.4826 * median(errors):
         return None
     places = np.arange(len(values)) - (len(values) - 1) / 2
     off_line = values - values.mean() - places * (places @ values) / (places @ places)
-    return Change(cut, chance, bool(np.abs(off_line).sum() < 0.95 * errors.sum()))
+    return ChangePoint(cut, chance, bool(np.abs(off_line).sum() < 0.95 * errors.sum()))
 
 
 @lru_cache(maxsize=1024)

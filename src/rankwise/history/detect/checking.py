@@ -17,17 +17,17 @@ from rankwise.history.detect.points import Points
 from rankwise.history.detect.policy import Policy
 from rankwise.history.importers.record import params_of
 from rankwise.history.render.naming import short
-from rankwise.history.results import SCHEMA, Check, Event, Kind
+from rankwise.history.results import SCHEMA, Check, Event, EventKind
 from rankwise.history.storage.rows import KEY, digest
 from rankwise.history.storage.store import Store
 
 _LISTS = {
-    Kind.REGRESSION: "regressions",
-    Kind.FAILURE: "regressions",
-    Kind.IMPROVEMENT: "improvements",
-    Kind.STOPPED: "stopped",
-    Kind.MACHINE: "machine_changes",
-    Kind.CHANGE: "other_changes",
+    EventKind.REGRESSION: "regressions",
+    EventKind.FAILURE: "regressions",
+    EventKind.IMPROVEMENT: "improvements",
+    EventKind.STOPPED: "stopped",
+    EventKind.MACHINE: "machine_changes",
+    EventKind.CHANGE: "other_changes",
 }
 Acceptances = dict[tuple[str, str], dict[str, str]]  # reasons by commit, by series and kind
 
@@ -77,7 +77,7 @@ def _report_failed_models(points: Points, stories: list[Story]) -> None:
             if len(since):
                 confidence = Confidence.MEDIUM if len(since) > (len(since) < len(story.at)) * 2 else Confidence.LOW
                 note = points.texts.get((story.index, points.commit[since[-1]]), "")
-                story.open.append(story.event(Kind.FAILURE, since[0], passes[model], confidence, note=note))
+                story.open.append(story.event(EventKind.FAILURE, since[0], passes[model], confidence, note=note))
 
 
 def check(
@@ -125,7 +125,7 @@ def _restless_parameters(stories: list[Story]) -> list[str]:
 
 def _reason_accepted(event: Event, accepted: Acceptances, places: dict[str, int], own: np.ndarray) -> str | None:
     """More results can move a change by a point or two, and no other change can be that near."""
-    slack = SHORTEST - 1 if event.kind not in (Kind.FAILURE, Kind.STOPPED) else 0
+    slack = SHORTEST - 1 if event.kind not in (EventKind.FAILURE, EventKind.STOPPED) else 0
     for commit, reason in accepted.get((event.series.id, event.kind), {}).items():
         if commit in places and abs(np.diff(np.searchsorted(own, [places[commit], places[event.commit]]))[0]) <= slack:
             return reason
@@ -151,13 +151,16 @@ def _endings(points: Points, stories: list[Story], along: np.ndarray) -> Iterato
                     sizes = {"before": story.levels[-1][1], "after": median(heir.values[:10])}
                 note = f"{story.series.arch or 'unknown'} -> {heir.series.arch or 'unknown'}"
                 span = (heir.at[0], story.at[-1], Confidence.HIGH)
-                yield story.series.id, story.event(Kind.MACHINE, *span, note=note, results_since=len(heir.at), **sizes)
+                yield (
+                    story.series.id,
+                    story.event(EventKind.MACHINE, *span, note=note, results_since=len(heir.at), **sizes),
+                )
             else:
                 confidence = Confidence.HIGH if len(own) >= 5 and missed >= 5 * habit else Confidence.MEDIUM
                 note = f"no result in {count(missed, 'commit')}"
                 yield (
                     story.series.id,
-                    story.event(Kind.STOPPED, story.at[-1], None, confidence, note=note, results_since=0),
+                    story.event(EventKind.STOPPED, story.at[-1], None, confidence, note=note, results_since=0),
                 )
 
 

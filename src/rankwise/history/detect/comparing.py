@@ -9,14 +9,14 @@ import numpy as np
 
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import count, listing
-from rankwise.history.detect.differences import Reading, judge, parts
+from rankwise.history.detect.differences import SideResults, judge, parts
 from rankwise.history.detect.models import Model, failure_kind, models_at, relative_speed, speedups
 from rankwise.history.detect.points import Points, load_commits, load_points, withheld
 from rankwise.history.detect.policy import Policy
 from rankwise.history.detect.sides import choose_sides
 from rankwise.history.importers.metrics import is_scatter, unit_factor
 from rankwise.history.render.naming import machine_difference, share_of, short, telling_labels, title
-from rankwise.history.results import SCHEMA, Both, Comparison, Difference, Failure, Kind
+from rankwise.history.results import SCHEMA, Both, Comparison, EventKind, ModelFailure, SeriesDifference
 from rankwise.history.storage.database import Connection
 
 
@@ -39,16 +39,16 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
     }
     readings = _readings(connection, points, {*bases.values(), numbers[sides.head.commit]})
     numeric = [(a, b) for own in pairs.values() for a, b in own if not np.isnan(points.value[[a[1], b[1]]]).any()]
-    differences: dict[Kind, list[Difference]] = defaultdict(list)
+    differences: dict[EventKind, list[SeriesDifference]] = defaultdict(list)
     for one, other in numeric:
         if found := _difference(points, readings, one, other, policy, len(numeric), bool(varied)):
             differences[found.kind].append(found)
     for own in differences.values():
         own.sort(key=lambda each: (each.confidence is Confidence.LOW, -abs(each.change_share or np.inf)))
-    failures: dict[str, list[Failure]] = defaultdict(list)
+    failures: dict[str, list[ModelFailure]] = defaultdict(list)
     for key, model in new.items():
         if kind := failure_kind(points, old.get(key), model):
-            failures[kind].append(Failure(names[key], model.text))
+            failures[kind].append(ModelFailure(names[key], model.text))
     passing = [pairs[key] for key in common if not old[key].fails and not new[key].fails]
     rates = [sum(not side[key].fails for key in common) / max(len(common), 1) for side in (old, new)]
     warnings = [*sides.warnings, *withheld(connection), *policy.unused(points.series)]
@@ -77,7 +77,7 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         warnings.append(
             "Some models ran on other hardware on each side, and are not compared. --label arch=NAME joins them."
         )
-    sure = [each for each in differences[Kind.REGRESSION] if each.confidence is not Confidence.LOW]
+    sure = [each for each in differences[EventKind.REGRESSION] if each.confidence is not Confidence.LOW]
     return Comparison(
         schema=SCHEMA,
         verdict=_verdict(differences, failures["new"], sum(map(len, pairs.values()))),
@@ -89,9 +89,9 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         relative_speed=relative_speed(points, passing),
         geomean_speedup=speedups(points, passing),
         pass_rate=Both(round(rates[0], 4), round(rates[1], 4), len(common)) if common else None,
-        regressions=tuple(differences[Kind.REGRESSION]),
-        improvements=tuple(differences[Kind.IMPROVEMENT]),
-        other_changes=(*differences[Kind.MACHINE], *differences[Kind.CHANGE]),
+        regressions=tuple(differences[EventKind.REGRESSION]),
+        improvements=tuple(differences[EventKind.IMPROVEMENT]),
+        other_changes=(*differences[EventKind.MACHINE], *differences[EventKind.CHANGE]),
         new_failures=tuple(failures["new"]),
         flaky_failures=tuple(failures["flaky"]),
         existing_failures=tuple(failures["existing"]),
@@ -132,7 +132,7 @@ def _difference(
     policy: Policy,
     tested: int,
     configurations: bool,
-) -> Difference | None:
+) -> SeriesDifference | None:
     series = points.series[other[0]]
     scale = unit_factor(points.series[one[0]].unit, series.unit)
     values = float(points.value[one[1]]) * scale, float(points.value[other[1]])
@@ -142,41 +142,43 @@ def _difference(
     for (index, point), value in zip((one, other), values, strict=True):
         attempts, samples, details, unit = readings[index, points.commit[point]]
         numbers = (np.array(each) * unit_factor(unit, series.unit) for each in (attempts, samples))
-        both.append(Reading(value, next(numbers), next(numbers), json.loads(details or "{}")))
+        both.append(SideResults(value, next(numbers), next(numbers), json.loads(details or "{}")))
     history = points.value[points.starts[one[0]] : one[1] + 1] * scale
     history = history[~np.isnan(history)]
     found = judge(both[0], both[1], history, policy.own_threshold(series), tested, is_scatter(series.metric))
     if found is None:
         return None
     worse = policy.worse_sign(series) * (values[1] - values[0])
-    kind = Kind.REGRESSION if worse > 0 else Kind.IMPROVEMENT if worse < 0 else Kind.CHANGE
+    kind = EventKind.REGRESSION if worse > 0 else EventKind.IMPROVEMENT if worse < 0 else EventKind.CHANGE
     machines = [points.machines[points.machine[point]] for _, point in (one, other)]
     # A machine that the base's history has seen is already part of its noise.
     familiar = points.machine[other[1]] in points.machine[points.starts[one[0]] : one[1] + 1][-10:]
     moved = "" if configurations or familiar else machine_difference(*machines)
     note = f"the machine changed: {moved}" if moved else found[1]
-    return Difference(Kind.MACHINE if moved else kind, series, *values, share_of(*values), found[0], note, parts(*both))
+    return SeriesDifference(
+        EventKind.MACHINE if moved else kind, series, *values, share_of(*values), found[0], note, parts(*both)
+    )
 
 
-def _verdict(differences: dict[Kind, list[Difference]], failures: list[Failure], tested: int) -> str:
+def _verdict(differences: dict[EventKind, list[SeriesDifference]], failures: list[ModelFailure], tested: int) -> str:
     sure, doubted = (
         {kind: sum((each.confidence is Confidence.LOW) == low for each in own) for kind, own in differences.items()}
         for low in (False, True)
     )
     counts = {
-        "regression": sure.get(Kind.REGRESSION),
+        "regression": sure.get(EventKind.REGRESSION),
         "new failure": len(failures),
-        "improvement": sure.get(Kind.IMPROVEMENT),
+        "improvement": sure.get(EventKind.IMPROVEMENT),
     }
     found = [count(number, noun) for noun, number in counts.items() if number]
-    unsure = doubted.get(Kind.REGRESSION, 0) + doubted.get(Kind.IMPROVEMENT, 0)
+    unsure = doubted.get(EventKind.REGRESSION, 0) + doubted.get(EventKind.IMPROVEMENT, 0)
     sentences = [f"{listing(found)}."] * bool(found)
     if unsure:
         sentences.append(
-            f"{doubted.get(Kind.REGRESSION, 0):,} series got worse and {doubted.get(Kind.IMPROVEMENT, 0):,} "
+            f"{doubted.get(EventKind.REGRESSION, 0):,} series got worse and {doubted.get(EventKind.IMPROVEMENT, 0):,} "
             "better, with too little history to tell that from noise. Run each side 3 times."
         )
-    if moved := len(differences[Kind.MACHINE]):
+    if moved := len(differences[EventKind.MACHINE]):
         sentences.append(f"{moved:,} series moved on a changed machine, so the code cannot be judged by those.")
     if not tested:
         sentences.append("No series ran on both sides, so nothing was compared.")

@@ -11,7 +11,7 @@ from rankwise.core.confidence import Confidence
 from rankwise.core.statistics import t_quantile
 from rankwise.core.text import percent
 from rankwise.history.detect.changes import changes
-from rankwise.history.results import Part
+from rankwise.history.results import TimeChange
 
 HISTORY = 40  # commits up to the base, which tell each series' noise
 _FALSE_ALARM = 0.05  # the chance of any in a whole comparison, if the noise is as it has been
@@ -21,7 +21,7 @@ _BEYOND_ANY_NOISE = 1.25  # times; a benchmark that strays so far by itself need
 _MOST_PARTS = 5
 
 
-class Reading(NamedTuple):
+class SideResults(NamedTuple):
     """One side's results for a series."""
 
     value: float
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 def judge(
-    base: Reading, head: Reading, history: Floats, threshold: float | None, tested: int, is_scatter: bool
+    base: SideResults, head: SideResults, history: Floats, threshold: float | None, tested: int, is_scatter: bool
 ) -> tuple[Confidence, str] | None:
     """None if it is within the noise. `history` ends with the base, and `threshold` is one that the user set.
 
@@ -103,7 +103,7 @@ def _differ(one: Floats, other: Floats, tail: float) -> bool:
     return abs(float(other.mean() - one.mean())) > t_quantile(tail, freedom) * total
 
 
-def parts(base: Reading, head: Reading) -> tuple[Part, ...]:
+def parts(base: SideResults, head: SideResults) -> tuple[TimeChange, ...]:
     """What moved most with the step. An analysis lists only the largest, so an absent one may equal the least."""
     found = []
     for kind in base.details.keys() & head.details.keys():
@@ -111,7 +111,7 @@ def parts(base: Reading, head: Reading) -> tuple[Part, ...]:
         floors = [min(each.values()) if kind != "collective" and len(each) >= 10 else 0.0 for each in (old, new)]
         for name in old.keys() | new.keys():
             change = new.get(name, min(floors[1], old.get(name, 0))) - old.get(name, min(floors[0], new.get(name, 0)))
-            found.append(Part(kind, name, old.get(name), new.get(name), round(change, 1)))
+            found.append(TimeChange(kind, name, old.get(name), new.get(name), round(change, 1)))
     step = head.value - base.value
     found = [each for each in found if each.change_us * step > 0]
     found.sort(key=lambda each: (-abs(each.change_us), each.name))

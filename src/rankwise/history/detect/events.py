@@ -16,7 +16,7 @@ from rankwise.history.detect.differences import HISTORY
 from rankwise.history.detect.points import Points
 from rankwise.history.detect.policy import Policy
 from rankwise.history.render.naming import machine_difference, share_of
-from rankwise.history.results import Event, Kind
+from rankwise.history.results import Event, EventKind
 from rankwise.history.storage.rows import digest
 
 _FALSE_ALARM = 0.02  # the chance of any in a whole check, however many series it has
@@ -74,7 +74,7 @@ class Story:
             self.open += self._jump()
         self.open += self._failure(judge)
 
-    def event(self, kind: Kind, point: int, earlier: int | None, confidence: Confidence, **fields: Any) -> Event:
+    def event(self, kind: EventKind, point: int, earlier: int | None, confidence: Confidence, **fields: Any) -> Event:
         commits = self._points.commits
         commit = commits[self._points.commit[point]].id
         before = None if earlier is None else commits[self._points.commit[earlier]].id
@@ -98,7 +98,7 @@ class Story:
             matters = abs(after - reference) > self._threshold * abs(reference)
             if moved := self._machine_change(start, abs(after - before)):
                 if matters and confidence is not Confidence.LOW:
-                    self.open.append(self.event(Kind.MACHINE, *span, note=moved, **sizes))
+                    self.open.append(self.event(EventKind.MACHINE, *span, note=moved, **sizes))
                 owed = [(event, level * after / before if before else level + after) for event, level in owed]
                 reference = after
                 continue
@@ -111,10 +111,10 @@ class Story:
                 matters = self._worse * (sizes["before"] - after) > max(self._threshold * abs(after), self.noise)
             note = "gradual" if change.gradual else "in several steps" if since != start else ""
             if matters and self._worse * (after - reference) > 0:
-                owed.append((self.event(Kind.REGRESSION, *span, note=note, **sizes), reference))
+                owed.append((self.event(EventKind.REGRESSION, *span, note=note, **sizes), reference))
             elif matters and confidence is not Confidence.LOW:
                 self.open.append(
-                    self.event(Kind.IMPROVEMENT if self._worse else Kind.CHANGE, *span, note=note, **sizes)
+                    self.event(EventKind.IMPROVEMENT if self._worse else EventKind.CHANGE, *span, note=note, **sizes)
                 )
             if matters or undone:
                 reference = after
@@ -143,7 +143,12 @@ class Story:
                 note = moved or f"{count(length, 'result')} so far"
                 after = median(self.values[-length:])
                 yield self.event(
-                    Kind.MACHINE if moved else Kind.REGRESSION, *span, before=level, after=after, now=after, note=note
+                    EventKind.MACHINE if moved else EventKind.REGRESSION,
+                    *span,
+                    before=level,
+                    after=after,
+                    now=after,
+                    note=note,
                 )
                 return
 
@@ -160,5 +165,5 @@ class Story:
         text = self._points.texts[self.index, self.latest_commit]
         note = f"some attempts at each commit: {text}" if passed[-1] else text
         yield self.event(
-            Kind.FAILURE, self.at[-streak], earlier[-1], judge.confidence(float(rate) ** streak), note=note
+            EventKind.FAILURE, self.at[-streak], earlier[-1], judge.confidence(float(rate) ** streak), note=note
         )

@@ -14,7 +14,7 @@ from rankwise.history.importers.record import FAILED, LABELS, params_of
 from rankwise.history.results import Series
 
 
-class Entry(NamedTuple):
+class FiledResults(NamedTuple):
     """The results of one series at one commit that have this status and machine."""
 
     series: str
@@ -40,9 +40,9 @@ def fuller_series(series: list[Series]) -> dict[str, list[Series]]:
     return found
 
 
-def moves(bare: str, fuller: list[Series], entries: list[Entry]) -> list[tuple[Entry, Series]]:
+def moves(bare: str, fuller: list[Series], entries: list[FiledResults]) -> list[tuple[FiledResults, Series]]:
     """Where the entries of the series `bare` belong. `entries` are its own and those of the `fuller` series."""
-    by_commit: dict[int, list[Entry]] = defaultdict(list)
+    by_commit: dict[int, list[FiledResults]] = defaultdict(list)
     for entry in entries:
         by_commit[entry.commit_number].append(entry)
     by_params = {own.params: own for own in fuller}

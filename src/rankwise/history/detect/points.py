@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rankwise.core.arrays import Floats
 from rankwise.core.text import listing
-from rankwise.history.detect.lost_settings import Entry, fuller_series, moves
+from rankwise.history.detect.lost_settings import FiledResults, fuller_series, moves
 from rankwise.history.git import TRUNKS
 from rankwise.history.importers.metrics import SCALES
 from rankwise.history.results import Series
@@ -136,10 +136,10 @@ def _restore_lost_settings(connection: Connection, series: list[Series]) -> bool
     if not (fuller := fuller_series(series)):
         return False
     connection.register("kin", _numbered([*fuller, *(own.id for others in fuller.values() for own in others)]))
-    entries: dict[str, list[Entry]] = defaultdict(list)
-    query = f"SELECT DISTINCT {', '.join(Entry._fields)} FROM as_filed SEMI JOIN kin ON series = kin.name"
+    entries: dict[str, list[FiledResults]] = defaultdict(list)
+    query = f"SELECT DISTINCT {', '.join(FiledResults._fields)} FROM as_filed SEMI JOIN kin ON series = kin.name"
     for row in connection.execute(query).fetchall():
-        entries[row[0]].append(Entry(*row))
+        entries[row[0]].append(FiledResults(*row))
     moved = [
         entry._asdict() | {"new_series": target.id, "new_params": target.params}
         for bare, others in fuller.items()
@@ -150,7 +150,7 @@ def _restore_lost_settings(connection: Connection, series: list[Series]) -> bool
         connection.execute(f"""
             CREATE OR REPLACE VIEW taken AS SELECT as_filed.* REPLACE (
                 coalesce(new_series, as_filed.series) AS series, coalesce(new_params, params) AS params)
-            FROM as_filed LEFT JOIN moved USING ({", ".join(Entry._fields)})
+            FROM as_filed LEFT JOIN moved USING ({", ".join(FiledResults._fields)})
         """)
     return bool(moved)
 

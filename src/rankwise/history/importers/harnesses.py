@@ -14,7 +14,7 @@ from rankwise.history.importers.record import (
     LONGEST_TEXT,
     SKIPPED,
     BadRecordError,
-    Reading,
+    ImportedFile,
     Result,
     label,
     labels,
@@ -55,7 +55,7 @@ class _Test(msgspec.Struct):
     params: dict[str, Any] | None = None
 
 
-def pytest_benchmark(document: dict[str, Any], rows: Rows) -> Reading:
+def pytest_benchmark(document: dict[str, Any], rows: Rows) -> ImportedFile:
     machine, commit = _part(document, "machine_info"), _part(document, "commit_info")
     cpu = _part(machine, "cpu")
     name = label(cpu.get("brand_raw") or cpu.get("brand") or machine.get("processor"))
@@ -83,7 +83,7 @@ def pytest_benchmark(document: dict[str, Any], rows: Rows) -> Reading:
     return read_each("pytest-benchmark", rows, convert)
 
 
-def google_benchmark(document: dict[str, Any], rows: Rows) -> Reading:
+def google_benchmark(document: dict[str, Any], rows: Rows) -> ImportedFile:
     context = _part(document, "context")
     fields = {
         "suite": "Google Benchmark",

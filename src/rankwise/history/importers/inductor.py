@@ -10,7 +10,7 @@ from rankwise.history.importers.metrics import unit_of
 from rankwise.history.importers.record import (
     FAILED,
     BadRecordError,
-    Reading,
+    ImportedFile,
     Result,
     has_failed,
     is_private,
@@ -26,7 +26,7 @@ _INDUCTOR_NAME = re.compile(
 )
 
 
-def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str]]], stem: str) -> Reading:
+def read_inductor(sheet: Sheet, names: list[str], rows: list[tuple[int, list[str]]], stem: str) -> ImportedFile:
     named = _INDUCTOR_NAME.match(re.sub(r"^(?:ci_expected_accuracy|expected_ci_perf)_", "", stem.lower()))
     fields: dict[str, Any] = {"suite": "TorchInductor", "backend": "inductor"}
     fields |= {key: value for key, value in (named.groupdict() if named else {}).items() if value}

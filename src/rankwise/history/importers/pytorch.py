@@ -36,7 +36,7 @@ _ARGUMENTS = (
 _Info = dict[str, Any] | None
 
 
-class _Part(msgspec.Struct):
+class _Section(msgspec.Struct):
     """The benchmark, the model or the metric."""
 
     name: str | None = None
@@ -50,9 +50,9 @@ class _Part(msgspec.Struct):
 
 
 class _V3(msgspec.Struct):
-    metric: _Part
-    benchmark: _Part = msgspec.field(default_factory=_Part)
-    model: _Part = msgspec.field(default_factory=_Part)
+    metric: _Section
+    benchmark: _Section = msgspec.field(default_factory=_Section)
+    model: _Section = msgspec.field(default_factory=_Section)
     inputs: dict[str, dict[str, Any]] | None = None
     runners: list[dict[str, Any]] | None = None
 
@@ -138,7 +138,7 @@ def _machine(runner: dict[str, Any]) -> dict[str, str]:
     return dict(labels((name, runner.get(key) or None) for key, name in names.items())) | drivers
 
 
-class _Flat(msgspec.Struct):
+class _FlatRecord(msgspec.Struct):
     """v2, or what the ExecuTorch apps write."""
 
     metric: str
@@ -147,7 +147,7 @@ class _Flat(msgspec.Struct):
 
 
 def _flat(plain: dict[str, Any]) -> Result:
-    own = msgspec.convert(plain, _Flat)
+    own = msgspec.convert(plain, _FlatRecord)
     model, device = own.model or plain, own.device or plain
     value = plain.get("actualValue", plain.get("actual"))
     phone = own.model is not None or plain.get("test_name") in ("ANDROID_APP", "IOS_APP")

@@ -10,7 +10,7 @@ from rankwise.core.compression import as_utf8
 from rankwise.core.errors import RankwiseError
 from rankwise.history.importers import harnesses, ours, pytorch, vllm
 from rankwise.history.importers.documents import Document, Documents
-from rankwise.history.importers.record import MOST_RESULTS, TOO_MANY, BadRecordError, Reading, read_each
+from rankwise.history.importers.record import MOST_RESULTS, TOO_MANY, BadRecordError, ImportedFile, read_each
 from rankwise.history.importers.tables import read_table
 
 _EXPECTED = (
@@ -23,11 +23,11 @@ class UnknownFormatError(RankwiseError):
     """The file does not look like results at all."""
 
 
-def read_results(data: bytes, name: str) -> Reading:
+def read_results(data: bytes, name: str) -> ImportedFile:
     """At least one result or one problem."""
     stem = re.sub(r"(\.(jsonl?|[ct]sv|txt|log|gz|zst))+$", "", PurePosixPath(name.replace("\\", "/")).name, flags=re.I)
     if b"nThread" in data and b"algbw" in data:
-        reading: Reading | None = _nccl_tests(data.decode(errors="replace"), name)
+        reading: ImportedFile | None = _nccl_tests(data.decode(errors="replace"), name)
     else:
         try:
             text = as_utf8(data, name)
@@ -45,14 +45,14 @@ def read_results(data: bytes, name: str) -> Reading:
     return reading
 
 
-def _nccl_tests(text: str, name: str) -> Reading:
+def _nccl_tests(text: str, name: str) -> ImportedFile:
     hosts, gpu = hosts_and_gpu(text)
     fields = {"suite": "nccl-tests", "backend": "nccl", "hosts": hosts, "machine": {"gpu": gpu} if gpu else {}}
     rows = read_nccl_tests(text, name)
     return read_each("nccl-tests", [(1, rows)], lambda own: ours.collectives(own, None, **fields))
 
 
-def _json(documents: Documents, stem: str) -> Reading | None:
+def _json(documents: Documents, stem: str) -> ImportedFile | None:
     readings, results = [], 0
     for document in documents.found:
         readings.append(reading := _document(documents, document, stem))
@@ -61,7 +61,7 @@ def _json(documents: Documents, stem: str) -> Reading | None:
     known = next(filter(None, readings), None)
     if known is None and not documents.problems and not any(_may_be_record(each.value) for each in documents.found):
         return None
-    whole = Reading(known.format if known else "JSON", [], documents.problems, known.model if known else stem)
+    whole = ImportedFile(known.format if known else "JSON", [], documents.problems, known.model if known else stem)
     for document, reading in zip(documents.found, readings, strict=True):
         whole.results.extend(reading.results if reading else ())
         whole.problems.extend(reading.problems if reading else [(document.line, "the record has no metric")])
@@ -72,7 +72,7 @@ def _may_be_record(plain: Any) -> bool:
     return isinstance(plain, dict) and not {"repo", "workflow_id", "benchmark", "head_sha"}.isdisjoint(plain)
 
 
-def _document(documents: Documents, document: Document, stem: str) -> Reading | None:
+def _document(documents: Documents, document: Document, stem: str) -> ImportedFile | None:
     plain, alone = document.value, [document[:2]]
     if not isinstance(plain, dict):
         return None

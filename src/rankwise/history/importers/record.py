@@ -68,7 +68,7 @@ class Result(msgspec.Struct, kw_only=True):
     line: int = 1
 
 
-class Reading(NamedTuple):
+class ImportedFile(NamedTuple):
     format: str
     results: list[Result]
     problems: list[tuple[int, str]]  # by line
@@ -78,16 +78,16 @@ class Reading(NamedTuple):
 
 def read_each(
     format: str, items: Iterable[tuple[int, _Item]], convert: Callable[[_Item], Iterable[Result]], model: str = ""
-) -> Reading:
+) -> ImportedFile:
     """A bad record costs only itself."""
-    reading = Reading(format, [], [], model)
+    reading = ImportedFile(format, [], [], model)
     for line, item in items:
         try:
             reading.results.extend([msgspec.structs.replace(each, line=line) for each in convert(item)])
         except (BadRecordError, msgspec.ValidationError, UnicodeError) as error:
             reading.problems.append((line, str(error).replace("`$.", "`").rstrip(".")))
         if len(reading.results) + len(reading.problems) > MOST_RESULTS:
-            return Reading(format, [], [(line, TOO_MANY)])
+            return ImportedFile(format, [], [(line, TOO_MANY)])
     return reading
 
 

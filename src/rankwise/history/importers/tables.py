@@ -21,7 +21,7 @@ from rankwise.history.importers.record import (
     OK,
     TOO_MANY,
     BadRecordError,
-    Reading,
+    ImportedFile,
     Result,
     direction,
     has_failed,
@@ -40,7 +40,7 @@ _SAMPLED_ROWS = 1000
 _MOST_CELLS = 40 * MOST_RESULTS  # our own export has 28 for each result
 
 
-def read_table(text: str, stem: str) -> Reading | None:
+def read_table(text: str, stem: str) -> ImportedFile | None:
     if len(text) > 2 * MOST_RESULTS:  # a result takes two characters at least
         _refuse_too_many(text)
     sheet = read_sheet(text)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rankwise.core.text import count, duration, listing, percent, printable, short_name
 from rankwise.history.render.naming import amount, short, signed, telling_labels, title
-from rankwise.history.results import Comparison, Difference, Failure
+from rankwise.history.results import Comparison, ModelFailure, SeriesDifference
 
 _MOST_ROWS, _LONGEST = 10, 120
 
@@ -58,7 +58,9 @@ def _summary(result: Comparison) -> Iterator[str]:
         yield f"- Pass rate: {percent(both.base)} to {percent(both.head)}"
 
 
-def _table(heading: str, differences: Sequence[Difference], labels: Sequence[str], most: int | None) -> Iterator[str]:
+def _table(
+    heading: str, differences: Sequence[SeriesDifference], labels: Sequence[str], most: int | None
+) -> Iterator[str]:
     if not differences:
         return
     yield from ("", f"| {heading} | Metric | Base | Head | Change | Confidence |", "|---|---|--:|--:|--:|---|")
@@ -83,7 +85,7 @@ def _table(heading: str, differences: Sequence[Difference], labels: Sequence[str
             yield f"- {part.kind} {_code(short_name(part.name))}: {sides[0]} to {sides[1]}"
 
 
-def _failures(heading: str, failures: Sequence[Failure], most: int | None) -> Iterator[str]:
+def _failures(heading: str, failures: Sequence[ModelFailure], most: int | None) -> Iterator[str]:
     if failures:
         yield from ("", f"{heading}:", "")
         yield from (f"- {': '.join(filter(None, map(_code, (each.model, each.text))))}" for each in failures[:most])

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from rankwise.core.terminal import Block, Table, Text, warning_blocks
+from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, listing
 from rankwise.history.render.naming import amount, short, signed, telling_labels, title
-from rankwise.history.results import Added, Check, Event, Kind
+from rankwise.history.results import Added, Check, Event, EventKind
 
 _MOST_ROWS = 10
 _TITLES = {
@@ -37,7 +37,7 @@ def render_check(result: Check, verbose: bool) -> list[Block]:
     for name, heading in titles.items():
         if events := getattr(result, name):
             shown = events if verbose else events[: _MOST_ROWS * (1 + (name == "regressions"))]
-            blocks.append(Table(heading, _HEADINGS, [_row(each, labels) for each in shown]))
+            blocks.append(TextTable(heading, _HEADINGS, [_row(each, labels) for each in shown]))
             if len(shown) < len(events):
                 blocks.append(Text(f"{len(events) - len(shown):,} more are shown with --verbose.", "  "))
     if result.regressions:
@@ -55,7 +55,7 @@ def render_check(result: Check, verbose: bool) -> list[Block]:
 
 def _row(event: Event, labels: Sequence[str]) -> list[str]:
     series = event.series
-    sizes = ["fails" * (event.kind is Kind.FAILURE), "", ""]
+    sizes = ["fails" * (event.kind is EventKind.FAILURE), "", ""]
     if event.before is not None and event.after is not None:
         sizes = [signed(event.change_share), amount(event.before, series.unit), amount(event.after, series.unit)]
     commits = f"{short(event.last_commit_before)}.." if event.last_commit_before else "last at "

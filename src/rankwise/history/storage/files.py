@@ -26,7 +26,7 @@ class GoneError(RankwiseError):
     """A file vanished after it was listed, as happens during a compaction."""
 
 
-class Shelf:
+class StoreFiles:
     """Files are named `FOLDER/NAME`."""
 
     def __init__(self, url: str) -> None:

@@ -13,7 +13,15 @@ import pyarrow as pa
 
 from rankwise.core.credentials import HIDDEN, is_secret
 from rankwise.history.importers.metrics import without_unit
-from rankwise.history.importers.record import HOST, LABELS, LONGEST_NAME, BadRecordError, Reading, Result, is_private
+from rankwise.history.importers.record import (
+    HOST,
+    LABELS,
+    LONGEST_NAME,
+    BadRecordError,
+    ImportedFile,
+    Result,
+    is_private,
+)
 from rankwise.history.origin import Origin, Setting
 from rankwise.history.storage.privacy import FREE_TEXT, PRIVATE_FLEET, shown
 
@@ -46,7 +54,7 @@ def digest(value: object, length: int) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:length]
 
 
-def to_batch(reading: Reading, setting: Setting, source: str, runner: str | None = None) -> Batch:
+def to_batch(reading: ImportedFile, setting: Setting, source: str, runner: str | None = None) -> Batch:
     rows, problems = [], list(reading.problems)
     for result in reading.results:
         try:

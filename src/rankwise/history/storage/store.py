@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rankwise.core.errors import RankwiseError
-from rankwise.history.storage.files import PREFIX, GoneError, Shelf
+from rankwise.history.storage.files import PREFIX, GoneError, StoreFiles
 from rankwise.history.storage.rows import SCHEMA, Batch, digest
 
 DEFAULT = ".rankwise/history"
@@ -26,7 +26,7 @@ _PACK_BYTES, _GROUP_ROWS, _TRIES = 128 << 20, 120_000, 8
 _Answer = TypeVar("_Answer")
 
 
-class Part(NamedTuple):
+class StoreFile(NamedTuple):
     name: str
     size_bytes: int
     batches: frozenset[str]
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 class Store:
     def __init__(self, location: Location = None) -> None:
-        self.shelf = Shelf(os.fspath(location or os.environ.get("RANKWISE_STORE") or DEFAULT))
+        self.shelf = StoreFiles(os.fspath(location or os.environ.get("RANKWISE_STORE") or DEFAULT))
         self.name = self.shelf.name
         self._packed: dict[str, frozenset[str]] = {}
 
@@ -82,17 +82,17 @@ class Store:
     def damaged(self, name: str) -> RankwiseError:
         return RankwiseError(f"{name} in the store {self.name} is damaged. Restore it, or move it out of the store.")
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[StoreFile]:
         # Before the packs, so that a file that is missed here is in a pack by the time of those.
         loose = self.shelf.list("results")
         seen: set[str] = set()
         parts = []
         for name, size in (*sorted(self._packs().items(), key=lambda each: -each[1]), *loose.items()):
-            parts.append(Part(name, size, self._in(name), frozenset(self._in(name) & seen)))
+            parts.append(StoreFile(name, size, self._in(name), frozenset(self._in(name) & seen)))
             seen |= parts[-1].batches
         return parts
 
-    def has_private(self, part: Part) -> bool:
+    def has_private(self, part: StoreFile) -> bool:
         with self.shelf.open(part.name) as file:
             return bool(pc.any(pq.read_table(file, columns=["private"])["private"]).as_py())
 
@@ -127,7 +127,7 @@ class Store:
         return before, len(self.retrying(self.parts))
 
     def _compact(self) -> None:
-        groups: list[list[Part]] = [[]]
+        groups: list[list[StoreFile]] = [[]]
         held = 0
         for part in self.parts():
             if part.size_bytes < _PACK_BYTES / 2:
@@ -149,7 +149,7 @@ class Store:
                 if part.name != name:
                     self.shelf.remove(part.name)
 
-    def _tables(self, group: list[Part]) -> Iterator[pa.Table]:
+    def _tables(self, group: list[StoreFile]) -> Iterator[pa.Table]:
         paths = self.shelf.local({part.name: part.size_bytes for part in group})
         seen: set[str] = set()
         held, rows = [], 0

@@ -11,7 +11,7 @@ from rankwise.history.storage.files import PREFIX
 from rankwise.history.storage.store import Store
 
 
-class Runner(NamedTuple):
+class Uploader(NamedTuple):
     name: str
     private: bool  # all that it uploads is
     created: str
@@ -21,9 +21,11 @@ def _hashed(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def runners(store: Store) -> dict[str, Runner]:
+def runners(store: Store) -> dict[str, Uploader]:
     """By the hash of the token."""
-    return {key: Runner(note["name"], note["private"], note["created"]) for key, note in store.notes("tokens").items()}
+    return {
+        key: Uploader(note["name"], note["private"], note["created"]) for key, note in store.notes("tokens").items()
+    }
 
 
 def create(store: Store, name: str, private: bool) -> str:
@@ -32,7 +34,7 @@ def create(store: Store, name: str, private: bool) -> str:
     if any(each.name == name for each in runners(store).values()):
         raise RankwiseError(f"{name} has a token. Revoke it first with: rankwise history token revoke {name}")
     token = f"rw_{secrets.token_urlsafe(32)}"
-    store.note("tokens", _hashed(token), Runner(name, private, datetime.now(UTC).isoformat("T", "seconds"))._asdict())
+    store.note("tokens", _hashed(token), Uploader(name, private, datetime.now(UTC).isoformat("T", "seconds"))._asdict())
     return token
 
 
@@ -44,7 +46,7 @@ def revoke(store: Store, name: str) -> None:
         store.shelf.remove(f"tokens/{PREFIX}{key}.json")
 
 
-def runner_of(store: Store, token: str) -> Runner | None:
+def runner_of(store: Store, token: str) -> Uploader | None:
     """Asks the store each time, so that a revocation holds at once."""
     key = _hashed(token)
     return runners(store).get(key) if store.shelf.has(f"tokens/{PREFIX}{key}.json") else None

@@ -51,7 +51,7 @@ class _Suite(msgspec.Struct, forbid_unknown_fields=True):
     fail_fast: bool = False
 
 
-class Job(NamedTuple):
+class SuiteJob(NamedTuple):
     id: str
     suite: str
     benchmark: str
@@ -63,8 +63,8 @@ class Job(NamedTuple):
     retries: int
 
 
-class Plan(NamedTuple):
-    jobs: list[Job]
+class SuitePlan(NamedTuple):
+    jobs: list[SuiteJob]
     fail_fast: bool
 
 
@@ -76,10 +76,10 @@ def filled(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda found: f"{{{found[1]}}}" if found[1] else values[found[2]], text)
 
 
-def read_plan(path: str) -> Plan:
+def read_plan(path: str) -> SuitePlan:
     keys = (*_Suite.__struct_fields__, *_Benchmark.__struct_fields__)
     suite = read_toml(path, _Suite, VERSION, keys, "rankwise history run --help shows a suite.")
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, SuiteJob] = {}
     for benchmark in suite.benchmark:
         for job in _expand(suite, benchmark, f"{path}, benchmark {benchmark.name}", MOST_JOBS - len(jobs)):
             if jobs.setdefault(job.id, job) is not job:
@@ -87,7 +87,7 @@ def read_plan(path: str) -> Plan:
     _check_exclusions(suite, path)
     if not jobs:
         raise RankwiseError(f"The matrix of {path} is empty. Check its lists and what it excludes.")
-    return Plan(list(jobs.values()), suite.fail_fast)
+    return SuitePlan(list(jobs.values()), suite.fail_fast)
 
 
 def _axes(suite: _Suite, own: _Benchmark) -> dict[str, list[str]]:
@@ -109,7 +109,7 @@ def _check_exclusions(suite: _Suite, path: str) -> None:
                 raise RankwiseError(f"{path}: the matrix has no {has}. Correct that exclusion, or drop it.")
 
 
-def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
+def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[SuiteJob]:
     axes = _axes(suite, own)
     if math.prod(map(len, axes.values())) > room:
         raise RankwiseError(f"{where}: the matrix passes the limit of {MOST_JOBS:,} jobs. Split the suite.")
@@ -131,7 +131,7 @@ def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
         )
     cells = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     return [
-        Job(
+        SuiteJob(
             id="-".join([own.name, *values.values()]),
             suite="/".join(filter(None, (suite.name, own.name))),
             benchmark=own.name,
@@ -147,7 +147,7 @@ def _expand(suite: _Suite, own: _Benchmark, where: str, room: int) -> list[Job]:
     ]
 
 
-def unfit(job: Job, machine: Inventory) -> str:
+def unfit(job: SuiteJob, machine: Inventory) -> str:
     """Why it cannot run here. A device that the inventory cannot see is given the benefit of the doubt."""
     device, ranks = job.values.get("device", "cpu").partition(":")[0].lower(), int(job.values.get("ranks", 1))
     if device in _VENDORS:
@@ -159,7 +159,7 @@ def unfit(job: Job, machine: Inventory) -> str:
     return f"it needs {ranks} cores, and this machine has {cores}" * (device == "cpu" and ranks > cores)
 
 
-def github_matrix(jobs: list[Job]) -> dict[str, list[dict[str, str]]]:
+def github_matrix(jobs: list[SuiteJob]) -> dict[str, list[dict[str, str]]]:
     if len(jobs) > _MOST_ON_GITHUB:
         raise RankwiseError(
             f"GitHub runs up to {_MOST_ON_GITHUB} jobs of a matrix, and there are {len(jobs)}. Use --only."

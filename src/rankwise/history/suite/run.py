@@ -25,7 +25,7 @@ from rankwise.history.origin import Setting
 from rankwise.history.results import SCHEMA, Added, Outcome, SuiteRun
 from rankwise.history.storage.rows import digest
 from rankwise.history.storage.store import Location
-from rankwise.history.suite.plan import Job, filled, unfit
+from rankwise.history.suite.plan import SuiteJob, filled, unfit
 from rankwise.history.suite.processes import run_command
 from rankwise.history.uploads import keeper
 from rankwise.node import inventory
@@ -41,14 +41,14 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Runner:
+class SuiteRunner:
     setting: Setting
     store: Location
     server: str | None
     folder: Path  # for logs and outputs
     report: Callable[[Outcome], None]
 
-    def run(self, jobs: list[Job], fail_fast: bool) -> SuiteRun:
+    def run(self, jobs: list[SuiteJob], fail_fast: bool) -> SuiteRun:
         machine, outcomes, stopped = inventory(), list[Outcome](), ""
         keeper(self.store, self.server)  # fails now, and not after the first job
         for job in jobs:
@@ -70,7 +70,7 @@ class Runner:
         )
         return SuiteRun(SCHEMA, verdict, counts.keys() <= {OK, "unfit"}, tuple(outcomes))
 
-    def _run(self, job: Job) -> Outcome:
+    def _run(self, job: SuiteJob) -> Outcome:
         for attempt in range(1, job.retries + 2):
             folder = self._folder(job, str(attempt))
             began = time.monotonic()
@@ -85,7 +85,7 @@ class Runner:
                 break
         return outcome
 
-    def _folder(self, job: Job, name: str) -> Path:
+    def _folder(self, job: SuiteJob, name: str) -> Path:
         folder = self.folder / f"{re.sub(r'[^A-Za-z0-9_-]+', '_', job.id)[:100]}-{digest(job.id, 6)}" / name
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -93,7 +93,7 @@ class Runner:
             raise RankwiseError(f"Cannot make {folder}: {error.strerror}. Choose another place with --logs.") from None
         return folder
 
-    def _attempt(self, job: Job, folder: Path) -> tuple[Outcome, bool]:
+    def _attempt(self, job: SuiteJob, folder: Path) -> tuple[Outcome, bool]:
         """Also says whether another try may pass."""
         log, output = folder / "log.txt", (folder / "output").absolute()
         values = job.values | {"output": str(output), "python": sys.executable}
@@ -124,12 +124,12 @@ class Runner:
         reason = f"{failures:,} of its results are failures" * bool(failures)
         return Outcome(job.id, OK, seconds=seconds, results=added.added, reason=reason), False
 
-    def _add(self, job: Job, files: list[str]) -> Added:
+    def _add(self, job: SuiteJob, files: list[str]) -> Added:
         labels = {"suite": job.suite} | job.values | self.setting.labels
         setting = msgspec.structs.replace(self.setting, labels=labels, model=job.benchmark)
         return add_files(files, setting, keeper(self.store, self.server))
 
-    def _record(self, job: Job, status: str, text: str, seconds: float | None = None) -> None:
+    def _record(self, job: SuiteJob, status: str, text: str, seconds: float | None = None) -> None:
         """As a v3 file, which a store and a server both take."""
         info = {"unit": "s", "better": "lower", "status": status, "message": text}
         record = {
@@ -147,7 +147,7 @@ def _matches(pattern: str) -> dict[str, int]:
     return {name: Path(name).stat().st_mtime_ns for name in sorted(glob.glob(pattern, recursive=True))}  # noqa: PTH207
 
 
-def _failure(job: Job, status: int | None, log: Path) -> tuple[Outcome, bool]:
+def _failure(job: SuiteJob, status: int | None, log: Path) -> tuple[Outcome, bool]:
     reason = (
         f"timeout after {job.timeout_s:g} s"
         if status is None

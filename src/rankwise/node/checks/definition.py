@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rankwise.core.text import capitalised
 from rankwise.node.node import Node
-from rankwise.node.results import Check, Status
+from rankwise.node.results import NodeCheck, Status
 
 FAIL, WARN, UNKNOWN, OK, SKIPPED = Status
 Seen = Iterator[tuple[Status, str]]
@@ -17,7 +17,7 @@ class Definition(NamedTuple):
     fix: str
     look: Callable[[Node], Seen]
 
-    def run(self, node: Node) -> Check:
+    def run(self, node: Node) -> NodeCheck:
         found = sorted(self.look(node), key=lambda each: list(Status).index(each[0]))
         status = found[0][0]
         # Beside a problem, what is fine is not worth a word.
@@ -26,7 +26,7 @@ class Definition(NamedTuple):
             (text if text.startswith(("nvidia-", "rocm-")) else capitalised(text)).rstrip(".") + "."
             for text in dict.fromkeys(texts)
         )
-        return Check(self.id, status, seen, self.why, self.fix)
+        return NodeCheck(self.id, status, seen, self.why, self.fix)
 
 
 def check(why: str, fix: str) -> Callable[[Callable[[Node], Seen]], Definition]:

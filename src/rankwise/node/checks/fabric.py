@@ -108,7 +108,7 @@ def nvswitch_fabric(node: Node) -> Seen:
         yield WARN, "no IMEX channel is writable"
 
 
-def _registration(card: nvidia.Card) -> Seen:
+def _registration(card: nvidia.NvidiaCard) -> Seen:
     if (state := card.get("fabric/state")) and state != "Not Supported":
         status = card.get("fabric/status")
         yield (

@@ -24,7 +24,7 @@ _SLOWDOWNS = {
 }
 
 
-def on_each_nvidia_card(node: Node, look: Callable[[nvidia.Card], Iterable[tuple[Status, str]]]) -> Seen:
+def on_each_nvidia_card(node: Node, look: Callable[[nvidia.NvidiaCard], Iterable[tuple[Status, str]]]) -> Seen:
     """Says each thing once, with the GPUs that show it."""
     if node.has_nvidia and node.smi.problem:
         yield UNKNOWN, node.smi.problem
@@ -114,7 +114,7 @@ def gpu_health(node: Node) -> Seen:
         yield UNKNOWN, node.rocm.problem or ""
 
 
-def _memory_health(card: nvidia.Card) -> Seen:
+def _memory_health(card: nvidia.NvidiaCard) -> Seen:
     uncorrectable = "eccerrors/volatile/(.ramuncorrectable.*|doublebit/total)"
     flags = {
         "remappedrows/(remappedrow)?pending": "a row's remapping is pending",
@@ -186,7 +186,7 @@ def throttling(node: Node) -> Seen:
         yield UNKNOWN, "AMD's throttling is not read here: see amd-smi metric --violation under load"
 
 
-def _slowdowns(card: nvidia.Card) -> Seen:
+def _slowdowns(card: nvidia.NvidiaCard) -> Seen:
     states = {
         name: card.get(f"clocks(event|throttle)reasons/(clocks(event|throttle)reason)?{name}") for name in _SLOWDOWNS
     }

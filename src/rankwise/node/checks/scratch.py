@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from rankwise.core.text import numbered
-from rankwise.node.amd import Card
+from rankwise.node.amd import AmdCard
 from rankwise.node.checks.definition import FAIL, OK, SKIPPED, UNKNOWN, WARN, Seen, check
 from rankwise.node.node import Node
 from rankwise.node.results import Status
@@ -30,7 +30,7 @@ def hsa_no_scratch_reclaim(node: Node) -> Seen:
     yield from ((status, f"on {numbered('GPU', indexes)}, {text}") for (status, text), indexes in found.items())
 
 
-def _judge(card: Card, value: str | None, hip: str | None, rocm: str | None) -> tuple[Status, str]:
+def _judge(card: AmdCard, value: str | None, hip: str | None, rocm: str | None) -> tuple[Status, str]:
     least, raw, runtime = _LEAST_FIRMWARE.get(card.architecture or ""), card.mec_firmware, numbers(hip)
     state = "it is not set" if value is None else f"it is {value!r}, and only 1 counts"
     if least is None:

@@ -17,7 +17,7 @@ from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.replicate.buffers import BufferSync, broadcast
 from rankwise.parallel.replicate.originals import forward_originals
 from rankwise.parallel.replicate.overrides import override_for
-from rankwise.parallel.replicate.reduction import Group
+from rankwise.parallel.replicate.reduction import ReplicatedGroup
 from rankwise.parallel.replicate.units import unclaimed, units
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -47,14 +47,14 @@ def apply_replicate(
     _check_alike(modules, mesh)
     originals = {(module, name): each for module in modules for name, each in module._parameters.items()}
     stock: Any = replicate
-    groups: list[Group] = []
+    groups: list[ReplicatedGroup] = []
     for unit in [*units(model, unit_bytes), list[nn.Module]([model])]:
         stock(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=mp_policy or MixedPrecisionPolicy())
         state = stock.state(unit[0])
         # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
         state._get_state_for_module = _get_module_fsdp_state
         for group in state._fsdp_param_groups:
-            group.__class__, group.state = Group, state
+            group.__class__, group.state = ReplicatedGroup, state
             groups.append(group)
     forward_originals(groups, originals)
     override_for(groups)

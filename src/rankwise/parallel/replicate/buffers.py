@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from rankwise.parallel.replicate.reduction import Group
+from rankwise.parallel.replicate.reduction import ReplicatedGroup
 
 _BROADCAST_BYTES = 250 << 20
 
@@ -23,7 +23,7 @@ def broadcast(tensors: list[Tensor], mesh: DeviceMesh) -> None:
 
 
 class BufferSync:
-    def __init__(self, model: nn.Module, modules: list[nn.Module], mesh: DeviceMesh, group: Group) -> None:
+    def __init__(self, model: nn.Module, modules: list[nn.Module], mesh: DeviceMesh, group: ReplicatedGroup) -> None:
         self._modules, self._mesh, self._group = modules, mesh, group
         self._due = False  # a training pass has run since the last broadcast
         self._due_before_forward = False  # and that was the latest pass, with its gradients to be reduced

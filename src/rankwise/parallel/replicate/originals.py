@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
 
-from rankwise.parallel.replicate.reduction import Group
+from rankwise.parallel.replicate.reduction import ReplicatedGroup
 
 _up_to_date: WeakSet[Optimizer] = WeakSet()
 
@@ -45,7 +45,7 @@ def _forwarding_class(kind: type) -> type:
     return type(f"Replaced{kind.__name__}", (kind, _Forwarding), members)
 
 
-def forward_originals(groups: list[Group], originals: dict[tuple[nn.Module, str], Any]) -> None:
+def forward_originals(groups: list[ReplicatedGroup], originals: dict[tuple[nn.Module, str], Any]) -> None:
     """`originals` are the parameters as they were, by their module and name."""
     _watch_optimizers()
     _up_to_date.clear()

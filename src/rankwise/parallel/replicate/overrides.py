@@ -15,12 +15,12 @@ from torch.distributed.tensor import DTensor
 
 from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.replicate.originals import current
-from rankwise.parallel.replicate.reduction import Group
+from rankwise.parallel.replicate.reduction import ReplicatedGroup
 
-_groups: WeakSet[Group] = WeakSet()
+_groups: WeakSet[ReplicatedGroup] = WeakSet()
 
 
-def override_for(groups: Iterable[Group]) -> None:
+def override_for(groups: Iterable[ReplicatedGroup]) -> None:
     _groups.update(groups)
     _install()
 

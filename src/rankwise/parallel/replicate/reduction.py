@@ -20,7 +20,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from rankwise.parallel.errors import ParallelError
 
 
-class Group(FSDPParamGroup):
+class ReplicatedGroup(FSDPParamGroup):
     state: Any  # its module's FSDP state
     calls = 0  # forward calls whose backward has not come yet
     in_doubt = done = finalized = False
@@ -137,11 +137,11 @@ class Group(FSDPParamGroup):
     def reduces(self) -> bool:
         return self.reduce_grads and self.all_reduce_grads
 
-    def _in_order(self) -> tuple[list["Group"], int]:
+    def _in_order(self) -> tuple[list["ReplicatedGroup"], int]:
         context = self.state._state_ctx  # all the model's states share it, once it has run
         if "rankwise_groups" not in vars(context):
             groups = [group for state in reversed(context.all_states) for group in state._fsdp_param_groups]
-            context.rankwise_groups = [each for each in groups if isinstance(each, Group)], len(groups)
+            context.rankwise_groups = [each for each in groups if isinstance(each, ReplicatedGroup)], len(groups)
         return context.rankwise_groups
 
     @torch.no_grad()

@@ -30,7 +30,7 @@ class Category(StrEnum):
     ROWWISE = "rowwise"  # it can be sharded on all but the last dimension
 
 
-class Call:
+class OpCall:
     """An operator's arguments. A number that is not known, or is a tensor, is NaN, and so passes no comparison."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], sees_scalars: bool = True) -> None:
@@ -55,12 +55,12 @@ class Call:
 class Declaration(NamedTuple):
     category: Category
     operands: tuple[int, ...] = ()  # by position; by default the first, or the first two
-    when: Callable[[Call], bool] = lambda _: True
-    factors: Callable[[Call], tuple[float, ...]] | None = None  # of the operands of a sum, or of a multiple
+    when: Callable[[OpCall], bool] = lambda _: True
+    factors: Callable[[OpCall], tuple[float, ...]] | None = None  # of the operands of a sum, or of a multiple
     joins: str | None = None  # "max" for an operator that is a maximum itself, or "min"
 
 
-def _linear(call: Call, operands: Sequence[int]) -> Iterator[Rule]:
+def _linear(call: OpCall, operands: Sequence[int]) -> Iterator[Rule]:
     """An average survives a constant term. A sum would count it once for each rank."""
     tensors = [at for at in operands if at in call.tensors]
     if any(call.tensors[at].dtype == torch.bool for at in tensors) or any(
@@ -73,7 +73,7 @@ def _linear(call: Call, operands: Sequence[int]) -> Iterator[Rule]:
         yield from (("avg", dict.fromkeys(each, "avg")) for each in combinations(tensors, size))
 
 
-def _monotone(call: Call, at: int, slope: float) -> Iterator[Rule]:
+def _monotone(call: OpCall, at: int, slope: float) -> Iterator[Rule]:
     if (
         at in call.tensors
         and not math.isnan(slope)
@@ -82,7 +82,7 @@ def _monotone(call: Call, at: int, slope: float) -> Iterator[Rule]:
         yield from ((kind if slope >= 0 else _OPPOSITE[kind], {at: kind}) for kind in _OPPOSITE)
 
 
-def _scaled(call: Call, at: int, factor: float, norms: Sequence[float]) -> Iterator[Rule]:
+def _scaled(call: OpCall, at: int, factor: float, norms: Sequence[float]) -> Iterator[Rule]:
     yield from _linear(call, [at])
     # 0 times a rank's infinity is NaN, and so is infinity times a rank's 0.
     if at in call.tensors and 0 < abs(factor) < math.inf and _has_signs(call):
@@ -90,11 +90,11 @@ def _scaled(call: Call, at: int, factor: float, norms: Sequence[float]) -> Itera
         yield from ((order, {at: order}) for order in norms if factor > 0)
 
 
-def _has_signs(call: Call) -> bool:
+def _has_signs(call: OpCall) -> bool:
     return all(each.dtype.is_signed for each in call.tensors.values())
 
 
-def rules_of(declaration: Declaration, call: Call, norms: Sequence[float]) -> Iterator[Rule]:
+def rules_of(declaration: Declaration, call: OpCall, norms: Sequence[float]) -> Iterator[Rule]:
     """`norms` are the orders of the partial norms at hand."""
     category, factors = declaration.category, declaration.factors and declaration.factors(call)
     first, both = (declaration.operands or (0,))[0], declaration.operands or (0, 1)

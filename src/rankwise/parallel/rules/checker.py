@@ -17,7 +17,7 @@ from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.internals import AnyShard, Op, OpSchema, TensorMeta
 from rankwise.parallel.rules.algebra import Category, Declaration
-from rankwise.parallel.rules.derive import Entry, is_composite, overloads_of, placement_of, rules_for
+from rankwise.parallel.rules.derive import OpRules, is_composite, overloads_of, placement_of, rules_for
 from rankwise.parallel.rules.samples import Arguments, samples
 from rankwise.parallel.rules.simulation import RANKS, fitted, join, split
 
@@ -149,7 +149,7 @@ def _decisions(case: _Case) -> Iterator[tuple[tuple[Placement, ...], tuple[Place
 def _suggestion(cases: list[_Case]) -> Category | None:
     gains = {}
     for category in Category:
-        entry, gain = Entry([Declaration(category)]), 0
+        entry, gain = OpRules([Declaration(category)]), 0
         with suppress(*_REFUSALS):
             for case in cases:
                 metas = case.with_tensors([TensorMeta(each.shape, each.stride(), each.dtype) for each in case.tensors])

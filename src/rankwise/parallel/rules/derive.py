@@ -8,10 +8,10 @@ from torch.distributed.tensor import Partial, Placement, Replicate
 
 from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.internals import AnyShard, NormPartial, Op, TensorMeta, has_rule
-from rankwise.parallel.rules.algebra import Call, Category, Declaration, Kind, rules_of
+from rankwise.parallel.rules.algebra import Category, Declaration, Kind, OpCall, rules_of
 
 
-class Entry(NamedTuple):
+class OpRules(NamedTuple):
     declarations: Sequence[Declaration]
     whole_dimensions: int = 0
     sees_scalars: bool = True
@@ -53,7 +53,7 @@ def is_composite(op: Op) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd") and not has_rule(op)
 
 
-def variants(name: str, entry: Entry) -> Iterator[tuple[Op, Entry]]:
+def variants(name: str, entry: OpRules) -> Iterator[tuple[Op, OpRules]]:
     for own in (name, f"{name}_", f"_foreach_{name}", f"_foreach_{name}_"):
         for op in overloads_of(own) if hasattr(torch.ops.aten, own) else ():
             names, lists = [each.name for each in op._schema.arguments], own.startswith("_foreach_")
@@ -67,7 +67,7 @@ def variants(name: str, entry: Entry) -> Iterator[tuple[Op, Entry]]:
             yield op, entry._replace(sees_scalars=not lists or not (own.endswith("_") or "scalars" in names))
 
 
-def _shardings(call: Call, entry: Entry) -> Iterator[tuple[Any, dict[int, Any]]]:
+def _shardings(call: OpCall, entry: OpRules) -> Iterator[tuple[Any, dict[int, Any]]]:
     rowwise = any(each.category is Category.ROWWISE for each in entry.declarations)
     shapes = {at: each.shape for at, each in call.tensors.items()}
     dimensions = max(map(len, shapes.values()))
@@ -78,10 +78,10 @@ def _shardings(call: Call, entry: Entry) -> Iterator[tuple[Any, dict[int, Any]]]
 
 
 def rules_for(
-    entry: Entry, op: Op, args: Sequence[Any], kwargs: dict[str, Any], placements: Sequence[Placement]
+    entry: OpRules, op: Op, args: Sequence[Any], kwargs: dict[str, Any], placements: Sequence[Placement]
 ) -> list[list[Any]]:
     """`placements` are all those that the call's tensors have."""
-    call = Call(op, args, kwargs, entry.sees_scalars)
+    call = OpCall(op, args, kwargs, entry.sees_scalars)
     kinds = {kind for each in placements if (kind := kind_of(each)) is not None}
     norms = sorted(each for each in kinds if not isinstance(each, str))
     found = list(_shardings(call, entry))

@@ -8,21 +8,21 @@ from torch.distributed.tensor import Partial, Replicate
 
 import rankwise.kernels  # noqa: F401
 from rankwise.parallel.internals import AnyShard, Op, register_for_good
-from rankwise.parallel.rules.algebra import Call
+from rankwise.parallel.rules.algebra import OpCall
 
 _ops, _SUM, _WHOLE = torch.ops.rankwise, Partial("sum"), Replicate()
 
 
-def _rule(call: Call, outputs: list[Any], **inputs: Any) -> list[Any]:
+def _rule(call: OpCall, outputs: list[Any], **inputs: Any) -> list[Any]:
     return outputs + [inputs.get(call.names[at], _WHOLE) for at in call.tensors]
 
 
-def _rows(call: Call, name: str) -> list[Any]:
+def _rows(call: OpCall, name: str) -> list[Any]:
     return [AnyShard(dim) for dim in range(len(call.get(name).shape) - 1)]
 
 
 def _norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]]:
-    call = Call(op, args, kwargs)
+    call = OpCall(op, args, kwargs)
     if "grad" in call.names:
         return [_rule(call, [own, _SUM], grad=own, x=own, statistics=own) for own in _rows(call, "x")]
     return [_rule(call, [own, own], x=own) for own in _rows(call, "x")]
@@ -30,7 +30,7 @@ def _norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]
 
 def _loss(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]]:
     """A mean needs every rank's count of rows, so the functions take a sum of DTensors and divide it themselves."""
-    call, rules = Call(op, args, kwargs), []
+    call, rules = OpCall(op, args, kwargs), []
     first = "logits" if "logits" in call.names else "x"
     for own in _rows(call, first) if call.get("reduction") != "mean" else ():
         by_row = call.get("reduction") == "none"
@@ -49,7 +49,7 @@ def _loss(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]
 
 def _grouped(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]]:
     """Column-wise and row-wise tensor parallelism."""
-    call = Call(op, args, kwargs)
+    call = OpCall(op, args, kwargs)
     last, inner, columns = AnyShard(len(call.get("x").shape) - 1), AnyShard(1), AnyShard(2)
     if "grad" not in call.names:
         return [_rule(call, [last], weights=columns), _rule(call, [_SUM], x=last, weights=inner)]

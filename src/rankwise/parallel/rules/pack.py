@@ -16,12 +16,12 @@ from rankwise.parallel.errors import ParallelError
 from rankwise.parallel.internals import NormPartial, Op, OpSchema, Spec
 from rankwise.parallel.rules import losses
 from rankwise.parallel.rules.algebra import Category, Declaration
-from rankwise.parallel.rules.derive import Entry, kind_of, overloads_of, rules_for, variants
+from rankwise.parallel.rules.derive import OpRules, kind_of, overloads_of, rules_for, variants
 from rankwise.parallel.rules.handlers import HANDLERS
 from rankwise.parallel.rules.in_place import decide_in_place, written_specs
 from rankwise.parallel.rules.table import TABLE, WHOLE_DIMENSIONS
 
-_registered: dict[Op, Entry] = {}
+_registered: dict[Op, OpRules] = {}
 _holders: set[object] = set()
 _installed = ExitStack()
 _REDUCTIONS = ("sum", "nansum", "mean", "amax", "amin")
@@ -29,8 +29,8 @@ _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.a
 
 
 @cache
-def built_in() -> dict[Op, Entry]:
-    entries = ((name, Entry(own, WHOLE_DIMENSIONS.get(name, 0))) for name, own in TABLE.items())
+def built_in() -> dict[Op, OpRules]:
+    entries = ((name, OpRules(own, WHOLE_DIMENSIONS.get(name, 0))) for name, own in TABLE.items())
     return {op: entry for name, own in entries for op, entry in variants(name, own)}
 
 
@@ -174,7 +174,7 @@ def register_op(op: Any, category: Category | str, *, operands: tuple[int, ...] 
     Returns a function that takes it out again.
     """
     try:
-        entry = Entry([Declaration(Category(category.lower().replace("-", "_").replace(" ", "_")), tuple(operands))])
+        entry = OpRules([Declaration(Category(category.lower().replace("-", "_").replace(" ", "_")), tuple(operands))])
     except (ValueError, AttributeError):
         raise ParallelError(f"There is no category {category!r}. There are {listing(list(Category), 20)}.") from None
     ops = overloads_of(op)

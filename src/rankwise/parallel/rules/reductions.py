@@ -10,14 +10,14 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from rankwise.parallel.internals import NormPartial, Op, StridedShard, local_as, wrap
-from rankwise.parallel.rules.algebra import Call
+from rankwise.parallel.rules.algebra import OpCall
 
 _BLOCK = 1 << 16  # elements; what is made from them stays in a CPU's cache
 _ROW = 1 << 10  # a float32 norm of more loses digits on a CPU
 
 
 class _Reduction:
-    def __init__(self, tensor: DTensor, call: Call) -> None:
+    def __init__(self, tensor: DTensor, call: OpCall) -> None:
         given = call.get("dim")
         count = max(tensor.ndim, 1)
         dims = {each % count for each in given or range(count) if -count <= each < count}
@@ -77,7 +77,7 @@ def _moments(x: Tensor, dims: list[int]) -> Tensor:
 
 
 def variance(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    call, tensor = Call(op, args, kwargs), args[0]
+    call, tensor = OpCall(op, args, kwargs), args[0]
     own = _Reduction(tensor, call)
     correction = 1 if call.get("correction") is None else call.get("correction")
     if not own.across or not tensor.is_floating_point():
@@ -106,7 +106,7 @@ def variance(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def vector_norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
     """Nothing is exchanged until the result is needed whole."""
-    call = Call(op, args, kwargs)
+    call = OpCall(op, args, kwargs)
     own, order, dtype = _Reduction(args[0], call), call.get("ord"), call.get("dtype")
     placement = Partial("sum") if order == 0 else NormPartial(order)
     if math.isinf(order):

@@ -4,22 +4,22 @@ import math
 
 import torch
 
-from rankwise.parallel.rules.algebra import Call, Category, Declaration
+from rankwise.parallel.rules.algebra import Category, Declaration, OpCall
 
 _LINEAR, _ADDITIVE, _SCALED = Category.LINEAR, Category.ADDITIVE, Category.SCALAR_MULTIPLICATIVE
 _INCREASING, _DECREASING = Category.MONOTONE_INCREASING, Category.MONOTONE_DECREASING
 
 
-def _alpha(call: Call) -> float:
+def _alpha(call: OpCall) -> float:
     return call["alpha"] if "alpha" in call.names else 1
 
 
-def _casts_to_float(call: Call) -> bool:
+def _casts_to_float(call: OpCall) -> bool:
     source, target = call.tensors[0].dtype, call.get("dtype") or call.tensors[0].dtype
     return source == target or (source.is_floating_point and target.is_floating_point)
 
 
-def _casts_to_number(call: Call) -> bool:
+def _casts_to_number(call: OpCall) -> bool:
     """An integer's sum could overflow on the way, but its order cannot."""
     return not call.tensors[0].dtype.is_floating_point and (call.get("dtype") or torch.bool).is_floating_point
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.rank.labels import Cost
-from rankwise.analysis.results import Analysis, Finding
+from rankwise.analysis.results import AnalysisData, Finding
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.step_view import SPAN_KINDS, locate, span_names, view_step
 from rankwise.core.arrays import sum_by
@@ -26,7 +26,7 @@ _LONGEST_NAME = 200
 _TICKS = 1_000_000  # a step's times are sent as whole numbers up to this
 
 
-def analysis_page(result: Analysis, study: Study, operators: OperatorProfile) -> bytes:
+def analysis_page(result: AnalysisData, study: Study, operators: OperatorProfile) -> bytes:
     places = [[locate(study.job, each) for each in finding.evidence] for finding in result.findings]
     collectives = result.collectives
     groups = [group_title(each) for each in collectives.groups]
@@ -69,7 +69,7 @@ def _finding(finding: Finding, places: list[tuple[int, int] | None]) -> dict[str
     }
 
 
-def _rank(result: Analysis, index: int) -> dict[str, Any]:
+def _rank(result: AnalysisData, index: int) -> dict[str, Any]:
     rank = result.ranks[index]
     split = rank.device or rank.cpu
     parts = (split.compute_us, split.exposed_comm_us, split.exposed_memory_us, split.idle_us) if split else (0, 0, 0, 0)
@@ -83,7 +83,7 @@ def _rank(result: Analysis, index: int) -> dict[str, Any]:
     }
 
 
-def _heat(result: Analysis) -> dict[str, Any]:
+def _heat(result: AnalysisData) -> dict[str, Any]:
     """Microseconds of others' waiting by rank and step. Many steps share a column."""
     numbers = sorted({step.number for rank in result.ranks for step in rank.steps})
     if not numbers:
@@ -99,7 +99,7 @@ def _heat(result: Analysis) -> dict[str, Any]:
     return {"columns": names, "values": values.round().astype(np.int64).ravel().tolist()}
 
 
-def _timeline(result: Analysis, study: Study, telling: list[int]) -> dict[str, Any]:
+def _timeline(result: AnalysisData, study: Study, telling: list[int]) -> dict[str, Any]:
     """The steps that hold the evidence, then a typical one, then others, as far as the budget goes."""
     job = study.job
     typical = [step for step in range(len(job.steps.number)) if job.step_number(step) == result.critical_path.step]

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, replace
 
-from rankwise.analysis.results import Diff
+from rankwise.analysis.results import DiffData
 from rankwise.report.html.page import page
 
 _MOST_ROWS = 1000
 _LONGEST_NAME = 300
 
 
-def diff_page(result: Diff) -> bytes:
+def diff_page(result: DiffData) -> bytes:
     tables = {
         name: [replace(delta, name=delta.name[:_LONGEST_NAME]) for delta in getattr(result, name)[:_MOST_ROWS]]
         for name in ("kinds", "kernels", "operators", "collectives", "ranks")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from rankwise.core.terminal import Block, Table, Text
+from rankwise.core.terminal import Block, Text, TextTable
 from rankwise.core.text import printable
 
 
@@ -12,7 +12,9 @@ def _safe(text: str) -> str:
 
 
 def fragment(blocks: Iterable[Block]) -> str:
-    return "<div>" + "\n".join(_table(each) if isinstance(each, Table) else _text(each) for each in blocks) + "</div>"
+    return (
+        "<div>" + "\n".join(_table(each) if isinstance(each, TextTable) else _text(each) for each in blocks) + "</div>"
+    )
 
 
 def _text(block: Text) -> str:
@@ -22,7 +24,7 @@ def _text(block: Text) -> str:
     return f'<p style="margin: 0.3em 0 0.3em {indent}em"><b>{_safe(block.label)}</b>{_safe(block.text)}</p>'
 
 
-def _table(table: Table) -> str:
+def _table(table: TextTable) -> str:
     sides = ["left" if heading.startswith("<") else "right" for heading in table.headings]
 
     def row(tag: str, cells: Iterable[str]) -> str:

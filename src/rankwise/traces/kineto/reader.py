@@ -19,8 +19,8 @@ from rankwise.traces.header import parse_header, whole_number
 from rankwise.traces.inputs import InputTable
 from rankwise.traces.kineto.comm_args import CommArgs, decode_comm_args
 from rankwise.traces.kineto.events import Span, decode_each
-from rankwise.traces.kineto.splitter import Batch, EventStream
-from rankwise.traces.kineto.times import Clock
+from rankwise.traces.kineto.splitter import EventBatch, EventStream
+from rankwise.traces.kineto.times import TimeReader
 from rankwise.traces.memory import MemoryWatch
 
 BAD_TIME = "bad time"
@@ -31,12 +31,12 @@ _COLUMN_TYPES: tuple[Any, ...] = (np.int64, np.int64, np.int32, np.int8, np.int6
 _SpanKey = tuple[str, str, int | str, int | str]
 
 
-class _Link(msgspec.Struct, gc=False):
+class _LaunchArgs(msgspec.Struct, gc=False):
     correlation: Any = -1
     collective: Any = msgspec.field(default=None, name="Collective name")
 
 
-_links = msgspec.json.Decoder(list[_Link])
+_links = msgspec.json.Decoder(list[_LaunchArgs])
 
 
 class _Kinds(dict[_SpanKey, int]):
@@ -70,19 +70,19 @@ class _Kinds(dict[_SpanKey, int]):
         return len(self) - 1
 
 
-class _Builder:
+class _TraceBuilder:
     def __init__(self, every_input: bool, every_frame: bool) -> None:
         self.every_input, self.every_frame = every_input, every_frame
         self.inputs = InputTable()
         self.input_columns: list[Ints] = [np.zeros((3, 0), np.int64)]  # position in the file, inputs, sequence number
         self.kinds = _Kinds()
-        self.clock = Clock()
+        self.clock = TimeReader()
         self.columns = [bytearray() for _ in _COLUMN_TYPES]  # which grow in place
         self.comm_args: dict[int, CommArgs] = {}
         self.span_count = 0
         self.event_count = 0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: EventBatch) -> None:
         self.event_count += len(batch.events)
         spans = [event for event in batch.events if type(event) is Span]
         if not spans:
@@ -101,7 +101,7 @@ class _Builder:
             kind, role, start, length = (column[~idle] for column in (kind, role, start, length))
         correlation = np.full(len(spans), -1)
         if linked := np.flatnonzero(role >= Role.LAUNCH).tolist():
-            links = decode_each(_links, [spans[row].args for row in linked], _Link())
+            links = decode_each(_links, [spans[row].args for row in linked], _LaunchArgs())
             correlation[linked] = _correlations(links)
             if any(link.collective for link in links):  # a kernel that names its collective is one, whatever its name
                 named = np.array([row for row, link in zip(linked, links, strict=True) if link.collective])
@@ -125,7 +125,7 @@ def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = Fa
 
     Raises NotATraceError for a file of another kind.
     """
-    builder = _Builder(every_input, every_frame)
+    builder = _TraceBuilder(every_input, every_frame)
     stream, memory = EventStream(text_chunks(file)), MemoryWatch()
     for batch in stream:
         builder.add(batch)
@@ -154,7 +154,7 @@ def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = Fa
     )
 
 
-def _correlations(links: list[_Link]) -> Ints:
+def _correlations(links: list[_LaunchArgs]) -> Ints:
     values = [link.correlation for link in links]
     try:
         return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
@@ -163,7 +163,7 @@ def _correlations(links: list[_Link]) -> Ints:
         return np.array([-1 if number is None else number % 2**63 for number in numbers])
 
 
-def _sorted_events(builder: _Builder, repairs: Counter[str]) -> tuple[Events, Ints, int]:
+def _sorted_events(builder: _TraceBuilder, repairs: Counter[str]) -> tuple[Events, Ints, int]:
     """The events, each one's position among the file's spans, and the timestamp that became time 0."""
     start, length, kind, role, correlation = (np.frombuffer(builder.columns.pop(0), dtype) for dtype in _COLUMN_TYPES)
     wanted = role != Role.IGNORED

@@ -33,7 +33,7 @@ class NotATraceError(Exception):
     """The file holds something other than trace events."""
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     events: list[Any]
     text: bytes  # the valid JSON array that they were decoded from
 
@@ -49,7 +49,7 @@ class EventStream:
         self.broken: str | None = None  # why reading stopped early, if not at the end of the file
         self.repairs: Counter[str] = Counter()
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[EventBatch]:
         buffer = self._skip_header()
         finished = resumed = False
         while resumed or not (self.closed or finished):
@@ -94,7 +94,7 @@ class EventStream:
                 return bytes(text[opening.end() :])
         raise NotATraceError(self.broken or ('it has no "traceEvents"' if text.strip() else "it is empty"))
 
-    def _take(self, buffer: bytes, finished: bool) -> tuple[Batch, bytes]:
+    def _take(self, buffer: bytes, finished: bool) -> tuple[EventBatch, bytes]:
         """The whole events at the front of the buffer, and what is left of it."""
         cut = _last_boundary(buffer)
         if cut and not finished and (batch := _decode(buffer, cut.start() + 1)):
@@ -105,7 +105,7 @@ class EventStream:
                 return batch, buffer[closing.end() :]
         return self._walk(buffer, finished)
 
-    def _walk(self, buffer: bytes, finished: bool) -> tuple[Batch, bytes]:
+    def _walk(self, buffer: bytes, finished: bool) -> tuple[EventBatch, bytes]:
         good: list[bytes] = []
         characters = buffer.decode("latin-1")  # one character a byte, so positions carry over
         position = _skip_separator(buffer, 0)
@@ -126,7 +126,7 @@ class EventStream:
                 good.extend([mended] if mended else [])
             position = _skip_separator(buffer, end)
         text = b"[" + b",".join(good) + b"]"
-        return Batch(decode_events(text), text), buffer[position:]
+        return EventBatch(decode_events(text), text), buffer[position:]
 
 
 def _more_events(rest: bytes) -> int | None:
@@ -138,10 +138,10 @@ def _more_events(rest: bytes) -> int | None:
     return boundary.end() if boundary else None
 
 
-def _decode(buffer: bytes, end: int) -> Batch | None:
+def _decode(buffer: bytes, end: int) -> EventBatch | None:
     text = b"".join((b"[", memoryview(buffer)[:end], b"]"))
     try:
-        return Batch(decode_events(text), text)
+        return EventBatch(decode_events(text), text)
     except DECODE_ERRORS:
         return None
 

@@ -17,7 +17,7 @@ _DECIMAL_TS = re.compile(rb'"ts"\s*:\s*"?\d+\.')
 _PLAIN = re.compile(rb'"?(\d+)(?:\.(\d{1,3}))?"?')
 
 
-class Clock:
+class TimeReader:
     """Converts batch after batch, remembering how this file writes its times."""
 
     def __init__(self) -> None:

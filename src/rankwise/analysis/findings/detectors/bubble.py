@@ -8,7 +8,7 @@ from rankwise.analysis.findings.evidence import longest_share, share_evidence
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Suspect
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.results import FindingKind
 from rankwise.core.collectives import Kind
 from rankwise.core.text import duration
@@ -34,7 +34,7 @@ def find_bubble(ledger: Ledger) -> Iterator[Suspect]:
         claim=f"The pipeline's {max(stage) + 1} stages stand idle while it fills and drains.",
         advice=_IN_TRAINING if ledger.trains else _IN_SERVING,
         evidence=(share_evidence(job, longest, f"waits {duration(waits[longest] / 1000)} for a neighbouring stage"),),
-        change=Change(dropped=frozenset({Link.POINT_TO_POINT})),
+        change=Change(dropped=frozenset({Dependency.POINT_TO_POINT})),
         blames=False,
         net_of=ledger.without_named_costs,
         attainable=_ATTAINABLE,

@@ -9,7 +9,7 @@ from rankwise.analysis.findings.evidence import chief_label, largest_pieces
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import NO_CHANGE, Change
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.labels import IDLE_DEVICE, Cost
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
 from rankwise.core.text import count, duration, percent, short_name
@@ -33,7 +33,7 @@ _AVOID_SYNCS = (
     'Find the calls with `rankwise ops`, or with torch.cuda.set_sync_debug_mode("warn"). Keep values on the device '
     "instead of calling .item() or .cpu() in the step, and copy from pinned memory with non_blocking=True."
 )
-_NO_SYNCS = Change(dropped=frozenset({Link.SYNC}))
+_NO_SYNCS = Change(dropped=frozenset({Dependency.SYNC}))
 
 
 def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
@@ -88,7 +88,7 @@ def _launch_advice(ledger: Ledger, savings: Savings) -> str:
 
 def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
     job, edges = ledger.job, ledger.job.edges
-    syncs = np.flatnonzero((edges.link == Link.SYNC) & ledger.holds(job.nodes.step[edges.target]))
+    syncs = np.flatnonzero((edges.link == Dependency.SYNC) & ledger.holds(job.nodes.step[edges.target]))
     if not len(syncs):
         return
     began = job.nodes.end[edges.target[syncs] - 1]

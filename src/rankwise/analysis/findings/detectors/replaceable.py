@@ -63,7 +63,7 @@ _MODELLED = Caveat(Confidence.MEDIUM, "What the fix itself costs is estimated fr
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundIdiom:
     """Every occurrence of some idioms within the steps."""
 
     ledger: Ledger
@@ -139,8 +139,8 @@ def find_replaceable(ledger: Ledger) -> Iterator[Suspect]:
     if any(summary.lost_device for summary in study.summaries):  # its operators' times are only their launches
         return
 
-    def found(*idioms: Idiom) -> _Found:
-        return _Found(ledger, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
+    def found(*idioms: Idiom) -> _FoundIdiom:
+        return _FoundIdiom(ledger, np.array([part.idiom in idioms for part in job.idioms.parts], bool))
 
     for idiom, name, fix, advice in (
         (Idiom.RMS_NORM, "RMS norm", fixes.PATCH, _FUSE_RMS_NORM),
@@ -159,7 +159,7 @@ def find_replaceable(ledger: Ledger) -> Iterator[Suspect]:
 
 
 def _suspect(
-    found: _Found, kind: FindingKind, claim: str, do: str, fix: Fix, left_ns: float, *caveats: Caveat
+    found: _FoundIdiom, kind: FindingKind, claim: str, do: str, fix: Fix, left_ns: float, *caveats: Caveat
 ) -> Suspect:
     job, communicates = found.job, found.collectives.any()
     return Suspect(
@@ -179,11 +179,11 @@ def _suspect(
     )
 
 
-def _spent(found: _Found) -> str:
+def _spent(found: _FoundIdiom) -> str:
     return f"{duration(found.per_step(float(found.work.time.sum())) / 1000)} {found.ledger.per_step}"
 
 
-def _norms(found: _Found, name: str, fix: Fix, do: str) -> Suspect:
+def _norms(found: _FoundIdiom, name: str, fix: Fix, do: str) -> Suspect:
     forward = np.array([not is_autograd_node(part.event) for part in found.job.idioms.parts], bool)
     number = max(round(found.per_step(int(found.calls[forward].sum()))), 1)
     claim = f"{count(number, name)} run{'s' * (number == 1)} unfused, in {_spent(found)}."
@@ -191,7 +191,7 @@ def _norms(found: _Found, name: str, fix: Fix, do: str) -> Suspect:
     return _suspect(found, FindingKind.UNFUSED_NORM, claim, do, fix, left_ns, _BY_ITS_OPERATORS)
 
 
-def _losses(found: _Found) -> Suspect:
+def _losses(found: _FoundIdiom) -> Suspect:
     """Each of PyTorch's three passes pays for a fresh tensor, and one does nothing else. That cost is mostly page
     faults, which the fused kernel avoids, and it varies tenfold with the allocator."""
     total = float(found.work.time.sum())
@@ -202,7 +202,7 @@ def _losses(found: _Found) -> Suspect:
     return _suspect(found, FindingKind.UNFUSED_CROSS_ENTROPY, claim, _FUSE_LOSS, fixes.PATCH, left_ns)
 
 
-def _has_fused_path(found: _Found) -> bool:
+def _has_fused_path(found: _FoundIdiom) -> bool:
     """No group may be known to span hosts."""
     job = found.job
     host = dict(zip(job.ranks, job.hosts, strict=True))
@@ -210,7 +210,7 @@ def _has_fused_path(found: _Found) -> bool:
     return all(len({host.get(rank) for rank in group.members or ()} - {None}) < 2 for group in used)
 
 
-def _bias_adds(found: _Found, known_sums: bool) -> Suspect:
+def _bias_adds(found: _FoundIdiom, known_sums: bool) -> Suspect:
     job = found.job
     sizes = job.collectives.size_bytes[job.shares.collective[found.shares]]
     claim = (
@@ -227,7 +227,7 @@ def _bias_adds(found: _Found, known_sums: bool) -> Suspect:
     return _suspect(found, kind, claim, _FUSE_BIAS, fixes.ALL_REDUCE, left_ns, *doubts)
 
 
-def _redistributions(found: _Found, is_moment: bool) -> Suspect:
+def _redistributions(found: _FoundIdiom, is_moment: bool) -> Suspect:
     job, kind = found.job, FindingKind.REDISTRIBUTION
     most = [job.idioms.parts[each].event for each in np.argsort(-found.calls, kind="stable") if found.calls[each]]
     times = count(max(round(found.per_step(int(found.shares.sum()))), 1), "time")

@@ -15,7 +15,7 @@ from rankwise.analysis.findings.fixes import fix_for
 from rankwise.analysis.findings.ledger import COSTS, Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import Change
-from rankwise.analysis.rank.dependencies import Link
+from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.results import Cause, Confidence, FindingKind
 from rankwise.core.arrays import Floats, Mask
 from rankwise.core.text import count, duration, numbered, short_name
@@ -124,7 +124,7 @@ def _suspect(
     who = "every rank" if len(ranks) == len(job.ranks) > 1 else numbered("rank", ranks)
     evidence = largest_pieces(job, stall.savings, "the main thread does nothing else meanwhile")
     # Without the calls that free memory, the host would not wait for the device in them either.
-    no_syncs = Change(dropped=frozenset({Link.ALLOCATOR} if cause is Cause.ALLOCATOR else ()))
+    no_syncs = Change(dropped=frozenset({Dependency.ALLOCATOR} if cause is Cause.ALLOCATOR else ()))
     return Suspect(
         kind=kind,
         ranks=ranks,
