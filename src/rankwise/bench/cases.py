@@ -1,8 +1,8 @@
 """From a user's choices, or a recorded job, to the cases of a benchmark."""
 
 import re
+from typing import NamedTuple
 
-from rankwise.analysis.results import AnalysisData
 from rankwise.bench.plan import DTYPES, OPERATIONS, Case
 from rankwise.core.collectives import POINT_TO_POINT, Kind
 from rankwise.core.dtypes import dtype_of
@@ -12,6 +12,16 @@ from rankwise.core.text import count
 MOST_BYTES = 64 << 30
 MOST_REPLAYED = 200
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d{1,6})?) ?(?:([kmg])i?)?b?", re.IGNORECASE)
+
+
+class RecordedTransfer(NamedTuple):
+    """The collectives of one kind, group and size in a recorded job."""
+
+    kind: str
+    members: tuple[int, ...] | None
+    size_bytes: int | None
+    calls: int
+    transfer_us: float
 
 
 def parse_sizes(text: str, factor: int) -> list[int]:
@@ -71,16 +81,18 @@ def swept(
     return (*cases, *[Case("barrier", dtypes[0], 0, groups)] * ("barrier" in operations))
 
 
-def replayed(job: AnalysisData, dtype: str, world_size: int) -> tuple[tuple[Case, ...], list[str]]:
+def replayed(
+    transfers: list[RecordedTransfer], recorded_size: int, dtype: str, world_size: int
+) -> tuple[tuple[Case, ...], list[str]]:
     """Each kind, group and size that the job ran, by the time that it took there."""
-    if world_size != job.world_size:
+    if world_size != recorded_size:
         raise RankwiseError(
-            f"The recorded job had {count(job.world_size, 'rank')}, not {world_size}. Replay it on as many."
+            f"The recorded job had {count(recorded_size, 'rank')}, not {world_size}. Replay it on as many."
         )
     cases: list[Case] = []
     left_out = 0
-    for row in job.collectives.bandwidth:
-        members = job.collectives.groups[row.group].ranks
+    for row in transfers:
+        members = row.members
         operation = "send" if Kind(row.kind) in POINT_TO_POINT else row.kind
         sized = row.size_bytes is not None and row.size_bytes <= MOST_BYTES
         if (
@@ -91,10 +103,10 @@ def replayed(job: AnalysisData, dtype: str, world_size: int) -> tuple[tuple[Case
             and len(cases) < MOST_REPLAYED
         ):
             cases.append(
-                Case(operation, dtype, row.size_bytes or 0, (tuple(sorted(members)),), row.count, row.transfer_us)
+                Case(operation, dtype, row.size_bytes or 0, (tuple(sorted(members)),), row.calls, row.transfer_us)
             )
         else:
-            left_out += row.count
+            left_out += row.calls
     if not cases:
         raise RankwiseError(
             "The recording has no collective of a known kind, group and size. Record with rankwise record."

@@ -2,21 +2,21 @@
 
 import re
 
-from rankwise.bench import results as benchmark
 from rankwise.bench.nccl_tests import read_nccl_tests
+from rankwise.bench.results import FORMAT, VERSION, Benchmark, Measurement
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 from rankwise.inputs.discover import Paths, discover, listed
 from rankwise.inputs.saved import saved_results, saved_text
 
 
-def read_benchmarks(paths: Paths) -> tuple[list[benchmark.Measurement], set[str], list[str]]:
+def read_benchmarks(paths: Paths) -> tuple[list[Measurement], set[str], list[str]]:
     """The measurements, the backends that they ran on, and warnings."""
     sources, warnings = discover(listed(paths), "benchmark results")
     measurements, backends = [], set()
     for source in sources:
         text = saved_text(source)
-        ours = saved_results(text, source.name, benchmark.FORMAT, benchmark.VERSION, benchmark.Benchmark)
+        ours = saved_results(text, source.name, FORMAT, VERSION, Benchmark)
         own = [row for each in ours for row in each.results] if ours else read_nccl_tests(text, source.name)
         backends |= {each.backend for each in ours} if ours else {"nccl"} if own else set()
         warnings += [] if own else [f"{source.name} holds no measurement of a collective."]

@@ -46,7 +46,7 @@ def bench(
       rankwise bench --ranks 2 --ops all
       torchrun --nproc-per-node 8 -m rankwise bench --pairwise
     """
-    from rankwise.bench import cases as bench_cases
+    from rankwise.bench.cases import RecordedTransfer, parse_dtypes, parse_operations, parse_sizes, replayed, swept
     from rankwise.bench.plot import plot_format, write_plot
     from rankwise.bench.report import render
     from rankwise.core.terminal import show, to_json
@@ -58,8 +58,8 @@ def bench(
         )
     if pairwise and replay:
         raise RankwiseError("--pairwise and --replay are two different benchmarks. Choose one.")
-    chosen = bench_cases.parse_operations(ops), bench_cases.parse_dtypes(dtypes)
-    lengths = bench_cases.parse_sizes(sizes or ("4M" if pairwise else "1K:16M"), factor)
+    chosen = parse_operations(ops), parse_dtypes(dtypes)
+    lengths = parse_sizes(sizes or ("4M" if pairwise else "1K:16M"), factor)
     if plot is not None:
         plot_format(plot)
     job = None if replay is None else rankwise.analyze(replay)
@@ -77,11 +77,15 @@ def bench(
         raise RankwiseError(f"A collective needs 2 ranks or more, not {ranks}.")
     if graph and ops.lower() == "all":
         chosen[0].remove("barrier")
-    cases, warnings = (
-        bench_cases.replayed(job, chosen[1][0], ranks)
-        if job
-        else (bench_cases.swept(*chosen, lengths, ranks, group_size, group_stride), [])
-    )
+    if job:
+        groups = job.collectives.groups
+        transfers = [
+            RecordedTransfer(row.kind, groups[row.group].ranks, row.size_bytes, row.count, row.transfer_us)
+            for row in job.collectives.bandwidth
+        ]
+        cases, warnings = replayed(transfers, job.world_size, chosen[1][0], ranks)
+    else:
+        cases, warnings = swept(*chosen, lengths, ranks, group_size, group_stride), []
     plan = BenchPlan(
         ranks, backend, () if pairwise else cases, iterations, warmup, graph, lengths[-1] if pairwise else None, timeout
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from rankwise.bench import results as benchmark
+from rankwise.bench.results import VERSION as BENCH_VERSION
+from rankwise.bench.results import Benchmark, Measurement
 from rankwise.core.text import numbered, size
 from rankwise.history.importers.record import FAILED, BadRecordError, Result, labels, measured
 
@@ -43,8 +44,8 @@ def _refuse_later(plain: dict[str, Any], version: int) -> None:
 
 
 def bench(plain: Any) -> Iterator[Result]:
-    _refuse_later(plain, benchmark.VERSION)
-    own = msgspec.convert(plain, benchmark.Benchmark)
+    _refuse_later(plain, BENCH_VERSION)
+    own = msgspec.convert(plain, Benchmark)
     fields = {
         "suite": "collectives",
         "backend": own.backend,
@@ -59,9 +60,7 @@ def bench(plain: Any) -> Iterator[Result]:
         yield measured("bandwidth", [link.gb_per_s], unit="GB/s", model="link", params=params, **fields)
 
 
-def collectives(
-    measurements: Iterable[benchmark.Measurement], world_size: int | None, **fields: Any
-) -> Iterator[Result]:
+def collectives(measurements: Iterable[Measurement], world_size: int | None, **fields: Any) -> Iterator[Result]:
     for each in measurements:
         group = ",".join(map(str, each.ranks[:8])) if world_size not in (None, len(each.ranks)) else None
         params = {"size_bytes": each.size_bytes, "ranks": len(each.ranks), "hosts": each.hosts, "group": group}

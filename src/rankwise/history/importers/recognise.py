@@ -4,8 +4,8 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from rankwise.bench import results as benchmark
 from rankwise.bench.nccl_tests import hosts_and_gpu, read_nccl_tests
+from rankwise.bench.results import FORMAT as BENCH_FORMAT
 from rankwise.core.compression import as_utf8
 from rankwise.core.errors import RankwiseError
 from rankwise.history.importers import harnesses, ours, pytorch, vllm
@@ -85,7 +85,7 @@ def _document(documents: Documents, document: Document, stem: str) -> ImportedFi
         )
         read = harnesses.pytest_benchmark if from_pytest else harnesses.google_benchmark
         return read(plain, documents.within(document, "benchmarks"))
-    if plain.get("format") == benchmark.FORMAT:
+    if plain.get("format") == BENCH_FORMAT:
         return read_each("rankwise bench", alone, ours.bench)
     if {"findings", "world_size", "step_us"} <= plain.keys():
         return read_each("rankwise analyze", alone, ours.analysis, "job")
