@@ -177,7 +177,7 @@ def _verdict(change: KindChange, marked: bool) -> str:
 
 
 def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
-    job, pieces, shares = study.job, study.job.pieces, study.job.shares
+    job, pieces, parts = study.job, study.job.pieces, study.job.parts
     empty: list[_Table] = [defaultdict(lambda: np.zeros(2)) for _ in _Tables._fields]
     tables = _Tables(*empty)
     present = job.steps.present[:, steps.whole]
@@ -192,14 +192,14 @@ def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
             if is_event:
                 (tables.kernels if job.has_device and cost in WORK_COSTS else tables.operators)[name] += total
 
-    counted, waits = np.flatnonzero(steps.holds(shares.step)), _own_waits(job, steps)
-    sizes = np.nan_to_num(job.collectives.size_bytes[shares.collective[counted]], nan=-1).astype(np.int64)
-    for kind, own in groups(shares.kind[counted]):
+    counted, waits = np.flatnonzero(steps.holds(parts.step)), _own_waits(job, steps)
+    sizes = np.nan_to_num(job.collectives.size_bytes[parts.collective[counted]], nan=-1).astype(np.int64)
+    for kind, own in groups(parts.kind[counted]):
         by_size = sized and len(set(sizes[own].tolist())) <= _MOST_SIZES
         for size_bytes, alike in groups(sizes[own] if by_size else np.full(len(own), -1)):
             chosen = counted[own[alike]]
             transfer, wait = (
-                np.array([column[chosen].sum(), len(chosen)]) * scale for column in (shares.transfer, waits)
+                np.array([column[chosen].sum(), len(chosen)]) * scale for column in (parts.transfer, waits)
             )
             tables.collectives[f"{KINDS[kind]} of {size(size_bytes)}" if size_bytes >= 0 else str(KINDS[kind])] += (
                 transfer
@@ -219,7 +219,7 @@ def _own_waits(job: Job, steps: StepSet) -> Floats:
     """By share. A delay at the end of a step is waited for in the next, so those after another kind do not count."""
     after_its_kind = steps.whole & (np.roll(steps.all, 1) | job.steps.opens)
     weight = after_its_kind * steps.whole.sum() / after_its_kind.sum() if after_its_kind.any() else steps.whole
-    return np.asarray(separate_waits(job.shares) * weight[job.shares.step], np.float64)
+    return np.asarray(separate_waits(job.parts) * weight[job.parts.step], np.float64)
 
 
 def _deltas(before: _Table, after: _Table) -> tuple[Delta, ...]:

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+_COLOURS = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -74,6 +75,17 @@ def capitalised(text: str) -> str:
 def printable(text: str) -> str:
     """Text from a file, with nothing left in it that a terminal would act on."""
     return _UNPRINTABLE.sub("?", text)
+
+
+def without_colours(text: bytes) -> bytes:
+    """A log has few different codes, and replacing each is several times quicker than a pattern."""
+    for _ in range(6):
+        if (at := text.find(b"\x1b")) < 0:
+            return text
+        if not (code := _COLOURS.match(text, at)):
+            break
+        text = text.replace(code[0], b"")
+    return _COLOURS.sub(b"", text)
 
 
 def inert(cell: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from rankwise.core.compression import whole_text
 from rankwise.core.errors import RankwiseError
-from rankwise.failures.logs.prefixes import without_colours
+from rankwise.core.text import without_colours
 from rankwise.inputs.sources import Source
 
 MOST_BYTES = 256 << 20

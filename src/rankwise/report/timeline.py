@@ -131,24 +131,24 @@ class _Merger:
         self.slices += len(rows)
         for row in _launched(events.launch, kept).tolist():
             yield from self._flow("launch", "launch", slice_of(int(events.launch[row])), slice_of(row))
-        for row, share in zip(placed.rows.tolist(), placed.shares.tolist(), strict=True):
+        for row, share in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
             if kept[row]:
-                self._members[int(self._study.job.shares.collective[share])].append(slice_of(row))
+                self._members[int(self._study.job.parts.collective[share])].append(slice_of(row))
 
     def _describe(self, placed: Placed) -> dict[int, Event]:
-        job, shares, collectives = self._study.job, self._study.job.shares, self._study.job.collectives
+        job, parts, collectives = self._study.job, self._study.job.parts, self._study.job.collectives
         described: dict[int, Event] = {}
-        for row, share in zip(placed.rows.tolist(), placed.shares.tolist(), strict=True):
-            own = int(shares.collective[share])
+        for row, share in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
+            own = int(parts.collective[share])
             if row in described:  # a batch of sends and recvs
                 described[row].setdefault("other_collective_ids", []).append(own)
                 continue
-            args = described[row] = {"collective_id": own, "collective": str(KINDS[shares.kind[share]])}
-            args |= {"wait_us": int(shares.wait[share]) / 1000, "transfer_us": int(shares.transfer[share]) / 1000}
+            args = described[row] = {"collective_id": own, "collective": str(KINDS[parts.kind[share]])}
+            args |= {"wait_us": int(parts.wait[share]) / 1000, "transfer_us": int(parts.transfer[share]) / 1000}
             if not np.isnan(collectives.size_bytes[own]):
                 args["size_bytes"] = round(float(collectives.size_bytes[own]))
             if collectives.matched[own]:
-                args["last_rank"] = job.ranks[shares.row[collectives.last[own]]]
+                args["last_rank"] = job.ranks[parts.row[collectives.last[own]]]
                 args["blamed_rank"] = self._study.blame.rank_of(own)
         return described
 

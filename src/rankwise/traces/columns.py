@@ -122,7 +122,7 @@ class Trace:
     origin_ns: int  # the file's own timestamp at time 0, without the header's base
     events: Events
     inputs: list[Inputs]
-    comms: TraceParts
+    parts: TraceParts
     activities: list[Activity | None]  # by name
     step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage

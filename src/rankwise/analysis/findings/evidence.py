@@ -31,15 +31,15 @@ def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None
 
 
 def share_evidence(job: Job, share: int, note: str) -> Evidence:
-    shares = job.shares
-    size_bytes = job.collectives.size_bytes[shares.collective[share]]
-    kind = str(KINDS[shares.kind[share]]).replace("unknown", "collective")
+    parts = job.parts
+    size_bytes = job.collectives.size_bytes[parts.collective[share]]
+    kind = str(KINDS[parts.kind[share]]).replace("unknown", "collective")
     return Evidence(
-        rank=job.ranks[shares.row[share]],
-        step=job.step_number(int(shares.step[share])),
+        rank=job.ranks[parts.row[share]],
+        step=job.step_number(int(parts.step[share])),
         event=f"{kind} of {size(size_bytes)}" if size_bytes > 0 else kind,
-        time_us=job.file_time_us(int(shares.node[share]), shares.start[share]),
-        duration_us=int(shares.end[share] - shares.start[share]) / 1000,
+        time_us=job.file_time_us(int(parts.node[share]), parts.start[share]),
+        duration_us=int(parts.end[share] - parts.start[share]) / 1000,
         note=note,
     )
 
@@ -70,29 +70,29 @@ def worst_pieces(ledger: Ledger, savings: Savings, most: int = 3) -> tuple[Evide
 
 def longest_share(ledger: Ledger, times: Floats | Ints) -> int | None:
     """The share with the longest of these times in the ledger's steps, if any has one."""
-    step = ledger.job.shares.step
+    step = ledger.job.parts.step
     weight = np.where(ledger.holds(step), times, 0) * np.where(ledger.job.steps.opens[step], _OPENING_WEIGHT, 1)
     return int(weight.argmax()) if weight.any() else None
 
 
 def worst_wait(ledger: Ledger, ranks: list[int]) -> tuple[Evidence, ...]:
     """The longest wait that leads back to one of these ranks."""
-    job, shares, blame = ledger.job, ledger.job.shares, ledger.study.blame
-    blamed = (np.isin(blame.rank, ranks) & job.collectives.matched)[shares.collective]
-    if (share := longest_share(ledger, np.where(blamed, shares.wait, 0))) is None:
+    job, parts, blame = ledger.job, ledger.job.parts, ledger.study.blame
+    blamed = (np.isin(blame.rank, ranks) & job.collectives.matched)[parts.collective]
+    if (share := longest_share(ledger, np.where(blamed, parts.wait, 0))) is None:
         return ()
-    last, root = job.ranks[shares.row[shares.awaited[share]]], blame.rank[shares.collective[share]]
-    note = f"waits {duration(shares.wait[share] / 1000)} for rank {last}"
+    last, root = job.ranks[parts.row[parts.awaited[share]]], blame.rank[parts.collective[share]]
+    note = f"waits {duration(parts.wait[share] / 1000)} for rank {last}"
     return (share_evidence(job, share, note if last == root else f"{note}, which rank {root} held up"),)
 
 
 def longest_transfers(job: Job, collectives: Mask, note: str, most: int = 2) -> tuple[Evidence, ...]:
-    shares = job.shares
-    chosen = np.flatnonzero(collectives[shares.collective] & (shares.step >= 0))
-    own = shares.collective[chosen]
-    chosen = chosen[np.lexsort((-shares.transfer[chosen], own, -job.collectives.transfer[own]))]
-    chosen = chosen[changes(shares.collective[chosen])][:most].tolist()
-    return tuple(share_evidence(job, own, f"{duration(shares.transfer[own] / 1000)} {note}") for own in chosen)
+    parts = job.parts
+    chosen = np.flatnonzero(collectives[parts.collective] & (parts.step >= 0))
+    own = parts.collective[chosen]
+    chosen = chosen[np.lexsort((-parts.transfer[chosen], own, -job.collectives.transfer[own]))]
+    chosen = chosen[changes(parts.collective[chosen])][:most].tolist()
+    return tuple(share_evidence(job, own, f"{duration(parts.transfer[own] / 1000)} {note}") for own in chosen)
 
 
 def differences(ledger: Ledger, cause: Cause, cells: Mask, reference: Mask) -> tuple[Difference, ...]:
@@ -122,8 +122,8 @@ def mostly_in(found: tuple[Difference, ...], excess_us: float) -> str:
     """A clause that names where the excess is, if it is in few places."""
     if not found:
         return ""
-    shares = np.cumsum([each.own_us - each.peers_us for each in found]) / max(excess_us, 1e-9)
+    covered = np.cumsum([each.own_us - each.peers_us for each in found]) / max(excess_us, 1e-9)
     for number in (1, 2):
-        if len(found) >= number and shares[number - 1] >= 0.6:
+        if len(found) >= number and covered[number - 1] >= 0.6:
             return ", mostly in " + " and ".join(short_name(each.name, 45) for each in found[:number])
     return f", spread over {count(len(found), 'kind')} of work or more, led by {short_name(found[0].name, 45)}"

@@ -74,7 +74,7 @@ class Ledger:
         inside = self.holds(job.nodes.step)
         if job.steps.marked or not self.comparable:
             return inside
-        matched = job.shares.node[job.collectives.matched[job.shares.collective]]
+        matched = job.parts.node[job.collectives.matched[job.parts.collective]]
         trace, slot, count = job.node_trace[matched], job.nodes.slot[matched], int(job.node_trace.max()) + 1
         first, last = min_by(trace, slot, count)[job.node_trace], max_by(trace, slot, count)[job.node_trace]
         return inside & (first < job.nodes.slot) & (job.nodes.slot <= last)
@@ -216,9 +216,9 @@ class Ledger:
     @cached_property
     def _waits(self) -> list[Floats]:
         """With overlapping waits each counted, and counted once."""
-        shares = self.job.shares
-        each = self.job.by_row_and_step(shares.row, shares.step, shares.wait + self.study.absent_waits.wait)
-        once = self.job.by_row_and_step(shares.row, shares.step, separate_waits(shares))
+        parts = self.job.parts
+        each = self.job.by_row_and_step(parts.row, parts.step, parts.wait + self.study.absent_waits.wait)
+        once = self.job.by_row_and_step(parts.row, parts.step, separate_waits(parts))
         return [waits[:, self.columns] for waits in (each, once, self.study.blame.waits)]
 
     # Changes to the replay.

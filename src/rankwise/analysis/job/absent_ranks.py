@@ -37,25 +37,25 @@ class AbsentWaits(NamedTuple):
 
 
 def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
-    shares, collectives = job.shares, job.collectives
-    inside = (shares.step >= 0) & ~collectives.partial[shares.collective]
-    complete = collectives.complete[shares.collective]
+    parts, collectives = job.parts, job.collectives
+    inside = (parts.step >= 0) & ~collectives.partial[parts.collective]
+    complete = collectives.complete[parts.collective]
     lacking = inside & ~complete
     if not 1 < len(job.ranks) < job.world_size or not lacking.any():
         none = np.zeros(len(inside))
         return AbsentWaits(wait=none, held_up=none, late=none, has_no_like=none > 0, unchecked=none > 0)
 
-    group, group_size = collectives.group[shares.collective], collectives.group_size[shares.collective]
-    size = np.nan_to_num(collectives.size_bytes[shares.collective], nan=-1).astype(np.int64)
-    ordinal = ordinals(row_numbers(shares.row, shares.step, shares.kind))
-    place = row_numbers(np.array(layout.role)[shares.row], shares.step, shares.kind, ordinal)
+    group, group_size = collectives.group[parts.collective], collectives.group_size[parts.collective]
+    size = np.nan_to_num(collectives.size_bytes[parts.collective], nan=-1).astype(np.int64)
+    ordinal = ordinals(row_numbers(parts.row, parts.step, parts.kind))
+    place = row_numbers(np.array(layout.role)[parts.row], parts.step, parts.kind, ordinal)
     # Groups whose members are equally far apart cross the same kind of network.
     strides = np.array([_stride(each.members or ()) for each in job.groups])
     shape = row_numbers(
-        collectives.kind[shares.collective], group_size, strides[group], size, np.where(size < 0, ordinal, 0)
+        collectives.kind[parts.collective], group_size, strides[group], size, np.where(size < 0, ordinal, 0)
     )
 
-    transfer = shares.transfer.astype(np.float64)
+    transfer = parts.transfer.astype(np.float64)
     in_pipeline = _between_stages(job, layout)[group]
     by_place = _usual(transfer, place, inside & complete)
     by_others = np.fmin(by_place, _usual(transfer, shape, inside & complete))
@@ -64,19 +64,19 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     wait = np.where(transfer > _LIKE_OTHER_GROUPS * by_others, transfer - by_others, 0)
 
     # Within one group, a place in the step is slow if it is so in most steps, or far slower in this one.
-    typical = _usual(transfer, row_numbers(shape, shares.row, ordinal), inside)
+    typical = _usual(transfer, row_numbers(shape, parts.row, ordinal), inside)
     by_own = np.fmax(quantile_by(shape, typical, inside, _QUICKER)[shape], _usual(transfer, shape, inside & complete))
     is_slow = (typical > _LIKE_ITS_OWN * by_own) | (transfer > _LIKE_ITS_OWN_ONCE * by_own)
     if not job.has_device:  # gloo's transfers compete with the ranks for cores, and differ severalfold by their place
-        is_slow &= transfer - by_own > _LEAST_ON_A_CPU * job.steps.length[shares.step]
+        is_slow &= transfer - by_own > _LEAST_ON_A_CPU * job.steps.length[parts.step]
     wait = np.maximum(wait, np.where(is_slow & ~in_pipeline & (size >= 0), transfer - by_own, 0))
     wait[~lacking] = 0
 
-    duration = (shares.end - shares.start).astype(np.float64)
+    duration = (parts.end - parts.start).astype(np.float64)
     beyond_peers = np.nan_to_num(duration - _usual_elsewhere(job, duration, place, inside))
     held_up = np.where(in_pipeline, np.clip(beyond_peers, 0, wait), wait)
     # In a group's first collective of a run, the absent rank may only have started later.
-    is_first = job.steps.opens[shares.step] & (ordinals(row_numbers(shares.row, shares.step, group)) == 0)
+    is_first = job.steps.opens[parts.step] & (ordinals(row_numbers(parts.row, parts.step, group)) == 0)
     has_no_like = lacking & np.isnan(by_others) & ~in_pipeline
     return AbsentWaits(wait, held_up, np.where(is_first, 0, held_up), has_no_like, unchecked)
 
@@ -108,6 +108,6 @@ def _usual(times: Floats, key: Ints, counted: Mask) -> Floats:
 
 def _usual_elsewhere(job: Job, times: Floats, place: Ints, counted: Mask) -> Floats:
     """The lower median over the collectives at each share's place. NaN where there is only its own."""
-    first = counted & (ordinals(row_numbers(place, job.shares.collective)) == 0)
+    first = counted & (ordinals(row_numbers(place, job.parts.collective)) == 0)
     several = np.bincount(place[first], minlength=int(place.max()) + 1) > 1
     return np.where(several[place], _usual(times, place, first), np.nan)

@@ -59,9 +59,9 @@ class _GraphBuilder:
         self.pieces: list[Pieces] = []
         self.products: dict[Product, int] = {}
         self.tunings: list[Tuning] = []
-        self.parts: dict[IdiomPiece, int] = {}
+        self.idiom_pieces: dict[IdiomPiece, int] = {}
         self.idioms: list[list[Pieces]] = []
-        self.shares: list[JobParts] = []
+        self.parts: list[JobParts] = []
         self.collectives: list[MatchedCollectives] = []
         self.node_count, self.step_count = 1, 0
 
@@ -69,18 +69,18 @@ class _GraphBuilder:
         rows = np.searchsorted(self.ranks, window.ranks)
         shifts = (window.shift - matching.clocks.offset).tolist()
         first_node = np.array([self._add_trace(window, own, int(rows[own]), shifts[own]) for own in range(len(rows))])
-        shares, collectives = time_collectives(window, matching, self.groups)
-        self._count_absentees(matching, shares, collectives, rows)
+        parts, collectives = time_collectives(window, matching, self.groups)
+        self._count_absentees(matching, parts, collectives, rows)
         first_share, first_collective = (
-            sum(len(table.kind) for table in kept) for kept in (self.shares, self.collectives)
+            sum(len(table.kind) for table in kept) for kept in (self.parts, self.collectives)
         )
-        self.shares.append(
-            shares._replace(
-                collective=shares.collective + first_collective,
-                row=rows[shares.row],
-                step=self._step(shares.step),
-                node=shares.node + first_node[shares.row],
-                awaited=shares.awaited + first_share,
+        self.parts.append(
+            parts._replace(
+                collective=parts.collective + first_collective,
+                row=rows[parts.row],
+                step=self._step(parts.step),
+                node=parts.node + first_node[parts.row],
+                awaited=parts.awaited + first_share,
             )
         )
         self.collectives.append(
@@ -122,27 +122,29 @@ class _GraphBuilder:
         self.pieces.append(moved(graph.pieces, label))
         saved = (tuning.tiny_saved[0] + first, tuning.tiny_saved[1])
         self.tunings.append(Tuning([], moved(tuning.product_pieces, product), moved(tuning.tiny_runs, label), saved))
-        part = np.array([self.parts.setdefault(each, len(self.parts)) for each in summary.idioms.parts], np.int32)
+        part = np.array(
+            [self.idiom_pieces.setdefault(each, len(self.idiom_pieces)) for each in summary.idioms.parts], np.int32
+        )
         self.idioms.append([moved(pieces, part) for pieces in summary.idioms[1:]])
         self.traces.append((row, len(graph.nodes.end), graph.host_nodes, summary.origin_ns - shift))
         self.node_count += len(graph.nodes.end)
         return first
 
     def _count_absentees(
-        self, matching: Matching, shares: JobParts, collectives: MatchedCollectives, rows: Ints
+        self, matching: Matching, parts: JobParts, collectives: MatchedCollectives, rows: Ints
     ) -> None:
-        partial = np.flatnonzero((~collectives.matched & (collectives.step >= 0))[shares.collective])
+        partial = np.flatnonzero((~collectives.matched & (collectives.step >= 0))[parts.collective])
         expected = np.array([len(channel.expected) for channel in matching.channels], np.int64)
-        partial = partial[expected[matching.channel[shares.collective[partial]]] > 1]
-        for collective, positions in groups(shares.collective[partial]):
+        partial = partial[expected[matching.channel[parts.collective[partial]]] > 1]
+        for collective, positions in groups(parts.collective[partial]):
             absent = np.setdiff1d(
-                matching.channels[matching.channel[collective]].expected, shares.row[partial[positions]]
+                matching.channels[matching.channel[collective]].expected, parts.row[partial[positions]]
             )
             self.lost_collectives[rows[absent], self.step_count + collectives.step[collective]] += 1
 
     def finish(self) -> Job:
-        shares, collectives, pieces = stacked(self.shares), stacked(self.collectives), stacked(self.pieces)
-        joins, join_edges = _joins(shares, collectives, self.node_count)
+        parts, collectives, pieces = stacked(self.parts), stacked(self.collectives), stacked(self.pieces)
+        joins, join_edges = _joins(parts, collectives, self.node_count)
         nodes = stacked([*self.nodes, joins])
         row, count, on_host, to_file = np.array([*self.traces, (-1, len(joins.end), 0, 0)], np.int64).T
         trace = np.repeat(np.arange(len(row)), count)
@@ -175,7 +177,7 @@ class _GraphBuilder:
         work = sum_by(pieces.node, pieces.time, len(trace))
         for first, summary in zip(np.cumsum(count).tolist(), summaries, strict=False):
             work[summary.parts.node + first] = summary.parts.end - summary.parts.start
-        work[shares.node] = shares.transfer
+        work[parts.node] = parts.transfer
         return Job(
             ranks=self.ranks,
             hosts=self.hosts,
@@ -193,9 +195,9 @@ class _GraphBuilder:
             pieces=pieces,
             labels=list(self.labels),
             tuning=self._tuning(),
-            idioms=Idioms(list(self.parts), *(stacked(list(each)) for each in zip(*self.idioms, strict=True))),
+            idioms=Idioms(list(self.idiom_pieces), *(stacked(list(each)) for each in zip(*self.idioms, strict=True))),
             groups=list(self.groups),
-            shares=shares,
+            parts=parts,
             collectives=collectives,
         )
 
@@ -214,19 +216,19 @@ class _GraphBuilder:
         return result
 
 
-def _joins(shares: JobParts, collectives: MatchedCollectives, first: int) -> tuple[Nodes, list[Edges]]:
+def _joins(parts: JobParts, collectives: MatchedCollectives, first: int) -> tuple[Nodes, list[Edges]]:
     """A node for each collective with several members, which ends when the last of them arrives."""
-    shared = np.bincount(shares.collective, minlength=len(collectives.kind)) > 1
-    node = (first + np.cumsum(shared) - 1)[shares.collective]
-    inside = shared[shares.collective]
-    pairwise = collectives.kind[shares.collective] == KINDS.index(Kind.SEND)
+    shared = np.bincount(parts.collective, minlength=len(collectives.kind)) > 1
+    node = (first + np.cumsum(shared) - 1)[parts.collective]
+    inside = shared[parts.collective]
+    pairwise = collectives.kind[parts.collective] == KINDS.index(Kind.SEND)
     link = np.where(pairwise, Dependency.POINT_TO_POINT, Dependency.COLLECTIVE)
-    held = inside & shares.needs_all
-    partly = ~shares.needs_all & (shares.awaited != np.arange(len(node)))
+    held = inside & parts.needs_all
+    partly = ~parts.needs_all & (parts.awaited != np.arange(len(node)))
     count = int(shared.sum())
-    joins = Nodes(shares.start[collectives.last[shared]], np.full(count, OUTSIDE), np.zeros(count, np.int64))
+    joins = Nodes(parts.start[collectives.last[shared]], np.full(count, OUTSIDE), np.zeros(count, np.int64))
     return joins, [
-        edges(shares.node[inside] - 1, node[inside], 0, Dependency.ORDER),
-        edges(node[held], shares.node[held], 0, link[held]),
-        edges(shares.node[shares.awaited[partly]] - 1, shares.node[partly], 0, link[partly]),
+        edges(parts.node[inside] - 1, node[inside], 0, Dependency.ORDER),
+        edges(node[held], parts.node[held], 0, link[held]),
+        edges(parts.node[parts.awaited[partly]] - 1, parts.node[partly], 0, link[partly]),
     ]

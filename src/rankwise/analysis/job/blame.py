@@ -53,30 +53,30 @@ class _Arrivals(NamedTuple):
 
 
 def find_blame(job: Job, absent: AbsentWaits, unrecorded: UnrecordedWaits) -> Blame:
-    shares, collectives, ranks = job.shares, job.collectives, np.array(job.ranks)
+    parts, collectives, ranks = job.parts, job.collectives, np.array(job.ranks)
     count = len(collectives.kind)
     companies = {group.members or index: index for index, group in enumerate(job.groups)}
     company = np.array([companies[group.members or index] for index, group in enumerate(job.groups)], np.int64)
     recorded = _Arrivals(
-        meeting=shares.collective,
-        company=company[collectives.group[shares.collective]],
-        row=shares.row,
-        step=shares.step,
-        time=shares.start,
-        wait=shares.wait + absent.held_up,
-        left=shares.end,
+        meeting=parts.collective,
+        company=company[collectives.group[parts.collective]],
+        row=parts.row,
+        step=parts.step,
+        time=parts.start,
+        wait=parts.wait + absent.held_up,
+        left=parts.end,
     )
     arrivals = stacked([recorded, *_at_unrecorded_waits(job, unrecorded)])
-    last = np.append(collectives.last, len(shares.row) + len(unrecorded.piece) + np.arange(len(unrecorded.piece)))
+    last = np.append(collectives.last, len(parts.row) + len(unrecorded.piece) + np.arange(len(unrecorded.piece)))
     root = ranks[arrivals.row[last]]
 
-    for_absent = np.flatnonzero(max_by(shares.collective, absent.held_up.astype(np.int64), count) > collectives.wait)
+    for_absent = np.flatnonzero(max_by(parts.collective, absent.held_up.astype(np.int64), count) > collectives.wait)
     for group, positions in groups(collectives.group[for_absent]):
         candidates = absent_members(job, group)
         root[for_absent[positions]] = candidates[0] if len(candidates) == 1 else NO_KNOWN_RANK
     _pass_on(job, arrivals, last, root, settled=for_absent)
 
-    counted = np.concatenate([separate_waits(shares) + absent.held_up, arrivals.wait[len(shares.row) :]])
+    counted = np.concatenate([separate_waits(parts) + absent.held_up, arrivals.wait[len(parts.row) :]])
     blamed = root[arrivals.meeting]
     blamed_row = np.where(np.isin(blamed, ranks) & (blamed != ranks[arrivals.row]), np.searchsorted(ranks, blamed), -1)
     return Blame(

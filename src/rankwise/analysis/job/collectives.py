@@ -64,11 +64,11 @@ def time_collectives(
 ) -> tuple[JobParts, MatchedCollectives]:
     """Rows, steps and nodes are the window's and its recordings' own."""
     rows = np.flatnonzero(matching.collective >= 0)
-    parts, own, collective = window.parts, window.owner[rows], matching.collective[rows]
+    rank_parts, own, collective = window.parts, window.owner[rows], matching.collective[rows]
     count = len(matching.channel)
     offset = matching.clocks.offset[own]
-    start, end = parts.start[rows] - offset, parts.end[rows] - offset
-    kind = np.array([KINDS.index(spec.kind) for spec in window.specs], np.int64)[parts.spec[rows]]
+    start, end = rank_parts.start[rows] - offset, rank_parts.end[rows] - offset
+    kind = np.array([KINDS.index(spec.kind) for spec in window.specs], np.int64)[rank_parts.spec[rows]]
     last = argmax_by(collective, start, count)
 
     needs_all = window.has_kind(SYNCHRONISING | {Kind.RECV})[rows] | (end > start[last][collective])
@@ -86,21 +86,23 @@ def time_collectives(
         awaited[leaving] = members[np.maximum(np.searchsorted(start[members], end[leaving]) - 1, 0)]
 
     # The members of a batch share a kernel, which runs until the last of their peers has come.
-    batch = np.unique(own * (int(parts.node.max(initial=0)) + 1) + parts.node[rows], return_inverse=True)[1]
+    batch = np.unique(own * (int(rank_parts.node.max(initial=0)) + 1) + rank_parts.node[rows], return_inverse=True)[1]
     released = np.clip(max_by(batch, start[awaited], len(rows))[batch], start, end)
-    watched = np.where(parts.watched_from[rows] > NEVER, parts.watched_from[rows] - offset, NEVER)
+    watched = np.where(rank_parts.watched_from[rows] > NEVER, rank_parts.watched_from[rows] - offset, NEVER)
     transfer = end - np.minimum(np.maximum(released, watched), end)
     wait = np.clip(start[awaited], start, end) - start
-    inputs = np.array([(spec.size_bytes, spec.rows) for spec in window.specs], float).reshape(-1, 2)[parts.spec[rows]]
-    shares = JobParts(
+    inputs = np.array([(spec.size_bytes, spec.rows) for spec in window.specs], float).reshape(-1, 2)[
+        rank_parts.spec[rows]
+    ]
+    parts = JobParts(
         collective=collective,
         row=own,
         kind=kind,
-        step=parts.step[rows],
-        node=parts.node[rows],
+        step=rank_parts.step[rows],
+        node=rank_parts.node[rows],
         input_bytes=inputs[:, 0],
         input_rows=inputs[:, 1],
-        called=parts.called[rows] - offset,
+        called=rank_parts.called[rows] - offset,
         start=start,
         end=end,
         wait=wait,
@@ -108,14 +110,14 @@ def time_collectives(
         awaited=awaited,
         needs_all=needs_all,
     )
-    return shares, _totals(window, matching, known, shares, parts.spec[rows], last)
+    return parts, _totals(window, matching, known, parts, rank_parts.spec[rows], last)
 
 
-def separate_waits(shares: JobParts) -> Ints:
+def separate_waits(parts: JobParts) -> Ints:
     """Each share's wait, less what overlaps an earlier one of the same rank and step."""
-    cell = shares.row * (int(shares.step.max(initial=0)) + 2) + shares.step
-    order = np.lexsort((shares.start, cell))
-    start, end = shares.start[order], (shares.start + shares.wait)[order]
+    cell = parts.row * (int(parts.step.max(initial=0)) + 2) + parts.step
+    order = np.lexsort((parts.start, cell))
+    start, end = parts.start[order], (parts.start + parts.wait)[order]
     before = np.where(changes(cell[order]), NEVER, np.roll(running_max(end, cell[order]), 1))
     waits = np.empty(len(order), np.int64)
     waits[order] = np.maximum(end - np.maximum(start, before), 0)
@@ -123,9 +125,9 @@ def separate_waits(shares: JobParts) -> Ints:
 
 
 def _totals(
-    window: Window, matching: Matching, known: dict[JobGroup, int], shares: JobParts, spec: Ints, last: Ints
+    window: Window, matching: Matching, known: dict[JobGroup, int], parts: JobParts, spec: Ints, last: Ints
 ) -> MatchedCollectives:
-    count, collective = len(last), shares.collective
+    count, collective = len(last), parts.collective
     found = np.bincount(collective, minlength=count)
     channels = matching.channels
     group = np.array([known.setdefault(channel.group, len(known)) for channel in channels], np.int64)[matching.channel]
@@ -139,17 +141,17 @@ def _totals(
     size = np.where(np.isnan(whole[spec]), shard[spec] * group_size[collective], whole[spec])
     sized = ~np.isnan(size)
     sizes = np.bincount(collective[sized], minlength=count)
-    kind = take(shares.kind, last, 0)
+    kind = take(parts.kind, last, 0)
     return MatchedCollectives(
         kind=np.where(kind == KINDS.index(Kind.RECV), KINDS.index(Kind.SEND), kind),
         group=group,
-        step=max_by(collective, shares.step, count),
+        step=max_by(collective, parts.step, count),
         size_bytes=np.where(sizes > 0, sum_by(collective[sized], size[sized], count) / np.maximum(sizes, 1), np.nan),
         group_size=group_size,
         matched=(found > 1) & (found >= expected),
         partial=found < expected,
         complete=found >= group_size,
         last=last,
-        wait=max_by(collective, shares.wait, count),
-        transfer=sum_by(collective, shares.transfer, count) / np.maximum(found, 1),
+        wait=max_by(collective, parts.wait, count),
+        transfer=sum_by(collective, parts.transfer, count) / np.maximum(found, 1),
     )

@@ -37,11 +37,11 @@ class Layout:
 
 
 def infer_layout(job: Job, labels_by_name: dict[str, str]) -> Layout:
-    shares = job.shares
+    parts = job.parts
     # A send that spills over from the step before says nothing about this one.
-    spilt = shares.step > min_by(shares.collective, shares.step, len(job.collectives.kind))[shares.collective]
-    telling = (shares.step >= 0) & ~(spilt & (shares.kind == _SEND))
-    own_shares = {row: rows[telling[rows]] for row, rows in groups(shares.row)}
+    spilt = parts.step > min_by(parts.collective, parts.step, len(job.collectives.kind))[parts.collective]
+    telling = (parts.step >= 0) & ~(spilt & (parts.kind == _SEND))
+    own_shares = {row: rows[telling[rows]] for row, rows in groups(parts.row)}
     by_row = [own_shares.get(row, np.zeros(0, np.int64)) for row in range(len(job.ranks))]
     habits = [_habits(job, row, rows) for row, rows in enumerate(by_row)]
     positions, stage = _positions(job, by_row, habits)
@@ -106,20 +106,18 @@ def purpose_of(label: str | None) -> GroupPurpose | None:
 
 def _habits(job: Job, row: int, rows: Ints) -> dict[int, int]:
     """The kinds of collective that a rank has in most steps, and the most of each in one step."""
-    counts = ((kind, np.bincount(job.shares.step[rows[own]])) for kind, own in groups(job.shares.kind[rows]))
+    counts = ((kind, np.bincount(job.parts.step[rows[own]])) for kind, own in groups(job.parts.kind[rows]))
     return {kind: int(count.max()) for kind, count in counts if 2 * (count > 0).sum() >= job.steps.present[row].sum()}
 
 
 def _opening_recv(job: Job, rows: Ints) -> list[int | None]:
     """For each step, the recv that finished before any send began. The first stage has none."""
-    shares, found = job.shares, []
-    for _, positions in groups(shares.step[rows]):
+    parts, found = job.parts, []
+    for _, positions in groups(parts.step[rows]):
         own = rows[positions]
-        sends, recvs = own[shares.kind[own] == _SEND], own[shares.kind[own] == _RECV]
-        first = int(recvs[shares.end[recvs].argmin()]) if len(recvs) else None
-        found.append(
-            first if first is not None and shares.end[first] <= shares.start[sends].min(initial=2**62) else None
-        )
+        sends, recvs = own[parts.kind[own] == _SEND], own[parts.kind[own] == _RECV]
+        first = int(recvs[parts.end[recvs].argmin()]) if len(recvs) else None
+        found.append(first if first is not None and parts.end[first] <= parts.start[sends].min(initial=2**62) else None)
     return found
 
 
@@ -133,7 +131,7 @@ def _stages(job: Job, by_row: list[Ints]) -> list[int] | None:
     for rank, rows in zip(job.ranks, by_row, strict=True):
         votes: Counter[int | None] = Counter()
         for share in _opening_recv(job, rows):
-            ends = () if share is None else job.groups[job.collectives.group[job.shares.collective[share]]].members
+            ends = () if share is None else job.groups[job.collectives.group[job.parts.collective[share]]].members
             if ends is None:
                 return None
             votes[next((end for end in ends if end != rank), None)] += 1
@@ -151,13 +149,13 @@ def _stages(job: Job, by_row: list[Ints]) -> list[int] | None:
 
 
 def _purposes(job: Job, stage: list[int] | None) -> list[GroupPurpose]:
-    collectives, shares = job.collectives, job.shares
+    collectives, parts = job.collectives, job.parts
     purposes = [GroupPurpose.OTHER] * len(job.groups)
     within_stage: dict[int, list[tuple[int, int]]] = defaultdict(list)
     early = set()
-    for group, rows in groups(collectives.group[shares.collective]):
-        kind = KINDS[np.bincount(shares.kind[rows]).argmax()]
-        members = np.unique(shares.row[rows]).tolist()
+    for group, rows in groups(collectives.group[parts.collective]):
+        kind = KINDS[np.bincount(parts.kind[rows]).argmax()]
+        members = np.unique(parts.row[rows]).tolist()
         if job.groups[group].point_to_point or (stage and len({stage[row] for row in members}) > 1):
             spans_all = len(job.groups[group].members or ()) == job.world_size and not job.groups[group].point_to_point
             purposes[group] = GroupPurpose.PIPELINE if stage and not spans_all else GroupPurpose.OTHER
@@ -165,8 +163,8 @@ def _purposes(job: Job, stage: list[int] | None) -> list[GroupPurpose]:
             purposes[group] = GroupPurpose.EXPERT
         elif kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST):
             purposes[group] = GroupPurpose.DATA
-            own = rows[shares.row[rows] == members[0]]
-            reduces = own[np.isin(shares.kind[own], [KINDS.index(Kind.ALL_REDUCE), KINDS.index(Kind.REDUCE_SCATTER)])]
+            own = rows[parts.row[rows] == members[0]]
+            reduces = own[np.isin(parts.kind[own], [KINDS.index(Kind.ALL_REDUCE), KINDS.index(Kind.REDUCE_SCATTER)])]
             within_stage[members[0]].append((len(reduces), group))
             if _reduces_early(job, reduces):
                 early.add(group)
@@ -195,16 +193,16 @@ def _without_gradients(job: Job, purposes: list[GroupPurpose]) -> list[GroupPurp
 
 def _reduces_early(job: Job, reduces: Ints) -> bool:
     """Gradients are reduced from the backward pass on. A group that reduces all through the step splits the layers."""
-    shares = job.shares
+    parts = job.parts
     firsts = []
-    for step, positions in groups(shares.step[reduces]):
-        nodes = shares.node[reduces[positions]]
+    for step, positions in groups(parts.step[reduces]):
+        nodes = parts.node[reduces[positions]]
         trace = job.node_trace[nodes[0]]
         low, high = np.searchsorted(job.node_trace, [trace, trace + 1])
         pieces = slice(*np.searchsorted(job.pieces.node, [low, high]))
         node, time = job.pieces.node[pieces], job.pieces.time[pieces]
         own = (job.piece_cost[pieces] == Cost.COMPUTE) & (job.nodes.step[node] == step)
-        before = time[own & (job.nodes.end[node] <= shares.start[reduces[positions]].min())].sum()
+        before = time[own & (job.nodes.end[node] <= parts.start[reduces[positions]].min())].sum()
         firsts.append(before / max(time[own].sum(), 1) if len(nodes) >= 4 else 1.0)
         if len(firsts) == 3:
             break

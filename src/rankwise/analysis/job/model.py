@@ -66,7 +66,7 @@ class Job:
     tuning: Tuning
     idioms: Idioms
     groups: list[JobGroup]
-    shares: JobParts
+    parts: JobParts
     collectives: MatchedCollectives
 
     @cached_property
@@ -99,12 +99,12 @@ class Job:
 
     def transfers(self, collectives: Mask, share: Floats | float = 1.0) -> Floats:
         """By node: a share of the time that the chosen collectives spend in transfer."""
-        return self.by_node(self.shares.transfer * np.where(collectives, share, 0.0)[self.shares.collective])
+        return self.by_node(self.parts.transfer * np.where(collectives, share, 0.0)[self.parts.collective])
 
     def by_node(self, by_share: Floats | Ints) -> Floats:
         """The sends and recvs of a batch are one node, which takes the largest of their values."""
         result = np.zeros(len(self.work))
-        np.maximum.at(result, self.shares.node, by_share)
+        np.maximum.at(result, self.parts.node, by_share)
         return result
 
     def file_time_us(self, node: int, time_ns: float) -> float:

@@ -32,7 +32,7 @@ def name_step_kinds(job: Job) -> list[str | None]:
     if any(steps.annotated_kinds) or not steps.marked or len(steps.number) == 1:
         return steps.annotated_kinds
     work = job.costing(*WORK_COSTS)
-    collectives = job.by_row_and_step(job.shares.row, job.shares.step, np.ones(len(job.shares.row)))
+    collectives = job.by_row_and_step(job.parts.row, job.parts.step, np.ones(len(job.parts.row)))
     amounts = [
         (_on_every_rank(job.piece_totals(work, job.pieces.calls) + 1, steps.present), _CALLS_APART),
         (_on_every_rank(collectives + _FEW_COLLECTIVES, steps.present), _COLLECTIVES_APART),

@@ -62,7 +62,7 @@ class _Landmarks:
         """How far apart two ranks reach the first landmark after one's gap. The share ends the other's stretch."""
         job, pieces = self._job, self._job.pieces
         node = int(pieces.node[gap])
-        own, theirs = (self._in_stretch(each, job.node_on_host[node]) for each in (node, job.shares.node[other_share]))
+        own, theirs = (self._in_stretch(each, job.node_on_host[node]) for each in (node, job.parts.node[other_share]))
         own = own[(pieces.at[own] > pieces.at[gap]) & np.isin(pieces.label[own], pieces.label[theirs])]
         if not len(own):
             return None
@@ -102,7 +102,7 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
     is_gap &= is_wait | ~on_host | ~np.isin(step, step[is_wait])
     none = np.zeros(0, np.int64)
     found = [UnrecordedWaits(none, none, none, none, np.zeros(0, bool))]
-    for side, arrival in ((on_host, job.shares.called), (~on_host, job.shares.start)):
+    for side, arrival in ((on_host, job.parts.called), (~on_host, job.parts.start)):
         if len(job.ranks) > 1 and len(arrival) and len(chosen := np.flatnonzero(is_gap & side)):
             levelling = _levelling_gaps(job, layout, _gaps_before(job, chosen, arrival))
             found += [levelling, _ending_together(job, np.setdiff1d(chosen, levelling.piece), levelling)]
@@ -111,13 +111,13 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
 
 
 def _gaps_before(job: Job, pieces: Ints, arrival: Ints) -> _Gaps:
-    shares_by_row, row = dict(groups(job.shares.row)), job.node_row[job.pieces.node[pieces]]
+    shares_by_row, row = dict(groups(job.parts.row)), job.node_row[job.pieces.node[pieces]]
     following = np.full(len(pieces), -1)
     for own_row, positions in groups(row):
-        shares = shares_by_row.get(own_row, np.zeros(0, np.int64))
-        shares = shares[np.argsort(arrival[shares], kind="stable")]
+        parts = shares_by_row.get(own_row, np.zeros(0, np.int64))
+        parts = parts[np.argsort(arrival[parts], kind="stable")]
         middle = job.pieces.at[pieces[positions]] + job.pieces.longest[pieces[positions]] // 2
-        following[positions] = np.append(shares, -1)[np.searchsorted(arrival[shares], middle)]
+        following[positions] = np.append(parts, -1)[np.searchsorted(arrival[parts], middle)]
     pieces, following = pieces[following >= 0], following[following >= 0]
     total = sum_by(following, job.pieces.time[pieces], len(arrival)).astype(np.int64)
     longest = argmax_by(following, job.pieces.time[pieces], len(arrival))
@@ -125,12 +125,12 @@ def _gaps_before(job: Job, pieces: Ints, arrival: Ints) -> _Gaps:
 
 
 def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
-    shares = job.shares
+    parts = job.parts
     # A late stage's pause may well end about when its input is sent, so a send and its recv prove nothing.
-    alone = len(job.collectives.kind) + np.arange(len(shares.row))
-    together = np.where(job.of_kind(Kind.SEND)[shares.collective], alone, shares.collective)
-    ordinal = ordinals(row_numbers(shares.row, shares.step, shares.kind))
-    same_place = row_numbers(np.array(layout.role)[shares.row], shares.step, shares.kind, ordinal)
+    alone = len(job.collectives.kind) + np.arange(len(parts.row))
+    together = np.where(job.of_kind(Kind.SEND)[parts.collective], alone, parts.collective)
+    ordinal = ordinals(row_numbers(parts.row, parts.step, parts.kind))
+    same_place = row_numbers(np.array(layout.role)[parts.row], parts.step, parts.kind, ordinal)
 
     wait, awaited = np.zeros((2, len(ordinal)), np.int64)
     misfit = np.full(len(ordinal), np.inf)
@@ -142,12 +142,12 @@ def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
 
     # Two faults of about one size bring two ranks level now and then. A wait does so every time.
     fits = misfit <= _ROUGHLY_LEVEL
-    cases, fitting = (np.bincount(shares.row[each], minlength=len(job.ranks)) for each in (wait > 0, fits))
-    chosen = np.flatnonzero(fits & (2 * fitting > cases)[shares.row])
+    cases, fitting = (np.bincount(parts.row[each], minlength=len(job.ranks)) for each in (wait > 0, fits))
+    chosen = np.flatnonzero(fits & (2 * fitting > cases)[parts.row])
     doubtful = (misfit[chosen] > _LEVEL) | (len(chosen) < _ENOUGH_CASES)
     piece = gaps.piece[chosen]
     amount = np.minimum(wait[chosen], job.pieces.time[piece])
-    return UnrecordedWaits(piece, job.pieces.at[piece], amount, shares.row[awaited[chosen]], doubtful)
+    return UnrecordedWaits(piece, job.pieces.at[piece], amount, parts.row[awaited[chosen]], doubtful)
 
 
 def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landmarks) -> tuple[Ints, Ints, Floats]:
@@ -155,7 +155,7 @@ def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landma
     unhindered = gaps.arrival - gaps.total
     latest = argmax_by(company, unhindered, int(company.max()) + 1)[company]
     wait = np.minimum(unhindered[latest] - unhindered, gaps.total)
-    wait[(wait <= _LEAST_SHARE * job.steps.length[job.shares.step]) | (job.shares.step < 0)] = 0
+    wait[(wait <= _LEAST_SHARE * job.steps.length[job.parts.step]) | (job.parts.step < 0)] = 0
     wait[2 * (gaps.total - gaps.total[latest]) < wait] = 0  # the latest paused as long, so the pause is their own
     # The latest rank's own gap is the transfer that they shared, or a further wait that only it had.
     behind = gaps.arrival[latest] - gaps.arrival
@@ -172,7 +172,7 @@ def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landma
     most = 2 * sum_by(company, plausible, 0) > np.bincount(company)
     misfit = np.where(most[company] & plausible, np.minimum(misfit, _ROUGHLY_LEVEL), misfit)
     # A barrier would have stopped the others that were ahead, too.
-    ahead = unhindered[latest] - unhindered > _LEAST_SHARE * job.steps.length[job.shares.step]
+    ahead = unhindered[latest] - unhindered > _LEAST_SHARE * job.steps.length[job.parts.step]
     few = 2 * sum_by(company, wait > 0, 0) < sum_by(company, ahead, 0)
     misfit[few[company]] *= _ROUGHLY_LEVEL / _LEVEL
     return wait, latest, np.where(wait > 0, misfit, np.inf)

@@ -95,10 +95,10 @@ def _spelt(trace: Trace) -> Iterator[_Span]:
     letter[in_optimizer(events, named(events, is_optimizer), rows)] = ord(idioms.OTHER)
     rows, letter = rows[letter != ord(idioms.PASSED_OVER)], letter[letter != ord(idioms.PASSED_OVER)]
 
-    sizes = np.array([spec.size_bytes in _BIASED_BYTES if spec.size_bytes else False for spec in trace.comms.specs])
+    sizes = np.array([spec.size_bytes in _BIASED_BYTES if spec.size_bytes else False for spec in trace.parts.specs])
     sized = np.zeros(len(events.start), bool)
-    sized[trace.comms.call[sizes.astype(bool)[trace.comms.spec] & (trace.comms.call >= 0)]] = True
-    sized[trace.comms.no_float_sums] = False
+    sized[trace.parts.call[sizes.astype(bool)[trace.parts.spec] & (trace.parts.call >= 0)]] = True
+    sized[trace.parts.no_float_sums] = False
     letter[(letter == ord("g")) & ~_holding(events, rows, sized)] = ord(idioms.OTHER)
 
     for idiom, first, last in idioms.idioms_in(letter.tobytes().decode()):
@@ -112,14 +112,14 @@ def _spelt(trace: Trace) -> Iterator[_Span]:
 
 def _redistributing(trace: Trace) -> Iterator[_Span]:
     """Operators in which DTensor communicates first and computes afterwards, as its stock rules do."""
-    events, comms = trace.events, trace.comms
+    events, parts = trace.events, trace.parts
     if idioms.DTENSOR_DISPATCH not in events.names:
         return
-    outer = enclosing(events, outermost(events, events.role == Role.OPERATOR), np.maximum(comms.call, 0))
-    for row, call, spec in zip(outer.tolist(), comms.call.tolist(), comms.spec.tolist(), strict=True):
+    outer = enclosing(events, outermost(events, events.role == Role.OPERATOR), np.maximum(parts.call, 0))
+    for row, call, spec in zip(outer.tolist(), parts.call.tolist(), parts.spec.tolist(), strict=True):
         if min(row, call) < 0:
             continue
-        name, kind = events.names[events.name[row]], comms.specs[spec].kind
+        name, kind = events.names[events.name[row]], parts.specs[spec].kind
         gathers = name in idioms.MOMENTS and kind is Kind.ALL_GATHER
         reduces = name in idioms.PASS_A_SUM and kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)
         later = events.name[call : np.searchsorted(events.start, events.end[row])]

@@ -80,7 +80,7 @@ class RankSummary:
 
 
 def summarise(trace: Trace) -> RankSummary:
-    events, comms = trace.events, trace.comms
+    events, parts = trace.events, trace.parts
     if not len(events.start):
         raise UnusableTraceError(
             f"{trace.damage.stopped}, before any event" if trace.damage.stopped else "it has no events"
@@ -93,8 +93,8 @@ def summarise(trace: Trace) -> RankSummary:
     work = find_work(trace, steps)
     has_device = bool(work.on_device.any())
     labels = Labels()
-    part = work.index_of(comms.row)
-    receives = part[np.array([spec.kind is Kind.RECV for spec in comms.specs], bool)[comms.spec]]
+    part = work.index_of(parts.row)
+    receives = part[np.array([spec.kind is Kind.RECV for spec in parts.specs], bool)[parts.spec]]
     starts = explain_starts(work, receives)
     host = read_host(trace, steps, labels, has_device)
     blocking = find_blocking(trace, host, work, steps)
@@ -135,8 +135,8 @@ def summarise(trace: Trace) -> RankSummary:
         graph=graph,
         tuning=tuning,
         idioms=find_idioms(trace, work, blocking.waits, graph, builder.node),
-        specs=comms.specs,
-        parts=RankParts(comms.spec, comms.seq, comms.channel, *(column[part] for column in times)),
+        specs=parts.specs,
+        parts=RankParts(parts.spec, parts.seq, parts.channel, *(column[part] for column in times)),
     )
 
 
@@ -164,7 +164,7 @@ def _lost_work(trace: Trace, steps: Steps) -> Ints:
     events = trace.events
     lost = (events.role == Role.LAUNCH) & (events.correlation >= 0) & bool((events.launch >= 0).any())
     lost[events.launch[events.launch >= 0]] = False
-    lost[trace.comms.lost_calls] = True
+    lost[trace.parts.lost_calls] = True
     return steps.count(steps.locate(events.start[lost]))
 
 

@@ -73,14 +73,14 @@ class Work:
 
 
 def find_work(trace: Trace, steps: Steps) -> Work:
-    events, comms = trace.events, trace.comms
+    events, parts = trace.events, trace.parts
     wanted = events.has_role(*DEVICE_ROLES, Role.HOST_COMM)
-    wanted[comms.absorbed] = False
+    wanted[parts.absorbed] = False
     rows = np.flatnonzero(wanted)
     rows = rows[np.argsort(events.lane[rows], kind="stable")]
     stream = events.lane[rows].astype(np.int64)
     end, clipped = _plausible_ends(trace, rows, stream)
-    for row, last_row in np.stack([comms.row, comms.last_row], 1)[comms.row != comms.last_row].tolist():
+    for row, last_row in np.stack([parts.row, parts.last_row], 1)[parts.row != parts.last_row].tolist():
         low, high = np.searchsorted(stream, [events.lane[row], events.lane[row] + 1])
         end[low + np.searchsorted(rows[low:high], row)] = events.end[last_row]
     start = _unblocked_starts(events.start[rows], end, stream, events.role[rows] == Role.COMM)
@@ -89,18 +89,18 @@ def find_work(trace: Trace, steps: Steps) -> Work:
     queued = ~changes(stream)
     overlap = np.roll(running_max(end, stream), 1) - start
     apart = queued & (overlap > OVERLAP_NS) & (events.role[rows] == Role.COMM)
-    apart |= np.isin(rows, comms.row[comms.channel < 0])
+    apart |= np.isin(rows, parts.row[parts.channel < 0])
     stream[apart] = len(events.lanes) + np.arange(apart.sum())
     order = np.argsort(stream, kind="stable")
     rows, stream, start, end = rows[order], stream[order], start[order], end[order]
 
     calls = events.launch.copy()
-    calls[comms.row] = comms.call
+    calls[parts.row] = parts.call
     role, call = events.role[rows], calls[rows]
     launch = np.minimum(take(events.start, call, NEVER), start)  # the device's clock can run a little behind
     launch = np.where((role == Role.HOST_COMM) & (call < 0), start, launch)
     # Gloo opens the annotation of a send or recv only after posting it, by when the peer may be done.
-    start = np.where((role == Role.HOST_COMM) & np.isin(rows, comms.row[comms.channel < 0]), launch, start)
+    start = np.where((role == Role.HOST_COMM) & np.isin(rows, parts.row[parts.channel < 0]), launch, start)
     launch_end = np.maximum(take(events.end, call, NEVER), launch)
     step = _launching_steps(steps, start, stream, launch, events.correlation[rows])
     return Work(rows, start, end, stream, role, launch, launch_end, step, clipped)

@@ -52,23 +52,23 @@ def step_columns(result: AnalysisData) -> Columns:
 
 def collective_columns(study: Study) -> Columns:
     """One row for each rank's part in each collective."""
-    job, shares, collectives = study.job, study.job.shares, study.job.collectives
-    ranks, own = np.array(job.ranks), shares.collective
+    job, parts, collectives = study.job, study.job.parts, study.job.collectives
+    ranks, own = np.array(job.ranks), parts.collective
     matched = collectives.matched[own]
     return {
         "collective": own,
-        "rank": ranks[shares.row],
-        "step": take(job.steps.number, shares.step if job.steps.marked else np.full(len(own), -1), -1),
-        "kind": Words(shares.kind, [str(kind) for kind in KINDS]),
+        "rank": ranks[parts.row],
+        "step": take(job.steps.number, parts.step if job.steps.marked else np.full(len(own), -1), -1),
+        "kind": Words(parts.kind, [str(kind) for kind in KINDS]),
         "group": collectives.group[own],
         "group_size": collectives.group_size[own],
         "size_bytes": np.nan_to_num(collectives.size_bytes[own], nan=-1).round().astype(np.int64),
-        "start_us": Placement(study).share_times(shares.start) / 1000,
-        "duration_us": (shares.end - shares.start) / 1000,
-        "wait_us": shares.wait / 1000,
-        "transfer_us": shares.transfer / 1000,
+        "start_us": Placement(study).share_times(parts.start) / 1000,
+        "duration_us": (parts.end - parts.start) / 1000,
+        "wait_us": parts.wait / 1000,
+        "transfer_us": parts.transfer / 1000,
         "matched": matched,
-        "last_rank": np.where(matched, ranks[shares.row[collectives.last[own]]], -1),
+        "last_rank": np.where(matched, ranks[parts.row[collectives.last[own]]], -1),
         "blamed_rank": np.where(matched, study.blame.rank[own], -1),
     }
 
@@ -102,7 +102,7 @@ def event_steps(recording: Recording, trace: Trace) -> Ints:
 def event_columns(study: Study, recording: Recording, trace: Trace, placed: Placed) -> Iterator[Columns]:
     events, step = trace.events, event_steps(recording, trace)
     collective = np.full(len(step), -1)
-    collective[placed.rows] = study.job.shares.collective[placed.shares]
+    collective[placed.rows] = study.job.parts.collective[placed.parts]
     threads, roles = [str(thread) for _, thread in events.lanes], [role.name.lower() for role in Role]
     shapes = _words([str(_listed(inputs.shapes)) if inputs.shapes else None for inputs in trace.inputs])
     for first in range(0, len(step), _ROWS_AT_ONCE):

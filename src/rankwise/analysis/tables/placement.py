@@ -13,7 +13,7 @@ from rankwise.traces.columns import Trace
 class Placed(NamedTuple):
     shift_ns: int  # added to the trace's times, gives the time since the job's first event
     rows: Ints  # its events that are parts of the job's collectives; a batch's comes once for each send and recv
-    shares: Ints  # by those rows
+    parts: Ints  # by those rows
 
 
 class Placement:
@@ -26,8 +26,8 @@ class Placement:
         for recording, offset in zip(compared, offsets, strict=True):
             self._epochs[recording.path] -= offset
         self._origin = min(self._epochs.values())
-        self._by_node = np.argsort(self._job.shares.node, kind="stable")
-        self._nodes = self._job.shares.node[self._by_node]
+        self._by_node = np.argsort(self._job.parts.node, kind="stable")
+        self._nodes = self._job.parts.node[self._by_node]
         moved = [0, *(self.shift_ns(each) - each.summary.origin_ns for each in compared), 0]
         self._to_shared = self._job.node_to_file_ns + np.array(moved)
 
@@ -36,7 +36,7 @@ class Placement:
 
     def share_times(self, times: Ints) -> Ints:
         """By share: a time within its window, as the time since the job's first event."""
-        return times + self._to_shared[self._job.node_trace[self._job.shares.node]]
+        return times + self._to_shared[self._job.node_trace[self._job.parts.node]]
 
     def place(self, recording: Recording, trace: Trace) -> Placed:
         if recording.path not in self._trace:
@@ -44,4 +44,4 @@ class Placement:
         node = recording.summary.parts.node + np.searchsorted(self._job.node_trace, self._trace[recording.path])
         position = np.searchsorted(self._nodes, node) + ordinals(node)
         found = position < np.searchsorted(self._nodes, node, "right")
-        return Placed(self.shift_ns(recording), trace.comms.row[found], self._by_node[position[found]])
+        return Placed(self.shift_ns(recording), trace.parts.row[found], self._by_node[position[found]])

@@ -18,7 +18,7 @@ _TOP = 10
 
 def rank_results(study: Study) -> tuple[Rank, ...]:
     job, waits, caused = study.job, study.blame.waits, study.blame.caused_waits
-    last_arrivals = np.bincount(job.shares.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
+    last_arrivals = np.bincount(job.parts.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
     clocks: dict[int, int] = {}
     waiting: dict[str, tuple[Floats, Floats]] = {}

@@ -86,13 +86,13 @@ def _work(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
 
 
 def _collectives(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
-    shares = job.shares
-    own = np.flatnonzero(shares.step == step)
-    row, end, name, zero = shares.row[own], shares.end[own], len(job.labels) + shares.kind[own], own * 0
-    released = end - shares.transfer[own]
+    parts = job.parts
+    own = np.flatnonzero(parts.step == step)
+    row, end, name, zero = parts.row[own], parts.end[own], len(job.labels) + parts.kind[own], own * 0
+    released = end - parts.transfer[own]
     return (
-        Spans(row, zero + COMM_LANE, shares.start[own], released, zero + Cost.WAIT, name, zero),
-        Spans(row, zero + COMM_LANE, released, end, zero + Cost.COMMUNICATION, name, critical[shares.node[own]]),
+        Spans(row, zero + COMM_LANE, parts.start[own], released, zero + Cost.WAIT, name, zero),
+        Spans(row, zero + COMM_LANE, released, end, zero + Cost.COMMUNICATION, name, critical[parts.node[own]]),
     )
 
 

@@ -78,10 +78,10 @@ def bandwidth_row(
 
 
 def _longest_waits(study: Study) -> Iterator[Collective]:
-    job, collectives, shares = study.job, study.job.collectives, study.job.shares
+    job, collectives, parts = study.job, study.job.collectives, study.job.parts
     matched = np.flatnonzero(collectives.matched)
     chosen = matched[np.argsort(-collectives.wait[matched], kind="stable")[:MOST_LISTED]]
-    for own in chosen[np.lexsort((shares.start[collectives.last[chosen]], collectives.step[chosen]))].tolist():
+    for own in chosen[np.lexsort((parts.start[collectives.last[chosen]], collectives.step[chosen]))].tolist():
         yield Collective(
             kind=str(KINDS[collectives.kind[own]]),
             group=int(collectives.group[own]),
@@ -89,6 +89,6 @@ def _longest_waits(study: Study) -> Iterator[Collective]:
             size_bytes=_size(collectives.size_bytes[own]),
             wait_us=int(collectives.wait[own]) / 1000,
             transfer_us=round(collectives.transfer[own]) / 1000,
-            last_rank=job.ranks[shares.row[collectives.last[own]]],
+            last_rank=job.ranks[parts.row[collectives.last[own]]],
             blamed_rank=study.blame.rank_of(own),
         )

@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-_COLOURS = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _MONTHS = b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 _PREFIX = re.compile(
     rb"""[ \t]*(?:
@@ -39,17 +38,6 @@ class SplitLine(NamedTuple):
     rank: int | None
     local_rank: int | None
     time: tuple[int, int, float] | None  # month, day and second
-
-
-def without_colours(text: bytes) -> bytes:
-    """A log has few different codes, and replacing each is several times quicker than a pattern."""
-    for _ in range(6):
-        if (at := text.find(b"\x1b")) < 0:
-            return text
-        if not (code := _COLOURS.match(text, at)):
-            break
-        text = text.replace(code[0], b"")
-    return _COLOURS.sub(b"", text)
 
 
 def split(line: bytes) -> SplitLine:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, whole_lines
-from rankwise.failures.logs.prefixes import SplitLine, split, without_colours
+from rankwise.core.text import without_colours
+from rankwise.failures.logs.prefixes import SplitLine, split
 from rankwise.failures.logs.rules import RuleRole, RuleSet
 
 _BLOCK_BYTES, _LONGEST_LINE = 1 << 20, 16 << 20

@@ -146,7 +146,7 @@ def read_trace(file: BinaryIO, every_input: bool = False, every_frame: bool = Fa
         origin_ns=origin_ns,
         events=events,
         inputs=builder.inputs.inputs,
-        comms=find_comms(events, args, header, stream.closed),
+        parts=find_comms(events, args, header, stream.closed),
         activities=[builder.kinds.activities.get(name) for name in range(len(events.names))],
         step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
         damage=damage,

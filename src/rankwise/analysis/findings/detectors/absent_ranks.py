@@ -32,7 +32,7 @@ def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     job, study, waits = ledger.job, ledger.study, ledger.study.absent_waits
     if not waits.unchecked.any():
         return
-    unseen = Change(job.by_node(np.where(waits.unchecked, job.shares.transfer, waits.wait)))
+    unseen = Change(job.by_node(np.where(waits.unchecked, job.parts.transfer, waits.wait)))
     if (gain_ns := study.replay.gain_ns(ledger.steps, unseen, study.start_together)) > _COULD_HIDE * ledger.step_ns:
         absent = numbered("rank", set(range(job.world_size)) - set(job.ranks))
         ledger.doubt = ledger.doubt or (
@@ -42,13 +42,13 @@ def find_late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
 
 
 def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
-    job, study, shares = ledger.job, ledger.study, ledger.job.shares
-    late = np.where(ledger.holds(shares.step), study.absent_waits.late, 0)
+    job, study, parts = ledger.job, ledger.study, ledger.job.parts
+    late = np.where(ledger.holds(parts.step), study.absent_waits.late, 0)
     if not ledger.opens.all():  # start-up skew spreads through the first step of a run
-        late[job.steps.opens[shares.step]] = 0
+        late[job.steps.opens[parts.step]] = 0
     if not ledger.comparable or not late.any():
         return
-    struck = job.by_row_and_step(shares.row, shares.step, late)[:, ledger.columns].max(0)
+    struck = job.by_row_and_step(parts.row, parts.step, late)[:, ledger.columns].max(0)
     steps = struck > struck.max() / 4
     sporadic = not (steps | ledger.opens).all()
 
@@ -68,20 +68,20 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     meetings = np.bincount(job.collectives.group, minlength=len(by_group))
     chief = int(np.lexsort((by_group, meetings * (by_group >= _WAITS_MUCH * by_group.max())))[-1])
     candidates = _candidates(ledger, by_group, chief)
-    in_chief = job.collectives.group[shares.collective] == chief
+    in_chief = job.collectives.group[parts.collective] == chief
     share = longest_share(ledger, np.where(in_chief, late, 0))
     if not candidates or share is None:
         return
 
-    in_steps = in_chief & np.isin(shares.step, ledger.columns[steps])
-    ratio = shares.transfer[in_steps].sum() / max((shares.transfer - late)[in_steps].sum(), 1)
+    in_steps = in_chief & np.isin(parts.step, ledger.columns[steps])
+    ratio = parts.transfer[in_steps].sum() / max((parts.transfer - late)[in_steps].sum(), 1)
     who = numbered("rank", candidates)
     subject = (
         f"{who.capitalize()}, which has no usable trace,"
         if len(candidates) == 1
         else f"One or more of {who}, which have no usable traces,"
     )
-    waiting = numbered("rank", ledger.ranks(np.unique(shares.row[in_chief])))
+    waiting = numbered("rank", ledger.ranks(np.unique(parts.row[in_chief])))
     caveats = [
         Caveat(Confidence.MEDIUM, "It is inferred from the others' waiting, and a slow link could look the same.")
     ]
@@ -103,7 +103,7 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
         steps=ledger.step_numbers(steps) if sporadic else (),
         sporadic=sporadic,
         baseline=together,
-        at_best=Change(job.by_node(np.where(study.absent_waits.has_no_like & in_chief, shares.transfer, late))),
+        at_best=Change(job.by_node(np.where(study.absent_waits.has_no_like & in_chief, parts.transfer, late))),
         hides_others=False,  # the study's baseline has these waits out already
     )
 
@@ -116,7 +116,7 @@ def _jitter_ns(ledger: Ledger) -> float:
 
 def _waits_by_group(ledger: Ledger, late: Floats) -> Floats:
     job = ledger.job
-    by_collective = max_by(job.shares.collective, late.astype(np.int64), len(job.collectives.kind), missing=0)
+    by_collective = max_by(job.parts.collective, late.astype(np.int64), len(job.collectives.kind), missing=0)
     return sum_by(job.collectives.group, by_collective, len(job.groups))
 
 
@@ -132,8 +132,8 @@ def _candidates(ledger: Ledger, by_group: Floats, chief: int) -> list[int]:
     candidates = {rank for rank, wait in waited_for.items() if wait >= _AS_LIKELY * likeliest}
 
     # A delay shows first in the culprit's busiest group. In any other, the late member may be a victim.
-    group, busiest = job.collectives.group[job.shares.collective], set()
-    for _, own in groups(job.shares.row):
+    group, busiest = job.collectives.group[job.parts.collective], set()
+    for _, own in groups(job.parts.row):
         counts = np.bincount(group[own])
         busiest |= set(np.flatnonzero(counts >= _AS_LIKELY * counts.max()).tolist())
     for index in busiest:

@@ -24,7 +24,7 @@ _IN_SERVING = "Keep more batches in flight, so that every stage has one to work 
 
 def find_bubble(ledger: Ledger) -> Iterator[Suspect]:
     job, stage = ledger.job, ledger.study.layout.stage
-    waits = np.where(job.of_kind(Kind.SEND)[job.shares.collective], job.shares.wait, 0)
+    waits = np.where(job.of_kind(Kind.SEND)[job.parts.collective], job.parts.wait, 0)
     if stage is None or (longest := longest_share(ledger, waits)) is None:
         return
     yield Suspect(

@@ -48,7 +48,7 @@ _BATCH_MORE = (
 
 
 def find_exposed_communication(ledger: Ledger) -> Iterator[Suspect]:
-    job, collectives, shares = ledger.job, ledger.job.collectives, ledger.job.shares
+    job, collectives, parts = ledger.job, ledger.job.collectives, ledger.job.parts
     inside = ledger.holds(collectives.step)
     if not inside.any():
         return
@@ -67,11 +67,11 @@ def find_exposed_communication(ledger: Ledger) -> Iterator[Suspect]:
     caveats, cells = (doubt,) if may_be_waiting else (), int(ledger.present.sum())
 
     small = inside & (collectives.size_bytes <= _SMALL_BYTES) & ~job.of_kind(Kind.SEND, Kind.BARRIER)
-    if (per_step := int(small[shares.collective].sum()) // cells) >= _MANY_SMALL:
+    if (per_step := int(small[parts.collective].sum()) // cells) >= _MANY_SMALL:
         change = Change(np.minimum(job.transfers(small), transfers))
         yield Suspect(
             kind=FindingKind.SMALL_COLLECTIVES,
-            ranks=ledger.ranks(np.unique(shares.row[small[shares.collective]])),
+            ranks=ledger.ranks(np.unique(parts.row[small[parts.collective]])),
             cause=None,
             claim=(
                 f"Each rank runs {count(per_step, 'small collective')} {ledger.per_step}, typically "
@@ -98,7 +98,7 @@ def find_exposed_communication(ledger: Ledger) -> Iterator[Suspect]:
     led_by = "" if kind is Kind.UNKNOWN else f", {'all in' if chief.sum() == inside.sum() else 'led by'} {name}"
     yield Suspect(
         kind=FindingKind.EXPOSED_COMMUNICATION,
-        ranks=ledger.ranks(np.unique(shares.row)),
+        ranks=ledger.ranks(np.unique(parts.row)),
         cause=None,
         claim=(
             f"Communication is exposed for {percent(_exposed_share(ledger))} of the time, waits included. "

@@ -168,17 +168,17 @@ def _loads(ledger: Ledger, passes: _Passes, routing: _Routing) -> tuple[Load, ..
 
 
 def _between_all_to_alls(ledger: Ledger) -> _Passes | None:
-    job, shares = ledger.job, ledger.job.shares
-    wanted = (job.of_kind(Kind.ALL_TO_ALL) & job.collectives.matched)[shares.collective]
-    own = np.flatnonzero(wanted & (ledger.node_cell[shares.node] >= 0))
-    cell, slot = ledger.node_cell[shares.node[own]], job.nodes.slot[shares.node[own]]
+    job, parts = ledger.job, ledger.job.parts
+    wanted = (job.of_kind(Kind.ALL_TO_ALL) & job.collectives.matched)[parts.collective]
+    own = np.flatnonzero(wanted & (ledger.node_cell[parts.node] >= 0))
+    cell, slot = ledger.node_cell[parts.node[own]], job.nodes.slot[parts.node[own]]
     order = np.lexsort((slot, cell))
     own, cell, slot = own[order], cell[order], slot[order]
-    closes = np.flatnonzero(~changes(cell) & ~changes(job.collectives.group[shares.collective[own]]))
+    closes = np.flatnonzero(~changes(cell) & ~changes(job.collectives.group[parts.collective[own]]))
     closes = closes[ledger.has_all_kernels.ravel()[cell[closes]]]
     if not len(closes):
         return None
-    company = row_numbers(shares.collective[own[closes]])
+    company = row_numbers(parts.collective[own[closes]])
     return _Passes(own[closes], company, cell[closes], first_slot=slot[closes - 1] + 1, last_slot=slot[closes])
 
 
@@ -194,7 +194,7 @@ def _tokens(ledger: Ledger, passes: _Passes) -> Floats:
     first = argmax_by(inside[known], -pieces.at[known], len(passes.cell))
     like_first = known & (width == take(take(width[known], first, -1), inside, -1))
     from_shapes = sum_by(inside[like_first], (rows * pieces.calls)[like_first], len(passes.cell))
-    from_sizes = job.shares.input_rows[passes.combine]
+    from_sizes = job.parts.input_rows[passes.combine]
     return np.where(np.isnan(from_sizes), np.where(first >= 0, from_shapes, np.nan), from_sizes)
 
 
@@ -203,11 +203,11 @@ def _relative_load(ledger: Ledger, passes: _Passes, time: Floats, other_pieces: 
     job, pieces = ledger.job, ledger.job.tuning.product_pieces
     inside = passes.of_nodes(ledger, pieces.node.astype(np.int64))
     flops = np.array([product.arithmetic.flops for product in job.tuning.products], float)[pieces.label] * pieces.calls
-    by_sizes = passes.relative(np.nan_to_num(job.shares.input_bytes[passes.combine]))
+    by_sizes = passes.relative(np.nan_to_num(job.parts.input_bytes[passes.combine]))
     by_shapes = passes.relative(sum_by(inside[inside >= 0], flops[inside >= 0], len(time)))
     if by_sizes.any() or by_shapes.any():
         return by_sizes if by_sizes.any() else by_shapes, False
-    if not job.has_device or (inside >= 0).any() or not np.isnan(job.shares.input_bytes[passes.combine]).all():
+    if not job.has_device or (inside >= 0).any() or not np.isnan(job.parts.input_bytes[passes.combine]).all():
         return np.zeros(len(time)), False
     # A slow device is as slow in the products outside its experts.
     products = other_pieces[job.having(lambda label: family_of(label.name) is Family.GEMM)[other_pieces]]
@@ -218,11 +218,11 @@ def _relative_load(ledger: Ledger, passes: _Passes, time: Floats, other_pieces: 
 
 def _follows_own_tokens(ledger: Ledger, passes: _Passes, load: Floats) -> Mask:
     """A stretch whose load is that of the step's first dispatch works on the rank's own batch, not on routed tokens."""
-    shares = ledger.job.shares
-    own = np.flatnonzero(ledger.job.of_kind(Kind.ALL_TO_ALL)[shares.collective] & (ledger.node_cell[shares.node] >= 0))
-    cell, size = ledger.node_cell[shares.node[own]], np.nan_to_num(shares.input_bytes[own])
+    parts = ledger.job.parts
+    own = np.flatnonzero(ledger.job.of_kind(Kind.ALL_TO_ALL)[parts.collective] & (ledger.node_cell[parts.node] >= 0))
+    cell, size = ledger.node_cell[parts.node[own]], np.nan_to_num(parts.input_bytes[own])
     carries_tokens = size >= _COUNTS_ONLY * max_by(cell, size.astype(np.int64), ledger.present.size)[cell]
-    first = argmax_by(cell[carries_tokens], -shares.called[own[carries_tokens]], ledger.present.size)
+    first = argmax_by(cell[carries_tokens], -parts.called[own[carries_tokens]], ledger.present.size)
     own_load = passes.relative(np.append(size[carries_tokens], 0)[first][passes.cell])
     return passes.mean(np.abs(load - own_load)) < _LIKE_ITS_OWN_TOKENS
 

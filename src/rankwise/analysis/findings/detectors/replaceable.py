@@ -90,13 +90,13 @@ class _FoundIdiom:
         return sum_by(host.label[own], host.calls[own], len(self.wanted)).astype(np.int64)
 
     @cached_property
-    def shares(self) -> Mask:
+    def parts(self) -> Mask:
         transfers = self.job.idioms.transfers
-        return np.isin(self.job.shares.node, transfers.node[self.within(transfers)])
+        return np.isin(self.job.parts.node, transfers.node[self.within(transfers)])
 
     @cached_property
     def collectives(self) -> Mask:
-        return np.isin(np.arange(len(self.job.collectives.kind)), self.job.shares.collective[self.shares])
+        return np.isin(np.arange(len(self.job.collectives.kind)), self.job.parts.collective[self.parts])
 
     @cached_property
     def rows(self) -> list[int]:
@@ -111,7 +111,7 @@ class _FoundIdiom:
             own = self.within(pieces)
             time += sum_by(pieces.node[own], pieces.time[own], size)
         if not job.has_device:  # the hand-over to gloo's thread
-            arrivals = job.shares.node[self.shares] - 1
+            arrivals = job.parts.node[self.parts] - 1
             time[arrivals] = job.work[arrivals]
         return time
 
@@ -122,7 +122,7 @@ class _FoundIdiom:
         total = max(float(self.by_node.sum()), 1)
         share = 1 if self.job.has_device else max(1 - left_ns / total, 0)
         # Gloo's thread takes a call over a little after its launch, and that delay is on an edge.
-        instant = not self.job.has_device and 2 * self.shares.sum() > len(self.shares)
+        instant = not self.job.has_device and 2 * self.parts.sum() > len(self.parts)
         return Change(self.by_node * share, instant_launches=bool(instant))
 
     def evidence(self, note: str) -> tuple[Evidence, ...]:
@@ -212,7 +212,7 @@ def _has_fused_path(found: _FoundIdiom) -> bool:
 
 def _bias_adds(found: _FoundIdiom, known_sums: bool) -> Suspect:
     job = found.job
-    sizes = job.collectives.size_bytes[job.shares.collective[found.shares]]
+    sizes = job.collectives.size_bytes[job.parts.collective[found.parts]]
     claim = (
         f"Each rank runs {count(max(round(found.per_step(len(sizes))), 1), 'small all-reduce')} "
         f"{found.ledger.per_step} with an add straight after, typically of {size(median(sizes))}."
@@ -230,7 +230,7 @@ def _bias_adds(found: _FoundIdiom, known_sums: bool) -> Suspect:
 def _redistributions(found: _FoundIdiom, is_moment: bool) -> Suspect:
     job, kind = found.job, FindingKind.REDISTRIBUTION
     most = [job.idioms.parts[each].event for each in np.argsort(-found.calls, kind="stable") if found.calls[each]]
-    times = count(max(round(found.per_step(int(found.shares.sum()))), 1), "time")
+    times = count(max(round(found.per_step(int(found.parts.sum()))), 1), "time")
     where = f"{times} {found.ledger.per_step}, in {listing(most, 3)}"
     if is_moment:
         left_ns = _MOMENT_LEFT * found.by_node.sum() + _MOMENT_CALL_NS * found.calls.sum()
