@@ -67,27 +67,26 @@ class Boundaries:
 
         It cannot wrap `__call__`, whose code the profiler's stack tracer takes for a module's.
         """
-        module_class: Any = torch.nn.Module
-        original = module_class._call_impl
+        original = internals.module_call()
 
         @transparent
         @wraps(original)
         def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or module_class._call_impl is not call:
+            if torch.compiler.is_compiling() or internals.module_call() is not call:
                 return original(module, *arguments, **options)
-            module_class._call_impl = original
+            internals.set_module_call(original)
             if self._sign > Sign.FORWARD:
                 return original(module, *arguments, **options)
             try:
                 result = original(module, *arguments, **options)
             finally:
-                if module_class._call_impl is original:
-                    module_class._call_impl = call
+                if internals.module_call() is original:
+                    internals.set_module_call(call)
             if next(module.parameters(), None) is not None:  # not a transform or a loss
                 self._ended(Sign.FORWARD, module)
             return result
 
-        module_class._call_impl = call
+        internals.set_module_call(call)
 
     def _watch_backward(self) -> None:
         original = torch.autograd.backward

@@ -1,4 +1,4 @@
-"""The private PyTorch APIs that recording uses, apart from the two that `boundaries` patches.
+"""The private PyTorch APIs that recording uses.
 
 tests/capture/test_internals.py fails when any of them changes.
 """
@@ -194,3 +194,12 @@ def profiler_config(every_thread: bool, stacks: bool) -> Any:
 
 def stop_profiling_this_thread() -> None:
     _C._autograd._enable_record_function(False)
+
+
+def module_call() -> Callable[..., Any]:
+    """What `Module.__call__` passes on to, unless the module is compiled."""
+    return torch.nn.Module._call_impl
+
+
+def set_module_call(function: Callable[..., Any]) -> None:
+    torch.nn.Module._call_impl = function  # type: ignore[method-assign]

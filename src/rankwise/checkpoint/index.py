@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_digest
 
+from rankwise.checkpoint import internals
 from rankwise.checkpoint.boxes import Box
 from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError
 from rankwise.checkpoint.folder import Folder
@@ -92,7 +93,6 @@ class Index(NamedTuple):
 
 def encode(items: dict[str, Item]) -> bytes:
     from torch.distributed.checkpoint import metadata as dcp
-    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
     described: dict[str, Any] = {}
     places = {}
@@ -104,10 +104,12 @@ def encode(items: dict[str, Item]) -> bytes:
             else dcp.BytesStorageMetadata()
         )
         for box, place in item.chunks:
-            places[dcp.MetadataIndex(name, box.offsets if item.dtype else None)] = info = _StorageInfo(*place[:3])
+            places[dcp.MetadataIndex(name, box.offsets if item.dtype else None)] = info = internals.storage_info(
+                *place[:3]
+            )
             vars(info)["seal"] = place.seal
     paths = {name: tuple(str(key) if type(key) is DictKey else key for key in own.path) for name, own in items.items()}
-    metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), CURRENT_DCP_VERSION)
+    metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), internals.metadata_version())
     vars(metadata)["original_keys"] = {
         (name, depth): key.original
         for name, item in items.items()

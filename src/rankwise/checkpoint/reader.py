@@ -85,7 +85,7 @@ class Reader:
 
         def run(lane: list[tuple[str, Box, Tensor]]) -> None:
             own = copy.copy(self)
-            own._stack, own._files = ExitStack(), {}
+            own._stack, own._files = ExitStack(), {}  # noqa: SLF001 (a copy of this reader)
             with own, torch.inference_mode(inference):
                 for each in lane:
                     own.read(*each)

@@ -1,7 +1,6 @@
 """A rank's parts of a tensor, whatever form the tensor has."""
 
 import operator
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.checkpoint import internals
 from rankwise.checkpoint.boxes import Box
 from rankwise.checkpoint.errors import CheckpointError
 from rankwise.checkpoint.ranks import Ranks
@@ -96,14 +96,13 @@ class LocalShards(NamedTuple):
 
 def parts_of(name: str, value: Any) -> LocalShards | None:
     """None for a value that is not a tensor."""
-    sharded = getattr(sys.modules.get("torch.distributed._shard.sharded_tensor"), "ShardedTensor", ())
     if isinstance(value, UnevenShard):
         found = LocalShards(
             value.local.dtype,
             tuple(value.global_shape),
             [(Box(tuple(value.offsets), tuple(value.local.shape)), value.local)],
         )
-    elif isinstance(value, sharded):
+    elif internals.is_sharded_tensor(value):
         shards = [
             (Box(tuple(each.metadata.shard_offsets), tuple(each.tensor.shape)), each.tensor)
             for each in value.local_shards()

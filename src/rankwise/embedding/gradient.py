@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.embedding import internals
 from rankwise.embedding.errors import TableError
 
 NORM_ORDERS = (1.0, 2.0, math.inf)
@@ -78,10 +79,10 @@ class SparseRows:
 
 class RowGradient(Tensor):
     rows: SparseRows
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.NO_TORCH_FUNCTION
 
     def __new__(cls, rows: SparseRows, like: Tensor) -> "RowGradient":
-        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        return internals.tensor_without_storage(cls, like)
 
     def __init__(self, rows: SparseRows, like: Tensor) -> None:
         self.rows = rows
@@ -109,14 +110,14 @@ class RowGradient(Tensor):
             for tensor in first:
                 tensor.mul_(rest[0])
             return None
-        if isinstance(first, cls) and (result := first._apply(op, name, rest, kwargs)) is not NotImplemented:
+        if isinstance(first, cls) and (result := first.apply_to_rows(op, name, rest, kwargs)) is not NotImplemented:
             return result
         raise TableError(
             f"The gradient of a table does not support {name}. It can be scaled, clipped and zeroed, and SparseSGD or "
             "RowWiseAdagrad applies it. In other code, pass over parameters that have no elements."
         )
 
-    def _apply(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def apply_to_rows(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         rows = self.rows
         if name in ("detach", "alias"):
             return RowGradient(rows, self)
@@ -134,7 +135,7 @@ class RowGradient(Tensor):
             rows.clamp(*args)
         elif name == "zero_":
             rows.clear()
-        elif op._schema.is_mutable or op.is_view or rows.whole_norms is not None:
+        elif internals.writes_in_place(op) or op.is_view or rows.whole_norms is not None:
             return NotImplemented
         else:  # such as the `pow` of a hand-written norm
             return op(rows.values.to(self.device), *args, **kwargs)

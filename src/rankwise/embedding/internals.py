@@ -1,19 +1,17 @@
-"""What training a table needs of PyTorch's private APIs, and the two of its methods that are wrapped."""
+"""What training a table needs of PyTorch's private APIs."""
 
 from collections.abc import Callable
-from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from rankwise.embedding.errors import TableError
-from rankwise.embedding.gradient import Handle
+__all__ = ["pytree"]
 
-_scaled_pass: int | None = None
+# As a subclass's `__torch_function__`, it sends every call straight on to `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def backward_pass() -> int:
@@ -33,67 +31,14 @@ def accumulates_into(node: Any) -> bool:
         return False
 
 
-def loss_is_scaled() -> bool:
-    """Whether this backward pass comes from a loss that a `GradScaler` scaled."""
-    return _scaled_pass == backward_pass()
-
-
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward pass this is, or None."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
-@cache
-def wrap_pytorch() -> None:
-    """Called when the first table gets a module. Neither wrapper changes anything for other parameters."""
-    Optimizer.add_param_group = _without_handles(Optimizer.add_param_group)  # type: ignore[method-assign]
-    torch.amp.GradScaler.scale = _noting_the_pass(torch.amp.GradScaler.scale)  # type: ignore[method-assign]
+def tensor_without_storage(kind: type[Tensor], like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
-def _without_handles(add_param_group: Any) -> Any:
-    """A dense optimiser that is given `model.parameters()` must not get a table's handle.
-
-    It would clear and unscale the table's gradient behind the sparse optimiser's back, and number its own saved state
-    differently.
-    """
-
-    @wraps(add_param_group)
-    def add(optimizer: Optimizer, group: Any) -> None:
-        add_param_group(optimizer, group)
-        added = optimizer.param_groups[-1]
-        handles = [parameter for parameter in added["params"] if isinstance(parameter, Handle)]
-        if not handles or getattr(optimizer, "trains_tables", False):
-            return
-        kept = [not isinstance(parameter, Handle) for parameter in added["params"]]
-        for key in {"params", "param_names"} & added.keys():
-            added[key] = [entry for entry, keep in zip(added[key], kept, strict=True) if keep]
-        optimizer.register_step_pre_hook(lambda *_: _check_trained(handles))
-
-    return add
-
-
-def _check_trained(handles: list[Handle]) -> None:
-    if any(handle.grad is not None and not handle.has_optimizer for handle in handles):
-        raise TableError(
-            "This optimiser cannot train a table, and no other does. Make a SparseSGD or RowWiseAdagrad for the model "
-            "too, or freeze the table with requires_grad_(False)."
-        )
-
-
-def _noting_the_pass(scale: Any) -> Any:
-    """Nothing else tells a scaled gradient from a large one."""
-
-    def note(_gradient: Tensor) -> None:
-        global _scaled_pass
-        _scaled_pass = backward_pass()
-
-    @wraps(scale)
-    def noting(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if scaler.is_enabled() and not torch.compiler.is_compiling():
-            for loss in pytree.tree_leaves(scaled):
-                if isinstance(loss, Tensor) and loss.requires_grad:
-                    loss.register_hook(note)
-        return scaled
-
-    return noting
+def writes_in_place(op: Any) -> bool:
+    return op._schema.is_mutable

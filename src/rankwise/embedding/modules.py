@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rankwise.embedding import exchange, internals
+from rankwise.embedding import exchange, internals, wrappers
 from rankwise.embedding.errors import TableError
 from rankwise.embedding.gradient import Handle, RowGradient, SparseRows
 from rankwise.embedding.table import Table, as_ids, check_ids
@@ -26,7 +26,7 @@ class _BackwardPass:
 
     def __init__(self) -> None:
         self.found: dict[KVEmbedding, list[SparseRows]] = {}
-        self.loss_is_scaled = internals.loss_is_scaled()
+        self.loss_is_scaled = wrappers.loss_is_scaled()
         internals.after_backward_pass(self._end)
 
     @classmethod
@@ -102,7 +102,7 @@ class KVEmbedding(nn.Module):
             raise TableError(f"{type(self).__name__} takes a Table, such as Table(folder, dim=64), not {table!r}.")
         if alone and group is not None:
             raise TableError("A table is either shared by a group or this rank's alone. Give one of the two.")
-        internals.wrap_pytorch()
+        wrappers.wrap_pytorch()
         self.table, self.embedding_dim, self._group, self._alone = table, table.dim, group, alone
         self.padding_idx = None if padding_idx is None else int(as_ids([padding_idx])[0])
         self._shard = (0, 1) if group is None else (group.rank(), group.size())

@@ -1,5 +1,7 @@
 """The store: rows of float32 on disk by id, with commits and snapshots."""
 
+# ruff: noqa: SLF001 (a snapshot works on the private parts of its table)
+
 import os
 import sys
 import threading

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from rankwise.graph import internals
 from rankwise.graph.effects import inner_nodes
+from rankwise.graph.internals import pytree
 
 _MULTIPLICATIONS_PER_US, _ELEMENTS_PER_US, _LOOKUPS_PER_US, _UNKNOWN_US = 30_000, 2_000, 500, 1000
 # By the argument whose last dimension is summed over.
@@ -25,14 +25,14 @@ def _hint(size: Any) -> int:
 
 
 def cost_us(node: fx.Node) -> float:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, internals.Op):
         return sum(map(cost_us, inner_nodes(node)))
     if node.target.namespace not in ("aten", "prims"):
         return _UNKNOWN_US
     inputs, outputs = _shapes(node.args), _shapes(node)
     if node.target.is_view or not inputs or not outputs:
         return 0 if node.target.is_view else sum(map(math.prod, outputs)) / _ELEMENTS_PER_US
-    name, sizes, results = node.target._opname, [*map(math.prod, inputs)], math.prod(outputs[0])
+    name, sizes, results = internals.name_of(node.target), [*map(math.prod, inputs)], math.prod(outputs[0])
     if name.startswith("embedding"):
         return sizes[1] * inputs[0][-1] / _LOOKUPS_PER_US
     if name in ("index", "index_select", "gather"):

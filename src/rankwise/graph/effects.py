@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
+
+from rankwise.graph import internals
+from rankwise.graph.internals import pytree
 
 _OUTSIDE = "outside"  # the inputs, any of which may share memory with another at run time
 _IN_ORDER = "in order"
@@ -17,7 +19,7 @@ _KEEPS_STATISTICS = ("training", "use_input_stats")
 
 def arguments_of(node: fx.Node) -> Iterator[tuple[Any, Any]]:
     """The schema's arguments with their values."""
-    for at, argument in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
+    for at, argument in enumerate(getattr(internals.schema_of(node), "arguments", ())):
         yield argument, node.args[at] if at < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
 
 
@@ -61,7 +63,7 @@ def _keeps_its_turn(node: fx.Node) -> bool:
     values = {argument.name: value for argument, value in arguments_of(node)}
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return values.get("train") is not False and values.get("dropout_p") != 0
-    silent = bool(values) and not node.target._schema.returns and not _written(node)  # type: ignore[union-attr]
+    silent = bool(values) and not internals.schema_of(node).returns and not _written(node)
     return silent or any(map(_keeps_its_turn, inner_nodes(node)))
 
 

@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from rankwise.core.torch_state import is_intercepted, is_profiling
+from rankwise.core.internals import is_intercepted, is_profiling
 from rankwise.graph.errors import GraphError
 from rankwise.graph.inheritance import Inheritance
+from rankwise.graph.internals import pytree
 from rankwise.graph.plan import GraphPlan, make_plan
 from rankwise.graph.run import GraphRun
 from rankwise.graph.shim import shim

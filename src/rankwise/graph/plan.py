@@ -5,16 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
+from rankwise.graph import internals
 from rankwise.graph.costs import cost_us
 from rankwise.graph.effects import attribute, dependencies, nodes_in
 from rankwise.graph.tracing import Traced
 
 Builder = Callable[[list[Any]], Any]
 # It checks what the inputs' key already has, and would tie a graph to one autocast state.
-_NEEDLESS = torch.ops.aten._assert_tensor_metadata.default
 
 
 class NodeCall(NamedTuple):
@@ -90,7 +89,7 @@ def _alone(heavy: list[bool], predecessors: list[set[int]], successors: list[set
 
 def make_plan(traced: Traced, inline_below_us: float) -> GraphPlan:
     everything = list(traced.module.graph.nodes)
-    nodes = [each for each in everything if each.op == "call_function" and each.target is not _NEEDLESS]
+    nodes = [each for each in everything if each.op == "call_function" and each.target is not internals.ASSERT_METADATA]
     ordered = sorted(everything, key=lambda node: node.op != "placeholder")
     slots = {node: slot for slot, node in enumerate(ordered)}
     before = dependencies(nodes)

@@ -22,17 +22,15 @@ import numpy as np
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
+from rankwise.graph import internals
 from rankwise.graph.errors import GraphError
 
 _MOST_VALUES = 1_000_000
 _MOST_READ_AS_NUMBERS = 10_000
 _ALWAYS_USED = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__class__")
-_TABLES = ("_modules", "_parameters", "_buffers")
 _SCALARS = (int, float, complex, str, bytes)
 _ABSENT = object()
-# A call's key has the mode. The others are a recurrent layer's own view of its parameters, which it keeps up itself.
-_NOT_STATE = ("training", "_flat_weights", "_flat_weight_refs")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_NOT_STATE = ("training", *internals.RECURRENT_CACHES)  # a call's key has the mode
 # Objects of Python's and PyTorch's that hold a user's values. Code that is not followed reads those of the first.
 _WRAPPERS = (UserDict, UserList, ChainMap, Distribution, Transform)
 _HOLDERS = (*_WRAPPERS, SimpleNamespace, Namespace)
@@ -47,10 +45,12 @@ class ModuleSnapshot:
         self._attributes: list[tuple[str, object, str]] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[tuple[np.ndarray, bytes]] = []
-        self._names_in_code = {*_ALWAYS_USED, *_TABLES, *_HOOKS}
+        self._names_in_code = {*_ALWAYS_USED, *internals.TABLES, *internals.HOOKS}
         self._unnamed: dict[str, list[Iterable[tuple[str, Any]]]] = defaultdict(list)
-        global_hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-        self.has_hooks = any(global_hooks) or any(getattr(part, name) for part in self.modules for name in _HOOKS)
+        global_hooks = internals.global_hooks()
+        self.has_hooks = any(global_hooks) or any(
+            getattr(part, name) for part in self.modules for name in internals.HOOKS
+        )
         self._walk([("", module), *(("the global hooks", hooks) for hooks in global_hooks)])
 
         self._sized = [container for _, container in self._containers] + [vars(part) for part in self.modules]
@@ -163,7 +163,7 @@ class ModuleSnapshot:
     def _watch_entries(self, path: str, values: dict[str, Any], keys: list[str]) -> Iterator[tuple[str, Any]]:
         for key in keys:
             # The names of a module's own tables are no part of a path.
-            own_path = path if key in _TABLES else _joined(path, key)
+            own_path = path if key in internals.TABLES else _joined(path, key)
             self._entries.append((own_path, values, key))
             yield own_path, values[key]
 
@@ -181,7 +181,7 @@ class ModuleSnapshot:
 
     def constants(self) -> list[Tensor]:
         """The tensors that are neither parameters nor buffers."""
-        declared = {id(each) for part in self.modules for each in (*part._parameters.values(), *part._buffers.values())}
+        declared = {id(tensor) for part in self.modules for tensor in internals.declared_tensors(part)}
         return [tensor for tensor in self._tensors if id(tensor) not in declared]
 
     def holds(self) -> bool:
@@ -242,7 +242,7 @@ def _plain_copy(container: Any) -> Any:
 def _version_of(tensor: Tensor) -> object:
     """A tensor from inference mode counts no versions. Only a small one can have been turned into numbers."""
     if not tensor.is_inference():
-        return tensor._version
+        return internals.version_of(tensor)
     return str(tensor.tolist()) if type(tensor) is Tensor and tensor.numel() <= _MOST_READ_AS_NUMBERS else None
 
 

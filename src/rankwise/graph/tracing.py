@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from rankwise.graph import internals
 from rankwise.graph.errors import GraphError
+from rankwise.graph.internals import pytree
 from rankwise.graph.snapshot import ModuleSnapshot, Undoable
 
 _exporting = threading.RLock()  # export changes global state
@@ -75,12 +76,12 @@ def _without_side_effects(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _keeping_constants(module: nn.Module) -> Iterator[None]:
     """Export runs an operator for real if it has no other input, even one that writes."""
     constants = [tensor for tensor in ModuleSnapshot(module).constants() if not tensor.is_inference()]
-    before = [(tensor._version, tensor.detach().clone()) for tensor in constants]
+    before = [(internals.version_of(tensor), tensor.detach().clone()) for tensor in constants]
     try:
         yield
     finally:
         for tensor, (version, values) in zip(constants, before, strict=True):
-            if tensor._version != version:
+            if internals.version_of(tensor) != version:
                 tensor.detach().copy_(values)
 
 
@@ -95,9 +96,7 @@ def _twin(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
         made[id(module)] = twin = object.__new__(type(module))  # a parametrised module refuses `copy`
         for name, value in vars(module).items():
             vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-        vars(twin)["_modules"] = {
-            name: None if each is None else _twin(each, made) for name, each in module._modules.items()
-        }
+        internals.replace_children(twin, lambda child: _twin(child, made))
         if isinstance(twin, nn.TransformerEncoder):
             twin.register_forward_pre_hook(_refuse_padding, with_kwargs=True)
     return made[id(module)]
@@ -127,7 +126,7 @@ def trace(module: nn.Module, leaves: Sequence[Any], layout: pytree.TreeSpec, var
             raise GraphError(
                 f"torch.export cannot trace {type(module).__name__}: {reason}. Wrap only a part that it can trace."
             ) from error
-    guards = getattr(graph, "_guards_fn", None)
+    guards = internals.guards_of(graph)
 
     def accepts(given: Sequence[Any]) -> bool:
         try:

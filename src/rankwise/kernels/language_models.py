@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.kernels import internals
 from rankwise.kernels.common import KernelError, UnlikeError
 from rankwise.kernels.entropy.api import cross_entropy, linear_cross_entropy
 
@@ -25,13 +26,8 @@ class _Head(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.passing:
             return super().forward(input)
-        self.passed, self.version = input, _version(input)
+        self.passed, self.version = input, internals.version_of(input)
         return input
-
-
-def _version(tensor: Tensor) -> int | None:
-    """It rises with every change in place."""
-    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 def _fused_head(module: nn.Module) -> _Head | None:
@@ -72,7 +68,7 @@ def swap_loss(module: Any, fuse_head: bool) -> str | None:
         if type(module.lm_head) is nn.Linear:
             module.lm_head.__class__ = _Head
         module.loss_function = partial(_loss, head=module.lm_head)
-        if _before not in module._forward_pre_hooks.values():
+        if not internals.has_pre_hook(module, _before):
             module.register_forward_pre_hook(_before, with_kwargs=True)
             module.register_forward_hook(_after, always_call=True)
         return "rankwise.kernels.linear_cross_entropy"
@@ -125,7 +121,7 @@ def _loss(
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "dtype": torch.float32}
     if head is None or head.passed is None:
         loss = cross_entropy(logits, target, **options)
-    elif logits is not head.passed or _version(logits) != head.version:
+    elif logits is not head.passed or internals.version_of(logits) != head.version:
         raise KernelError("This model changes its logits after the head. Patch it without fuse_head.")
     elif hasattr(head.weight, "placements") and not hasattr(logits, "placements"):
         raise KernelError(

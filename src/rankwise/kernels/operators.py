@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from rankwise.core.torch_state import is_intercepted
+from rankwise.core.internals import is_intercepted
+from rankwise.kernels import internals
 from rankwise.kernels.common import KernelError
 
 
@@ -38,7 +39,7 @@ class KernelOperator:
                 return self._function(*arguments)
             if self._with_autograd:
                 return self._with_autograd(*arguments)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would take it for zero
+        if internals.in_forward_mode() and any(map(_has_tangent, arguments)):  # torch would take it for zero
             raise KernelError(f"{self._name} has no forward-mode derivative. Use PyTorch's own operation.")
         return self._registered(*arguments)
 
@@ -51,7 +52,7 @@ def _unwatched(arguments: tuple[Any, ...]) -> bool:
     for each in arguments:
         if isinstance(each, Tensor) and (type(each) not in (Tensor, nn.Parameter) or each.is_meta or each.is_neg()):
             return False
-    return not (torch.autograd.profiler._is_profiler_enabled or is_intercepted())
+    return not (internals.profiler_running() or is_intercepted())
 
 
 def _has_tangent(argument: Any) -> bool:

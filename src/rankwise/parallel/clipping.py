@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from rankwise.parallel.errors import ParallelError
+from rankwise.parallel.internals import norms_of
 
 
 @torch.no_grad()
@@ -68,7 +69,7 @@ def _power(tensors: list[Tensor], order: float, device: torch.device) -> Tensor:
             norms.append(torch.linalg.vector_norm(each, order).to(device, torch.float64))
     for dtype, place in dict.fromkeys((each.dtype, each.device) for each in tensors):
         if own := [each for each in tensors if (each.dtype, each.device) == (dtype, place) and each.numel()]:
-            found = torch._foreach_norm(own, order, dtype=torch.promote_types(dtype, torch.float32))
+            found = norms_of(own, order, dtype=torch.promote_types(dtype, torch.float32))
             norms.append(torch.linalg.vector_norm(torch.stack(found).to(device, torch.float64), order))
     return torch.stack(norms).max() if math.isinf(order) else torch.stack(norms).pow(order).sum()
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.core.text import count, size
 from rankwise.parallel import internals
-from rankwise.parallel.internals import OpSchema
+from rankwise.parallel.internals import OpSchema, TorchDispatchMode, name_of, running_backward_node
 from rankwise.parallel.rules import pack
 from rankwise.parallel.rules.handlers import HANDLERS
 
@@ -67,7 +66,7 @@ class _CollectiveWatcher(TorchDispatchMode):
         self.seen: list[tuple[str, int]] = []
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kind := next((each for each in _KINDS if each in op._opname), None):
+        if kind := next((each for each in _KINDS if each in name_of(op)), None):
             self.seen.append((kind.replace("alltoall", "all_to_all"), args[0].numel() * args[0].element_size()))
         return op(*args, **(kwargs or {}))
 
@@ -109,7 +108,7 @@ def explain_redistributions() -> Iterator[Redistributions]:
         with _CollectiveWatcher() as mode:
             redistribute()
         if mode.seen:
-            node, moves = torch._C._current_autograd_node(), _moves(given, wanted)
+            node, moves = running_backward_node(), _moves(given, wanted)
             before, after = (tuple("".join(map(str, each[side])) for each in moves) for side in (0, 1))
             kinds, sizes = zip(*mode.seen, strict=True)
             own = (str(given.op), _source(node), node is not None, before, after, " + ".join(kinds), sum(sizes))

@@ -1,4 +1,7 @@
-"""DTensor's private APIs. `tests/parallel/test_internals.py` says which one a new PyTorch has changed."""
+"""Private APIs of DTensor and the dispatcher.
+
+`tests/parallel/test_internals.py` says which one a new PyTorch has changed.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributed import _functional_collectives as collectives
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
@@ -21,8 +25,18 @@ from torch.distributed.tensor._sharding_prop import LocalLRUCache
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["NormPartial", "OpSchema", "Spec", "StridedShard", "TensorMeta"]
+__all__ = [
+    "NormPartial",
+    "OpSchema",
+    "Spec",
+    "StridedShard",
+    "TensorMeta",
+    "TorchDispatchMode",
+    "collectives",
+    "pytree",
+]
 
 Op = torch._ops.OpOverload
 AnyShard: Any = single_dim_strategy._ShardingPlaceholder  # of a dimension, in whichever way the inputs are sharded
@@ -30,9 +44,51 @@ AnyShard: Any = single_dim_strategy._ShardingPlaceholder  # of a dimension, in w
 # dimension, and then the inputs'.
 Rules = Callable[[Op, Sequence[Any], dict[str, Any]], list[list[Any]]]
 Decider = Callable[[OpSchema], Any]
+ITEM = torch.ops.aten._local_scalar_dense.default  # what `tensor.item()` calls
 _dispatcher: Any = DTensor._op_dispatcher
 _propagator: Any = _dispatcher.sharding_propagator
 forget_decisions: Callable[[], None] = _clear_sharding_prop_cache
+
+
+def schema_of(op: Op) -> Any:
+    return op._schema
+
+
+def name_of(op: Op) -> str:
+    """Without its namespace and overload, such as `add_`."""
+    return op._opname
+
+
+def overload_behind(op: Any) -> Any:
+    """The operator of what `torch.library.custom_op` returns. Anything else is passed through."""
+    return getattr(op, "_opoverload", op)
+
+
+def qualified_name(packet: Any) -> str:
+    """Of all an operator's overloads, such as `aten::div`, or of a function."""
+    return getattr(packet, "_qualified_op_name", getattr(packet, "__name__", ""))
+
+
+def has_kernel(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def has_decomposition(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def takes_numbers_as_tensors(op: Op) -> bool:
+    return torch._C._should_allow_numbers_as_tensors(op._opname)
+
+
+def running_backward_node() -> Any:
+    """None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def norms_of(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """Each tensor's norm, from one kernel where the device has one."""
+    return torch._foreach_norm(tensors, order, dtype=dtype)
 
 
 def decide(schema: OpSchema) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rankwise.comms import internals
 from rankwise.comms.fused.agreement import from_all
 
 # Beyond this the backend's own algorithms are expected to do as well.
@@ -83,7 +84,7 @@ def build_rccl(function: Any, communicator: int, stream: Callable[[], int]) -> R
 
 def _rccl(group: Any, device: torch.device) -> Reduce:
     torch.distributed.all_reduce(torch.zeros(1, device=device), group=group)  # makes the communicator
-    communicator = group._get_backend(device)._comm_ptr()
+    communicator = internals.communicator_address(group, device)
     return build_rccl(_rccl_function(), communicator, lambda: torch.cuda.current_stream(device).cuda_stream)
 
 
@@ -108,8 +109,7 @@ def _has_peer_access(group: Any, device: torch.device) -> bool:
 
 
 def _symmetric(group: Any, device: torch.device) -> Reduce:
-    import torch.distributed._symmetric_memory as symmetric
-
+    symmetric = internals.symmetric_memory()
     with torch.inference_mode(False):
         buffer = symmetric.empty(_SYMMETRIC_ELEMENTS, dtype=torch.float32, device=device).zero_()
     symmetric.rendezvous(buffer, name := group.group_name)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rankwise.kernels import internals
 from rankwise.kernels.gpu import launch
 
 _CONFIGS = [
@@ -62,8 +63,9 @@ def _depth(*operands: Tensor) -> int:
 def _bounds(offs: Tensor, rows: int) -> Tensor:
     """From 0 to `rows`, in order whatever was given, so that no program reads outside. The last group is the rest."""
     ends = offs.long().clamp(0, rows).cummax(0).values
-    # On a GPU this fails the stream without waiting for it, as PyTorch's own kernels do for a bad index.
-    torch._assert_async(ends.eq(offs).all(), "grouped_gemm: offs must rise from 0 to at most the number of rows.")
+    internals.assert_on_device(
+        ends.eq(offs).all(), "grouped_gemm: offs must rise from 0 to at most the number of rows."
+    )
     return torch.cat([ends.new_zeros(1), ends, ends.new_full((1,), rows)])
 
 

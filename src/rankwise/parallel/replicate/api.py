@@ -6,18 +6,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
-from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
-from torch.distributed.tensor import DTensor
 
 from rankwise.core.text import numbered
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.replicate.buffers import BufferSync, broadcast
+from rankwise.parallel.replicate import internals
+from rankwise.parallel.replicate.buffers import BufferSync
+from rankwise.parallel.replicate.internals import ReplicatedGroup
 from rankwise.parallel.replicate.originals import forward_originals
 from rankwise.parallel.replicate.overrides import override_for
-from rankwise.parallel.replicate.reduction import ReplicatedGroup
 from rankwise.parallel.replicate.units import unclaimed, units
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -45,26 +43,22 @@ def apply_replicate(
     modules = list(dict.fromkeys(unclaimed(model)))
     waits = any(each.is_meta for each in _tensors(modules))
     _check_alike(modules, mesh)
-    originals = {(module, name): each for module in modules for name, each in module._parameters.items()}
-    stock: Any = replicate
+    originals = {
+        (module, name): parameter
+        for module in modules
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    }
     groups: list[ReplicatedGroup] = []
     for unit in [*units(model, unit_bytes), list[nn.Module]([model])]:
-        stock(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=mp_policy or MixedPrecisionPolicy())
-        state = stock.state(unit[0])
-        # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
-        state._get_state_for_module = _get_module_fsdp_state
-        for group in state._fsdp_param_groups:
-            group.__class__, group.state = ReplicatedGroup, state
-            groups.append(group)
+        groups += internals.replicate_unit(unit, mesh, mp_policy or MixedPrecisionPolicy())
     forward_originals(groups, originals)
     override_for(groups)
-    root = stock.state(model)
 
     def after_forward(_module: nn.Module, _args: Any, output: Any) -> None:
-        if torch._C._current_graph_task_id() != -1:  # it is being run again for a backward pass
+        if internals.in_backward():  # it is being run again for a backward pass
             return
         if not isinstance(output, torch.Tensor) and hasattr(output, "__dict__"):  # FSDP2 does not look into objects
-            root._register_pre_backward_hook(vars(output))
+            internals.watch_for_backward(model, vars(output))
         for group in groups:
             group.hide_stand_ins()
 
@@ -84,7 +78,7 @@ def apply_replicate(
 
 def _tensors(modules: list[nn.Module]) -> list[torch.Tensor]:
     found = dict.fromkeys(each for own in modules for each in (*own.parameters(False), *own.buffers(False)))
-    return [each._local_tensor if isinstance(each, DTensor) else each for each in found]
+    return [internals.local_of(tensor) for tensor in found]
 
 
 def _check_alike(modules: list[nn.Module], mesh: DeviceMesh) -> None:
@@ -107,4 +101,4 @@ def _broadcast(modules: list[nn.Module], mesh: DeviceMesh) -> None:
     tensors = [each.detach() for each in _tensors(modules) if each.numel()]
     if any(each.is_meta for each in tensors):
         raise ParallelError("The model is still on the meta device. Call to_empty() and initialise it first.")
-    broadcast(tensors, mesh)
+    internals.broadcast(tensors, mesh)

@@ -8,18 +8,12 @@ can evaluate or save by itself.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from rankwise.parallel.replicate.reduction import ReplicatedGroup
-
-_BROADCAST_BYTES = 250 << 20
-
-
-def broadcast(tensors: list[Tensor], mesh: DeviceMesh) -> None:
-    if mesh.size() > 1 and tensors:
-        torch._C._distributed_c10d._broadcast_coalesced(mesh.get_group(), tensors, _BROADCAST_BYTES, 0)
+from rankwise.parallel.replicate import internals
+from rankwise.parallel.replicate.internals import ReplicatedGroup
 
 
 class BufferSync:
@@ -31,7 +25,7 @@ class BufferSync:
         group.after_reduction = self._broadcast_if_due
 
     def _before_forward(self, *_: Any) -> None:
-        if torch._C._current_graph_task_id() != -1:  # it is being run again for a backward pass
+        if internals.in_backward():  # it is being run again for a backward pass
             return
         if self._due_before_forward:
             self._broadcast_if_due()
@@ -40,9 +34,9 @@ class BufferSync:
 
     def _broadcast_if_due(self) -> None:
         if self._due:
-            buffers = dict.fromkeys(each for module in self._modules for each in module._buffers.values())
-            local = [each.to_local() if isinstance(each, DTensor) else each for each in buffers if each is not None]
+            buffers = dict.fromkeys(each for module in self._modules for each in module.buffers(recurse=False))
+            local = [each.to_local() if isinstance(each, DTensor) else each for each in buffers]
             # Through `data`, or a backward pass that is still to come would refuse the buffers that it saved.
             with torch.inference_mode():
-                broadcast([each.data for each in local if each.numel()], self._mesh)
+                internals.broadcast([each.data for each in local if each.numel()], self._mesh)
         self._due = False

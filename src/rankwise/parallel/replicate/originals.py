@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils import _pytree as pytree
 
-from rankwise.parallel.replicate.reduction import ReplicatedGroup
+from rankwise.parallel.internals import pytree
+from rankwise.parallel.replicate import internals
+from rankwise.parallel.replicate.internals import ReplicatedGroup
 
 _up_to_date: WeakSet[Optimizer] = WeakSet()
 
@@ -50,11 +51,9 @@ def forward_originals(groups: list[ReplicatedGroup], originals: dict[tuple[nn.Mo
     _watch_optimizers()
     _up_to_date.clear()
     for each in (each for group in groups for each in group.fsdp_params):
-        original, new = originals[each._module_info.module, each._module_info.param_name], each.sharded_param
+        original, new = originals[internals.place_of(each)], each.sharded_param
         vars(new).update(vars(original) | vars(new))  # the user's own attributes
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(original, hooks):
-                setattr(new, hooks, getattr(original, hooks))
+        internals.copy_hooks(original, new)
         if original.grad is not None:
             new.grad = _placed_like(original.grad.to_dense() if original.grad.is_sparse else original.grad, new)
         vars(original)["rankwise_replaced_by"] = each

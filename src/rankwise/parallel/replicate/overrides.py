@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rankwise.parallel.errors import ParallelError
+from rankwise.parallel.replicate import internals
+from rankwise.parallel.replicate.internals import ReplicatedGroup
 from rankwise.parallel.replicate.originals import current
-from rankwise.parallel.replicate.reduction import ReplicatedGroup
 
 _groups: WeakSet[ReplicatedGroup] = WeakSet()
 
@@ -31,20 +32,21 @@ def _by_parameter() -> dict[int, Any]:
 
 @cache
 def _install() -> None:
-    autograd: Any = torch.autograd
-    run_backward = autograd._engine_run_backward
+    internals.wrap_backward(_with_stand_ins)
+    DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
 
+
+def _with_stand_ins(run_backward: Any) -> Any:
     def with_stand_ins(
         outputs: Any, grads: Any, retain: Any, create: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if inputs:
             managed, given = _by_parameter(), tuple(map(current, inputs))
-            stand_ins = tuple(getattr(managed.get(id(each)), "_unsharded_param", each) for each in given)
+            stand_ins = tuple(internals.stand_in_for(managed.get(id(each)), each) for each in given)
             inputs = (*given, *stand_ins) if kwargs.get("accumulate_grad") else stand_ins
         return run_backward(outputs, grads, retain, create, inputs, *args, **kwargs)
 
-    autograd._engine_run_backward = with_stand_ins
-    DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
+    return with_stand_ins
 
 
 _DATA: Any = Tensor.data
@@ -56,7 +58,7 @@ def _set_data(tensor: DTensor, value: Tensor) -> None:
         _DATA.__set__(tensor, value)
         return
     local = value.redistribute(placements=tensor.placements).to_local() if isinstance(value, DTensor) else value
-    present = tensor._local_tensor
+    present = internals.local_of(tensor)
     if (local.shape, local.dtype, local.device) != (present.shape, present.dtype, present.device):
         raise ParallelError(
             "The data of a replicated parameter must keep its shape, dtype and device. Change those before "
@@ -64,5 +66,4 @@ def _set_data(tensor: DTensor, value: Tensor) -> None:
         )
     # FSDP2 takes a parameter to start at the beginning of its storage.
     usable = local.is_contiguous() and not local.storage_offset()
-    tensor._local_tensor = local.detach() if usable else local.detach().clone(memory_format=torch.contiguous_format)
-    each._sharded_param_data = tensor._local_tensor.view(-1)
+    internals.set_local(each, local.detach() if usable else local.detach().clone(memory_format=torch.contiguous_format))

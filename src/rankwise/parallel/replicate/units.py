@@ -5,19 +5,24 @@ from collections.abc import Iterator
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+
+from rankwise.parallel.replicate import internals
 
 
 def unclaimed(module: nn.Module) -> Iterator[nn.Module]:
     """It and the modules in it, as often as they occur, but for those that FSDP or `replicate` has."""
     if not isinstance(module, FSDPModule):
         yield module
-        for child in filter(lambda each: each is not None, module._modules.values()):
-            yield from unclaimed(child)  # type: ignore[arg-type]
+        for child in internals.children_of(module):
+            yield from unclaimed(child)
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:
-    return Counter(each for own in unclaimed(module) for each in own._parameters.values() if each is not None)
+    return Counter(
+        parameter
+        for part in unclaimed(module)
+        for _, parameter in part.named_parameters(recurse=False, remove_duplicate=False)
+    )
 
 
 def units(model: nn.Module, unit_bytes: int) -> list[list[nn.Module]]:
@@ -35,7 +40,7 @@ def units(model: nn.Module, unit_bytes: int) -> list[list[nn.Module]]:
             called = isinstance(module, nn.Sequential | nn.ModuleList) and not isinstance(
                 child, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
             )
-            size = sum((each._local_tensor if isinstance(each, DTensor) else each).nbytes for each in uses)
+            size = sum(internals.local_of(each).nbytes for each in uses)
             private = all(everywhere[each] == times for each, times in uses.items())
             if not uses:
                 continue

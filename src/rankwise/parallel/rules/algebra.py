@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise.parallel.internals import Op, TensorMeta
+from rankwise.parallel.internals import Op, TensorMeta, schema_of
 
 # A kind of partial value: "sum", "avg", "max", "min", or the order of a norm.
 Kind = str | float
@@ -34,7 +34,7 @@ class OpCall:
     """An operator's arguments. A number that is not known, or is a tensor, is NaN, and so passes no comparison."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], sees_scalars: bool = True) -> None:
-        own = [each for each in op._schema.arguments if not each.is_out]
+        own = [each for each in schema_of(op).arguments if not each.is_out]
         self.names = [each.name for each in own]
         self.values = [
             args[at] if at < len(args) else kwargs.get(each.name, each.default_value) for at, each in enumerate(own)

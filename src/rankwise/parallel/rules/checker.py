@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Placement, Replicate, Shard
-from torch.utils import _pytree as pytree
 
 from rankwise.core.text import count
 from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.internals import AnyShard, Op, OpSchema, TensorMeta
+from rankwise.parallel.internals import AnyShard, Op, OpSchema, TensorMeta, name_of, pytree, schema_of
 from rankwise.parallel.rules.algebra import Category, Declaration
 from rankwise.parallel.rules.derive import OpRules, is_composite, overloads_of, placement_of, rules_for
 from rankwise.parallel.rules.samples import Arguments, samples
@@ -85,7 +84,7 @@ class _Case:
     ) -> WrongRule | None:
         dense = [fitted(each, own, self._random) for each, own in zip(self.tensors, inputs, strict=True)]
         by_rank = zip(*(split(each, own, self._random) for each, own in zip(dense, inputs, strict=True)), strict=True)
-        expected = self.run(dense)[: 1 if self.op._opname == "log_sigmoid_forward" else None]  # its buffer is not read
+        expected = self.run(dense)[: 1 if name_of(self.op) == "log_sigmoid_forward" else None]  # its buffer is not read
         got, true = float("nan"), 0.0
         with suppress(*_REFUSALS):  # a rule under which the ranks cannot even run is wrong too
             results = zip(*(self.run(each, local_op) for each in by_rank), strict=True)
@@ -186,7 +185,7 @@ def check_rules(op: Any, *examples: tuple[Any, ...], trials: int = 8, seed: int 
             )
         tried = [(case, *each) for case in cases for each in dict.fromkeys(_decisions(case))]
         wrong = tuple(filter(None, (case.fault(*rest) for case, *rest in tried)))
-        plain = [case for case in cases if not case.op._schema.is_mutable] or cases
+        plain = [case for case in cases if not schema_of(case.op).is_mutable] or cases
         plain = [case for case in plain if all(each.isfinite().all() for each in case.run(case.tensors))] or plain
         suggested = _suggestion([case for case in plain if case.op is plain[0].op]) if suggest else None
     return RuleCheck(str(ops[0] if len(ops) == 1 else ops[0].overloadpacket), len(tried), wrong, suggested)

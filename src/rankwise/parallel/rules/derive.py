@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
 
+from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.internals import AnyShard, NormPartial, Op, TensorMeta, has_rule
+from rankwise.parallel.internals import AnyShard, NormPartial, Op, TensorMeta, has_rule, name_of, schema_of
 from rankwise.parallel.rules.algebra import Category, Declaration, Kind, OpCall, rules_of
 
 
@@ -29,10 +30,10 @@ def placement_of(kind: Kind | None) -> Placement:
 
 def overloads_of(op: Any) -> list[Op]:
     """From an operator in any of the forms that users have it in."""
-    op = getattr(op, "_opoverload", op)
+    op = internals.overload_behind(op)
     if isinstance(op, Op):
         return [op]
-    name = op if isinstance(op, str) else getattr(op, "_qualified_op_name", getattr(op, "__name__", ""))
+    name = op if isinstance(op, str) else internals.qualified_name(op)
     space, _, rest = name.partition("::") if "::" in name else ("aten", "", name.removeprefix("aten."))
     base, _, overload = rest.partition(".")
     packet = getattr(getattr(torch.ops, space), base, None) if base else None
@@ -43,25 +44,25 @@ def overloads_of(op: Any) -> list[Op]:
 
 
 def _takes_tensors(op: Op) -> bool:
-    kinds = [str(each.type) for each in op._schema.arguments]
-    real = torch._C._dispatch_has_kernel(op.name()) and any("Tensor" in each for each in kinds)
-    return real and all("Tensor" in str(each.type) for each in op._schema.returns)
+    kinds = [str(each.type) for each in schema_of(op).arguments]
+    real = internals.has_kernel(op) and any("Tensor" in each for each in kinds)
+    return real and all("Tensor" in str(each.type) for each in schema_of(op).returns)
 
 
 def is_composite(op: Op) -> bool:
     """It is split into others before DTensor sees it."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd") and not has_rule(op)
+    return internals.has_decomposition(op) and not has_rule(op)
 
 
 def variants(name: str, entry: OpRules) -> Iterator[tuple[Op, OpRules]]:
     for own in (name, f"{name}_", f"_foreach_{name}", f"_foreach_{name}_"):
         for op in overloads_of(own) if hasattr(torch.ops.aten, own) else ():
-            names, lists = [each.name for each in op._schema.arguments], own.startswith("_foreach_")
-            if "rounding_mode" in names or (not lists and "List" in str(op._schema.returns[0].type)):
+            names, lists = [each.name for each in schema_of(op).arguments], own.startswith("_foreach_")
+            if "rounding_mode" in names or (not lists and "List" in str(schema_of(op).returns[0].type)):
                 continue
             if is_composite(op):
                 continue
-            if lists and ("out" in names or not str(op._schema.arguments[0].type).startswith("List")):
+            if lists and ("out" in names or not str(schema_of(op).arguments[0].type).startswith("List")):
                 continue
             # An optimiser's scalars change at every step, and each new one would miss DTensor's cache.
             yield op, entry._replace(sees_scalars=not lists or not (own.endswith("_") or "scalars" in names))
@@ -90,13 +91,13 @@ def rules_for(
         divisible = result != "sum" or all(call.tensors[at].dtype.is_floating_point for at in needed)
         if set(needed.values()) <= kinds and (divisible or len(needed) == 1 or Replicate() not in placements):
             found.append((placement_of(result), {at: placement_of(kind) for at, kind in needed.items()}))
-    if op._opname.endswith("_"):  # DTensor does not see to this for every foreach operator
+    if name_of(op).endswith("_"):  # DTensor does not see to this for every foreach operator
         found = [
             (result, needed)
             for result, needed in found
             if isinstance(result, AnyShard) or needed.get(0, Replicate()) == result
         ]
-    outputs = sum("Tensor" in str(each.type) for each in op._schema.returns)
+    outputs = sum("Tensor" in str(each.type) for each in schema_of(op).returns)
     named = {name: at for at, name in enumerate(call.names)}
     places = [at for at in call.tensors if at < len(args)]
     places += [named.get(name, -1) for name, value in kwargs.items() if isinstance(value, TensorMeta)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Replicate
 
-from rankwise.parallel.internals import Op, local_as
+from rankwise.parallel.internals import ITEM, Op, local_as
 from rankwise.parallel.rules import reductions
 
 _aten = torch.ops.aten
@@ -23,7 +23,7 @@ def _log_sigmoid_backward(_op: Op, args: Sequence[Any], _kwargs: dict[str, Any])
 
 
 HANDLERS: dict[Op, Any] = {
-    _aten._local_scalar_dense.default: _item,
+    ITEM: _item,
     _aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     _aten.linalg_vector_norm.default: reductions.vector_norm,
     **dict.fromkeys(

@@ -14,13 +14,13 @@ from torch.distributed.tensor import Replicate
 
 from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.internals import Decider, NormPartial, Op, OpSchema, Spec
+from rankwise.parallel.internals import Decider, NormPartial, Op, OpSchema, Spec, schema_of
 from rankwise.parallel.rules.algebra import Kind
 from rankwise.parallel.rules.derive import kind_of
 
 
 def written_specs(schema: OpSchema) -> list[Spec]:
-    if not schema.op._schema.is_mutable:
+    if not schema_of(schema.op).is_mutable:
         return []
     written = schema.kwargs_schema.get("out", schema.args_schema[0])
     return [each for each in (written if isinstance(written, list | tuple) else [written]) if isinstance(each, Spec)]
@@ -52,7 +52,7 @@ class _ThroughTheWhole:
         self._op(*args, **kwargs | {"out": operand}) if "out" in kwargs else self._op(operand, *args[1:], **kwargs)
         for part, whole, spec in zip(parts, wholes, self._specs, strict=True):
             part.copy_(_own_part(whole, spec))
-        return written if self._op._schema.returns else None
+        return written if schema_of(self._op).returns else None
 
 
 def _whole(part: Tensor, spec: Spec) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate
 
 from rankwise.parallel import internals
-from rankwise.parallel.internals import Op, OpSchema, Spec
+from rankwise.parallel.internals import Op, OpSchema, Spec, schema_of
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's reductions
 _ELEMENTWISE = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy"
@@ -79,11 +79,11 @@ def _by_class(op: Op, decision: Any) -> Any:
 
 
 def _place_of_reduction(op: Op) -> int:
-    return [argument.name for argument in op._schema.arguments].index("reduction")
+    return [argument.name for argument in schema_of(op).arguments].index("reduction")
 
 
 def _all_arguments(op: Op, given: Any) -> list[Any]:
-    return [*given, *(argument.default_value for argument in op._schema.arguments[len(given) :])]
+    return [*given, *(argument.default_value for argument in schema_of(op).arguments[len(given) :])]
 
 
 def _with_reduction(op: Op, given: Any, reduction: int) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from rankwise.core.text import listing
 from rankwise.core.version import VERSION
 from rankwise.parallel import internals
 from rankwise.parallel.errors import ParallelError
-from rankwise.parallel.internals import NormPartial, Op, OpSchema, Spec
+from rankwise.parallel.internals import NormPartial, Op, OpSchema, Spec, name_of, schema_of
 from rankwise.parallel.rules import losses
 from rankwise.parallel.rules.algebra import Category, Declaration
 from rankwise.parallel.rules.derive import OpRules, kind_of, overloads_of, rules_for, variants
@@ -55,7 +55,7 @@ def decide(schema: OpSchema) -> Any:
 def _with_all_dimensions(schema: OpSchema) -> OpSchema:
     """An empty list of dimensions means all of them, and PyTorch's rules take it for none. Some gradients use it."""
     arguments: Any = schema.args_schema
-    if schema.op._opname not in _REDUCTIONS or len(arguments) < 2 or arguments[1] not in ([], ()):
+    if name_of(schema.op) not in _REDUCTIONS or len(arguments) < 2 or arguments[1] not in ([], ()):
         return schema
     whole = (arguments[0], list(range(arguments[0].ndim)), *arguments[2:])
     return OpSchema(schema.op, whole, schema.kwargs_schema, schema.schema_info)
@@ -93,7 +93,7 @@ def _rounds_parts(schema: OpSchema, given: list[Spec]) -> bool:
     """Whether it turns floats into integers, which each rank must not do to its own part."""
     if schema.op in _SUMS:
         source, dtype = given[0], schema.kwargs_schema.get("dtype")
-    elif schema.op._opname == "copy_":
+    elif name_of(schema.op) == "copy_":
         source, dtype = given[-1], _dtype_of(given[0])
     else:
         return False
@@ -107,11 +107,11 @@ def _dtype_of(spec: Any) -> torch.dtype:
 
 def _misreads_norms(schema: OpSchema) -> bool:
     """PyTorch takes a partial norm for a partial sum when it adds its values up, or joins it to another placement."""
-    if schema.op._opname not in ("sum", "nansum", "cat", "stack") or schema.is_out_variant_op():
+    if name_of(schema.op) not in ("sum", "nansum", "cat", "stack") or schema.is_out_variant_op():
         return False
     placements = {spec.placements for spec in internals.specs_in(schema)}
     norms = any(isinstance(each, NormPartial) for own in placements for each in own)
-    return norms and (schema.op._opname.endswith("sum") or len(placements) > 1)
+    return norms and (name_of(schema.op).endswith("sum") or len(placements) > 1)
 
 
 def _with_whole_norms(schema: OpSchema) -> Any:
@@ -121,7 +121,7 @@ def _with_whole_norms(schema: OpSchema) -> Any:
     )
     specs = internals.specs_in(schema)
     kinds = {type(each) for spec in specs for each in spec.placements}
-    if schema.op._opname != "stack" or specs[0].ndim or not kinds <= {NormPartial, Replicate}:
+    if name_of(schema.op) != "stack" or specs[0].ndim or not kinds <= {NormPartial, Replicate}:
         return decision
 
     def stacked(scalars: list[Tensor], _dim: int = 0) -> Tensor:
@@ -178,7 +178,7 @@ def register_op(op: Any, category: Category | str, *, operands: tuple[int, ...] 
     except (ValueError, AttributeError):
         raise ParallelError(f"There is no category {category!r}. There are {listing(list(Category), 20)}.") from None
     ops = overloads_of(op)
-    most = max(len(each._schema.arguments) for each in ops)
+    most = max(len(schema_of(each).arguments) for each in ops)
     if not all(isinstance(at, int) and 0 <= at < most for at in operands):
         raise ParallelError(f"operands must be positions of {ops[0]}'s arguments, 0 to {most - 1}, not {operands}.")
 

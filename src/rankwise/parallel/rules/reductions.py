@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from rankwise.parallel.internals import NormPartial, Op, StridedShard, local_as, wrap
+from rankwise.parallel.internals import NormPartial, Op, StridedShard, collectives, local_as, name_of, wrap
 from rankwise.parallel.rules.algebra import OpCall
 
 _BLOCK = 1 << 16  # elements; what is made from them stays in a CPU's cache
@@ -94,8 +93,8 @@ def variance(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             mean = (counts * means).sum(0) / count.clamp(min=1)
             moments = torch.stack([count, mean, (squares + counts * (means - mean).square()).sum(0)])
         spread = moments[2].clamp(min=0) / (moments[0] - correction).clamp(min=0)
-        found = (spread.sqrt() if op._opname.startswith("std") else spread).to(tensor.dtype)
-        if op._opname.endswith("mean"):
+        found = (spread.sqrt() if name_of(op).startswith("std") else spread).to(tensor.dtype)
+        if name_of(op).endswith("mean"):
             found = (found, moments[1].masked_fill(moments[0] == 0, math.nan).to(tensor.dtype))
     return (
         tuple(own.result(each, Replicate()) for each in found)

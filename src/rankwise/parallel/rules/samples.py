@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rankwise.parallel.internals import Op
+from rankwise.parallel.internals import Op, name_of, schema_of, takes_numbers_as_tensors
 
 _SCALARS = (-2.0, 0.0, 0.5, 3.0, 1.0, 2.0, -0.25, 25.0)
 _SHAPES = ((4, 5), (4, 5), (5,), (4, 1))
@@ -17,8 +17,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def samples(op: Op, count: int, seed: int) -> Iterator[Arguments]:
     """The first has the defaults. Some put a number where a tensor may go, on either side."""
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    arguments = op._schema.arguments
-    lists = op._opname.startswith("_foreach_")
+    arguments = schema_of(op).arguments
+    lists = name_of(op).startswith("_foreach_")
     scalars = [draw.sample(_SCALARS, len(_SCALARS)) for _ in arguments]
     tensors = [at for at, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.is_out]
 
@@ -44,11 +44,7 @@ def samples(op: Op, count: int, seed: int) -> Iterator[Arguments]:
 
     for turn in range(count):
         values = [value(at, turn) for at in range(len(arguments))]
-        for number in (
-            (None, *tensors[:2])
-            if len(tensors) > 1 and torch._C._should_allow_numbers_as_tensors(op._opname)
-            else (None,)
-        ):
+        for number in (None, *tensors[:2]) if len(tensors) > 1 and takes_numbers_as_tensors(op) else (None,):
             own = [scalars[at][turn % len(_SCALARS)] if at == number else each for at, each in enumerate(values)]
             pairs = list(zip(arguments, own, strict=True))
             given = [(spec, each) for spec, each in pairs if not spec.kwarg_only]

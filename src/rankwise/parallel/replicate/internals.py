@@ -1,4 +1,4 @@
-"""FSDP2's parameter group, with another way of reducing gradients. This and `api` use FSDP2's private parts.
+"""The private parts of FSDP2 that replication uses, above all its parameter group, here with another way of reducing.
 
 Every rank reduces every unit's trainable parameters, in one order, whichever of them it has used.
 
@@ -12,12 +12,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
+from torch.distributed.tensor import DTensor
 
 from rankwise.parallel.errors import ParallelError
+
+_BROADCAST_BYTES = 250 << 20  # as DDP has it
+_replicate: Any = replicate
 
 
 class ReplicatedGroup(FSDPParamGroup):
@@ -82,7 +90,7 @@ class ReplicatedGroup(FSDPParamGroup):
 
     def _register_post_backward_hook(self, args: Any, kwargs: Any) -> Any:
         # A reentrant checkpoint calls it during the backward pass, any number of times.
-        self.in_doubt |= not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1
+        self.in_doubt |= not torch.is_grad_enabled() or in_backward()
         self.calls += torch.is_grad_enabled()
         for each in self.fsdp_params:
             if (own := each.unsharded_param).requires_grad and not own._post_accumulate_grad_hooks:
@@ -231,3 +239,66 @@ def _take_whole_gradient(each: Any) -> Tensor | None:
         return new
     held, parameter.grad = parameter.grad.redistribute(placements=parameter.placements).to_local(), None
     return held if new is None else held + new
+
+
+def replicate_unit(unit: list[nn.Module], mesh: DeviceMesh, policy: MixedPrecisionPolicy) -> list[ReplicatedGroup]:
+    """Applies PyTorch's `replicate`, and takes over the parameter groups that it makes."""
+    _replicate(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=policy)
+    state = _replicate.state(unit[0])
+    # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
+    state._get_state_for_module = _get_module_fsdp_state
+    for group in state._fsdp_param_groups:
+        group.__class__, group.state = ReplicatedGroup, state
+    return list(state._fsdp_param_groups)
+
+
+def watch_for_backward(model: nn.Module, outputs: Any) -> None:
+    """Has the replicated model learn when a backward pass reaches any tensor in `outputs`."""
+    _replicate.state(model)._register_pre_backward_hook(outputs)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def broadcast(tensors: list[Tensor], mesh: DeviceMesh) -> None:
+    """From the mesh's first rank, in a few large messages."""
+    if mesh.size() > 1 and tensors:
+        torch._C._distributed_c10d._broadcast_coalesced(mesh.get_group(), tensors, _BROADCAST_BYTES, 0)
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """Unlike `to_local`, it is the very tensor, and autograd does not see the call."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def children_of(module: nn.Module) -> list[nn.Module]:
+    """Unlike `children`, it gives a module as often as it occurs."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def place_of(managed: Any) -> tuple[nn.Module, str]:
+    """The module that holds one of FSDP2's parameters, and its name there."""
+    return managed._module_info.module, managed._module_info.param_name
+
+
+def stand_in_for(managed: Any, default: Any) -> Any:
+    """The tensor that takes a parameter's place in the graph, once a forward pass has made it."""
+    return getattr(managed, "_unsharded_param", default)
+
+
+def set_local(managed: Any, local: Tensor) -> None:
+    managed.sharded_param._local_tensor = local
+    managed._sharded_param_data = local.view(-1)
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(source, hooks):
+            setattr(target, hooks, getattr(source, hooks))
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> None:
+    """Both `backward` and `autograd.grad` go through the function that `wrap` gets, and its result replaces it."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = wrap(autograd._engine_run_backward)
