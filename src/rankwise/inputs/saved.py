@@ -1,12 +1,11 @@
 """Reads the JSON that one of our own commands has printed into a file."""
 
-import json
-import re
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from rankwise.core.compression import whole_text
+from rankwise.core.documents import Documents
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import without_colours
 from rankwise.inputs.sources import Source
@@ -24,14 +23,7 @@ def saved_results(text: str, name: str, kind: str, version: int, shape: type[_Sa
     """A file may hold several, and a launcher's lines around them."""
     if f'"{kind}"' not in text:
         return []
-    found: list[Any] = []
-    opening, position, failures = re.compile(r'\{\s*"'), 0, 0
-    while (start := opening.search(text, position)) and failures < 100:
-        try:
-            plain, position = json.JSONDecoder().raw_decode(text, start.start())
-            found += [plain] * (plain.get("format") == kind)
-        except (ValueError, RecursionError):
-            position, failures = start.end(), failures + 1
+    found = [document.value for document in Documents(text, amid_text=True) if document.value.get("format") == kind]
     if not found:
         raise RankwiseError(f"{name} is damaged or ends early. Save it again.")
     if any(type(each.get("schema")) is int and each["schema"] > version for each in found):

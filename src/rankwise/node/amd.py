@@ -1,11 +1,11 @@
 """Reads AMD's GPUs from sysfs, and from `rocm-smi` what that lacks."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rankwise.core.documents import Documents
 from rankwise.node.host import Host, Output
 from rankwise.node.results import Gpu
 
@@ -78,11 +78,9 @@ def query(host: Host) -> Rocm:
 
 def _json_in(text: str) -> dict[str, dict[str, Any]]:
     """Warnings may stand before and after it."""
-    try:
-        found = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-    except (ValueError, RecursionError):
-        return {}
-    return {name: each for name, each in found.items() if isinstance(each, dict)}
+    for document in Documents(text, amid_text=True):
+        return {name: fields for name, fields in document.value.items() if isinstance(fields, dict)}
+    return {}
 
 
 def _complete(card: AmdCard, fields: dict[str, str]) -> None:

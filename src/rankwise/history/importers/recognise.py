@@ -1,18 +1,21 @@
 """Tells which tool wrote a file, and reads it."""
 
 import re
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
 from rankwise.bench.nccl_tests import hosts_and_gpu, read_nccl_tests
 from rankwise.bench.results import FORMAT as BENCH_FORMAT
 from rankwise.core.compression import as_utf8
+from rankwise.core.documents import Document, Documents, has_json
 from rankwise.core.errors import RankwiseError
 from rankwise.history.importers import harnesses, ours, pytorch, vllm
-from rankwise.history.importers.documents import Document, Documents
 from rankwise.history.importers.record import MOST_RESULTS, TOO_MANY, BadRecordError, ImportedFile, read_each
 from rankwise.history.importers.tables import read_table
 
+_KEYS_OF_A_RESULT = ('"metric"', '"stats"', '"real_time"')  # of PyTorch's records, pytest-benchmark and Google's
+_MOST_CONTAINERS = 16 * MOST_RESULTS  # a v3 record has about 13
 _EXPECTED = (
     "It may be PyTorch's v3 or v2 records, the JSON of vLLM, ExecuTorch, pytest-benchmark, Google Benchmark, rankwise "
     "analyze or rankwise bench, the output of nccl-tests, or a CSV with the columns model, metric and value."
@@ -34,8 +37,7 @@ def read_results(data: bytes, name: str) -> ImportedFile:
         except RankwiseError as error:
             raise UnknownFormatError(str(error)) from None
         try:
-            documents = Documents(text)
-            reading = _json(documents, stem) if documents.found or documents.problems else read_table(text, stem)
+            reading = _json(text, stem) if has_json(text) else read_table(text, stem)
         except BadRecordError as error:
             raise RankwiseError(f"{name}: {error}.") from None
     if reading is None:
@@ -52,17 +54,23 @@ def _nccl_tests(text: str, name: str) -> ImportedFile:
     return read_each("nccl-tests", [(1, rows)], lambda own: ours.collectives(own, None, **fields))
 
 
-def _json(documents: Documents, stem: str) -> ImportedFile | None:
+def _json(text: str, stem: str) -> ImportedFile | None:
+    if max(map(text.count, _KEYS_OF_A_RESULT)) > MOST_RESULTS or text.count("{") + text.count("[") > _MOST_CONTAINERS:
+        raise BadRecordError(TOO_MANY)
+    documents = Documents(text)
+    found = list(islice(documents, MOST_RESULTS + 1))
+    if len(found) > MOST_RESULTS:
+        raise BadRecordError(TOO_MANY)
     readings, results = [], 0
-    for document in documents.found:
+    for document in found:
         readings.append(reading := _document(documents, document, stem))
         if (results := results + len(reading.results if reading else ())) > MOST_RESULTS:
             raise BadRecordError(TOO_MANY)
     known = next(filter(None, readings), None)
-    if known is None and not documents.problems and not any(_may_be_record(each.value) for each in documents.found):
+    if known is None and not documents.problems and not any(_may_be_record(document.value) for document in found):
         return None
     whole = ImportedFile(known.format if known else "JSON", [], documents.problems, known.model if known else stem)
-    for document, reading in zip(documents.found, readings, strict=True):
+    for document, reading in zip(found, readings, strict=True):
         whole.results.extend(reading.results if reading else ())
         whole.problems.extend(reading.problems if reading else [(document.line, "the record has no metric")])
     return whole
