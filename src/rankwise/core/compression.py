@@ -1,6 +1,7 @@
 """A file's text as a stream of UTF-8 chunks, however it was compressed or encoded."""
 
 import codecs
+import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -136,18 +137,10 @@ def _transcoded(chunks: Iterator[bytes]) -> Iterator[bytes]:
         first += chunk
         if len(first) >= 4:
             break
-    if encoding := _wide_encoding(first):
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        yield from (decoder.decode(chunk).encode() for chunk in chain([first], chunks))
-    else:
+    # PowerShell's `>` and Notepad's "Unicode" write UTF-16. A log that was rotated in place starts with zero bytes.
+    encoding = json.detect_encoding(first) if any(first[:4]) else "utf-8"
+    if encoding.startswith("utf-8"):
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from chunks
-
-
-def _wide_encoding(first: bytes) -> str | None:
-    """PowerShell's `>` and Notepad's "Unicode" write UTF-16."""
-    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {b"{\0": "utf-16-le", b"[\0": "utf-16-le", b"\0{": "utf-16-be", b"\0[": "utf-16-be"}.get(first[:2])
+    else:
+        yield from (text.encode() for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"))

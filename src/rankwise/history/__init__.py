@@ -18,6 +18,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'rankwise.history' has no attribute {name!r}")
     if name == "change_points":
         return import_module("rankwise.history.detect.changes").change_points
-    for module in ("duckdb", "pyarrow", "fsspec"):
+    for module in ("clevercsv", "duckdb", "pyarrow", "fsspec"):
         require(module, "history", "Benchmark history")
     return getattr(import_module("rankwise.history.api"), name)

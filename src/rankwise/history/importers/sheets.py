@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice, zip_longest
 from typing import Any, NamedTuple
 
+import clevercsv
+
 from rankwise.history.importers.record import BadRecordError, has_failed
 
 EMPTY = ("", "-", "n/a", "na", "<na>", "null", "none", "#n/a")
@@ -17,6 +19,7 @@ _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}\b)")
 _GUARD = re.compile(r"^'(?=[=+\-@])")  # the apostrophe that keeps a spreadsheet from running a cell
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # as in #DIV/0!, or a column that was too narrow
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_SAMPLED_CHARACTERS = 20_000  # to find the separator in
 _TO_POINT = str.maketrans(",.", ".,")
 
 
@@ -50,7 +53,7 @@ class Sheet(NamedTuple):
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMERIC.fullmatch(_bare(cell))) and cell.count(".") < 2 + 9 * ("," in cell)
+    return bool(_NUMERIC.fullmatch(_bare(cell))) and (cell.count(".") < 2 or "," in cell)
 
 
 def _bare(cell: str) -> str:
@@ -58,7 +61,8 @@ def _bare(cell: str) -> str:
 
 
 def read_sheet(text: str, most_rows: int | None = None) -> Sheet:
-    separator = max(";\t|,", key=lambda each: _fit(text[:100_000], each))
+    dialect = clevercsv.Detector().detect(text[:_SAMPLED_CHARACTERS], delimiters=",;\t|")
+    separator = (dialect and dialect.delimiter) or ","  # a single column has none
     rows = _rows(text, separator, most_rows)
     filled = Counter(min(sum(map(bool, row)), 3) for _, row in rows[:200])
     usual = max(filled, key=lambda width: (filled[width], width), default=0)
@@ -69,7 +73,8 @@ def read_sheet(text: str, most_rows: int | None = None) -> Sheet:
     for cell in (_bare(cell) for _, row in rows[first:] for cell in row):
         if _NUMERIC.fullmatch(cell) and not _GROUPED.fullmatch(cell):
             fits = [mark for mark, own in ((".", cell), (",", cell.translate(_TO_POINT))) if _WITH_POINT.fullmatch(own)]
-            marks.update(fits * (len(fits) == 1))
+            if len(fits) == 1:
+                marks.update(fits)
     return Sheet(rows[first:], max(marks, key=marks.__getitem__, default=None), separator)
 
 
@@ -99,12 +104,6 @@ def _rows(text: str, separator: str, most: int | None = None) -> list[tuple[int,
         if most is None:
             raise BadRecordError(f"line {line} is not CSV: {error}") from None
     return rows
-
-
-def _fit(text: str, separator: str) -> tuple[int, bool]:
-    """How many rows it cuts to one width. A comma also cuts at decimal commas, so others win a tie."""
-    widths = Counter(len(row) for _, row in _rows(text, separator, 50) if len(row) > 1)
-    return max(widths.values(), default=0), separator != ","
 
 
 def cells_of(names: list[str], row: list[str]) -> dict[str, str]:
