@@ -30,6 +30,7 @@ Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Read the
 
 _RANGE = re.compile(r"(\d{1,15})(?:-(\d{1,15}))?", re.ASCII)
 _LONGEST_RANGE = 1 << 20
+_ERASE_THE_BAR = "\r\x1b[K\x1b[?25h"  # and show the cursor, which the bar hides
 
 
 def parse_numbers(text: str, option: str) -> list[int]:
@@ -66,12 +67,14 @@ def reading(
     if not sys.stderr.isatty():
         yield options
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+    bar = typer.progressbar(length=1, label="Reading traces", show_pos=True, file=sys.stderr)
 
-    columns = ("Reading traces", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    # No refresh thread: the workers are forked while this runs.
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
-        task = bar.add_task("", total=None)
-        options["progress"] = lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
+    def show(done: int, total: int) -> None:
+        bar.length, bar.finished = total, False  # a job's files may be read more than once
+        bar.update(done - bar.pos)
+
+    options["progress"] = show
+    try:
         yield options
+    finally:
+        typer.echo(_ERASE_THE_BAR, nl=False, err=True)

@@ -63,8 +63,11 @@ def show(result: object, blocks: Iterable[Block] | None) -> None:
     width = min(max(shutil.get_terminal_size().columns, 40), _WIDEST) if terminal else _WIDEST
     styled = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for block in blocks:
-        lines = _table(block, width) if isinstance(block, TextTable) else _text(block, width)
-        bold = len(lines) * block.bold if isinstance(block, Text) else 2
+        if isinstance(block, TextTable):
+            lines, bold = _table(block, width), 2  # the blank line and the title
+        else:
+            lines = _text(block, width)
+            bold = len(lines) if block.bold else 0
         print("\n".join(f"\x1b[1m{line}\x1b[0m" if styled and at < bold else line for at, line in enumerate(lines)))
     sys.stdout.flush()
 
