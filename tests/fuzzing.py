@@ -79,7 +79,10 @@ def _jobs():
 
 
 def spoil_a_job(seed):
-    """Odd values anywhere in a job end in a result that can be written out, or in a message."""
+    """Odd values anywhere in a job end in a result that can be written out, or in a message.
+
+    Returns the result, or None if the job was refused.
+    """
     draw = random.Random(seed)
     ranks = [json.loads(text) for text in _jobs()[draw.random() < 0.15]][: draw.choice([1, 2, 4, 4])]
     for content in ranks:
@@ -103,14 +106,15 @@ def spoil_a_job(seed):
         try:
             result = rankwise.analyze(folder / "job", job=1, **options)
         except rankwise.RankwiseError as error:
-            return str(error)
-        json.loads(to_json(result))
+            assert str(error).endswith(".")
+            return None
+        assert json.loads(to_json(result))["verdict"].endswith(".")
         result._repr_html_()
         result.write_html(folder / "report.html")
         result.write_timeline(folder / "merged.json")
         result.export(folder, "csv")
         rankwise.diff(folder / "job", folder / "job", before_job=1, after_job=1, **options)._repr_html_()
-        return result.verdict
+        return result
 
 
 if __name__ == "__main__":

@@ -32,11 +32,42 @@ def test_the_readme_lists_every_page_and_every_command_has_one():
     assert ({path[0] for path in COMMANDS if path} | set(MODULES)) - listed == {"request", "node"}  # in record, doctor
 
 
+def is_described(module, name, text):
+    """As code that can only mean this name. A word in a sentence or a verb of the command line is not enough."""
+    code = "\n".join(re.findall(r"```python\n.*?```|`[^`\n]+`", text, re.DOTALL))
+    forms = [rf"\b{module.rpartition('.')[2]}\.{name}\b", rf"from {module} import [\w, ]*\b{name}\b", rf"`{name}\("]
+    if not re.fullmatch("[a-z]+", name):
+        forms.append(rf"\b{name}\b")
+    return any(re.search(form, code) for form in forms)
+
+
+@pytest.mark.parametrize(
+    ("text", "described"),
+    [
+        ("You can add a file.", False),
+        ("Run `add`, or `rankwise history add`.", False),
+        ("Use `tensor.add(1)`.", False),
+        ("`history.add` stores results.", True),
+        ("`add(paths)` stores results.", True),
+        ("```python\nfrom rankwise.history import check, add\n```", True),
+    ],
+)
+def test_what_counts_as_a_description(text, described):
+    assert is_described("rankwise.history", "add", text) == described
+
+
 @pytest.mark.parametrize("module", ["rankwise", *(f"rankwise.{name}" for name in MODULES)])
 def test_every_public_name_exists_and_is_described(module):
     package = import_module(module)
-    assert all(hasattr(package, name) for name in package.__all__)
-    assert [name for name in package.__all__ if not re.search(rf"\b{name}\b", MANUAL)] == []
+    assert [name for name in package.__all__ if not is_described(module, name, MANUAL)] == []
+    members = {name: getattr(package, name) for name in package.__all__}
+    assert [name for name, member in members.items() if callable(member) and not has_docstring(member)] == []
+    assert f"::: {module}\n" in (ROOT / "docs/api.md").read_text()
+
+
+def has_docstring(member):
+    """Dataclasses and named tuples make one up from their signature."""
+    return bool(member.__doc__) and not member.__doc__.startswith(f"{member.__name__}(")
 
 
 def test_every_name_that_the_manual_gives_is_public():

@@ -105,7 +105,7 @@ def test_a_writer_or_compaction_killed_at_any_step_loses_nothing():
         kills += killed_at(call % 3, lambda name=name: history.add(name, commit="a"))
         assert rows(COUNT) in ([(expected,) * 2], [(expected + 1,) * 2])
         history.add(name, commit="a")
-        expected += 1
+        expected += 1  # noqa: SIM113
         kills += killed_at(call, Store().compact)
         assert rows(COUNT) == [(expected,) * 2]
     assert (kills, Store().compact()[1], rows(COUNT)) == (14, 1, [(9, 9)])
