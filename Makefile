@@ -2,7 +2,7 @@ PYTHON ?= python3
 INSTALL = pip install --quiet --disable-pip-version-check
 TUTORIAL = tests/docs/test_tutorial.py
 
-.PHONY: demo test install lint
+.PHONY: demo test install lint docs
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
@@ -18,6 +18,9 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: install
+	.venv/bin/mkdocs build --strict
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
