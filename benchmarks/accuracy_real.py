@@ -1,6 +1,8 @@
 """How often `analyze` is right on real gloo jobs, and how close its gains come to a rerun without the fault.
 
-python -m benchmarks.accuracy_real [--keep FOLDER]
+    python -m benchmarks.accuracy_real [--keep FOLDER]
+
+Its targets are those of `benchmarks.accuracy_simulated`.
 """
 
 import argparse

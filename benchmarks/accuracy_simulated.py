@@ -1,6 +1,10 @@
 """How often `analyze` is right on simulated jobs, and how close its gains come to a rerun without the fault.
 
-python -m benchmarks.accuracy_simulated [--faulty 760] [--healthy 280] [--first-seed 910000]
+    python -m benchmarks.accuracy_simulated [--faulty 760] [--healthy 280] [--first-seed 910000]
+
+Targets: the first finding is right in 97% of jobs, and in 90% of the worst family of faults. No fault that costs 5%
+or more gets an all-clear, and no innocent rank or healthy job is blamed. The gain's error is at most 0.5% of the step
+at the median, and 2% at p90.
 """
 
 import argparse

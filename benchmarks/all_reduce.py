@@ -1,6 +1,8 @@
 """The fused all-reduce against gloo's and an add: rounds in turns, and each side's best round.
 
-python -m benchmarks.all_reduce
+    python -m benchmarks.all_reduce
+
+Targets on 2 ranks: 20 times as fast at 4 KiB and 64 KiB, 5 times at 1 MiB, and 3 times at 16 MiB.
 """
 
 import time

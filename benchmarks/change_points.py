@@ -4,6 +4,9 @@
     python -m benchmarks.change_points FOLDER_OF_LABELLED_SERIES
 
 A labelled series is a JSON file with `values`, and `labels` that give each labeller's indices.
+
+Targets: a mean F1 no more than 0.02 under Binseg's. On every kind of noise, alarms in at most 1.5% of steady series,
+and 95% of the shifts of 3 deviations found.
 """
 
 import argparse

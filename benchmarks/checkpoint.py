@@ -1,6 +1,8 @@
 """Saves and loads 256 MB in one process, beside torch.distributed.checkpoint. Both sync to disk; loads are warm.
 
-python -m benchmarks.checkpoint
+    python -m benchmarks.checkpoint
+
+Targets: a verified load is twice as fast as PyTorch's, and a save takes at most 1.15 times as long.
 """
 
 import tempfile

@@ -4,6 +4,8 @@
     python -m benchmarks.embedding [--rows 300000] [--cache-mib 256] [--alone]
 
 To measure a table larger than memory, run it in a control group with a memory limit.
+
+Target: twice as fast as the better of the two peers.
 """
 
 import argparse

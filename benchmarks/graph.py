@@ -1,6 +1,8 @@
 """ParallelExecutor with 2 workers, beside the module on one thread and on 2 intra-op threads.
 
-python -m benchmarks.graph
+    python -m benchmarks.graph
+
+Targets: 1.5 times as fast as one thread on a wide graph, and 0.91 times on a tiny one.
 """
 
 import time

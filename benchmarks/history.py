@@ -3,6 +3,8 @@
     python -m benchmarks.history FOLDER
 
 One series in a hundred has a planted regression of 5%, which is 5 times its noise.
+
+Targets: 30 s for `check`, and 1 s for a page of the dashboard.
 """
 
 import json

@@ -4,6 +4,10 @@
 
 On a CPU it runs under both of glibc's allocator settings. On a GPU, `pip install liger-kernel` adds that peer. Inputs
 and gradients are made beforehand, and the contenders take turns.
+
+Targets: RMSNorm is 3 times as fast as eager and 1.4 times as fast as torch.compile, cross-entropy is twice as fast,
+and LayerNorm and the grouped product are no slower. Linear cross-entropy peaks at a quarter of eager's memory or
+less. LayerNorm's bfloat16 weight gradient is within 0.3%.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """The speed of `rankwise logs` on 1 GB, beside `grep` looking for a few words in the same file.
 
-python -m benchmarks.logs
+    python -m benchmarks.logs
+
+Target: 100 MB/s.
 """
 
 import gzip

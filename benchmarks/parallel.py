@@ -1,6 +1,8 @@
 """On 2 gloo ranks: reductions over a sharded dimension beside PyTorch's, and apply_replicate beside DDP.
 
-python -m benchmarks.parallel
+    python -m benchmarks.parallel
+
+Targets: each reduction is 3 times as fast as PyTorch's, and apply_replicate takes at most 1.2 times DDP's time.
 """
 
 import time

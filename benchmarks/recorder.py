@@ -1,6 +1,8 @@
 """What the collective recorder costs, against the same calls without it, in turns.
 
-python -m benchmarks.recorder
+    python -m benchmarks.recorder
+
+Targets: at most 25 us for a collective and 1% of a DDP step, and memory that stays flat.
 """
 
 import tempfile

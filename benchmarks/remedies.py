@@ -1,6 +1,8 @@
 """Each remedy's predicted gain beside its measured one, on two gloo ranks.
 
-python -m benchmarks.remedies [--rounds 3] [NAME...]
+    python -m benchmarks.remedies [--rounds 3] [NAME...]
+
+Target: a prediction within a fifth of the measured gain.
 """
 
 import argparse

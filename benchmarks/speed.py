@@ -1,6 +1,8 @@
 """Times `rankwise analyze` against Holistic Trace Analysis on one job: whole processes, in turns, with no cache.
 
-python -m benchmarks.speed [TRACES] [--hta-python PYTHON]
+    python -m benchmarks.speed [TRACES] [--hta-python PYTHON]
+
+Target: 12 times as fast as HTA.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """The size of rankwise's traces against the stock profiler's JSON, on the same steps of a transformer.
 
-python -m benchmarks.trace_size
+    python -m benchmarks.trace_size
+
+Target: 16 times smaller than the stock JSON.
 """
 
 import gzip
