@@ -5,14 +5,14 @@ import zlib
 import pytest
 
 import rankwise
-from rankwise.pipeline import workers
+from rankwise.traces.kineto import reader
 from tests.handmade import save, text_of
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    calls, read = [], workers.read_trace
-    monkeypatch.setattr(workers, "read_trace", lambda file, *rest: calls.append(file.name) or read(file, *rest))
+    calls, read = [], reader.read_trace
+    monkeypatch.setattr(reader, "read_trace", lambda file, **options: calls.append(file.name) or read(file, **options))
     return calls
 
 

@@ -38,7 +38,7 @@ def test_the_result_is_the_same_though_a_worker_is_killed_midway(cluster, job, m
     address, processes = cluster
     monkeypatch.chdir(job.parent)  # the workers are elsewhere
     expected = rankwise.analyze(job.name, cache=False)
-    monkeypatch.setattr("rankwise.pipeline.workers.read_trace", None)  # nothing is read in this process
+    monkeypatch.setattr("rankwise.pipeline.workers.reader_for", None)  # nothing is read in this process
     result = rankwise.analyze(job.name, scheduler=address, progress=lambda done, _: done == 3 and processes[1].kill())
     assert processes[1].wait() < 0
     assert result == expected

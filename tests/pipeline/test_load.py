@@ -136,6 +136,6 @@ def test_repairs_are_counted(copy):
 
 
 def test_a_worker_that_dies_ends_in_a_message(healthy, monkeypatch):
-    monkeypatch.setattr("rankwise.pipeline.workers.read_trace", lambda *_: os._exit(9))
+    monkeypatch.setattr("rankwise.pipeline.workers.reader_for", lambda *_: os._exit(9))
     with pytest.raises(rankwise.RankwiseError, match="worker process died"):
         rankwise.analyze(healthy, workers=2)

@@ -13,7 +13,7 @@ STUCK = """
 import os, sys, time
 from rankwise.cli.main import main
 from rankwise.pipeline import workers
-workers.read_trace = lambda *_: (os.write(1, b"%d\\n" % os.getpid()), time.sleep(600))
+workers.reader_for = lambda *_: (os.write(1, b"%d\\n" % os.getpid()), time.sleep(600))
 main()
 """
 

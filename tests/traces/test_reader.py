@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.core import compression
+from rankwise.traces.columns import Damage
+from rankwise.traces.errors import NotATraceError
 from rankwise.traces.kineto import reader, splitter
-from rankwise.traces.kineto.splitter import NotATraceError
 from tests.handmade import kernel, save, span, trace
 
 EVENTS = [
@@ -58,7 +59,7 @@ def test_every_way_of_saving_reads_the_same(read, data):
     result = read(data)
     assert spans(result) == EXPECTED
     assert (result.header.rank, result.header.world_size) == (3, 8)
-    assert (result.damage.repairs, result.damage.stopped) == ({}, None)
+    assert result.damage == Damage(repairs={}, event_count=len(EVENTS))
 
 
 def test_a_bare_array_is_a_trace(read):
@@ -99,7 +100,8 @@ def test_epoch_timestamps_keep_their_nanoseconds(read):
 def test_impossible_times_are_left_out_and_counted(read):
     result = read(json.dumps(trace([*EVENTS, span("cpu_op", "x", 1e300, 1), span("cpu_op", "y", 1100, -4)])).encode())
     assert spans(result) == EXPECTED
-    assert result.damage.repairs == {"bad time": 2}
+    assert result.damage.bad_times == 2
+    assert result.damage.repairs == {}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_a_file_that_expands_past_the_limit_is_stopped_early(read):
 def test_a_stray_bracket_neither_ends_nor_swallows_the_events(read, splinter):
     result = read(TEXT.replace(b'"op20", "pid": ', b'"op20", "pid": ' + splinter))
     assert [row for row in spans(result) if row[1] != EXPECTED[20][1]] == EXPECTED[:20] + EXPECTED[21:]
-    assert result.damage.repairs
+    assert result.damage.repairs or result.damage.lost_passages
 
 
 def test_deep_nesting_costs_one_event(read):

@@ -19,8 +19,6 @@ from rankwise.pipeline.jobs import JobFiles, Located, locate, sort_into_jobs
 from rankwise.pipeline.workers import ReadFailure, ReadSettings, read_source, summarise_all
 from rankwise.records.run_folder import LOG_NAME
 from rankwise.traces.columns import Trace
-from rankwise.traces.kineto.reader import BAD_TIME
-from rankwise.traces.kineto.repair import LOST
 
 NEEDS_TRACES = "This needs traces: run rankwise record without --collectives-only."
 
@@ -146,8 +144,7 @@ def _describe(job: JobFiles) -> str:
 
 def _damage(trace: Located, name: str) -> list[str]:
     summary = trace.summary
-    repairs = dict(summary.damage.repairs)
-    lost, untimely = repairs.pop(LOST, 0), repairs.pop(BAD_TIME, 0)
+    repairs, lost, untimely = summary.damage.repairs, summary.damage.lost_passages, summary.damage.bad_times
     notes = []
     if repairs:
         faults = listing([f"{number:,} with {fault}" for fault, number in sorted(repairs.items())])

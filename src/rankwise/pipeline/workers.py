@@ -12,9 +12,9 @@ from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import SummaryCache
 from rankwise.traces.columns import Role, Trace
-from rankwise.traces.kineto.reader import read_trace
-from rankwise.traces.kineto.splitter import NotATraceError
+from rankwise.traces.errors import NotATraceError
 from rankwise.traces.markers import common_annotations, with_markers
+from rankwise.traces.readers import reader_for
 
 Progress = Callable[[int, int], None]
 
@@ -38,9 +38,10 @@ _Results = Iterator[tuple[int, RankSummary | ReadFailure]]
 
 
 def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | ReadFailure:
+    every_frame = every_input or step_marker is not None  # the marker may be a Python frame, however short
     try:
-        with source.open() as file:
-            return with_markers(read_trace(file, every_input, every_input or step_marker is not None), step_marker)
+        trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame)
+        return with_markers(trace, step_marker)
     except NotATraceError as error:
         return ReadFailure(str(error), is_trace=False)
     except OSError as error:

@@ -1,1 +1,5 @@
-"""Profiler files to columns. Only this package knows how Kineto spells things."""
+"""Profiler files to columns.
+
+`readers` lists the formats, each of which has a folder here. The modules beside it hold what all formats share: the
+columns, sorting and linking events, and what the names of PyTorch's operators and kernels mean.
+"""

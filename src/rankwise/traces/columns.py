@@ -11,8 +11,12 @@ from rankwise.traces.header import Header
 from rankwise.traces.inputs import Inputs
 from rankwise.traces.memory import PeakMemory
 
+Lane = tuple[int | str, int | str]  # process and thread, or device and stream
+
 
 class Role(IntEnum):
+    """What an event is, whatever its profiler called it."""
+
     IGNORED = 0
     STEP = 1
     OPERATOR = 2  # does work itself, like aten::mm
@@ -28,14 +32,21 @@ class Role(IntEnum):
     LAUNCH = 12
     COPY_CALL = 13
     OTHER_LAUNCH = 14  # may or may not leave a device event
-    COMPUTE = 15
-    MEMORY = 16
-    COMM = 17
+    COMPUTE = 15  # a kernel
+    MEMORY = 16  # a copy or fill on the device
+    COMM = 17  # a collective's kernel
 
 
 DEVICE_ROLES = (Role.COMPUTE, Role.MEMORY, Role.COMM)
 LAUNCH_ROLES = (Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH)
 _ACTIVITY_ROLES = (Role.STEP, Role.OPERATOR, Role.WRAPPER, Role.ANNOTATION, Role.PYTHON, Role.RUNTIME, Role.SYNC)
+
+
+def role_table(*roles: Role) -> Mask:
+    """By role: whether it is one of these."""
+    table = np.zeros(len(Role), bool)
+    table[list(roles)] = True
+    return table
 
 
 class Activity(StrEnum):
@@ -62,12 +73,10 @@ class Events:
     inputs: Ints  # index into the trace's `inputs`; 0 where there are none, or they were not read
     sequence: Ints  # the number that ties a backward node to its forward operator, or -1
     names: list[str]
-    lanes: list[tuple[int | str, int | str]]  # process and thread, or device and stream
+    lanes: list[Lane]
 
     def has_role(self, *roles: Role) -> Mask:
-        wanted = np.zeros(len(Role), bool)
-        wanted[list(roles)] = True
-        return wanted.take(self.role)  # twice as fast as indexing, for an index of narrow integers
+        return role_table(*roles).take(self.role)  # twice as fast as indexing, for an index of narrow integers
 
     def rows(self, *roles: Role) -> Ints:
         return np.flatnonzero(self.has_role(*roles))
@@ -109,8 +118,12 @@ class TraceParts:
 
 @dataclass(frozen=True)
 class Damage:
-    repairs: dict[str, int]  # events by what was wrong with them
-    event_count: int
+    """What was wrong with a file."""
+
+    repairs: dict[str, int]  # how many events were repaired, by what was wrong with them
+    event_count: int  # all that were read, sound or not
+    lost_passages: int = 0  # stretches that were beyond repair, each of one event or more
+    bad_times: int = 0  # events that were left out for an impossible time
     stopped: str | None = None  # why the file could not be read to its end
     whole_until_ns: int | None = None  # in such a file, the time up to which nothing is known to be missing
     doubled: bool = False  # a second trace follows in the same file
@@ -118,6 +131,8 @@ class Damage:
 
 @dataclass(frozen=True)
 class Trace:
+    """One rank's recording: all that a reader hands to the analysis."""
+
     header: Header
     origin_ns: int  # the file's own timestamp at time 0, without the header's base
     events: Events
@@ -130,5 +145,5 @@ class Trace:
 
     def during(self, activity: Activity) -> Mask:
         """By event: whether it is the host's time in that activity."""
-        named = np.array([own is activity for own in self.activities], bool)
+        named = np.array([name_activity is activity for name_activity in self.activities], bool)
         return named.take(self.events.name) & self.events.has_role(*_ACTIVITY_ROLES)

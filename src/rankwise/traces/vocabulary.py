@@ -35,7 +35,6 @@ _COMM_KERNEL = re.compile(
     r"|deep_ep::|dpsk::ep::|\d(?:deep_ep|dpsk2ep)\d",
     re.IGNORECASE,
 )
-_MOVED_STREAM = re.compile(r"(\d{1,15})(?:_hack)+")
 _MTIA_MARKER = re.compile(r"event_(?:record|wait)|wait_?(?:on_?)?event", re.IGNORECASE)
 
 _FRAMES = (
@@ -121,12 +120,6 @@ def _runtime_role(name: str) -> Role:
     patterns = ((_SYNC, Role.SYNC), (_LAUNCH, Role.LAUNCH), (_COPY_CALL, Role.COPY_CALL))
     fallback = Role.OTHER_LAUNCH if _OTHER_LAUNCH.search(name) else Role.RUNTIME
     return next((role for pattern, role in patterns if pattern.search(name)), fallback)
-
-
-def true_thread(thread: int | str) -> int | str:
-    """SGLang's copies for Perfetto move a kernel that overlaps its neighbour from stream 7 to `7_hack`."""
-    moved = _MOVED_STREAM.fullmatch(thread) if isinstance(thread, str) else None
-    return int(moved[1]) if moved else thread
 
 
 @lru_cache(maxsize=1 << 14)

@@ -9,8 +9,8 @@ import msgspec
 from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.traces.columns import CommSpec
-from rankwise.traces.header import parse_members, whole_number
 from rankwise.traces.kineto.events import DECODE_ERRORS
+from rankwise.traces.kineto.values import parse_members, whole_number
 
 _KEYS = {
     "collective": "Collective name",

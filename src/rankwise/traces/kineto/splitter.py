@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from rankwise.core.compression import BrokenStreamError
+from rankwise.traces.errors import NotATraceError
 from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
 from rankwise.traces.kineto.repair import LOST, mend
 
@@ -27,10 +28,6 @@ _LOOKAHEAD_BYTES = 1 << 16
 _SEPARATOR = re.compile(rb"[\s,]*")
 _FOLLOWED = re.compile(rb"\s*[,\]]")
 _ANY_JSON = json.JSONDecoder(strict=False, parse_int=lambda _: 0)
-
-
-class NotATraceError(Exception):
-    """The file holds something other than trace events."""
 
 
 class EventBatch(NamedTuple):

@@ -1,0 +1,61 @@
+"""The peak of the allocator's totals, from the `[memory]` events that `profile_memory=True` records."""
+
+from typing import Any
+
+import msgspec
+
+from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
+from rankwise.traces.kineto.splitter import EventBatch
+from rankwise.traces.kineto.values import whole_number
+from rankwise.traces.memory import PeakMemory
+
+
+class _MemoryEvent(msgspec.Struct, gc=False):
+    name: Any = None
+    args: msgspec.Raw = NO_ARGS
+
+
+class _Totals(msgspec.Struct, gc=False):
+    device_type: Any = msgspec.field(default=0, name="Device Type")  # 0 is the host
+    allocated: Any = msgspec.field(default=None, name="Total Allocated")
+    reserved: Any = msgspec.field(default=None, name="Total Reserved")
+
+
+_events_decoder = msgspec.json.Decoder(list[_MemoryEvent])
+_totals_decoder = msgspec.json.Decoder(list[_Totals])
+
+
+class MemoryWatch:
+    """Add every batch, and then ask for the peak."""
+
+    def __init__(self) -> None:
+        self._device_peak: PeakMemory | None = None
+        self._host_peak: PeakMemory | None = None
+
+    def add(self, batch: EventBatch) -> None:
+        # The first decoding stepped over instant events, so a batch that may hold some of these is decoded again.
+        if INSTANT not in map(type, batch.events) or b"[memory]" not in batch.text:
+            return
+        try:
+            texts = [event.args for event in _events_decoder.decode(batch.text) if event.name == "[memory]"]
+        except DECODE_ERRORS:
+            return
+        for totals in decode_each(_totals_decoder, texts, _Totals()):
+            allocated = whole_number(totals.allocated)
+            if allocated is None:
+                continue
+            reserved = whole_number(totals.reserved) or 0
+            if totals.device_type:
+                self._device_peak = _raised(self._device_peak, allocated, reserved)
+            else:
+                self._host_peak = _raised(self._host_peak, allocated, reserved)
+
+    @property
+    def peak(self) -> PeakMemory | None:
+        return self._device_peak or self._host_peak
+
+
+def _raised(peak: PeakMemory | None, allocated_bytes: int, reserved_bytes: int) -> PeakMemory:
+    if peak is None:
+        return PeakMemory(allocated_bytes, reserved_bytes)
+    return PeakMemory(max(peak.allocated_bytes, allocated_bytes), max(peak.reserved_bytes, reserved_bytes))
