@@ -10,7 +10,7 @@ from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.core.text import listing
 from rankwise.inputs.discover import Paths
-from rankwise.pipeline.load import OnlyCollectivesError, load
+from rankwise.pipeline.load import find_files, load
 from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, ReadSettings
 
@@ -38,15 +38,19 @@ def analyze(
         from rankwise.bench.saved import read_benchmarks
 
         measurements, backends, warnings = read_benchmarks(fabric)
-    try:
-        loaded = load(path, job, ReadSettings(**reading))
-        fields = diagnose(loaded.study)
-    except OnlyCollectivesError as found:
+    settings = ReadSettings(**reading)
+    files = find_files(path)
+    if files.only_collectives:
         from rankwise.pipeline.long_run import analyze_records
 
-        loaded, fields = None, analyze_records(found.sources, ReadSettings(**reading))
+        loaded = None
+        fields = analyze_records(files.logs, settings)
+    else:
+        loaded = load(files, job, settings)
+        fields = diagnose(loaded.study)
     if fabric is not None:
-        if loaded and loaded.study.job.has_device == (backends == {"gloo"}):
+        benchmark_used_device = backends != {"gloo"}
+        if loaded and loaded.study.job.has_device != benchmark_used_device:
             warnings.append(f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware.")
         fields = replace(fields, fabric=against_fabric(fields, measurements, warnings))
     return Analysis._of(fields, loaded)
@@ -74,9 +78,16 @@ def ops(
     from rankwise.analysis.ops.profile import Request, profile
 
     patterns = (match,) if isinstance(match, str) else tuple(match)
-    family, phase = (each and each.lower().replace("-", "_").replace("iser", "izer") for each in (family, phase))
-    request = Request(patterns, family, phase, sort.lower(), device, peak_tflops, peak_gb_per_s)
-    loaded = load(path, job, ReadSettings(**reading))
+    request = Request(
+        match=patterns,
+        family=_canonical(family),
+        phase=_canonical(phase),
+        sort=sort.lower(),
+        device=device,
+        peak_tflops=peak_tflops,
+        peak_gb_per_s=peak_gb_per_s,
+    )
+    loaded = load(find_files(path), job, ReadSettings(**reading))
     rank = loaded.study.job.ranks[0] if rank is None else rank
     return profile(loaded.study, rank, loaded.traces([rank]), request, judge(loaded.study).findings)
 
@@ -105,7 +116,8 @@ def what_if(
         group=group if group is None or isinstance(group, str) else tuple(group),
         speedup=speedup,
     )
-    return predict(load(path, job, ReadSettings(**reading)).study, question)
+    loaded = load(find_files(path), job, ReadSettings(**reading))
+    return predict(loaded.study, question)
 
 
 def diff(
@@ -119,5 +131,12 @@ def diff(
     """Say whether the step time changed between two runs by more than their noise, and where."""
     from rankwise.analysis.diff import compare
 
-    old = load(before, before_job, ReadSettings(**reading), "--before-job").study
-    return Diff(**vars(compare(old, load(after, after_job, ReadSettings(**reading), "--after-job").study)))
+    settings = ReadSettings(**reading)
+    old = load(find_files(before), before_job, settings, job_flag="--before-job")
+    new = load(find_files(after), after_job, settings, job_flag="--after-job")
+    return Diff(**vars(compare(old.study, new.study)))
+
+
+def _canonical(choice: str | None) -> str | None:
+    """Lets `Layout-Change` stand for `layout_change`, and `optimiser` for `optimizer`."""
+    return None if choice is None else choice.lower().replace("-", "_").replace("iser", "izer")

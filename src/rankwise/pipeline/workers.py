@@ -30,14 +30,15 @@ class ReadSettings(NamedTuple):
 
 
 class ReadFailure(NamedTuple):
-    reason: str
-    is_trace: bool
+    reason: str  # a clause, such as "it is empty"
+    is_trace: bool  # if it is not known to be one, the file is passed over in silence unless it is named like one
+    lacks_step_marker: bool = False  # nothing in it matches the user's marker
 
 
 _Results = Iterator[tuple[int, RankSummary | ReadFailure]]
 
 
-def read_source(source: Source, step_marker: str | None, every_input: bool = False) -> Trace | ReadFailure:
+def read_source(source: Source, step_marker: str | None, *, every_input: bool = False) -> Trace | ReadFailure:
     every_frame = every_input or step_marker is not None  # the marker may be a Python frame, however short
     try:
         trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame)
@@ -61,7 +62,8 @@ def summarise_source(source: Source, step_marker: str | None) -> RankSummary | R
     if step_marker is not None and not len(trace.events.rows(Role.STEP)):
         common = [short_name(name) for name in common_annotations(trace)]
         hint = f"its commonest annotations are {listing(common)}" if common else "it has no annotations"
-        return ReadFailure(f"no event matches the step marker {step_marker!r}; {hint}", is_trace=True)
+        reason = f"no event matches the step marker {step_marker!r}; {hint}"
+        return ReadFailure(reason, is_trace=True, lacks_step_marker=True)
     try:
         return summarise(trace)
     except UnusableTraceError as error:
@@ -71,6 +73,7 @@ def summarise_source(source: Source, step_marker: str | None) -> RankSummary | R
 
 
 def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSummary | ReadFailure]:
+    """One result for each source, in their order."""
     if reading.step_marker is not None and not reading.step_marker.strip():
         raise RankwiseError("The step marker is empty. Give the name of the annotation that spans each step.")
     if reading.workers is not None and reading.workers < 1:
@@ -82,9 +85,10 @@ def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSumm
             results[position] = summary
     missing = [position for position in range(len(sources)) if position not in results]
     for index, result in _run([sources[position] for position in missing], reading):
-        results[missing[index]] = result
+        position = missing[index]
+        results[position] = result
         if cache and isinstance(result, RankSummary):
-            cache.put(sources[missing[index]], result)
+            cache.put(sources[position], result)
         if reading.progress:
             reading.progress(len(results), len(sources))
     if cache:
@@ -93,6 +97,7 @@ def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSumm
 
 
 def _run(sources: list[Source], reading: ReadSettings) -> _Results:
+    """Each source's index and result, as they finish."""
     read = partial(summarise_source, step_marker=reading.step_marker)
     if reading.scheduler:
         from rankwise.pipeline.cluster import on_cluster
