@@ -102,7 +102,7 @@ def test_a_truncated_file_gives_its_whole_steps(copy):
     packed = gzip.compress(text[: kernels + (len(text) - kernels) * 3 // 4])
     (copy / "rank1_trace.json.gz").write_bytes(packed[:-9])
     result = rankwise.analyze(copy)
-    assert [each.number for each in result.ranks[1].steps] == [10, 11, 12, 13]
+    assert [step.number for step in result.ranks[1].steps] == [10, 11, 12, 13]
     assert "Whole: steps 10-13. Left out: steps 14 and 15." in result.warnings[0]
     assert verdicts(result) == CULPRIT
     assert result.findings[0].gain_us == pytest.approx(10_000, rel=0.1)

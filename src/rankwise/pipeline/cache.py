@@ -2,6 +2,8 @@
 
 An entry is used only if the trace, the options and rankwise's own code are as they were, and its checksum holds.
 Anything else is a miss, so no entry ever needs migrating, and a cache that cannot be written is no error.
+
+An entry is one file: a key that digests all that it depends on, a CRC-32 of the rest, and the pickled summary.
 """
 
 import hashlib
@@ -26,9 +28,20 @@ MOST_BYTES = 8 << 30
 
 _MAGIC = b"rankwise summary 1\n"
 _SUFFIX = ".summary"
-_SAMPLE_BYTES = 1 << 14
+_CHECKSUM_BYTES = 4
+_SAMPLE_BYTES = 1 << 14  # from each end of a trace
+# The code that makes a summary, and that defines the classes in it.
 _SUMMARISING = ("core", "traces", "analysis/rank")
-_NUMPY = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
+_SUMMARISING_PREFIXES = tuple(f"rankwise.{folder.replace('/', '.')}." for folder in _SUMMARISING)
+# What a pickled array refers to. NumPy 2 renamed `core` to `_core`.
+_NUMPY_MODULES = {
+    "numpy",
+    "numpy.core.multiarray",
+    "numpy.core.numeric",
+    "numpy._core.multiarray",
+    "numpy._core.numeric",
+}
+_NUMPY_NAMES = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
 
 
 @cache
@@ -43,23 +56,15 @@ class _SummaryUnpickler(pickle.Unpickler):
     """Builds arrays and rankwise's plain records, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "range") or (
-            name in _NUMPY and module.partition(".")[0] == "numpy" and _is_core(module)
-        ):
+        if (module, name) == ("builtins", "range") or (module in _NUMPY_MODULES and name in _NUMPY_NAMES):
             return super().find_class(module, name)
-        if (
-            module.startswith(tuple(f"rankwise.{folder.replace('/', '.')}." for folder in _SUMMARISING))
-            and "." not in name
-        ):
+        # A dotted name, or one that the module only imports, could reach any code.
+        if module.startswith(_SUMMARISING_PREFIXES) and "." not in name:
             found = super().find_class(module, name)
-            own = isinstance(found, type) and found.__module__ == module
-            if own and (is_dataclass(found) or issubclass(found, tuple | Enum)):
+            defined_there = isinstance(found, type) and found.__module__ == module
+            if defined_there and (is_dataclass(found) or issubclass(found, tuple | Enum)):
                 return found
         raise pickle.UnpicklingError(f"{module}.{name} has no place in a summary")
-
-
-def _is_core(module: str) -> bool:
-    return module.replace("._core", ".core") in ("numpy", "numpy.core.multiarray", "numpy.core.numeric")
 
 
 class SummaryCache:
@@ -74,12 +79,10 @@ class SummaryCache:
         if source.stamp is None:
             return None
         try:
-            self._keys[source.name] = key = _MAGIC + _digest(
-                source.size_bytes, source.stamp, _ends(source), *self._identity(source)
-            )
-            entry = self._entry(source).read_bytes()
-            payload = entry[len(key) + 4 :]
-            if not entry.startswith(key + crc32(payload).to_bytes(4)):
+            key = self._keys[source.name] = self._key(source)
+            entry = self._entry_path(source).read_bytes()
+            payload = entry[len(key) + _CHECKSUM_BYTES :]
+            if not entry.startswith(key + _checksum(payload)):
                 return None
             summary = _SummaryUnpickler(io.BytesIO(payload)).load()
         except Exception:  # a damaged pickle can raise anything
@@ -88,32 +91,46 @@ class SummaryCache:
 
     def put(self, source: Source, summary: RankSummary) -> None:
         if source.name in self._keys:
-            payload = pickle.dumps(summary, 5)
-            with suppress(RankwiseError), atomic(self._entry(source)) as file:
-                file.write(self._keys[source.name] + crc32(payload).to_bytes(4) + payload)
+            payload = pickle.dumps(summary, protocol=5)
+            with suppress(RankwiseError), atomic(self._entry_path(source)) as file:
+                file.write(self._keys[source.name] + _checksum(payload) + payload)
                 self._grew = True
 
     def prune(self) -> None:
         """Removes the oldest entries, once there are more than the limit."""
+        if not self._grew:
+            return
         with suppress(OSError):
-            entries = [(path.stat(), path) for path in self._folder.glob(f"*{_SUFFIX}")] if self._grew else []
-            total = 0
-            for status, path in sorted(entries, key=lambda each: -each[0].st_mtime):
-                if (total := total + status.st_size) > MOST_BYTES:
+            statuses = {path: path.stat() for path in self._folder.glob(f"*{_SUFFIX}")}
+            total_bytes = 0
+            for path in sorted(statuses, key=lambda path: statuses[path].st_mtime, reverse=True):
+                total_bytes += statuses[path].st_size
+                if total_bytes > MOST_BYTES:
                     path.unlink()
 
     def _identity(self, source: Source) -> tuple[object, ...]:
-        return source.address, source.name * bool(source.filesystem), self._step_marker, code_version(), np.__version__
+        """Which summary this is. A newer one with the same identity takes its place."""
+        url = source.name if source.filesystem else ""  # an address alone does not say which store it is in
+        return source.address, url, self._step_marker
 
-    def _entry(self, source: Source) -> Path:
-        return self._folder / (_digest(*self._identity(source)[:3]).hex()[:32] + _SUFFIX)
+    def _key(self, source: Source) -> bytes:
+        """Changes with anything that could change the summary."""
+        content = (source.size_bytes, source.stamp, _checksum_of_ends(source))
+        return _MAGIC + _digest(*content, *self._identity(source), code_version(), np.__version__)
+
+    def _entry_path(self, source: Source) -> Path:
+        return self._folder / (_digest(*self._identity(source)).hex()[:32] + _SUFFIX)
+
+
+def _checksum(payload: bytes) -> bytes:
+    return crc32(payload).to_bytes(_CHECKSUM_BYTES)
 
 
 def _digest(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _ends(source: Source) -> int:
+def _checksum_of_ends(source: Source) -> int:
     """For file systems with coarse or false times. The end of a gzip file holds a checksum of all of it."""
     if source.filesystem is not None:
         return 0

@@ -16,6 +16,7 @@ _Result = TypeVar("_Result")
 CONNECT_S = 10
 # Long enough for a batch system to replace a worker. Start the first ones before the analysis.
 WITHOUT_WORKERS_S = 120
+_MOST_ERROR_CHARS = 300
 
 
 def on_cluster(read: Callable[[Source], _Result], sources: list[Source], address: str) -> Iterator[tuple[int, _Result]]:
@@ -35,10 +36,11 @@ def on_cluster(read: Callable[[Source], _Result], sources: list[Source], address
         results: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         threading.Thread(target=_collect, args=(finished, results), daemon=True).start()
         for _ in sources:
-            key, result = _next(results, client, address)
+            key, result = _next_result(results, client, address)
             if isinstance(result, BaseException):
+                reason = str(result)[:_MOST_ERROR_CHARS] or type(result).__name__
                 raise RankwiseError(
-                    f"The cluster at {address} failed on a trace: {str(result)[:300] or type(result).__name__}. Its "
+                    f"The cluster at {address} failed on a trace: {reason}. Its "
                     "workers need this version of rankwise, and memory for one trace in each thread."
                 )
             yield positions[key], result
@@ -52,13 +54,14 @@ def _collect(finished: Any, results: queue.SimpleQueue[tuple[Any, Any]]) -> None
         results.put((None, error))
 
 
-def _next(results: queue.SimpleQueue[tuple[Any, Any]], client: Any, address: str) -> tuple[Any, Any]:
-    staffed_at = time.monotonic()
-    while time.monotonic() - staffed_at <= WITHOUT_WORKERS_S:
+def _next_result(results: queue.SimpleQueue[tuple[Any, Any]], client: Any, address: str) -> tuple[Any, Any]:
+    workers_seen_at = time.monotonic()
+    while time.monotonic() - workers_seen_at <= WITHOUT_WORKERS_S:
         try:
             return results.get(timeout=1)
         except queue.Empty:
-            staffed_at = time.monotonic() if _has_workers(client, address) else staffed_at
+            if _has_workers(client, address):
+                workers_seen_at = time.monotonic()
     raise RankwiseError(f"The cluster at {address} has had no workers for {WITHOUT_WORKERS_S} s. Start some.")
 
 

@@ -1,19 +1,32 @@
-"""Sorts traces into profiling windows, and windows into jobs."""
+"""Sorts traces into profiling windows, and windows into jobs.
+
+1. `locate` gives each trace a rank, from its header or else its file name, and sets exact copies aside.
+2. Traces of different ranks of one world are a window if they were recorded at the same time. Those in one folder are
+   put together first.
+3. A window continues a job if its ranks are the same processes at a later time.
+"""
 
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.inputs.filenames import in_window_folder, rank_in_name, run_folder
 
 # Hosts' clocks differ by tens of milliseconds, and ranks start their profilers up to seconds apart.
 _SAME_TIME_NS = 5 * 10**9
+# Where the clocks disagree, two ranks' typical steps must be within this share of each other to be one window's.
+_SAME_STEP_SHARE = 0.1
+
+_Place = tuple[int, int]  # a pipeline stage, and a rank within it
 
 
 @dataclass(frozen=True)
 class Located:
+    """A trace with its rank, if that is known, and its start in nanoseconds since the epoch."""
+
     path: Path
     summary: RankSummary
     rank: int | None
@@ -25,7 +38,7 @@ _Window = dict[int, Located]  # by rank
 
 @dataclass(frozen=True)
 class JobFiles:
-    windows: list[list[Located]]
+    windows: list[list[Located]]  # in order of time, and each in order of rank
 
     @property
     def traces(self) -> list[Located]:
@@ -38,56 +51,77 @@ class JobFiles:
 
 def locate(summaries: dict[Path, RankSummary]) -> tuple[list[Located], list[tuple[Path, Path]]]:
     """Each trace with its rank and time, and apart from them each copy with its original."""
-    named = {path: rank_in_name(path) for path in summaries}
-    named |= _counted_off({path: own for path, own in summaries.items() if own.header.rank is None and not named[path]})
-    width: Counter[Path] = Counter()
-    bases: dict[Path, int] = {}
-    for path, summary in summaries.items():
-        width[path.parent] = max(width[path.parent], (named[path] or (0, 0))[1] + 1)
-        if summary.header.base_ns is not None:
-            bases[run_folder(path)] = summary.header.base_ns
-    kept: dict[object, Located] = {}
+    named_ranks = _ranks_in_names(summaries)
+    run_base_ns = {
+        run_folder(path): summary.header.base_ns
+        for path, summary in summaries.items()
+        if summary.header.base_ns is not None
+    }
+    originals: dict[object, Located] = {}
     copies = []
     for path, summary in summaries.items():
-        rank, place, base = summary.header.rank, named[path], summary.header.base_ns
-        if rank is None and place is not None:
-            rank = place[0] * width[path.parent] + place[1]
-        if base is None and summary.damage.stopped:  # older traces keep it after the events
-            base = bases.get(run_folder(path))
-        trace = Located(path, summary, rank, (base or 0) + summary.origin_ns)
+        header = summary.header
+        rank = named_ranks.get(path) if header.rank is None else header.rank
+        base_ns = header.base_ns
+        if base_ns is None and summary.damage.stopped:  # older traces keep it after the events
+            base_ns = run_base_ns.get(run_folder(path))
+        trace = Located(path, summary, rank, epoch_ns=(base_ns or 0) + summary.origin_ns)
         content = (summary.length_ns, summary.damage.event_count, int(summary.graph.pieces.time.sum()))
-        original = kept.setdefault((rank, summary.header, trace.epoch_ns, content), trace)
+        original = originals.setdefault((rank, header, trace.epoch_ns, content), trace)
         if original is not trace:
             copies.append((path, original.path))
-    return list(kept.values()), copies
+    return list(originals.values()), copies
 
 
-def _counted_off(summaries: dict[Path, RankSummary]) -> dict[Path, tuple[int, int]]:
+def _ranks_in_names(summaries: dict[Path, RankSummary]) -> dict[Path, int]:
+    """The global rank of each trace whose path gives one."""
+    places = {path: place for path in summaries if (place := rank_in_name(path))}
+    unplaced = {path: summary for path, summary in summaries.items() if path not in places}
+    places |= _numbered_series({path: summary for path, summary in unplaced.items() if summary.header.rank is None})
+    ranks_per_stage: Counter[Path] = Counter()  # by folder
+    for path, (_, rank) in places.items():
+        ranks_per_stage[path.parent] = max(ranks_per_stage[path.parent], rank + 1)
+    return {path: stage * ranks_per_stage[path.parent] + rank for path, (stage, rank) in places.items()}
+
+
+def _numbered_series(summaries: dict[Path, RankSummary]) -> dict[Path, _Place]:
     """Files such as trace_0 to trace_7 are ranks, if they were all recorded at once."""
     series: dict[tuple[Path, str], list[Path]] = defaultdict(list)
     for path in summaries:
-        series[path.parent, _pattern(path)].append(path)
-    found: dict[Path, tuple[int, int]] = {}
+        series[path.parent, _name_pattern(path)].append(path)
+    places: dict[Path, _Place] = {}
     for paths in series.values():
-        starts = [(summaries[path].header.base_ns or 0) + summaries[path].origin_ns for path in paths]
-        ends = [start + summaries[path].length_ns for start, path in zip(starts, paths, strict=True)]
-        for numbers in zip(*(map(int, re.findall(r"[0-9]+", path.name)) for path in paths), strict=False):
-            if len(paths) > 1 and sorted(numbers) == list(range(len(paths))) and max(starts) < min(ends):
-                found |= {path: (0, number) for path, number in zip(paths, numbers, strict=True)}
-    return found
+        if len(paths) < 2 or not _all_overlap([summaries[path] for path in paths]):
+            continue
+        # A name may hold several numbers. Take the first of each name together, then the second, and so on.
+        numbers_by_file = [map(int, re.findall(r"[0-9]+", path.name)) for path in paths]
+        for numbers in zip(*numbers_by_file, strict=False):
+            if sorted(numbers) == list(range(len(paths))):
+                places |= {path: (0, number) for path, number in zip(paths, numbers, strict=True)}
+    return places
+
+
+def _all_overlap(summaries: list[RankSummary]) -> bool:
+    starts = [(summary.header.base_ns or 0) + summary.origin_ns for summary in summaries]
+    ends = [start + summary.length_ns for start, summary in zip(starts, summaries, strict=True)]
+    return max(starts) < min(ends)
 
 
 def sort_into_jobs(traces: list[Located]) -> list[JobFiles]:
+    """The jobs, in the order of their paths."""
     by_folder: dict[Path, list[_Window]] = defaultdict(list)
     for trace in sorted(traces, key=lambda trace: (trace.rank or 0, trace.epoch_ns)):
         by_folder[trace.path.parent].append({trace.rank or 0: trace})
-    windows = _merged([window for folder in sorted(by_folder) for window in _merged(by_folder[folder])])
+    folder_windows = [window for folder in sorted(by_folder) for window in _merged(by_folder[folder])]
+
     jobs: list[list[_Window]] = []
-    for window in sorted(windows, key=lambda window: _first(window).epoch_ns):
-        job = next((job for job in jobs if _continues(job, window)), None)
-        if job is None:
-            jobs.append(job := [])
-        job.append(window)
+    for window in sorted(_merged(folder_windows), key=lambda window: _first(window).epoch_ns):
+        for job in jobs:
+            if _continues(job, window):
+                job.append(window)
+                break
+        else:
+            jobs.append([window])
     found = [JobFiles([[window[rank] for rank in sorted(window)] for window in job]) for job in jobs]
     return sorted(found, key=lambda job: min(trace.path for trace in job.traces))
 
@@ -96,20 +130,29 @@ def _first(window: _Window) -> Located:
     return next(iter(window.values()))
 
 
-def _merged(parts: list[_Window]) -> list[_Window]:
+def _merged(fragments: list[_Window]) -> list[_Window]:
+    """Puts each fragment of a window into the nearest window that it fits, or starts a new one with it."""
     windows: list[_Window] = []
-    for part in parts:
-        own = _first(part)
-        fits = [each for each in windows if each.keys().isdisjoint(part) and _same_window(_first(each), own)]
-        if fits:
-            min(fits, key=lambda each: _distance(_first(each), own)).update(part)
+    for fragment in fragments:
+        trace = _first(fragment)
+        fitting = [
+            window for window in windows if window.keys().isdisjoint(fragment) and _same_window(_first(window), trace)
+        ]
+        if fitting:
+            nearest = min(fitting, key=lambda window: _distance(_first(window), trace))
+            nearest.update(fragment)
         else:
-            windows.append(dict(part))
+            windows.append(dict(fragment))
     return windows
 
 
-def _pattern(path: Path) -> str:
+def _name_pattern(path: Path) -> str:
+    """`rank#_trace` from `rank3_trace.json.gz`."""
     return re.sub(r"\d+", "#", path.name.lower().partition(".json")[0])
+
+
+def _named_alike(one: Located, other: Located) -> bool:
+    return _name_pattern(one.path) == _name_pattern(other.path)
 
 
 def _gap_ns(one: Located, other: Located) -> int:
@@ -118,24 +161,38 @@ def _gap_ns(one: Located, other: Located) -> int:
     return max(one.epoch_ns, other.epoch_ns) - min(ends)
 
 
-def _share_steps(one: Located, other: Located) -> bool:
-    own, theirs = one.summary.steps, other.summary.steps
-    return own.marked and theirs.marked and own.number[0] <= theirs.number[-1] and theirs.number[0] <= own.number[-1]
+def _have_common_steps(one: Located, other: Located) -> bool:
+    steps, other_steps = one.summary.steps, other.summary.steps
+    if not (steps.marked and other_steps.marked):
+        return False
+    return steps.number[0] <= other_steps.number[-1] and other_steps.number[0] <= steps.number[-1]
 
 
-def _distance(one: Located, other: Located) -> tuple[bool, bool, bool, int]:
-    apart = _gap_ns(one, other) > _SAME_TIME_NS
-    alike = _pattern(one.path) == _pattern(other.path)
-    return not _share_steps(one, other), apart, not alike, abs(one.epoch_ns - other.epoch_ns)
+class _Distance(NamedTuple):
+    """How unlike two traces are. It compares as a tuple, so the earlier fields count for more."""
+
+    no_common_steps: bool
+    far_apart: bool
+    named_differently: bool
+    between_starts_ns: int
+
+
+def _distance(one: Located, other: Located) -> _Distance:
+    return _Distance(
+        no_common_steps=not _have_common_steps(one, other),
+        far_apart=_gap_ns(one, other) > _SAME_TIME_NS,
+        named_differently=not _named_alike(one, other),
+        between_starts_ns=abs(one.epoch_ns - other.epoch_ns),
+    )
 
 
 def _same_world(one: Located, other: Located) -> bool:
-    own, theirs = one.summary.header, other.summary.header
-    if own.world_size is None or theirs.world_size is None:
-        return own.world_size == theirs.world_size or _pattern(one.path) == _pattern(other.path)
-    return own.world_size == theirs.world_size and (
-        own.backend == theirs.backend or None in (own.backend, theirs.backend)
-    )
+    header, other_header = one.summary.header, other.summary.header
+    same_size = header.world_size == other_header.world_size
+    if header.world_size is None or other_header.world_size is None:
+        return same_size or _named_alike(one, other)
+    backends = (header.backend, other_header.backend)
+    return same_size and (header.backend == other_header.backend or None in backends)
 
 
 def _same_window(one: Located, other: Located) -> bool:
@@ -143,41 +200,45 @@ def _same_window(one: Located, other: Located) -> bool:
         return False
     if in_window_folder(one.path) and in_window_folder(other.path) and one.path.parent.name != other.path.parent.name:
         return False
-    own, theirs = one.summary.steps, other.summary.steps
-    gap, shared = _gap_ns(one, other), _share_steps(one, other)
-    if gap <= 0 or (gap <= _SAME_TIME_NS and (shared or not (own.marked and theirs.marked))):
+    steps, other_steps = one.summary.steps, other.summary.steps
+    gap_ns = _gap_ns(one, other)
+    common_steps = _have_common_steps(one, other)
+    steps_disagree = steps.marked and other_steps.marked and not common_steps
+    if gap_ns <= 0 or (gap_ns <= _SAME_TIME_NS and not steps_disagree):
         return True
     # A host's clock may be far off. Ranks that wait for each other still have steps of the same length.
     return (
-        shared
-        and abs(own.typical_ns - theirs.typical_ns) <= 0.1 * own.typical_ns
-        and _pattern(one.path) == _pattern(other.path)
+        common_steps
+        and abs(steps.typical_ns - other_steps.typical_ns) <= _SAME_STEP_SHARE * steps.typical_ns
+        and _named_alike(one, other)
     )
 
 
 def _continues(job: list[_Window], window: _Window) -> bool:
     """Whether a window is a later one of the same processes."""
     for earlier in reversed(job):
-        if common := earlier.keys() & window.keys():
-            return all(_same_process(earlier[rank], window[rank]) for rank in common)
+        if common_ranks := earlier.keys() & window.keys():
+            return all(_same_process(earlier[rank], window[rank]) for rank in common_ranks)
     one, other = _first(job[-1]), _first(window)
     return _same_world(one, other) and _sibling_windows(one, other)
 
 
 def _sibling_windows(one: Located, other: Located) -> bool:
-    folders = in_window_folder(one.path) and in_window_folder(other.path) and one.path.parent != other.path.parent
-    return folders and run_folder(one.path) == run_folder(other.path)
-
-
-def _same_process(one: Located, other: Located) -> bool:
-    own, theirs = one.summary, other.summary
-    if not _same_world(one, other) or own.steps.marked != theirs.steps.marked:
+    """Whether they are in folders such as `run/iteration_10` and `run/iteration_50`."""
+    if not (in_window_folder(one.path) and in_window_folder(other.path)):
         return False
-    if _sibling_windows(one, other):
+    return one.path.parent != other.path.parent and run_folder(one.path) == run_folder(other.path)
+
+
+def _same_process(earlier: Located, later: Located) -> bool:
+    before, after = earlier.summary, later.summary
+    if not _same_world(earlier, later) or before.steps.marked != after.steps.marked:
+        return False
+    if _sibling_windows(earlier, later):
         return True
-    if _gap_ns(one, other) < 0 or (own.process, own.header.host) != (theirs.process, theirs.header.host):
+    if _gap_ns(earlier, later) < 0 or (before.process, before.header.host) != (after.process, after.header.host):
         return False
     # In containers every run may have the same pid, so the steps must move on, or the files be one series.
-    if own.steps.marked and own.steps.number[-1] < theirs.steps.number[0]:
+    if before.steps.marked and before.steps.number[-1] < after.steps.number[0]:
         return True
-    return one.path.parent == other.path.parent and _pattern(one.path) == _pattern(other.path)
+    return earlier.path.parent == later.path.parent and _named_alike(earlier, later)

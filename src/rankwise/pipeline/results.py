@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Target = str | os.PathLike[str]
 
+_GZIP_LEVEL = 3
+
 
 class Timeline(NamedTuple):
     """What a merged timeline holds. `steps` is None where it has the whole of each trace."""
@@ -33,8 +35,9 @@ class Analysis(results.AnalysisData):
 
     @classmethod
     def _of(cls, fields: results.AnalysisData, loaded: LoadedJob | None) -> "Analysis":
+        """`loaded` is None for an analysis of collective records."""
         result = cls(**vars(fields))
-        object.__setattr__(result, "_traces", loaded)
+        object.__setattr__(result, "_traces", loaded)  # the dataclass is frozen
         return result
 
     @property
@@ -68,6 +71,7 @@ class Analysis(results.AnalysisData):
 
         loaded = self._loaded
         ranks = loaded.study.job.ranks
+        # The page shows the operators of one rank: the first that is blamed, or else the lowest.
         blamed = (rank for finding in self.findings if not finding.upper_bound for rank in finding.ranks)
         rank = next((rank for rank in blamed if rank in ranks), ranks[0])
         with atomic(self._not_a_trace(path)) as file:
@@ -85,21 +89,25 @@ class Analysis(results.AnalysisData):
 
         chosen = select(self._loaded.study, self, ranks, steps)
         traces = self._loaded.traces(chosen.ranks)
-        packed = os.fspath(path).lower().endswith(".gz")
+        gzipped = os.fspath(path).lower().endswith(".gz")
         with (
             atomic(self._not_a_trace(path)) as file,
-            GzipFile("", "wb", 3, file, 0) if packed else nullcontext(file) as out,
+            GzipFile("", "wb", compresslevel=_GZIP_LEVEL, fileobj=file, mtime=0)
+            if gzipped
+            else nullcontext(file) as out,
         ):
             slices = write_timeline(self._loaded.study, self, traces, chosen.steps, cast(BinaryIO, out))
         return Timeline(
-            os.fspath(path), tuple(chosen.ranks), None if chosen.steps is None else tuple(sorted(chosen.steps)), slices
+            path=os.fspath(path),
+            ranks=tuple(chosen.ranks),
+            steps=None if chosen.steps is None else tuple(sorted(chosen.steps)),
+            slices=slices,
         )
 
     def _not_a_trace(self, path: Target) -> Target:
-        real = os.path.realpath(path)
-        if any(
-            os.path.realpath(self._loaded.sources[name].address) == real for rank in self.ranks for name in rank.files
-        ):
+        """The path, unless writing to it would destroy one of the traces."""
+        traces = (self._loaded.sources[name] for rank in self.ranks for name in rank.files)
+        if os.path.realpath(path) in (os.path.realpath(trace.address) for trace in traces):
             raise RankwiseError(f"{path} is one of the traces. Choose another name for the output.")
         return path
 
@@ -116,8 +124,10 @@ class Analysis(results.AnalysisData):
                 yield from columns.event_columns(study, recording, trace, placement.place(recording, trace))
         elif name == "steps":
             yield columns.step_columns(self)
+        elif name == "collectives":
+            yield columns.collective_columns(study)
         else:
-            yield columns.collective_columns(study) if name == "collectives" else columns.kernel_columns(study)
+            yield columns.kernel_columns(study)
 
     def __repr__(self) -> str:
         return f"<rankwise.Analysis: {self.verdict}>"
