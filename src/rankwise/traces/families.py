@@ -19,6 +19,8 @@ class Family(StrEnum):
     OTHER = "other"
 
 
+_SEARCHED_CHARS = 300  # with its template arguments, a kernel's name can run far longer
+
 ARITHMETIC = (Family.GEMM, Family.ATTENTION, Family.CONVOLUTION)
 
 POINTWISE = re.compile(
@@ -57,7 +59,8 @@ def family_of(name: str) -> Family:
     if "direct_copy" in name:
         return Family.COPY
     # What a generic launcher such as `cutlass::Kernel<...>` runs is in its template arguments.
-    for text in (function_name(name)[:300], name[:300]):
-        if family := next((family for family, pattern in _PATTERNS if pattern.search(text)), None):
-            return family
+    for text in (function_name(name), name):
+        for family, pattern in _PATTERNS:
+            if pattern.search(text[:_SEARCHED_CHARS]):
+                return family
     return Family.ELEMENTWISE if POINTWISE.match(name) else Family.OTHER

@@ -1,6 +1,8 @@
 """Runs of PyTorch's operators that one of rankwise's remedies can replace.
 
-A thread's outermost operators and autograd nodes are spelt as letters, and an idiom is a pattern of those.
+A thread's outermost operators and autograd nodes are written as one letter each, and an idiom is a regular expression
+over those. Operators have small letters and their backward nodes have capitals. For example,
+`x * rsqrt(x.pow(2).mean() + eps) * weight` runs pow, mean, add, rsqrt, mul and mul. That is `puarmm`, an RMS norm.
 """
 
 import re
@@ -17,7 +19,8 @@ class Idiom(IntEnum):
     EARLY_REDUCTION = 5  # DTensor reduces a partial sum that could have passed the operator
 
 
-OTHER, PASSED_OVER = "_", " "
+OTHER = "_"  # any operator without a letter
+PASSED_OVER = " "  # taken out before matching, so that it does not break a run
 _OPERATORS = {
     "t": "to type_as",
     "p": "pow square",
@@ -34,8 +37,19 @@ _OPERATORS = {
     "n": "nll_loss_nd",
 }
 _NODES = {
-    **{"ToCopy": "T", "Pow": "P", "Mul": "M", "Mean": "U", "Add": "A", "Sub": "S", "Rsqrt": "R", "Sqrt": "R"},
-    **{"Div": "D", "Var": "V", "Std": "V", "NllLoss": "N", "LogSoftmax": "L"},
+    "ToCopy": "T",
+    "Pow": "P",
+    "Mul": "M",
+    "Mean": "U",
+    "Add": "A",
+    "Sub": "S",
+    "Rsqrt": "R",
+    "Sqrt": "R",
+    "Div": "D",
+    "Var": "V",
+    "Std": "V",
+    "NllLoss": "N",
+    "LogSoftmax": "L",
 }
 _LETTERS = {
     **{f"aten::{name}": letter for letter, names in _OPERATORS.items() for name in names.split()},
@@ -65,7 +79,7 @@ PASS_A_SUM = frozenset(
     f"aten::{name}"
     for name in (
         *("clone", "deg2rad", "rad2deg", "tril", "triu", "where", "masked_fill", "lerp", "addcmul", "addcdiv"),
-        *(f"{each}_backward" for each in ("threshold", "gelu", "silu", "tanh", "sigmoid", "native_dropout")),
+        *(f"{forward}_backward" for forward in ("threshold", "gelu", "silu", "tanh", "sigmoid", "native_dropout")),
     )
 )
 
@@ -81,5 +95,6 @@ def only_allocates(name: str) -> bool:
 
 
 def idioms_in(letters: str) -> Iterator[tuple[Idiom, int, int]]:
+    """Each idiom, with the position of its first letter and the one after its last."""
     for found in _PATTERN.finditer(letters):
         yield Idiom[str(found.lastgroup)], *found.span()

@@ -5,14 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwise.core.arrays import Mask
 from rankwise.core.text import name_matcher
-from rankwise.traces.columns import Role, Trace
+from rankwise.traces.columns import Events, Role, Trace
+from rankwise.traces.vocabulary import SEARCHED_CHARS
 
 PREFILL, DECODE, MIXED = "prefill", "decode", "mixed"
 
 # SGLang's, then vLLM's.
-_SERVERS = (re.compile(r"step\[[A-Z_]+[ \]]"), re.compile(r"execute_(?:\d+_)?(?:context|new)_\d+"))
-_VLLM = re.compile(r"context_(\d{1,9})\(.*_generation_(\d{1,9})\(")
+_SERVER_STEPS = (re.compile(r"step\[[A-Z_]+[ \]]"), re.compile(r"execute_(?:\d+_)?(?:context|new)_\d+"))
+# vLLM counts the step's requests of each kind. Other names are searched for these words.
+_VLLM_REQUESTS = re.compile(r"context_(\d{1,9})\(.*_generation_(\d{1,9})\(")
+_PREFILL_WORDS = ("prefill", "[extend", "mixed")
+_DECODE_WORDS = ("decode", "verify", "mixed")
+_MOST_SUGGESTED = 5
 _MARKABLE = (Role.STEP, Role.ANNOTATION, Role.WRAPPER, Role.OPERATOR, Role.PYTHON)
 
 
@@ -21,31 +27,46 @@ def with_markers(trace: Trace, marker: str | None) -> Trace:
     events = trace.events
     if marker is None and trace.step_numbers:
         return trace
-    if marker is None:
-        candidates = events.has_role(Role.ANNOTATION)
-        options = [[bool(pattern.match(name)) for name in events.names] for pattern in _SERVERS]
-    else:
-        candidates = events.has_role(*_MARKABLE)
-        options = [[name == marker for name in events.names], [*map(name_matcher([marker]), events.names)]]
-    for wanted in options:
-        if (marked := candidates & np.array(wanted, bool)[events.name]).any():
-            break
-    role = np.where(marked, Role.STEP, np.where(events.role == Role.STEP, Role.ANNOTATION, events.role)).astype(np.int8)
+    marked = _marked_events(events, marker)
+    role = events.role.astype(np.int8)  # a copy
+    role[role == Role.STEP] = Role.ANNOTATION
+    role[marked] = Role.STEP
     return replace(trace, events=replace(events, role=role), step_numbers={})
 
 
+def _marked_events(events: Events, marker: str | None) -> Mask:
+    """Tries ways of matching names in turn, and keeps the first that marks any event."""
+    if marker is None:
+        candidates = events.has_role(Role.ANNOTATION)
+        matches = [[bool(pattern.match(name)) for name in events.names] for pattern in _SERVER_STEPS]
+    else:
+        candidates = events.has_role(*_MARKABLE)
+        exactly = [name == marker for name in events.names]
+        as_pattern = list(map(name_matcher([marker]), events.names))
+        matches = [exactly, as_pattern]
+    for by_name in matches:
+        marked = candidates & np.array(by_name, bool)[events.name]
+        if marked.any():
+            break
+    return marked
+
+
 def common_annotations(trace: Trace) -> list[str]:
+    """The commonest few, to suggest as markers."""
     counts = np.bincount(trace.events.name[trace.events.role == Role.ANNOTATION])
-    return [trace.events.names[name] for name in np.argsort(-counts, kind="stable")[:5].tolist() if counts[name]]
+    commonest = np.argsort(-counts, kind="stable")[:_MOST_SUGGESTED]
+    return [trace.events.names[name] for name in commonest.tolist() if counts[name]]
 
 
 def step_kind(name: str) -> str | None:
     """Whether an inference step is `prefill`, `decode` or `mixed`."""
-    if requests := _VLLM.search(name[:500]):
+    if requests := _VLLM_REQUESTS.search(name[:SEARCHED_CHARS]):
         prefill, decode = int(requests[1]) > 0, int(requests[2]) > 0
     else:
-        words = name.lower()
-        prefill, decode = (
-            any(word in words for word in (*own, "mixed")) for own in (("prefill", "[extend"), ("decode", "verify"))
-        )
-    return MIXED if prefill and decode else PREFILL if prefill else DECODE if decode else None
+        prefill = any(word in name.lower() for word in _PREFILL_WORDS)
+        decode = any(word in name.lower() for word in _DECODE_WORDS)
+    if prefill and decode:
+        return MIXED
+    if prefill:
+        return PREFILL
+    return DECODE if decode else None

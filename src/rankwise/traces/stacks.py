@@ -5,10 +5,14 @@ import sys
 from functools import lru_cache
 
 from rankwise.core.text import short_name
+from rankwise.traces.vocabulary import SEARCHED_CHARS
 
+_MODULE_PREFIX = "nn.Module: "
+_MOST_PLACE_CHARS = 100
 _FRAME = re.compile(r"(.+?)\.py\(\d+\): ")
 _PLACED_FRAME = re.compile(r"(?:.*/)?([^/]+\.py)\((\d+)\): (.+)")
-_PLUMBING = sys.stdlib_module_names | {"torch", "triton", "typing_extensions"}
+_LIBRARY_FOLDER = re.compile(r"(?:site|dist)-packages/|/lib/python3\.\d+/(?!site|dist)")
+_FRAMEWORK_PACKAGES = sys.stdlib_module_names | {"torch", "triton", "typing_extensions"}
 _OPTIMIZER = re.compile(
     r"^Optimizer\.|^torch/optim/|^aten::_fused_(?:adam|sgd|adagrad)|clip_grad"
     r"|^[#\W]*optim(?:i[sz]er)?(?:[._ ]step)?[#\W]*$",
@@ -21,42 +25,48 @@ _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd
 
 def module_class(name: str) -> str | None:
     """`Linear` from `nn.Module: Linear_12`."""
-    return re.sub(r"_\d+$", "", name.removeprefix("nn.Module: ")) if name.startswith("nn.Module: ") else None
+    if not name.startswith(_MODULE_PREFIX):
+        return None
+    return re.sub(r"_\d+$", "", name.removeprefix(_MODULE_PREFIX))
 
 
 def function_and_place(name: str) -> str | None:
     """`load (data.py:12)` from `app/data.py(12): load`. None for a built-in or a module's frame."""
-    found = _PLACED_FRAME.fullmatch(name[:500])
-    return short_name(f"{found[3]} ({found[1]}:{found[2]})", 100) if found else None
+    found = _PLACED_FRAME.fullmatch(name[:SEARCHED_CHARS])
+    if not found:
+        return None
+    file, line, function = found.groups()
+    return short_name(f"{function} ({file}:{line})", _MOST_PLACE_CHARS)
 
 
 def is_waiting_call(name: str) -> bool:
     """Whether a frame is of a function that, by its name, waits for something else."""
-    return bool(_WAITING_CALL.search(name[:500]))
+    return bool(_WAITING_CALL.search(name[:SEARCHED_CHARS]))
 
 
 def is_user_frame(name: str) -> bool:
     """Whether a frame is outside PyTorch and the standard library."""
-    found = _FRAME.match(name[:500])
+    found = _FRAME.match(name[:SEARCHED_CHARS])
     if not found or name.startswith("<"):
         return False
-    path = re.split(r"(?:site|dist)-packages/|/lib/python3\.\d+/(?!site|dist)", found[1])[-1]
-    return path.partition("/")[0] not in _PLUMBING
+    import_path = _LIBRARY_FOLDER.split(found[1])[-1]
+    package = import_path.partition("/")[0]
+    return package not in _FRAMEWORK_PACKAGES
 
 
 @lru_cache(maxsize=1 << 14)
 def is_optimizer(name: str) -> bool:
-    return bool(_OPTIMIZER.search(name[:500]))
+    return bool(_OPTIMIZER.search(name[:SEARCHED_CHARS]))
 
 
 def is_backward(name: str) -> bool:
-    return not name.startswith("nn.Module") and bool(_BACKWARD.search(name[:500]))
+    return not name.startswith("nn.Module") and bool(_BACKWARD.search(name[:SEARCHED_CHARS]))
 
 
 @lru_cache(maxsize=1 << 14)
 def computes_gradients(name: str) -> bool:
     """Looser than `is_backward`: also an operator or a kernel that only a backward pass runs."""
-    return bool(_GRADIENTS.search(name[:500]))
+    return bool(_GRADIENTS.search(name[:SEARCHED_CHARS]))
 
 
 def updates_weights(name: str) -> bool:

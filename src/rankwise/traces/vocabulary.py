@@ -1,4 +1,9 @@
-"""What Kineto's categories and event names mean, across eras and vendors."""
+"""What the names of events mean, across eras and vendors.
+
+Names come from PyTorch, the drivers and the kernels, so they are the same whichever profiler recorded them. Categories
+are Kineto's, which a merged timeline uses too. A reader of another format goes straight to `host_role`,
+`runtime_role` and `kernel_role`.
+"""
 
 import re
 from functools import lru_cache
@@ -6,6 +11,10 @@ from functools import lru_cache
 from rankwise.core.collectives import Kind
 from rankwise.traces.columns import Activity, Role
 
+# A name can be of any length, so patterns search only its start.
+SEARCHED_CHARS = 500
+
+# Categories, in lower case.
 _OPERATORS = {"cpu_op", "operator", "hpu_op", ""}
 _RUNTIMES = {"runtime", "glow_runtime"} | {
     f"{vendor}_{layer}" for vendor in ("cuda", "xpu", "mtia", "privateuse1") for layer in ("runtime", "driver")
@@ -37,6 +46,7 @@ _COMM_KERNEL = re.compile(
 )
 _MTIA_MARKER = re.compile(r"event_(?:record|wait)|wait_?(?:on_?)?event", re.IGNORECASE)
 
+# The activities that Python frames, and then annotations, stand for. The first match wins.
 _FRAMES = (
     (Activity.GC, re.compile(r"^Python GC|^<built-in function collect>")),
     (Activity.DATA_LOADING, re.compile(r"utils/data/dataloader\.py\(\d+\): __(?:next|iter)__")),
@@ -84,11 +94,11 @@ COPY_OPERATORS = frozenset({"aten::copy_", "aten::_to_copy", "aten::to", "aten::
 def role_of(category: str, name: str) -> Role:
     category = category.lower()
     if category in _OPERATORS or category == "user_annotation":
-        return _host_role(category, name)
+        return host_role(name, is_annotation=category == "user_annotation")
     if category == "python_function":
         return Role.PYTHON
     if category in _RUNTIMES:
-        return _runtime_role(name)
+        return runtime_role(name)
     if category in _COPIES:
         return Role.MEMORY
     if category == "mtia_ccp_events" and _MTIA_MARKER.match(name):
@@ -96,11 +106,12 @@ def role_of(category: str, name: str) -> Role:
     if category == "mtia_ccp_events" and name.startswith("dma_"):
         return Role.MEMORY
     if category in ("kernel", "mtia_ccp_events"):
-        return Role.COMM if is_comm_kernel(name) else Role.COMPUTE
+        return kernel_role(name)
     return Role.IGNORED
 
 
-def _host_role(category: str, name: str) -> Role:
+def host_role(name: str, *, is_annotation: bool) -> Role:
+    """Of an operator or an annotation."""
     if _STEP.match(name):
         return Role.STEP
     if name == "record_param_comms":
@@ -111,15 +122,26 @@ def _host_role(category: str, name: str) -> Role:
         return Role.COMM_NOTE
     if _HOST_COMM.match(name):
         return Role.HOST_COMM
-    if category == "user_annotation":
+    if is_annotation:
         return Role.ANNOTATION
     return Role.OPERATOR if _NAMESPACED.match(name) and "wait" not in name else Role.WRAPPER
 
 
-def _runtime_role(name: str) -> Role:
-    patterns = ((_SYNC, Role.SYNC), (_LAUNCH, Role.LAUNCH), (_COPY_CALL, Role.COPY_CALL))
-    fallback = Role.OTHER_LAUNCH if _OTHER_LAUNCH.search(name) else Role.RUNTIME
-    return next((role for pattern, role in patterns if pattern.search(name)), fallback)
+def runtime_role(name: str) -> Role:
+    """Of a call to a device's runtime or driver."""
+    if _SYNC.search(name):
+        return Role.SYNC
+    if _LAUNCH.search(name):
+        return Role.LAUNCH
+    if _COPY_CALL.search(name):
+        return Role.COPY_CALL
+    if _OTHER_LAUNCH.search(name):
+        return Role.OTHER_LAUNCH
+    return Role.RUNTIME
+
+
+def kernel_role(name: str) -> Role:
+    return Role.COMM if is_comm_kernel(name) else Role.COMPUTE
 
 
 @lru_cache(maxsize=1 << 14)
@@ -135,6 +157,7 @@ def is_comm_kernel(kernel: str) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def activity_of(role: Role, name: str) -> Activity | None:
+    """The activity that an event of this role and name is, if any."""
     if role in (Role.RUNTIME, Role.SYNC):
         return Activity.ALLOCATOR if _ALLOCATOR.fullmatch(name) else None
     if role is Role.OPERATOR and name.startswith(("aten::", "c10d")):
@@ -142,7 +165,7 @@ def activity_of(role: Role, name: str) -> Activity | None:
     if role not in (Role.PYTHON, Role.ANNOTATION, Role.WRAPPER, Role.OPERATOR):
         return None
     patterns = _FRAMES if role is Role.PYTHON else _ANNOTATIONS
-    return next((activity for activity, pattern in patterns if pattern.search(name[:500])), None)
+    return next((activity for activity, pattern in patterns if pattern.search(name[:SEARCHED_CHARS])), None)
 
 
 def step_number(name: str) -> int | None:
@@ -175,14 +198,19 @@ def copies_to_host(name: str) -> bool:
     return "DtoH" in name or "D2H" in name or "D2M" in name
 
 
+def _category_of(role: Role) -> str:
+    if role in (Role.STEP, Role.ANNOTATION, Role.COMM_NOTE, Role.HOST_COMM):
+        return "user_annotation"
+    if role in (Role.RUNTIME, Role.SYNC, Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH):
+        return "cuda_runtime"
+    if role in (Role.COMPUTE, Role.COMM):
+        return "kernel"
+    if role is Role.PYTHON:
+        return "python_function"
+    if role is Role.MEMORY:
+        return "gpu_memcpy"
+    return "cpu_op"
+
+
 # By role: today's category, for writing events out again.
-CATEGORIES = [
-    {
-        **dict.fromkeys((Role.STEP, Role.ANNOTATION, Role.COMM_NOTE, Role.HOST_COMM), "user_annotation"),
-        **dict.fromkeys((Role.RUNTIME, Role.SYNC, Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH), "cuda_runtime"),
-        **dict.fromkeys((Role.COMPUTE, Role.COMM), "kernel"),
-        Role.PYTHON: "python_function",
-        Role.MEMORY: "gpu_memcpy",
-    }.get(role, "cpu_op")
-    for role in Role
-]
+CATEGORIES = [_category_of(role) for role in Role]

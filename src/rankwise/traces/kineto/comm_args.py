@@ -28,11 +28,18 @@ _KEYS = {
     "types": "Input type",
     "scalars": "Concrete Inputs",
 }
+# Values past these limits are taken for damage.
+_COUNT_LIMIT = 2**50
+_BYTES_LIMIT = 2**56
+_MOST_DIMENSIONS = 64
+_PEER_ARGUMENT = 2  # of `c10d::send` and `c10d::recv_`
 _WHOLE_SPLITS = re.compile(r"\[\d{1,15}(?:, ?\d{1,15})*\]")
 _COMMS_ID = re.compile(r"[0-9a-f]{16}")
 
 
 class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
+    """Each field is as the file has it, of any type. Those that begin `comms_` are rankwise's stamp."""
+
     collective: Any = None
     dtype: Any = None
     in_count: Any = None
@@ -72,10 +79,11 @@ def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int]
     """What rankwise's recorder wrote on the event, with the id as a number."""
     if not isinstance(args.comms_id, str) or not _COMMS_ID.fullmatch(args.comms_id):
         return None
-    kind, members = kind_of(str(args.comms_kind)), groups.get(str(args.comms_group))
+    kind = kind_of(str(args.comms_kind))
+    members = groups.get(str(args.comms_group))
     spec = CommSpec(
         kind=kind,
-        size_bytes=whole_number(args.comms_size_bytes, 2**56),
+        size_bytes=whole_number(args.comms_size_bytes, _BYTES_LIMIT),
         rows=_rows(kind, args),
         group=str(args.comms_group),
         members=members,
@@ -83,7 +91,7 @@ def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int]
         peer=whole_number(args.comms_peer, MOST_RANKS) if kind in POINT_TO_POINT else None,
         stamped=True,
     )
-    return spec, int(args.comms_id, 16) >> 1
+    return spec, int(args.comms_id, 16) >> 1  # 63 bits, so that it fits a signed column
 
 
 def is_no_float_sum(args: CommArgs) -> bool:
@@ -98,45 +106,57 @@ def recorded_spec(kind: Kind, args: CommArgs, note: str, groups: dict[str, Membe
     group = None if args.group is None else str(args.group)
     group_size = whole_number(args.group_size, MOST_RANKS) or None
     members = groups.get(group or "") or parse_members(args.ranks, group_size)
-    counts = [whole_number(count, 2**50) or 0 for count in (args.in_count, args.out_count)]
-    count = counts[0] if kind is Kind.ALL_TO_ALL else max(counts)
-    width = element_bytes(str(args.dtype))
     peer = local_rank = local_peer = None
     if kind in POINT_TO_POINT:
         local_rank, local_peer = _arrow(note)
-        local_peer = whole_number(args.local, MOST_RANKS) if local_peer is None else local_peer
+        if local_peer is None:
+            local_peer = whole_number(args.local, MOST_RANKS)
         peer = whole_number(args.destination if kind is Kind.SEND else args.source, MOST_RANKS)
         if peer is None and members and local_peer is not None and local_peer < len(members):
             peer = members[local_peer]
+        if peer is not None:  # positions within the group are kept only in place of the global rank
+            local_rank = local_peer = None
     return CommSpec(
         kind=kind,
-        size_bytes=count * width if width and (args.in_count, args.out_count) != (None, None) else None,
+        size_bytes=_recorded_bytes(kind, args),
         rows=_rows(kind, args),
         group=group,
         members=members,
         group_size=len(members) if members else group_size,
         peer=peer,
-        local_peer=local_peer if peer is None else None,
-        local_rank=local_rank if peer is None else None,
+        local_peer=local_peer,
+        local_rank=local_rank,
     )
 
 
-def shaped_spec(kind: Kind, note: str, note_args: CommArgs, call_args: CommArgs, kernel: str = "") -> CommSpec:
+def _recorded_bytes(kind: Kind, args: CommArgs) -> int | None:
+    """The size of an all-to-all's input, and of the larger buffer of any other collective."""
+    width = element_bytes(str(args.dtype))
+    if not width or (args.in_count is None and args.out_count is None):
+        return None
+    in_count = whole_number(args.in_count, _COUNT_LIMIT) or 0
+    out_count = whole_number(args.out_count, _COUNT_LIMIT) or 0
+    return width * (in_count if kind is Kind.ALL_TO_ALL else max(in_count, out_count))
+
+
+def shaped_spec(kind: Kind, note: str, *, note_args: CommArgs, call_args: CommArgs, kernel: str = "") -> CommSpec:
     """From the shapes on a `gloo:` or `nccl:` annotation and on the `c10d::` call behind it."""
     size_bytes = _tensor_bytes(note_args, 0)
-    whole, part = (_tensor_bytes(call_args, index) for index in ((0, 1) if kind is Kind.ALL_GATHER else (1, 0)))
-    group_size = None
-    if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER) and whole and part and whole % part == 0:
-        size_bytes, group_size = whole, whole // part
+    shard_bytes = group_size = None
+    if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
+        output_bytes, input_bytes = _tensor_bytes(call_args, 0), _tensor_bytes(call_args, 1)
+        whole, shard = (output_bytes, input_bytes) if kind is Kind.ALL_GATHER else (input_bytes, output_bytes)
+        if whole and shard and whole % shard == 0:
+            size_bytes, group_size = whole, whole // shard
+        elif kind is Kind.ALL_GATHER:  # the annotation has only the input
+            size_bytes, shard_bytes = None, size_bytes
     local_rank, local_peer = _arrow(note)
-    scalars = call_args.scalars
-    if kind in POINT_TO_POINT and "any" not in note.lower() and isinstance(scalars, list) and len(scalars) > 2:
-        local_peer = whole_number(scalars[2], MOST_RANKS) if local_peer is None else local_peer
-    shard_only = kind is Kind.ALL_GATHER and group_size is None
+    if local_peer is None and kind in POINT_TO_POINT and "any" not in note.lower():  # a recv from any rank has no peer
+        local_peer = _peer_argument(call_args)
     return CommSpec(
         kind=kind,
-        size_bytes=None if shard_only else size_bytes,
-        shard_bytes=size_bytes if shard_only else None,
+        size_bytes=size_bytes,
+        shard_bytes=shard_bytes,
         rows=_rows(kind, note_args),
         group_size=group_size,
         local_peer=local_peer,
@@ -145,14 +165,21 @@ def shaped_spec(kind: Kind, note: str, note_args: CommArgs, call_args: CommArgs,
     )
 
 
+def _peer_argument(call_args: CommArgs) -> int | None:
+    scalars = call_args.scalars
+    if isinstance(scalars, list) and len(scalars) > _PEER_ARGUMENT:
+        return whole_number(scalars[_PEER_ARGUMENT], MOST_RANKS)
+    return None
+
+
 def _rows(kind: Kind, args: CommArgs) -> int | None:
     """The rows that an all-to-all sends: the sum of its splits, unless Kineto cut them short, or from its shape."""
     if kind is not Kind.ALL_TO_ALL:
         return None
     if isinstance(args.in_splits, str) and _WHOLE_SPLITS.fullmatch(args.in_splits):
-        return whole_number(sum(map(int, re.findall(r"\d+", args.in_splits))), 2**50)
+        return whole_number(sum(map(int, re.findall(r"\d+", args.in_splits))), _COUNT_LIMIT)
     shape = args.dims[0] if isinstance(args.dims, list) and args.dims else None
-    return whole_number(shape[0], 2**50) if isinstance(shape, list) and len(shape) > 1 else None
+    return whole_number(shape[0], _COUNT_LIMIT) if isinstance(shape, list) and len(shape) > 1 else None
 
 
 def _arrow(note: str) -> tuple[int | None, int | None]:
@@ -168,4 +195,4 @@ def _tensor_bytes(args: CommArgs, index: int) -> int | None:
         return None
     if not width or not isinstance(dims, list) or not all(type(dim) is int and dim >= 0 for dim in dims):
         return None
-    return whole_number(math.prod(dims[:64]) * width, 2**56)
+    return whole_number(math.prod(dims[:_MOST_DIMENSIONS]) * width, _BYTES_LIMIT)

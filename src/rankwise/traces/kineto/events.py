@@ -51,9 +51,7 @@ def decode_each(decoder: msgspec.json.Decoder[list[_Item]], texts: list[msgspec.
     try:
         return decoder.decode(b"[" + b",".join(texts) + b"]")
     except DECODE_ERRORS:
-        half = len(texts) // 2
-        return (
-            decode_each(decoder, texts[:half], default) + decode_each(decoder, texts[half:], default)
-            if half
-            else [default]
-        )
+        if len(texts) <= 1:
+            return [default]
+        half = len(texts) // 2  # halving finds the few bad ones in few calls
+        return decode_each(decoder, texts[:half], default) + decode_each(decoder, texts[half:], default)

@@ -173,8 +173,8 @@ def _droppable_frames(is_plain_frame: Mask, start: Ints, length: Ints) -> Mask:
     droppable = is_plain_frame & (start > 0) & (length < _LONG_FRAME_NS)
     if droppable.any():
         # Those at the edges stay, so that the trace begins, ends and is cut off where it would with all of them.
-        first_to_start = np.where(droppable, start, -NEVER).argmin()
-        last_to_end = (start + length).argmax()
+        first_to_start = int(np.where(droppable, start, -NEVER).argmin())
+        last_to_end = int((start + length).argmax())
         last_in_file = -1
         droppable[[first_to_start, last_to_end, last_in_file]] = False
     return droppable

@@ -1,4 +1,8 @@
-"""Recovers what it can from the text of one event that is not valid JSON."""
+"""Recovers what it can from the text of one event that is not valid JSON.
+
+Patterns pick out the event's name, its other fields and each of its args that parses. A new event is
+written from those.
+"""
 
 import json
 import re
@@ -8,7 +12,7 @@ import msgspec
 
 from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
 
-LOST = "lost"
+LOST = "lost"  # in place of a fault, for an event that is beyond repair
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _STRAY_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -22,6 +26,7 @@ _KEY = re.compile(r'"([\w ()/%.]{1,60})"\s*:\s*')
 _VALUE = json.JSONDecoder(parse_constant=lambda _: None)
 # Each attempt at a broken value costs time in proportion to the text before it.
 _MOST_ARGS_CHARS = 1 << 16
+_COLON_REACH_CHARS = 80  # how much white space may lie between a key and its colon
 
 
 def mend(damaged: bytes) -> tuple[bytes | None, str]:
@@ -35,7 +40,7 @@ def mend(damaged: bytes) -> tuple[bytes | None, str]:
     if phases[0] != "X":
         return None, fault
     name = _NAME.search(text)
-    rest = text[: name.start()] + text[name.end(1) + 1 :] if name else text
+    rest = text[: name.start()] + text[name.end(1) + 1 :] if name else text  # so that nothing in it passes for a key
     args = _ARGS.search(rest)
     fields: dict[str, str] = {}
     for key, value in _FIELD.findall(rest):
@@ -81,9 +86,10 @@ def _readable_args(text: str) -> dict[str, Any]:
         position = key.end()
         try:
             value, end = _VALUE.raw_decode(text, position)
-            msgspec.json.decode(json.dumps(value))
+            msgspec.json.decode(json.dumps(value))  # which is stricter than `json`
         except (ValueError, *DECODE_ERRORS):
             continue
-        if not text[end : end + 80].lstrip().startswith(":"):  # else the value is missing, and that was the next key
+        was_next_key = text[end : end + _COLON_REACH_CHARS].lstrip().startswith(":")  # so the value is missing
+        if not was_next_key:
             args[key[1]], position = value, end
     return args

@@ -1,4 +1,8 @@
-"""Kineto's microseconds as exact integer nanoseconds."""
+"""Kineto's microseconds as exact integer nanoseconds.
+
+Times are converted as doubles, a batch at once. A time since the epoch with decimals has more digits than a double
+holds, so a batch that has such times is decoded again and converted from its text.
+"""
 
 import re
 import struct
@@ -14,6 +18,8 @@ _EXACT_US = 2.0**43
 _LATEST_US = 4e15  # the year 2096
 _LONGEST_US = 1e12  # 11 days
 _DECIMAL_TS = re.compile(rb'"ts"\s*:\s*"?\d+\.')
+_SAMPLED_BYTES = 2048  # of a batch, in the search for a decimal point
+_LEAST_TO_JUDGE_PADDING = 50  # timestamps
 _PLAIN = re.compile(rb'"?(\d+)(?:\.(\d{1,3}))?"?')
 
 
@@ -31,7 +37,8 @@ class TimeReader:
         whole = np.floor(ts)
         start = whole.astype(np.int64) * 1000 + np.rint((ts - whole) * 1000).astype(np.int64)
         length = np.rint(dur * 1000).astype(np.int64)
-        if ts.max() >= _EXACT_US and ((ts != whole).any() or _DECIMAL_TS.search(text, 0, 2048)):
+        # The doubles may have lost every fraction to rounding, so the text is searched as well.
+        if ts.max() >= _EXACT_US and ((ts != whole).any() or _DECIMAL_TS.search(text, 0, _SAMPLED_BYTES)):
             written = [event for event in decode_times(text) if type(event) is SpanText]
             rows = np.flatnonzero(sane).tolist()
             starts = [bytes(written[row].ts) for row in rows]
@@ -42,11 +49,14 @@ class TimeReader:
 
     def _detect_padding(self, numbers: list[bytes]) -> None:
         """For two weeks of 2024 Kineto wrote 5 ns as `.5`: mostly three digits, some fewer, and never a leading 0."""
-        if self._unpadded is None and len(numbers) >= 50:
-            fractions = [found[2] for number in numbers if (found := _PLAIN.fullmatch(number)) and found[2]]
-            full = sum(len(fraction) == 3 for fraction in fractions)
-            leading_zero = any(len(fraction) > 1 and fraction.startswith(b"0") for fraction in fractions)
-            self._unpadded = len(numbers) / 2 < full < len(fractions) and not leading_zero
+        if self._unpadded is not None or len(numbers) < _LEAST_TO_JUDGE_PADDING:
+            return
+        fractions = [found[2] for found in map(_PLAIN.fullmatch, numbers) if found and found[2]]
+        with_three_digits = sum(len(fraction) == 3 for fraction in fractions)
+        mostly_three = with_three_digits > len(numbers) / 2
+        some_fewer = with_three_digits < len(fractions)
+        leading_zero = any(len(fraction) > 1 and fraction.startswith(b"0") for fraction in fractions)
+        self._unpadded = mostly_three and some_fewer and not leading_zero
 
     def _nanoseconds(self, number: bytes) -> int:
         if plain := _PLAIN.fullmatch(number):
