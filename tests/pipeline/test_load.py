@@ -135,6 +135,17 @@ def test_repairs_are_counted(copy):
     assert verdicts(result) == CULPRIT
 
 
+def test_a_step_marker_that_matches_nothing_is_the_whole_message(copy):
+    (copy / "rank0_trace.json.gz").write_bytes(b"")
+    with pytest.raises(rankwise.RankwiseError, match=r"^[^:]*rank1_trace\.json\.gz: no event matches the step marker"):
+        rankwise.analyze(copy, step_marker="absent")
+
+
+def test_a_file_named_after_the_step_marker_gets_the_usual_message(tmp_path):
+    with pytest.raises(rankwise.RankwiseError, match=r"^No usable trace.*cannot be read: it is empty"):
+        rankwise.analyze(save(tmp_path / "step marker.json", b""))
+
+
 def test_a_worker_that_dies_ends_in_a_message(healthy, monkeypatch):
     monkeypatch.setattr("rankwise.pipeline.workers.reader_for", lambda *_: os._exit(9))
     with pytest.raises(rankwise.RankwiseError, match="worker process died"):
