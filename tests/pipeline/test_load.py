@@ -102,7 +102,7 @@ def test_a_truncated_file_gives_its_whole_steps(copy):
     packed = gzip.compress(text[: kernels + (len(text) - kernels) * 3 // 4])
     (copy / "rank1_trace.json.gz").write_bytes(packed[:-9])
     result = rankwise.analyze(copy)
-    assert [each.number for each in result.ranks[1].steps] == [10, 11, 12, 13]
+    assert [step.number for step in result.ranks[1].steps] == [10, 11, 12, 13]
     assert "Whole: steps 10-13. Left out: steps 14 and 15." in result.warnings[0]
     assert verdicts(result) == CULPRIT
     assert result.findings[0].gain_us == pytest.approx(10_000, rel=0.1)
@@ -135,7 +135,18 @@ def test_repairs_are_counted(copy):
     assert verdicts(result) == CULPRIT
 
 
+def test_a_step_marker_that_matches_nothing_is_the_whole_message(copy):
+    (copy / "rank0_trace.json.gz").write_bytes(b"")
+    with pytest.raises(rankwise.RankwiseError, match=r"^[^:]*rank1_trace\.json\.gz: no event matches the step marker"):
+        rankwise.analyze(copy, step_marker="absent")
+
+
+def test_a_file_named_after_the_step_marker_gets_the_usual_message(tmp_path):
+    with pytest.raises(rankwise.RankwiseError, match=r"^No usable trace.*cannot be read: it is empty"):
+        rankwise.analyze(save(tmp_path / "step marker.json", b""))
+
+
 def test_a_worker_that_dies_ends_in_a_message(healthy, monkeypatch):
-    monkeypatch.setattr("rankwise.pipeline.workers.read_trace", lambda *_: os._exit(9))
+    monkeypatch.setattr("rankwise.pipeline.workers.reader_for", lambda *_: os._exit(9))
     with pytest.raises(rankwise.RankwiseError, match="worker process died"):
         rankwise.analyze(healthy, workers=2)
