@@ -16,11 +16,14 @@ class AllocatorCalls(NamedTuple):
 def find_allocator_calls(trace: Trace, steps: Steps) -> AllocatorCalls | None:
     if Activity.ALLOCATOR not in trace.activities:
         return None
-    events, wanted = trace.events, trace.during(Activity.ALLOCATOR)
-    name, step = events.name[wanted], steps.locate(events.start[wanted])
-    length = events.end[wanted] - events.start[wanted]
-    chief = int(sum_by(name, length, 1).argmax())
-    counted = (name == chief) & (step >= 0)
+    events, in_allocator = trace.events, trace.during(Activity.ALLOCATOR)
+    name = events.name[in_allocator]
+    step = steps.locate(events.start[in_allocator])
+    length = events.end[in_allocator] - events.start[in_allocator]
+    costliest = int(sum_by(name, length, 1).argmax())
+    counted = (name == costliest) & (step >= 0)
     return AllocatorCalls(
-        events.names[chief], steps.count(step[counted]), sum_by(step[counted], length[counted], len(steps))
+        name=events.names[costliest],
+        calls=steps.count(step[counted]),
+        time=sum_by(step[counted], length[counted], len(steps)),
     )

@@ -35,12 +35,14 @@ def count_passes(trace: Trace, steps: Steps) -> Passes:
 
 def _flops(trace: Trace, steps: Steps) -> Floats:
     events = trace.events
-    if len(trace.inputs) == 1:
+    if len(trace.inputs) == 1:  # the first entry stands for none
         return np.zeros(len(steps))
     rows = np.flatnonzero(leaves(events, named(events, PRODUCTS.__contains__)))
     step = steps.locate(events.start[rows])
     rows, step = rows[step >= 0], step[step >= 0]
-    like = row_numbers(events.name[rows], events.inputs[rows])
-    examples = rows[np.unique(like, return_index=True)[1]].tolist()
+    # Operators with the same name and inputs do the same arithmetic, so one example of each is worked out.
+    signature = row_numbers(events.name[rows], events.inputs[rows])
+    examples = rows[np.unique(signature, return_index=True)[1]].tolist()
     models = (arithmetic_of(events.names[events.name[row]], trace.inputs[events.inputs[row]]) for row in examples)
-    return sum_by(step, np.array([model.flops if model else 0 for model in models], float)[like], len(steps))
+    flops_by_signature = np.array([model.flops if model else 0 for model in models], float)
+    return sum_by(step, flops_by_signature[signature], len(steps))

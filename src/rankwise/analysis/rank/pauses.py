@@ -12,34 +12,39 @@ from rankwise.core.text import short_name
 from rankwise.traces.columns import Events, Role
 from rankwise.traces.stacks import function_and_place, is_waiting_call
 
-# A function that holds this much of a pause is where the pause is. Failing that, one that holds the second share is.
-_NEARLY_ALL, _MUCH = 0.8, 0.3
+# A function that holds this share of a pause is where the pause is.
+_NEARLY_ALL = 0.8
+# Failing that, one that holds this share is.
+_MUCH = 0.3
 
 
-def label_pauses(events: Events, on_lane: Mask, bounds: Ints, row: Ints, pauses: Ints, step_ns: Ints) -> list[Label]:
+def label_pauses(events: Events, on_lane: Mask, *, bounds: Ints, row: Ints, pauses: Ints, step_ns: Ints) -> list[Label]:
     """`pauses` are positions among the host's stretches, and `step_ns` has the length of the step around each."""
     frames = np.flatnonzero((events.role == Role.PYTHON) & on_lane)
-    start, end = events.start[frames], events.end[frames]
+    frame_start, frame_end = events.start[frames], events.end[frames]
     labels = []
-    for at, longest_ns in zip(pauses.tolist(), step_ns.tolist(), strict=True):
-        inside = int(row[at])
-        is_annotated = inside >= 0 and events.role[inside] == Role.ANNOTATION
-        if is_annotated:
-            longest_ns = int(events.end[inside] - events.start[inside])
+    for stretch, step_length_ns in zip(pauses.tolist(), step_ns.tolist(), strict=True):
+        begin, end = bounds[stretch], bounds[stretch + 1]
+        owner = int(row[stretch])
+        following = int(row[stretch + 1]) if stretch + 1 < len(row) else -1
+        is_annotated = owner >= 0 and events.role[owner] == Role.ANNOTATION
+
         # A frame that outlasts the step, or the annotation, is the main loop and says nothing.
-        low, high = np.searchsorted(start, [bounds[at + 1] - 2 * longest_ns, bounds[at + 1]])
-        nearby = frames[low:high][(end[low:high] - start[low:high]) <= longest_ns]
-        overlap = np.minimum(events.end[nearby], bounds[at + 1]) - np.maximum(events.start[nearby], bounds[at])
-        share = overlap / (bounds[at + 1] - bounds[at])
+        longest_ns = int(events.end[owner] - events.start[owner]) if is_annotated else step_length_ns
+        recent = slice(*np.searchsorted(frame_start, [end - 2 * longest_ns, end]))
+        nearby = frames[recent][frame_end[recent] - frame_start[recent] <= longest_ns]
+        overlap = np.minimum(events.end[nearby], end) - np.maximum(events.start[nearby], begin)
+        share = overlap / (end - begin)
+
         if function := _function_during(events, nearby, share):
             name = f"a pause in {function}"
         elif is_annotated:
-            name = f"a pause inside {_name(events, inside)}"
-        elif at + 1 == len(row) or row[at + 1] < 0 or events.role[row[at + 1]] == Role.STEP:
+            name = f"a pause inside {_name(events, owner)}"
+        elif following < 0 or events.role[following] == Role.STEP:
             name = "a pause at the end of the step"
         else:
-            name = f"a pause before {_name(events, int(row[at + 1]))}"
-        is_wait = any(is_waiting_call(events.names[each]) for each in events.name[nearby[share >= _NEARLY_ALL]])
+            name = f"a pause before {_name(events, following)}"
+        is_wait = any(is_waiting_call(events.names[events.name[frame]]) for frame in nearby[share >= _NEARLY_ALL])
         labels.append(Label(Cost.HOST, name, is_pause=True, is_wait=is_wait))
     return labels
 

@@ -41,18 +41,22 @@ def time_steps(steps: Steps, work: Work, nodes: Nodes) -> StepTimes:
         if step >= 0 and steps.opens_run[step]:
             begin[step] = _when_the_device_is_free(work, device[positions], step, int(steps.start[step]))
     end = np.maximum.accumulate(np.maximum(end, begin))
-    return StepTimes(np.where(steps.opens_run, begin, np.roll(end, 1)), end)
+    previous_end = np.roll(end, 1)
+    return StepTimes(begin=np.where(steps.opens_run, begin, previous_end), end=end)
 
 
-def _when_the_device_is_free(work: Work, own: Ints, step: int, start: int) -> int:
-    """`own` is the step's device work. Its busiest stream tells, since a side stream need not queue behind anything."""
-    busiest = sum_by(work.stream[own], (work.end - work.start)[own] * ~work.is_comm[own], 0).argmax()
-    first = own[np.argmax(work.stream[own] == busiest)]
+def _when_the_device_is_free(work: Work, operations: Ints, step: int, start: int) -> int:
+    """When the device turns to a step, whose device work is `operations` and whose annotation begins at `start`."""
+    # The busiest stream tells, since a side stream need not queue behind anything.
+    compute_ns = np.where(work.is_comm[operations], 0, (work.end - work.start)[operations])
+    busiest = sum_by(work.stream[operations], compute_ns, 0).argmax()
+    first = operations[np.argmax(work.stream[operations] == busiest)]
     began, launched = int(work.start[first]), int(work.launch_end[first])
 
     # It may also have waited for the step's own work, such as a recv or the first all-gather.
-    own_before = int(time_within(*union(work.start[own], work.end[own]), np.array([start]), np.array([began]))[0])
-    if work.launched[first] and began - launched - own_before > _LONGEST_LATENCY_NS:
-        return max(began - own_before, start)
+    step_busy = union(work.start[operations], work.end[operations])
+    step_busy_ns = int(time_within(*step_busy, np.array([start]), np.array([began]))[0])
+    if work.launched[first] and began - launched - step_busy_ns > _LONGEST_LATENCY_NS:
+        return max(began - step_busy_ns, start)
     earlier = work.on_device & (work.step < step) & (work.end <= began) & (work.stream == busiest)
     return int(work.end[earlier].max(initial=start))

@@ -8,7 +8,7 @@ from itertools import compress
 
 import numpy as np
 
-from rankwise.core.arrays import Ints, Mask, changes, median, take, time_within, union
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, median, time_within, union
 from rankwise.traces.columns import DEVICE_ROLES, Events, Role, Trace
 from rankwise.traces.markers import DECODE, step_kind
 
@@ -16,7 +16,12 @@ OUTSIDE = -1
 
 # A server whose device stands idle this long between two steps is waiting for requests. The shorter time holds where
 # the next step takes new ones in. Between the steps of busy SGLang servers, devices were idle for up to 8 ms.
-_BREAK_NS, _BREAK_BEFORE_REQUESTS_NS = 10**9, 50_000_000
+_BREAK_NS = 10**9
+_BREAK_BEFORE_REQUESTS_NS = 50_000_000
+# A last step that is this many times as long as any other has a bad duration.
+_OVERLONG_FACTOR = 100
+# A last step under this share of the shortest other one has nothing in it.
+_STUB_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,9 @@ class Steps:
         return median(self.end - self.start)
 
     def locate(self, times: Ints) -> Ints:
+        """For each time, its step's position, or OUTSIDE."""
         index = np.searchsorted(self.end, times, "right")
-        return np.where(times >= np.append(self.reach, 2**62)[index], index, OUTSIDE)
+        return np.where(times >= np.append(self.reach, -NEVER)[index], index, OUTSIDE)
 
     def count(self, step: Ints) -> Ints:
         """By step: how many of these positions are that step's."""
@@ -71,42 +77,79 @@ def find_steps(trace: Trace) -> Steps:
     rows = events.rows(Role.STEP)
     if not len(rows):
         zero = np.zeros(1, np.int64)
-        return Steps(zero, zero, np.array([events.end.max() + 1]), marked=False, after_break=np.zeros(1, bool))
-    rows = rows[events.lane[rows] == np.bincount(events.lane[rows]).argmax()]
-    if trace.step_numbers:  # these never nest, so one that runs past the next has a bad duration, and is cut below
-        rows = rows[changes(events.name[rows]) | (events.start[rows] >= np.roll(events.end[rows], 1))]
-    else:
-        rows = rows[np.append(True, events.end[rows[1:]] > np.maximum.accumulate(events.end[rows])[:-1])]
-    names, start = events.name[rows].tolist(), events.start[rows]
-    end = np.minimum(events.end[rows], take(start, np.r_[1 : len(rows), -1], 2**62))
-    if len(rows) > 2 and end[-1] - start[-1] > 100 * (end - start)[:-1].max():
-        end[-1] = min(end[-1], max(events.end[events.role != Role.STEP].max(initial=0), start[-1] + 1))
+        trace_end = np.array([events.end.max() + 1])
+        return Steps(number=zero, start=zero, end=trace_end, marked=False, after_break=np.zeros(1, bool))
+    rows = _one_row_a_step(trace, rows)
+    names = events.name[rows].tolist()
+    start, end = events.start[rows], _step_ends(events, rows)
     kinds = tuple(step_kind(events.names[name]) for name in names)
-    no_breaks = np.zeros(len(rows), bool)
     if any(kinds):
         return _server_steps(events, start, end, kinds)
+
+    number = _step_numbers(trace, names)
+    steps = Steps(number=number, start=start, end=end, marked=True, after_break=np.zeros(len(rows), bool), kinds=kinds)
+    # Only `ProfilerStep` annotations leave a stub, and rankwise itself records whole steps only.
+    if trace.step_numbers and not trace.header.setup:
+        return _without_stub(steps)
+    return steps
+
+
+def _one_row_a_step(trace: Trace, rows: Ints) -> Ints:
+    """The step annotations of the thread that has most, without those that repeat one or lie inside one."""
+    events = trace.events
+    rows = rows[events.lane[rows] == np.bincount(events.lane[rows]).argmax()]
+    start, end = events.start[rows], events.end[rows]
+    if trace.step_numbers:  # these never nest, so one that runs past the next has a bad duration, and is cut later
+        return rows[changes(events.name[rows]) | (start >= np.roll(end, 1))]
+    ends_after_all_before = np.append(True, end[1:] > np.maximum.accumulate(end)[:-1])
+    return rows[ends_after_all_before]
+
+
+def _step_ends(events: Events, rows: Ints) -> Ints:
+    """A step with a bad duration ends where the next begins or, if it is the last, with the other events."""
+    start = events.start[rows]
+    next_start = np.append(start[1:], -NEVER)
+    end = np.minimum(events.end[rows], next_start)
+    length = end - start
+    if len(rows) > 2 and length[-1] > _OVERLONG_FACTOR * length[:-1].max():
+        last_event_end = events.end[events.role != Role.STEP].max(initial=0)
+        end[-1] = min(end[-1], max(last_event_end, start[-1] + 1))
+    return end
+
+
+def _step_numbers(trace: Trace, names: list[int]) -> Ints:
+    """The annotations' numbers if they have any and those rise, and otherwise a count."""
     if not trace.step_numbers:
-        return Steps(np.arange(len(rows)), start, end, marked=True, after_break=no_breaks, kinds=kinds)
+        return np.arange(len(names))
     number = np.array([trace.step_numbers[name] for name in names])
     if (np.diff(number) <= 0).any():
-        number = number[0] + np.arange(len(rows))
-    steps = Steps(number, start, end, marked=True, after_break=no_breaks, kinds=kinds)
-    return steps if trace.header.setup else _without_stub(steps)  # rankwise records whole steps only
+        number = number[0] + np.arange(len(names))
+    return number
 
 
 def _server_steps(events: Events, start: Ints, end: Ints, kinds: tuple[str | None, ...]) -> Steps:
     """A server schedules between its annotations. Next to a prefill that work is the prefill's, on either side."""
     device = events.rows(*DEVICE_ROLES)
-    idle_ns = start[1:] - end[:-1] - time_within(*union(events.start[device], events.end[device]), end[:-1], start[1:])
+    gap_begin, gap_end = end[:-1], start[1:]
+    busy_ns = time_within(*union(events.start[device], events.end[device]), gap_begin, gap_end)
+    idle_ns = gap_end - gap_begin - busy_ns
     decodes = np.array([kind == DECODE for kind in kinds])
-    breaks = idle_ns > np.where(decodes[1:], _BREAK_NS, _BREAK_BEFORE_REQUESTS_NS)
-    keeps_gap = ~decodes[:-1] & decodes[1:] & ~breaks
-    end = np.append(np.where(keeps_gap, start[1:], end[:-1]), end[-1])
-    return Steps(np.arange(len(start)), start, end, marked=True, after_break=np.append(False, breaks), kinds=kinds)
+    is_break = idle_ns > np.where(decodes[1:], _BREAK_NS, _BREAK_BEFORE_REQUESTS_NS)
+    goes_to_earlier_step = ~decodes[:-1] & decodes[1:] & ~is_break
+    return Steps(
+        number=np.arange(len(start)),
+        start=start,
+        end=np.append(np.where(goes_to_earlier_step, gap_end, gap_begin), end[-1]),
+        marked=True,
+        after_break=np.append(False, is_break),
+        kinds=kinds,
+    )
 
 
 def _without_stub(steps: Steps) -> Steps:
     """A last call to `step()` just before the profiler stops opens a step with nothing in it."""
     length = steps.end - steps.start
-    stub = len(steps) > 1 and length[-1] < 0.05 * length[:-1].min()
-    return steps.select(np.arange(len(steps)) < len(steps) - stub)
+    keep = np.ones(len(steps), bool)
+    if len(steps) > 1 and length[-1] < _STUB_SHARE * length[:-1].min():
+        keep[-1] = False
+    return steps.select(keep)

@@ -1,4 +1,8 @@
-"""Reduces one trace to what the work across ranks needs."""
+"""Reduces one trace to what the work across ranks needs.
+
+`summarise` runs this package's stages in order: find the steps and the queued work, explain why each operation started
+when it did, read the host's timeline, find where the host was blocked, and build the dependency graph from all that.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +29,11 @@ from rankwise.traces.header import Header
 from rankwise.traces.memory import PeakMemory
 from rankwise.traces.stacks import function_and_place, is_graph_launch
 from rankwise.traces.vocabulary import TRIVIAL_OPERATORS
+
+# Where less than this share of the kernels start inside a step, the device is not keeping to the host's steps.
+_LEAST_SHARE_IN_STEPS = 0.9
+# An operator's usual time is taken only from this many calls or more.
+_LEAST_TRIVIAL_CALLS = 20
 
 
 class UnusableTraceError(Exception):
@@ -82,30 +91,41 @@ class RankSummary:
 def summarise(trace: Trace) -> RankSummary:
     events, parts = trace.events, trace.parts
     if not len(events.start):
-        raise UnusableTraceError(
-            f"{trace.damage.stopped}, before any event" if trace.damage.stopped else "it has no events"
-        )
+        stopped = trace.damage.stopped
+        raise UnusableTraceError(f"{stopped}, before any event" if stopped else "it has no events")
     all_steps = find_steps(trace)
     whole = _whole_steps(trace, all_steps)
     if not whole.any():
         raise UnusableTraceError(f"{trace.damage.stopped}, before all of its first step is written")
     steps = all_steps.select(whole)
+
     work = find_work(trace, steps)
     has_device = bool(work.on_device.any())
     labels = Labels()
-    part = work.index_of(parts.row)
-    receives = part[np.array([spec.kind is Kind.RECV for spec in parts.specs], bool)[parts.spec]]
-    starts = explain_starts(work, receives)
+    part_operations = work.index_of(parts.row)
+    is_recv = np.array([spec.kind is Kind.RECV for spec in parts.specs], bool)[parts.spec]
+    starts = explain_starts(work, receives=part_operations[is_recv])
     host = read_host(trace, steps, labels, has_device)
     blocking = find_blocking(trace, host, work, steps)
-    builder = GraphBuilder(events, steps, work, starts, labels)
+    builder = GraphBuilder(events, steps=steps, work=work, starts=starts, labels=labels)
     graph, stretches = builder.build(host, blocking)
-    process = events.lanes[events.lane[host.on_lane.argmax()]][0] if host.on_lane.any() else None
+
+    process = _driving_process(events, host)
     step_times = time_steps(steps, work, graph.nodes)
     work_begins = _work_begins(work, host, labels, steps)
-    del host
-    tuning = find_tuning(trace, work, starts, builder.node, labels)
-    times = (work.step, work.issued, starts.begin, starts.finish, blocking.watched_from, builder.node)
+    del host  # it is large, and nothing below needs it
+    tuning = find_tuning(trace, work, starts=starts, node=builder.node, labels=labels)
+    rank_parts = RankParts(
+        spec=parts.spec,
+        seq=parts.seq,
+        channel=parts.channel,
+        step=work.step[part_operations],
+        called=work.issued[part_operations],
+        start=starts.begin[part_operations],
+        end=starts.finish[part_operations],
+        watched_from=blocking.watched_from[part_operations],
+        node=builder.node[part_operations],
+    )
     return RankSummary(
         header=trace.header,
         damage=trace.damage,
@@ -126,7 +146,7 @@ def summarise(trace: Trace) -> RankSummary:
         has_launches=_has_launches(work),
         has_stacks=_has_stacks(events),
         has_shapes=any(inputs.shapes for inputs in trace.inputs),
-        adrift=steps.marked and not _has_launches(work) and _adrift(work, steps),
+        adrift=steps.marked and not _has_launches(work) and _device_ignores_steps(work, steps),
         clipped=work.clipped,
         trivial_operator_ns=_trivial_operator_ns(events),
         peak_memory=trace.peak_memory,
@@ -134,23 +154,33 @@ def summarise(trace: Trace) -> RankSummary:
         labels=list(labels),
         graph=graph,
         tuning=tuning,
-        idioms=find_idioms(trace, work, blocking.waits, graph, builder.node),
+        idioms=find_idioms(trace, work, waits=blocking.waits, graph=graph, node=builder.node),
         specs=parts.specs,
-        parts=RankParts(parts.spec, parts.seq, parts.channel, *(column[part] for column in times)),
+        parts=rank_parts,
     )
+
+
+def _driving_process(events: Events, host: HostTimeline) -> int | str | None:
+    if not host.on_lane.any():
+        return None
+    first_row = host.on_lane.argmax()
+    process, _thread = events.lanes[events.lane[first_row]]
+    return process
 
 
 def _has_launches(work: Work) -> bool:
     return bool((work.launched & work.on_device).any())
 
 
-def _adrift(work: Work, steps: Steps) -> bool:
+def _device_ignores_steps(work: Work, steps: Steps) -> bool:
     """Whether the device runs on through the steps' ends, with different work in each."""
     compute = work.role == Role.COMPUTE
     counts = steps.count(work.step[compute])
     straddling = work.on_device & (work.step >= 0) & (work.end > steps.end[work.step])
-    irregular = 2 * (counts != median(counts)).sum() >= len(steps)
-    return bool(irregular and (2 * straddling.sum() > len(steps) or counts.sum() < 0.9 * compute.sum()))
+    half_are_irregular = 2 * (counts != median(counts)).sum() >= len(steps)
+    most_are_straddled = 2 * straddling.sum() > len(steps)
+    much_is_outside = counts.sum() < _LEAST_SHARE_IN_STEPS * compute.sum()
+    return bool(half_are_irregular and (most_are_straddled or much_is_outside))
 
 
 def _whole_steps(trace: Trace, steps: Steps) -> Mask:
@@ -162,8 +192,11 @@ def _whole_steps(trace: Trace, steps: Steps) -> Mask:
 
 def _lost_work(trace: Trace, steps: Steps) -> Ints:
     events = trace.events
-    lost = (events.role == Role.LAUNCH) & (events.correlation >= 0) & bool((events.launch >= 0).any())
-    lost[events.launch[events.launch >= 0]] = False
+    launches_with_work = events.launch[events.launch >= 0]
+    lost = np.zeros(len(events.start), bool)
+    if len(launches_with_work):  # otherwise the trace ties no work to launches at all
+        lost = (events.role == Role.LAUNCH) & (events.correlation >= 0)
+        lost[launches_with_work] = False
     lost[trace.parts.lost_calls] = True
     return steps.count(steps.locate(events.start[lost]))
 
@@ -182,13 +215,19 @@ def _work_begins(work: Work, host: HostTimeline, labels: Labels, steps: Steps) -
     if work.on_device.any():
         began, step = np.where(work.launched, work.launch_end, work.start), work.step
     else:
-        began = host.bounds[:-1][np.array([label.cost is Cost.COMPUTE for label in labels], bool)[host.label]]
+        is_compute = np.array([label.cost is Cost.COMPUTE for label in labels], bool)[host.label]
+        began = host.bounds[:-1][is_compute]
         step = steps.locate(began)
     return np.minimum(min_by(step[step >= 0], began[step >= 0], len(steps)), steps.end)
 
 
 def _trivial_operator_ns(events: Events) -> float | None:
     """The usual time of the slowest kind of operator that does no work: a measure of the profiler's own cost."""
-    names = [index for index, name in enumerate(events.names) if name in TRIVIAL_OPERATORS]
-    lengths = [events.end[rows] - events.start[rows] for rows in (events.name == name for name in names)]
-    return max((median(length) for length in lengths if len(length) >= 20), default=None)
+    usual_times = []
+    for index, name in enumerate(events.names):
+        if name in TRIVIAL_OPERATORS:
+            calls = events.name == index
+            lengths = events.end[calls] - events.start[calls]
+            if len(lengths) >= _LEAST_TRIVIAL_CALLS:
+                usual_times.append(median(lengths))
+    return max(usual_times, default=None)

@@ -5,19 +5,28 @@ from functools import cached_property
 
 import numpy as np
 
+from rankwise.analysis.rank.runs import next_marked, previous_marked, sorted_by
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.core.arrays import NEVER, Ints, Mask, changes, groups, median, ordinals, running_max, take
 from rankwise.traces.columns import DEVICE_ROLES, Role, Trace
 
 # Dependent operations in real traces overlap by tens of microseconds.
 OVERLAP_NS = 100_000
+# The candidates for what released something are this many of the last operations to end before it, and after it.
+_ENDING_BEFORE = 6
+_ENDING_AFTER = 3
+# An end that comes after the thing that it released counts as this many times as far off as one before it.
+_LATE_END_WEIGHT = 2
+# A duration is impossible at this many times its kernel's median, or if it outlasts this many later kernels.
+_IMPOSSIBLE_FACTOR = 10
+_IMPOSSIBLE_OVERRUN = 20
 
 
 @dataclass(frozen=True)
 class Work:
     """Sorted by stream, then start."""
 
-    row: Ints
+    row: Ints  # in the trace's events
     start: Ints
     end: Ints
     stream: Ints
@@ -52,58 +61,75 @@ class Work:
 
     @cached_property
     def by_end(self) -> Ints:
-        device = np.flatnonzero(self.on_device)
-        return device[np.argsort(self.end[device], kind="stable")]
+        """The device's operations, in the order in which they end."""
+        return sorted_by(np.flatnonzero(self.on_device), self.end)
 
     def index_of(self, rows: Ints) -> Ints:
+        """The operations that these rows of the trace's events became."""
         order = np.argsort(self.row, kind="stable")
         return order[np.searchsorted(self.row[order], rows)]
 
     def ending_near(self, times: Ints) -> Ints:
         """For each time, a row of the device operations that end closest to it on either side, padded with -1."""
-        position = np.searchsorted(self.end[self.by_end], times, "right")[:, None] + np.arange(-6, 3)
-        return take(self.by_end, np.where((position >= 0) & (position < len(self.by_end)), position, -1), -1)
+        next_to_end = np.searchsorted(self.end[self.by_end], times, "right")
+        position = next_to_end[:, None] + np.arange(-_ENDING_BEFORE, _ENDING_AFTER)
+        exists = (position >= 0) & (position < len(self.by_end))
+        return take(self.by_end, np.where(exists, position, -1), -1)
 
     def closest(self, times: Ints, candidates: Ints, valid: Mask) -> Ints:
         """Of each time's valid candidates, the one that most likely released what happened then, or -1."""
         lead = times[:, None] - take(self.end, candidates, NEVER)
-        distance = np.where(valid & (candidates >= 0) & (lead >= -OVERLAP_NS), np.maximum(lead, -2 * lead), -NEVER)
+        possible = valid & (candidates >= 0) & (lead >= -OVERLAP_NS)
+        infinite = -NEVER
+        distance = np.where(possible, np.maximum(lead, -_LATE_END_WEIGHT * lead), infinite)
         best = (np.arange(len(times)), distance.argmin(1))
-        return np.where(distance[best] < -NEVER, candidates[best], -1)
+        return np.where(distance[best] < infinite, candidates[best], -1)
 
 
 def find_work(trace: Trace, steps: Steps) -> Work:
     events, parts = trace.events, trace.parts
     wanted = events.has_role(*DEVICE_ROLES, Role.HOST_COMM)
     wanted[parts.absorbed] = False
-    rows = np.flatnonzero(wanted)
-    rows = rows[np.argsort(events.lane[rows], kind="stable")]
+    rows = sorted_by(np.flatnonzero(wanted), events.lane)
     stream = events.lane[rows].astype(np.int64)
     end, clipped = _plausible_ends(trace, rows, stream)
-    for row, last_row in np.stack([parts.row, parts.last_row], 1)[parts.row != parts.last_row].tolist():
+    # A part that is several kernels in a row ends with the last of them.
+    several = parts.row != parts.last_row
+    for row, last_row in zip(parts.row[several].tolist(), parts.last_row[several].tolist(), strict=True):
         low, high = np.searchsorted(stream, [events.lane[row], events.lane[row] + 1])
         end[low + np.searchsorted(rows[low:high], row)] = events.end[last_row]
-    start = _unblocked_starts(events.start[rows], end, stream, events.role[rows] == Role.COMM)
+    is_device_comm = events.role[rows] == Role.COMM
+    start = _unblocked_starts(events.start[rows], end, stream, is_device_comm)
 
     # A collective that overlaps its neighbour is not in a queue with it: gloo's sends and recvs, for one.
-    queued = ~changes(stream)
+    # Each gets a stream of its own.
+    rows_without_channel = parts.row[parts.channel < 0]
     overlap = np.roll(running_max(end, stream), 1) - start
-    apart = queued & (overlap > OVERLAP_NS) & (events.role[rows] == Role.COMM)
-    apart |= np.isin(rows, parts.row[parts.channel < 0])
-    stream[apart] = len(events.lanes) + np.arange(apart.sum())
+    unqueued = ~changes(stream) & (overlap > OVERLAP_NS) & is_device_comm
+    unqueued |= np.isin(rows, rows_without_channel)
+    stream[unqueued] = len(events.lanes) + np.arange(unqueued.sum())
     order = np.argsort(stream, kind="stable")
     rows, stream, start, end = rows[order], stream[order], start[order], end[order]
 
-    calls = events.launch.copy()
-    calls[parts.row] = parts.call
-    role, call = events.role[rows], calls[rows]
+    call_by_row = events.launch.copy()
+    call_by_row[parts.row] = parts.call
+    role, call = events.role[rows], call_by_row[rows]
+    is_gloo = role == Role.HOST_COMM
     launch = np.minimum(take(events.start, call, NEVER), start)  # the device's clock can run a little behind
-    launch = np.where((role == Role.HOST_COMM) & (call < 0), start, launch)
+    launch = np.where(is_gloo & (call < 0), start, launch)
     # Gloo opens the annotation of a send or recv only after posting it, by when the peer may be done.
-    start = np.where((role == Role.HOST_COMM) & np.isin(rows, parts.row[parts.channel < 0]), launch, start)
-    launch_end = np.maximum(take(events.end, call, NEVER), launch)
-    step = _launching_steps(steps, start, stream, launch, events.correlation[rows])
-    return Work(rows, start, end, stream, role, launch, launch_end, step, clipped)
+    start = np.where(is_gloo & np.isin(rows, rows_without_channel), launch, start)
+    return Work(
+        row=rows,
+        start=start,
+        end=end,
+        stream=stream,
+        role=role,
+        launch=launch,
+        launch_end=np.maximum(take(events.end, call, NEVER), launch),
+        step=_launching_steps(steps, start=start, stream=stream, launch=launch, correlation=events.correlation[rows]),
+        clipped=clipped,
+    )
 
 
 def _unblocked_starts(start: Ints, end: Ints, stream: Ints, is_comm: Mask) -> Ints:
@@ -115,9 +141,9 @@ def _unblocked_starts(start: Ints, end: Ints, stream: Ints, is_comm: Mask) -> In
     """
     follows = ~changes(stream)
     for blockers in (is_comm, ~is_comm):
-        reach = np.roll(running_max(np.where(blockers, end, NEVER), stream), 1)
-        blocked = follows & ~blockers & (start < reach) & (reach <= end)
-        start = np.where(blocked, reach, start)
+        blocked_until = np.roll(running_max(np.where(blockers, end, NEVER), stream), 1)
+        blocked = follows & ~blockers & (start < blocked_until) & (blocked_until <= end)
+        start = np.where(blocked, blocked_until, start)
     return start
 
 
@@ -128,31 +154,33 @@ def _plausible_ends(trace: Trace, rows: Ints, stream: Ints) -> tuple[Ints, int]:
     """
     events = trace.events
     start, end, name = events.start[rows], events.end[rows], events.name[rows]
-    swallows = (stream[:-1] == stream[1:]) & (end[:-1] > end[1:]) & (events.role[rows[:-1]] != Role.HOST_COMM)
-    suspects = np.flatnonzero(swallows & (end[:-1] - start[1:] > OVERLAP_NS))
-    bad = np.zeros(len(rows), bool)
-    for name_id, positions in groups(name[suspects]):
-        own = suspects[positions]
-        far = np.minimum(own + 20, len(rows) - 1)
-        bad[own] = (end[own] - start[own] > 10 * median((end - start)[name == name_id])) | (
-            (far == own + 20)
-            & (stream[far] == stream[own])
-            & (end[far] < end[own])
-            & (events.role[rows[own]] != Role.COMM)
-        )
-    return np.where(bad, np.roll(start, -1), end), int(bad.sum())
+    outlasts_next = (stream[:-1] == stream[1:]) & (end[:-1] > end[1:]) & (events.role[rows[:-1]] != Role.HOST_COMM)
+    all_suspects = np.flatnonzero(outlasts_next & (end[:-1] - start[1:] > OVERLAP_NS))
+    impossible = np.zeros(len(rows), bool)
+    for name_id, positions in groups(name[all_suspects]):
+        suspects = all_suspects[positions]
+        usual_ns = median((end - start)[name == name_id])
+        far_too_long = end[suspects] - start[suspects] > _IMPOSSIBLE_FACTOR * usual_ns
+
+        later = np.minimum(suspects + _IMPOSSIBLE_OVERRUN, len(rows) - 1)
+        has_later = (later == suspects + _IMPOSSIBLE_OVERRUN) & (stream[later] == stream[suspects])
+        outlasts_many = has_later & (end[later] < end[suspects]) & (events.role[rows[suspects]] != Role.COMM)
+        impossible[suspects] = far_too_long | outlasts_many
+    next_start = np.roll(start, -1)
+    return np.where(impossible, next_start, end), int(impossible.sum())
 
 
-def _launching_steps(steps: Steps, start: Ints, stream: Ints, launch: Ints, correlation: Ints) -> Ints:
+def _launching_steps(steps: Steps, *, start: Ints, stream: Ints, launch: Ints, correlation: Ints) -> Ints:
     """Work with no launch goes by its start, but stays between the launched work before and after it on its stream."""
     launched = launch > NEVER
     step = steps.locate(np.where(launched, launch, start))
     if not launched.any() or not steps.marked:
         return step
-    previous = np.maximum.accumulate(np.where(launched, np.arange(len(start)), -1))
-    follows = take(stream, previous, -1) == stream
-    before_recording = ~follows & np.isin(stream, stream[launched]) & (correlation < correlation[launched].min())
-    following = np.minimum.accumulate(np.where(launched, np.arange(len(start)), len(start))[::-1])[::-1]
-    latest = np.where(np.append(stream, -1)[following] == stream, np.append(step, OUTSIDE)[following], OUTSIDE)
-    between = np.maximum(step[previous], np.minimum(step, latest))
-    return np.where(follows, between, np.where(before_recording, OUTSIDE, step))
+    previous, following = previous_marked(launched), next_marked(launched)
+    has_previous = take(stream, previous, -1) == stream
+    has_following = np.append(stream, -1)[following] == stream
+    latest_step = np.where(has_following, np.append(step, OUTSIDE)[following], OUTSIDE)
+    step_between = np.maximum(step[previous], np.minimum(step, latest_step))
+
+    before_recording = np.isin(stream, stream[launched]) & (correlation < correlation[launched].min())
+    return np.select([has_previous, before_recording], [step_between, OUTSIDE], default=step)
