@@ -18,6 +18,8 @@ from rankwise.traces.vocabulary import is_autograd_node
 
 PHASES = ("forward", "backward", "recompute", "optimizer", "other", "unattributed")
 _HOST_ROLES = (Role.OPERATOR, Role.WRAPPER, Role.ANNOTATION, Role.PYTHON)
+_GENERATED_KERNEL_PREFIXES = ("cpp_fused", "triton_")
+# Modules that are nested deeper than this share a path with the one above them.
 _DEEPEST_MODULE = 64
 
 
@@ -41,25 +43,29 @@ class Attribution:
 
 def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
     events = trace.events
+    # A piece's anchor is the host event that places it: its launch or, on a CPU, the operator itself.
     if work.on_device.any():
-        own = work.on_device
-        row, time, step = work.row[own], (work.end - work.start)[own], work.step[own]
+        on_device = work.on_device
+        row, time, step = work.row[on_device], (work.end - work.start)[on_device], work.step[on_device]
         anchor = events.launch[row].astype(np.int64)
     else:
-        row, time = _own_times(events)
+        row, time = _self_times(events)
         anchor, step = row, steps.locate(events.start[row])
     in_graph = np.append(named(events, stacks.is_graph_launch), False)[anchor]
     is_module = (events.role == Role.PYTHON) & named(events, stacks.module_class)
-    node = enclosing(events, events.has_role(Role.WRAPPER, Role.OPERATOR) & named(events, stacks.is_backward), anchor)
-    phase = _phases(trace, anchor, node, is_module)
-    forward = np.where(phase == PHASES.index("backward"), _forward_operators(events, node), -1)
+    backward_node = enclosing(events, _is_backward_node(events), anchor)
+    phase = _phases(trace, anchor, backward_node, is_module)
+
+    # Backward work belongs to the module and the source line of the operator whose gradient it computes.
+    forward = np.where(phase == PHASES.index("backward"), _forward_operators(events, backward_node), -1)
     origin = np.where(forward >= 0, forward, anchor)
     module = enclosing(events, is_module, origin)
     is_annotation = events.role == Role.ANNOTATION
     annotation = enclosing(events, is_annotation, anchor)
+
     heavy = (events.role == Role.OPERATOR) & named(events, HEAVY.__contains__)
-    innermost = leaves(events, heavy)
-    operator = np.where(in_graph, -1, _operators(events, innermost, anchor))
+    innermost_heavy = leaves(events, heavy)
+    operator = np.where(in_graph, -1, _operators(events, innermost_heavy, anchor))
     return Attribution(
         row=row,
         time=time,
@@ -67,7 +73,7 @@ def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
         phase=phase,
         in_graph=in_graph,
         operator=operator,
-        delegates=np.append(heavy & ~innermost, False)[operator],
+        delegates=np.append(heavy & ~innermost_heavy, False)[operator],
         forward=forward,
         module=module,
         annotation=np.where(annotation >= 0, annotation, enclosing(events, is_annotation, forward)),
@@ -77,43 +83,51 @@ def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
 
 
 def source_frames(events: Events, rows: Ints) -> Ints:
+    """For each row, the innermost Python frame above it that is the user's code, or -1."""
     return enclosing(events, (events.role == Role.PYTHON) & named(events, stacks.is_user_frame), rows)
+
+
+def _is_backward_node(events: Events) -> Mask:
+    return events.has_role(Role.WRAPPER, Role.OPERATOR) & named(events, stacks.is_backward)
 
 
 def _parents(events: Events, rows: Ints) -> Ints:
     """For each of these rows, the position of the one among them that holds it, or -1."""
     parent = np.full(len(rows), -1)
-    for _, own in groups(events.lane[rows]):
-        parent[own] = take(own, parents(events.end[rows[own]]), -1)
+    for _, on_lane in groups(events.lane[rows]):
+        parent[on_lane] = take(on_lane, parents(events.end[rows[on_lane]]), -1)
     return parent
 
 
-def _own_times(events: Events) -> tuple[Ints, Ints]:
+def _self_times(events: Events) -> tuple[Ints, Ints]:
     """Operators' time outside the operators that they call, and gloo's collectives."""
-    generated = (events.role == Role.WRAPPER) & named(events, lambda name: name.startswith(("cpp_fused", "triton_")))
+    generated = (events.role == Role.WRAPPER) & named(events, lambda name: name.startswith(_GENERATED_KERNEL_PREFIXES))
     rows = np.flatnonzero(events.has_role(Role.OPERATOR) | generated)
     length, parent = (events.end - events.start)[rows], _parents(events, rows)
-    inner = sum_by(parent[parent >= 0], length[parent >= 0], len(rows)).astype(np.int64)
-    comms = events.rows(Role.HOST_COMM)
-    return np.append(rows, comms), np.append(np.maximum(length - inner, 0), (events.end - events.start)[comms])
+    in_children = sum_by(parent[parent >= 0], length[parent >= 0], len(rows)).astype(np.int64)
+    self_time = np.maximum(length - in_children, 0)
+    parts = events.rows(Role.HOST_COMM)
+    return np.append(rows, parts), np.append(self_time, (events.end - events.start)[parts])
 
 
 def _operators(events: Events, heavy: Mask, anchor: Ints) -> Ints:
     """The innermost operator, except that a GEMM, convolution or attention owns the helpers that it calls."""
     is_node = named(events, is_autograd_node)
-    choices = (
+    by_preference = (
         events.role == Role.HOST_COMM,
         heavy,
         events.has_role(Role.OPERATOR, Role.WRAPPER, Role.COMM_CALL) & ~is_node,
         (events.role == Role.COMM_NOTE) | is_node,
     )
     operator = np.full(len(anchor), -1)
-    for wanted in choices:
-        operator[operator < 0] = enclosing(events, wanted, anchor[operator < 0])
+    for wanted in by_preference:
+        unplaced = operator < 0
+        operator[unplaced] = enclosing(events, wanted, anchor[unplaced])
     return operator
 
 
-def _phases(trace: Trace, anchor: Ints, node: Ints, is_module: Mask) -> Ints:
+def _phases(trace: Trace, anchor: Ints, backward_node: Ints, is_module: Mask) -> Ints:
+    """For each anchor, its phase's position in PHASES."""
     events = trace.events
     on_host = events.has_role(*_HOST_ROLES)
 
@@ -122,35 +136,54 @@ def _phases(trace: Trace, anchor: Ints, node: Ints, is_module: Mask) -> Ints:
 
     # Autograd numbers only the operators that run with gradients on, which within a backward pass is a recomputation.
     differentiated = (events.role == Role.OPERATOR) & (events.sequence >= 0) & ~named(events, stacks.is_backward)
-    rerun = (node >= 0) & (enclosing(events, differentiated | is_module, anchor) > node)
-    activity = np.array([each is not None for each in trace.activities], bool)[events.name]
-    conditions = {
+    # Of two events above the same anchor, the later row is inside the earlier.
+    rerun = (backward_node >= 0) & (enclosing(events, differentiated | is_module, anchor) > backward_node)
+    is_activity = np.array([activity is not None for activity in trace.activities], bool)[events.name]
+    conditions = {  # the first that holds wins
         "unattributed": anchor < 0,
-        "other": inside(activity) | (take(events.role, anchor, Role.IGNORED) == Role.HOST_COMM),
+        "other": inside(is_activity) | (take(events.role, anchor, Role.IGNORED) == Role.HOST_COMM),
         "optimizer": in_optimizer(events, named(events, stacks.is_optimizer) & on_host, anchor),
         "recompute": rerun,
-        "backward": (node >= 0) | inside(named(events, stacks.is_backward)),
+        "backward": (backward_node >= 0) | inside(named(events, stacks.is_backward)),
     }
     return np.select(list(conditions.values()), [PHASES.index(name) for name in conditions], PHASES.index("forward"))
 
 
-def _forward_operators(events: Events, node: Ints) -> Ints:
-    """Of the operators with a node's sequence number, the last to start made the node. Threads count apart."""
-    is_node = named(events, stacks.is_backward) & events.has_role(Role.WRAPPER, Role.OPERATOR)
-    engine = named(events, is_autograd_node)
-    makers = np.flatnonzero((events.sequence >= 0) & ~is_node)
-    rerun = enclosing(events, engine, makers) >= 0
-    nodes, position = np.unique(node, return_inverse=True)
-    engines = np.flatnonzero(engine)
-    nested = np.zeros(len(events.start) + 1, bool)
-    nested[engines] = _parents(events, engines) >= 0  # a reentrant checkpoint differentiates what it has just rerun
-    wanted = take(events.sequence, nodes, -1) * 2 + nested[enclosing(events, engine, nodes)]
-    keys, key = np.unique(np.append(events.sequence[makers] * 2 + rerun, wanted), return_inverse=True)
-    stride = len(events.start)
-    known = np.sort(key[: len(makers)] * stride + makers)
-    found = take(known, np.searchsorted(known, key[len(makers) :] * stride + nodes) - 1, -1)
-    fits = (found >= 0) & (keys[found // stride] == wanted) & (wanted >= 0)
-    return np.where(fits, found % stride, -1)[position]
+def _forward_operators(events: Events, backward_node: Ints) -> Ints:
+    """For each backward node, the forward operator that made it, or -1.
+
+    Of the operators with a node's sequence number, the last to start made the node. Threads count apart, so an operator
+    that is rerun within a backward pass can have the same number as one of the forward pass.
+    """
+    is_engine_call = named(events, is_autograd_node)
+    operators = np.flatnonzero((events.sequence >= 0) & ~_is_backward_node(events))
+    is_rerun = enclosing(events, is_engine_call, operators) >= 0
+
+    # A reentrant checkpoint differentiates what it has just rerun, in engine calls that are nested in another.
+    nodes, node_position = np.unique(backward_node, return_inverse=True)
+    engine_calls = np.flatnonzero(is_engine_call)
+    is_nested = np.zeros(len(events.start) + 1, bool)  # with a last entry for row -1
+    is_nested[engine_calls] = _parents(events, engine_calls) >= 0
+    wants_rerun = is_nested[enclosing(events, is_engine_call, nodes)]
+
+    # One integer holds a sequence number and whether it is of a rerun.
+    operator_key = events.sequence[operators] * 2 + is_rerun
+    node_key = take(events.sequence, nodes, -1) * 2 + wants_rerun
+    maker = _last_row_before(
+        nodes, node_key, candidates=operators, candidate_key=operator_key, row_count=len(events.start)
+    )
+    return np.where(node_key >= 0, maker, -1)[node_position]
+
+
+def _last_row_before(rows: Ints, key: Ints, *, candidates: Ints, candidate_key: Ints, row_count: int) -> Ints:
+    """For each row, the last candidate row before it that has the same key, or -1."""
+    # The keys are numbered from 0, so that a key and a row fit in one integer, which sorts by key and then by row.
+    keys, key_number = np.unique(np.append(candidate_key, key), return_inverse=True)
+    packed_candidates = np.sort(key_number[: len(candidates)] * row_count + candidates)
+    packed_rows = key_number[len(candidates) :] * row_count + rows
+    before = take(packed_candidates, np.searchsorted(packed_candidates, packed_rows) - 1, -1)
+    same_key = (before >= 0) & (keys[before // row_count] == key)
+    return np.where(same_key, before % row_count, -1)
 
 
 def _module_paths(events: Events, is_module: Mask, used: Ints) -> dict[int, str]:

@@ -9,6 +9,10 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing
 
 ANY_DTYPE = "any"
+# Only this much of a device's name is searched, since a trace may hold any text there.
+_LONGEST_NAME = 200
+# A peak below this counts as zero.
+_SMALLEST_PEAK = 1e-6
 
 _TORCH = "the maker's data sheet, as tabulated in PyTorch 2.13 (torch/_inductor/analysis/device_info.py)"
 _SHEETS = "the maker's data sheet, as tabulated in github.com/astroC86/gpu-datasheet"
@@ -19,9 +23,11 @@ _A100 = {"bf16": 312, "fp16": 312, "tf32": 156, "fp32": 19.5, "fp64": 19.5, "int
 _H100 = {"bf16": 989.5, "fp16": 989.5, "tf32": 494.5, "fp32": 67, "fp64": 67, "fp8": 1979, "int8": 1979}
 
 
-def _instinct(half: float, single: float, tf32: float | None, double: float) -> dict[str, float]:
-    rates = {"bf16": half, "fp16": half, "fp8": 2 * half, "int8": 2 * half, "fp32": single, "fp64": double}
-    return rates | ({"tf32": tf32} if tf32 else {})
+def _instinct(*, fp16: float, fp32: float, tf32: float | None, fp64: float) -> dict[str, float]:
+    rates = {"bf16": fp16, "fp16": fp16, "fp8": 2 * fp16, "int8": 2 * fp16, "fp32": fp32, "fp64": fp64}
+    if tf32:
+        rates["tf32"] = tf32
+    return rates
 
 
 # The first pattern that matches a device's name wins. A variant with other peaks must not match.
@@ -36,35 +42,46 @@ _DEVICES = [
     (r"\bh200\b(?!.*nvl)", Peaks("H200 SXM", dict(_H100), 4800, _SHEETS)),
     (r"\bb200\b", Peaks("B200", {"bf16": 2250, "fp16": 2250, "fp8": 4500, "int8": 4500}, 8000, _PROF)),
     (r"mi210", Peaks("MI210", {"bf16": 181, "fp16": 181, "fp32": 45.3, "fp64": 45.3, "int8": 181}, 1600, _TORCH)),
-    (r"mi300a", Peaks("MI300A", _instinct(980.6, 122.6, 490.3, 122.6), 5300, _TORCH)),
-    (r"mi300x", Peaks("MI300X", _instinct(1307.4, 163.4, 653.7, 163.4), 5300, _TORCH)),
-    (r"mi350x", Peaks("MI350X", _instinct(2309.6, 144.2, None, 72.1), 8000, _TORCH)),
+    (r"mi300a", Peaks("MI300A", _instinct(fp16=980.6, fp32=122.6, tf32=490.3, fp64=122.6), 5300, _TORCH)),
+    (r"mi300x", Peaks("MI300X", _instinct(fp16=1307.4, fp32=163.4, tf32=653.7, fp64=163.4), 5300, _TORCH)),
+    (r"mi350x", Peaks("MI350X", _instinct(fp16=2309.6, fp32=144.2, tf32=None, fp64=72.1), 8000, _TORCH)),
 ]
 
 
 def _published(name: str) -> Peaks | None:
-    whole = "mig" not in name.lower()  # a slice of a device has a slice of its peaks
-    return next((peaks for pattern, peaks in _DEVICES if whole and re.search(pattern, name[:200], re.IGNORECASE)), None)
+    if "mig" in name.lower():  # a slice of a device has a slice of its peaks
+        return None
+    for pattern, peaks in _DEVICES:
+        if re.search(pattern, name[:_LONGEST_NAME], re.IGNORECASE):
+            return peaks
+    return None
+
+
+def _name_with_memory(name: str, memory_bytes: int) -> str:
+    """Memory tells some variants apart. A 40 GB device may report a size that rounds to 39."""
+    return f"{name} {memory_bytes / 2**30:.0f}GB".replace(" 39GB", " 40GB")
 
 
 def choose_peaks(
-    recorded: str, memory_bytes: int, device: str | None, tflops: float | None, gb_per_s: float | None
+    recorded: str, memory_bytes: int, *, device: str | None, tflops: float | None, gb_per_s: float | None
 ) -> Peaks | None:
     """For the device that the user names, or else the trace, with the user's own figures on top."""
     for what, value in (("TFLOP/s", tflops), ("GB/s", gb_per_s)):
-        if value is not None and not (math.isfinite(value) and value >= 1e-6):
+        if value is not None and not (math.isfinite(value) and value >= _SMALLEST_PEAK):
             raise RankwiseError(f"The peak {what} must be a positive number, not {value}.")
-    peaks = _published(device or f"{recorded} {memory_bytes / 2**30:.0f}GB".replace(" 39GB", " 40GB"))
+    peaks = _published(device or _name_with_memory(recorded, memory_bytes))
     if device and peaks is None:
-        known = listing([each.device for _, each in _DEVICES], len(_DEVICES))
+        known = listing([published.device for _, published in _DEVICES], len(_DEVICES))
         raise RankwiseError(f"No peaks are known for {device}. Give --peak-tflops and --peak-gbps, or one of {known}.")
     if tflops is None and gb_per_s is None:
         return peaks
     source = f"your figures, and otherwise {peaks.source}" if peaks else "your figures"
-    peaks = peaks or Peaks(recorded or "this device", {}, None, "")
+    peaks = peaks or Peaks(device=recorded or "this device", tflops={}, gb_per_s=None, source="")
     rates = {ANY_DTYPE: tflops} if tflops else peaks.tflops
     return replace(peaks, tflops=rates, gb_per_s=gb_per_s or peaks.gb_per_s, source=source)
 
 
 def peak_tflops(peaks: Peaks | None, dtype: str | None) -> float | None:
-    return None if peaks is None else peaks.tflops.get(ANY_DTYPE) or peaks.tflops.get(dtype or "")
+    if peaks is None:
+        return None
+    return peaks.tflops.get(ANY_DTYPE) or peaks.tflops.get(dtype or "")

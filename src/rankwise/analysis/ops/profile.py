@@ -11,6 +11,7 @@ from rankwise.analysis.ops.host_side import HostTally
 from rankwise.analysis.ops.peaks import choose_peaks, peak_tflops
 from rankwise.analysis.ops.results import Operator, OperatorProfile, Peaks, Share, Utilization
 from rankwise.analysis.ops.tally import Row, Tally, TallyKey
+from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.rank.work import find_work
 from rankwise.analysis.results import SCHEMA, Finding
 from rankwise.analysis.study import Study
@@ -30,6 +31,11 @@ _SORTS = {
     "name": "name",
 }
 _CHOICES = {"sort": [*_SORTS], "family": [*map(str, Family)], "phase": [*PHASES, *SERVING_KINDS]}
+# A kernel with one of these in its name multiplies fp32 as TF32.
+_TF32_MARKS = ("tf32", "xf32", "tensorop")
+# From these shares of the time, a warning says that the operators are not the whole picture.
+_MUCH_IN_GRAPHS = 0.2
+_MUCH_UNATTRIBUTED = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,15 @@ class Request:
 
     def __post_init__(self) -> None:
         for option, choices in _CHOICES.items():
-            if (value := getattr(self, option)) is not None and value not in choices:
+            value = getattr(self, option)
+            if value is not None and value not in choices:
                 raise RankwiseError(f"There is no {option} {value!r}. Choose from {listing(choices, len(choices))}.")
-        self.peaks("", 0)
+        self.peaks("", 0)  # rejects a bad device or peak before any trace is read
 
     def peaks(self, recorded: str, memory_bytes: int) -> Peaks | None:
-        return choose_peaks(recorded, memory_bytes, self.device, self.peak_tflops, self.peak_gb_per_s)
+        return choose_peaks(
+            recorded, memory_bytes, device=self.device, tflops=self.peak_tflops, gb_per_s=self.peak_gb_per_s
+        )
 
 
 def profile(
@@ -59,17 +68,16 @@ def profile(
     for recording, trace in traces:
         summary = recording.summary
         work = find_work(trace, summary.steps)
-        tally.add(trace, study.kinds_of(recording), attribute(trace, summary.steps, work), request.phase)
+        tally.add(trace, study.kinds_of(recording), attribute(trace, summary.steps, work), only=request.phase)
         host.add(trace, work)
         summaries.append(summary)
-    header, has_device = summaries[0].header, any(summary.has_device for summary in summaries)
-    peaks = request.peaks(*(header.device if has_device else ("", 0)))
+    has_device = any(summary.has_device for summary in summaries)
+    device_name, memory_bytes = summaries[0].header.device if has_device else ("", 0)
+    peaks = request.peaks(device_name, memory_bytes)
     operators = [_operator(key, row, peaks) for key, row in tally.rows.items() if row.time_ns]
     total_ns = sum(row.time_ns for row in tally.rows.values())
-    timed_ns = sum(each.step_times.length.sum() if each.steps.marked else each.split.whole[0] for each in summaries)
+    timed_ns = sum(_timed_ns(summary) for summary in summaries)
     utilization = None if request.phase else _utilization(tally, peaks, timed_ns)
-    facets = ("family", "phase", "module", "annotation", "source", "forward")
-    families, phases, modules, annotations, sources, backward = (_shares(tally, facet, total_ns) for facet in facets)
     return OperatorProfile(
         schema=SCHEMA,
         rank=rank,
@@ -80,91 +88,107 @@ def profile(
         step_kinds=step_kinds(study),
         has_device=has_device,
         device_us=total_ns / 1000,
-        unattributed_us=sum(row.time_ns for key, row in tally.rows.items() if key.origin == "unattributed") / 1000,
-        graph_us=sum(row.time_ns for key, row in tally.rows.items() if key.origin == "graph") / 1000,
+        unattributed_us=tally.time_ns_of("unattributed") / 1000,
+        graph_us=tally.time_ns_of("graph") / 1000,
         operators=_chosen(operators, request),
-        families=families,
-        phases=phases,
-        modules=modules,
-        annotations=annotations,
-        sources=sources,
-        backward_by_forward_operator=backward,
+        families=_shares(tally, "family", total_ns),
+        phases=_shares(tally, "phase", total_ns),
+        modules=_shares(tally, "module", total_ns),
+        annotations=_shares(tally, "annotation", total_ns),
+        sources=_shares(tally, "source", total_ns),
+        backward_by_forward_operator=_shares(tally, "forward", total_ns),
         peaks=peaks,
         utilization=utilization,
         host=host.result(),
         findings=tuple(findings),
-        warnings=(*_gaps(tally, total_ns, peaks, header.device[0] if has_device else None), *limits(study)),
+        warnings=(*_warnings(tally, total_ns, peaks, device_name if has_device else None), *limits(study)),
     )
+
+
+def _timed_ns(summary: RankSummary) -> float:
+    """The length of a trace's steps or, if it marks none, of all its work."""
+    return float(summary.step_times.length.sum()) if summary.steps.marked else summary.split.span_ns
 
 
 def _rounded(value: float | None) -> float | None:
     return float(f"{value:.5g}") if value else None
 
 
-def _chief(row: Row, facet: str) -> str | None:
+def _costliest(row: Row, facet: str) -> str | None:
+    """The kernel, module or the like that has most of the row's time."""
     times = row.facets.get(facet)
     return times.most_common(1)[0][0] if times else None
 
 
 def _roof_tflops(key: TallyKey, row: Row, peaks: Peaks | None) -> float | None:
     """Only products run on the matrix units, and in fp32 only where they use TF32."""
-    if row.arithmetic is None or row.arithmetic.family not in ARITHMETIC:
+    if not row.is_product:
         return peak_tflops(peaks, "fp32")
-    ordinary = peak_tflops(peaks, key.dtype)
+    dtype_peak = peak_tflops(peaks, key.dtype)
     if key.dtype != "fp32":
-        return ordinary
-    named = any(mark in (_chief(row, "kernel") or "").lower() for mark in ("tf32", "xf32", "tensorop"))
-    beyond = ordinary is not None and row.flops / max(row.counted_ns, 1) / 1000 > ordinary
-    return (peak_tflops(peaks, "tf32") if named or beyond else None) or ordinary
+        return dtype_peak
+    kernel = (_costliest(row, "kernel") or "").lower()
+    too_fast_for_fp32 = dtype_peak is not None and row.tflops > dtype_peak
+    if too_fast_for_fp32 or any(mark in kernel for mark in _TF32_MARKS):
+        return peak_tflops(peaks, "tf32") or dtype_peak
+    return dtype_peak
+
+
+def _roofline(key: TallyKey, row: Row, peaks: Peaks | None) -> tuple[str | None, float | None]:
+    """The roof that an operator is under, and the share of that roof that it reaches."""
+    roof = _roof_tflops(key, row, peaks)
+    bandwidth = peaks.gb_per_s if peaks else None
+    # Norms and elementwise operators are below the ridge of every device, so they need no peak to be placed.
+    if row.gb_per_s and not row.is_product:
+        return "memory", row.gb_per_s / bandwidth if bandwidth else None
+    if not roof:
+        return None, None
+    compute_share = row.tflops / roof
+    if not row.gb_per_s or not bandwidth:
+        return None, compute_share
+    memory_share = row.gb_per_s / bandwidth
+    return ("compute", compute_share) if compute_share > memory_share else ("memory", memory_share)
 
 
 def _operator(key: TallyKey, row: Row, peaks: Peaks | None) -> Operator:
-    tflops, gb_per_s = row.flops / max(row.counted_ns, 1) / 1000, row.size_bytes / max(row.counted_ns, 1)
-    roof, bandwidth = _roof_tflops(key, row, peaks), peaks.gb_per_s if peaks else None
-    is_product = row.arithmetic is not None and row.arithmetic.family in ARITHMETIC
-    bound = peak_share = None
-    # Norms and elementwise operators are below the ridge of every device, so they need no peak to be placed.
-    if gb_per_s and not is_product:
-        bound, peak_share = "memory", gb_per_s / bandwidth if bandwidth else None
-    elif gb_per_s and roof and bandwidth:
-        peak_share, bound = max((tflops / roof, "compute"), (gb_per_s / bandwidth, "memory"))
-    elif roof:
-        peak_share = tflops / roof
+    bound, peak_share = _roofline(key, row, peaks)
+    family = str(row.arithmetic.family) if row.arithmetic and row.is_product else _costliest(row, "family")
     return Operator(
         name=key.name,
         shapes=key.shapes,
         count=row.calls,
         device_us=row.time_ns / 1000,
-        tflops=_rounded(tflops),
+        tflops=_rounded(row.tflops),
         dtype=key.dtype,
-        family=str(row.arithmetic.family) if row.arithmetic and is_product else _chief(row, "family") or Family.OTHER,
-        gb_per_s=_rounded(gb_per_s),
+        family=family or Family.OTHER,
+        gb_per_s=_rounded(row.gb_per_s),
         bound=bound,
         peak_share=_rounded(peak_share),
         origin=key.origin,
         step_kind=key.step_kind,
         phases={phase: time / 1000 for phase, time in row.facets["phase"].most_common()},
-        kernel=_chief(row, "kernel"),
-        module=_chief(row, "module"),
-        annotation=_chief(row, "annotation"),
-        source=_chief(row, "source"),
-        forward_operator=_chief(row, "forward"),
+        kernel=_costliest(row, "kernel"),
+        module=_costliest(row, "module"),
+        annotation=_costliest(row, "annotation"),
+        source=_costliest(row, "source"),
+        forward_operator=_costliest(row, "forward"),
     )
 
 
 def _chosen(operators: list[Operator], request: Request) -> tuple[Operator, ...]:
-    matches, column = name_matcher(request.match or [""]), _SORTS[request.sort]
-    kept = [
-        each
-        for each in sorted(operators, key=lambda each: (-each.device_us, each.name))
-        if request.family in (None, each.family)
-        and any(matches(text) for text in (each.name, each.kernel, each.module, each.source) if text)
-    ]
-    return tuple(
-        sorted(
-            kept, key=lambda each: getattr(each, column) or ("" if column == "name" else 0), reverse=column != "name"
-        )
-    )
+    """The operators that the request asks for, in its order. Ties go by time, and then by name."""
+    matches = name_matcher(request.match or [""])
+
+    def is_wanted(operator: Operator) -> bool:
+        texts = (operator.name, operator.kernel, operator.module, operator.source)
+        return request.family in (None, operator.family) and any(matches(text) for text in texts if text)
+
+    chosen = sorted(filter(is_wanted, operators), key=lambda operator: (-operator.device_us, operator.name))
+    if request.sort == "name":
+        chosen.sort(key=lambda operator: operator.name)
+    else:
+        chosen.sort(key=lambda operator: getattr(operator, _SORTS[request.sort]) or 0, reverse=True)
+    return tuple(chosen)
 
 
 def _shares(tally: Tally, facet: str, total_ns: float) -> tuple[Share, ...]:
@@ -174,10 +198,10 @@ def _shares(tally: Tally, facet: str, total_ns: float) -> tuple[Share, ...]:
     compute_ns = sum(tally.compute_ns.values()) if facet == "family" else 0
     return tuple(
         Share(
-            name,
-            time / 1000,
-            round(time / total_ns, 5),
-            round(tally.compute_ns[name] / compute_ns, 5) if compute_ns else None,
+            name=name,
+            device_us=time / 1000,
+            share=round(time / total_ns, 5),
+            compute_share=round(tally.compute_ns[name] / compute_ns, 5) if compute_ns else None,
         )
         for name, time in times.most_common()
         if time
@@ -185,42 +209,45 @@ def _shares(tally: Tally, facet: str, total_ns: float) -> tuple[Share, ...]:
 
 
 def _utilization(tally: Tally, peaks: Peaks | None, timed_ns: float) -> Utilization | None:
-    products = {key: row for key, row in tally.rows.items() if row.arithmetic and row.arithmetic.family in ARITHMETIC}
+    products = {key: row for key, row in tally.rows.items() if row.is_product}
     flops = sum(row.step_flops.total() for row in products.values())
     if not flops or not timed_ns:
         return None
     all_ns = recompute_ns = 0.0  # what the work would take at the peak
     counted_ns = 0
     for key, row in products.items():
-        if roof := _roof_tflops(key, row, peaks):
+        roof = _roof_tflops(key, row, peaks)
+        if roof:
             all_ns += row.step_flops.total() / roof / 1000
             recompute_ns += row.step_flops["recompute"] / roof / 1000
-        counted_ns += sum(row.facets["family"][family] for family in ARITHMETIC) * bool(roof or not peaks)
+        if roof or not peaks:
+            counted_ns += sum(row.facets["family"][family] for family in ARITHMETIC)
+    product_ns = sum(tally.compute_ns[family] for family in ARITHMETIC)
     return Utilization(
         tflops=_rounded(flops / timed_ns / 1000) or 0.0,
         share=_rounded(all_ns / timed_ns),
         share_without_recompute=_rounded((all_ns - recompute_ns) / timed_ns),
-        counted=round(counted_ns / max(sum(tally.compute_ns[family] for family in ARITHMETIC), 1), 3),
+        counted=round(counted_ns / max(product_ns, 1), 3),
     )
 
 
-def _gaps(tally: Tally, total_ns: float, peaks: Peaks | None, device: str | None) -> Iterator[str]:
-    def share(origin: str) -> float:
-        return sum(row.time_ns for key, row in tally.rows.items() if key.origin == origin) / max(total_ns, 1)
-
+def _warnings(tally: Tally, total_ns: float, peaks: Peaks | None, device: str | None) -> Iterator[str]:
+    """What the profile cannot show, and how to record so that it can."""
+    graph_share = tally.time_ns_of("graph") / max(total_ns, 1)
+    unattributed_share = tally.time_ns_of("unattributed") / max(total_ns, 1)
     if not tally.has_shapes:
         yield "The trace holds no shapes, so there are no rates. Record with --shapes or record_shapes=True."
     elif peaks is None and device is not None:
         yield f"No peaks are known for {device or 'this device'}. Give --device, or --peak-tflops and --peak-gbps."
     if not any("source" in row.facets or "module" in row.facets for row in tally.rows.values()) and tally.rows:
         yield "The trace holds no stacks, and so no modules or source lines. Record with --stacks or with_stack=True."
-    if share("graph") > 0.2:
+    if graph_share > _MUCH_IN_GRAPHS:
         yield (
-            f"{percent(share('graph'))} of the time is in graph launches, which have kernels but no operators or "
+            f"{percent(graph_share)} of the time is in graph launches, which have kernels but no operators or "
             "shapes. For those, record a few steps with graphs turned off."
         )
-    if share("unattributed") > 0.1:
+    if unattributed_share > _MUCH_UNATTRIBUTED:
         yield (
-            f"{percent(share('unattributed'))} of the time has no operator: it was launched before the recording, or "
+            f"{percent(unattributed_share)} of the time has no operator: it was launched before the recording, or "
             "from outside PyTorch. Synchronise the device before the profiler starts, and record CPU activity too."
         )

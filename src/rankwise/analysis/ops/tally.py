@@ -1,6 +1,11 @@
-"""Adds up one rank's attributed work, over one trace or several."""
+"""Adds up one rank's attributed work, over one trace or several.
+
+A trace has many pieces of work and few distinct ones. So the pieces that agree in everything but their time are first
+added up as arrays, and only the distinct ones go through Python, each into the row of its operator and shapes.
+"""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,14 +13,14 @@ import numpy as np
 
 from rankwise.analysis.job.step_kinds import SERVING_KINDS
 from rankwise.analysis.ops.attribution import PHASES, Attribution
-from rankwise.core.arrays import Ints, firsts, sum_by, take
+from rankwise.core.arrays import Ints, Mask, firsts, sum_by, take
 from rankwise.core.dtypes import dtype_of
 from rankwise.traces.arithmetic import Arithmetic, arithmetic_of
-from rankwise.traces.columns import Role, Trace
+from rankwise.traces.columns import DEVICE_ROLES, Events, Role, Trace
 from rankwise.traces.families import ARITHMETIC, Family, family_of
 from rankwise.traces.inputs import Inputs
 
-FACETS = ("family", "phase", "kernel", "module", "annotation", "source", "forward")
+_NOT_COMPUTE_ROLES = (Role.MEMORY, Role.COMM, Role.HOST_COMM)
 
 
 class TallyKey(NamedTuple):
@@ -35,7 +40,39 @@ class Row:
     size_bytes: float = 0
     arithmetic: Arithmetic | None = None
     step_flops: Counter[str] = field(default_factory=Counter)  # by phase, inside the steps
+    # Its time split in several ways, such as `facets["kernel"][name]`.
     facets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a GEMM, convolution or attention with known arithmetic."""
+        return self.arithmetic is not None and self.arithmetic.family in ARITHMETIC
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / max(self.counted_ns, 1) / 1000
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.size_bytes / max(self.counted_ns, 1)
+
+
+class _PieceKey(NamedTuple):
+    """All that tells pieces of work apart. Names are indices into the trace's names, or -1."""
+
+    operator: int
+    inputs: int
+    delegates: int
+    in_graph: int
+    step_kind: int
+    phase: int
+    in_step: int
+    role: int
+    kernel: int
+    module_path: int
+    annotation: int
+    source: int
+    forward: int
 
 
 @dataclass
@@ -44,63 +81,102 @@ class Tally:
     compute_ns: Counter[str] = field(default_factory=Counter)  # by family
     has_shapes: bool = False
 
-    def add(self, trace: Trace, step_kinds: list[str | None], found: Attribution, only: str | None) -> None:
+    def add(self, trace: Trace, step_kinds: list[str | None], attribution: Attribution, *, only: str | None) -> None:
         """`only` keeps one phase, or one kind of inference step."""
-        events, names = trace.events, trace.events.names
         self.has_shapes |= any(inputs.shapes for inputs in trace.inputs)
-        kinds: dict[str | None, int] = {None: 0}
-        kind = take(np.array([kinds.setdefault(each, len(kinds)) for each in step_kinds], np.int64), found.step, 0)
-        paths = {path: index for index, path in enumerate(dict.fromkeys(found.module_paths.values()))}
-        path = np.full(len(events.start), -1)
-        path[list(found.module_paths)] = [paths[each] for each in found.module_paths.values()]
-        call = np.where(found.operator >= 0, found.operator, found.row)
-        first = firsts(call)
-
-        def name_at(rows: Ints) -> Ints:
-            return take(events.name, rows, -1)
-
-        identity = (
-            name_at(found.operator),
-            take(events.inputs, found.operator, 0),
-            found.delegates,
-            found.in_graph,
-            kind,
-        )
-        place = (take(path, found.module, -1), name_at(found.annotation), name_at(found.source), name_at(found.forward))
-        columns = (*identity, found.phase, found.step >= 0, events.role[found.row], name_at(found.row), *place)
-        table, entry = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
-        totals = (sum_by(entry.ravel(), column, len(table)).tolist() for column in (found.time, first))
-        kind_names, path_names, texts = list(kinds), [*paths, ""], [*names, ""]
+        kinds = list(dict.fromkeys([None, *step_kinds]))
+        kind_of_step = np.array([kinds.index(kind) for kind in step_kinds], np.int64)
+        # These two lists end in "", which index -1 picks.
+        names = [*trace.events.names, ""]
+        module_paths = [*dict.fromkeys(attribution.module_paths.values()), ""]
         models: dict[tuple[int, int], Arithmetic | None] = {}
-        for line, time, calls in zip(table.tolist(), *totals, strict=True):
-            operator, inputs, delegates, in_graph, step_kind, phase, in_step, role, kernel, module, *above = line
-            if only not in (None, PHASES[phase], kind_names[step_kind]):
+
+        for piece, time_ns, calls in _distinct_pieces(trace.events, attribution, kind_of_step, module_paths[:-1]):
+            phase, step_kind, role = PHASES[piece.phase], kinds[piece.step_kind], Role(piece.role)
+            if only not in (None, phase, step_kind):
                 continue
-            if (operator, inputs) not in models:
-                models[operator, inputs] = arithmetic_of(texts[operator], trace.inputs[inputs])
-            model = None if delegates else models[operator, inputs]
-            origin = "graph" if in_graph else "operator" if operator >= 0 else "unattributed"
-            dtype = model.dtype if model else _first_dtype(trace.inputs[inputs])
-            name = names[operator if operator >= 0 else kernel]
-            row = self.rows[TallyKey(name, trace.inputs[inputs].shapes, dtype, origin, kind_names[step_kind])]
-            family = _family(Role(role), names[kernel], texts[operator], model)
+            operator, kernel, inputs = names[piece.operator], names[piece.kernel], trace.inputs[piece.inputs]
+            if (piece.operator, piece.inputs) not in models:
+                models[piece.operator, piece.inputs] = arithmetic_of(operator, inputs)
+            model = None if piece.delegates else models[piece.operator, piece.inputs]
+            key = TallyKey(
+                name=operator if piece.operator >= 0 else kernel,
+                shapes=inputs.shapes,
+                dtype=model.dtype if model else _first_dtype(inputs),
+                origin=_origin(piece),
+                step_kind=step_kind,
+            )
+            row = self.rows[key]
             row.calls += int(calls)
-            row.time_ns += time
+            row.time_ns += time_ns
             if model:
                 row.arithmetic = model
-                row.counted_ns += time
+                row.counted_ns += time_ns
                 row.flops += model.flops * calls
                 row.size_bytes += model.size_bytes * calls
-                row.step_flops[PHASES[phase]] += int(model.flops * calls * in_step)
-            serves = PHASES[phase] == "forward" and kind_names[step_kind] in SERVING_KINDS
-            shown_phase = kind_names[step_kind] if serves else PHASES[phase]
-            on_device = names[kernel] if role >= Role.COMPUTE else ""
-            values = (family, shown_phase, on_device, path_names[module], *(texts[each] for each in above))
-            for facet, value in zip(FACETS, values, strict=True):
+                if piece.in_step:
+                    row.step_flops[phase] += int(model.flops * calls)
+
+            family = _family(role, kernel, operator, model)
+            facets = {
+                "family": family,
+                "phase": step_kind if phase == "forward" and step_kind in SERVING_KINDS else phase,
+                "kernel": kernel if role in DEVICE_ROLES else "",
+                "module": module_paths[piece.module_path],
+                "annotation": names[piece.annotation],
+                "source": names[piece.source],
+                "forward": names[piece.forward],
+            }
+            for facet, value in facets.items():
                 if value:
-                    row.facets[facet][str(value)] += int(time)
-            if role not in (Role.MEMORY, Role.COMM, Role.HOST_COMM):
-                self.compute_ns[family] += int(time)
+                    row.facets[facet][str(value)] += int(time_ns)
+            if role not in _NOT_COMPUTE_ROLES:
+                self.compute_ns[family] += int(time_ns)
+
+    def time_ns_of(self, origin: str) -> float:
+        return sum(row.time_ns for key, row in self.rows.items() if key.origin == origin)
+
+
+def _distinct_pieces(
+    events: Events, attribution: Attribution, kind_of_step: Ints, module_paths: list[str]
+) -> Iterator[tuple[_PieceKey, float, float]]:
+    """Each distinct piece of work, with its total time and its number of calls."""
+    path_number = {path: number for number, path in enumerate(module_paths)}
+    path_by_row = np.full(len(events.start), -1)
+    path_by_row[list(attribution.module_paths)] = [path_number[path] for path in attribution.module_paths.values()]
+
+    def name_at(rows: Ints) -> Ints:
+        return take(events.name, rows, -1)
+
+    columns: dict[str, Ints | Mask] = {
+        "operator": name_at(attribution.operator),
+        "inputs": take(events.inputs, attribution.operator, 0),
+        "delegates": attribution.delegates,
+        "in_graph": attribution.in_graph,
+        "step_kind": take(kind_of_step, attribution.step, 0),
+        "phase": attribution.phase,
+        "in_step": attribution.step >= 0,
+        "role": events.role[attribution.row],
+        "kernel": name_at(attribution.row),
+        "module_path": take(path_by_row, attribution.module, -1),
+        "annotation": name_at(attribution.annotation),
+        "source": name_at(attribution.source),
+        "forward": name_at(attribution.forward),
+    }
+    keys, key_position = np.unique(
+        np.stack([columns[name] for name in _PieceKey._fields], 1), axis=0, return_inverse=True
+    )
+    # An operator is one call, however many kernels it launches.
+    opens_call = firsts(np.where(attribution.operator >= 0, attribution.operator, attribution.row))
+    time_ns = sum_by(key_position.ravel(), attribution.time, len(keys))
+    calls = sum_by(key_position.ravel(), opens_call, len(keys))
+    return zip(map(_PieceKey._make, keys.tolist()), time_ns.tolist(), calls.tolist(), strict=True)
+
+
+def _origin(piece: _PieceKey) -> str:
+    if piece.in_graph:
+        return "graph"
+    return "operator" if piece.operator >= 0 else "unattributed"
 
 
 def _first_dtype(inputs: Inputs) -> str | None:
@@ -113,9 +189,10 @@ def _family(role: Role, kernel: str, operator: str, model: Arithmetic | None) ->
         return Family.COMMUNICATION
     if role is Role.MEMORY:
         return Family.COPY
-    own, above = family_of(kernel), model.family if model else family_of(operator)
+    kernel_family = family_of(kernel)
+    operator_family = model.family if model else family_of(operator)
     if role is not Role.COMPUTE:  # on a CPU, aten::transpose and aten::permute only make views
-        return Family.OTHER if above is Family.LAYOUT else above
-    if own in (Family.LAYOUT, Family.COPY, Family.ELEMENTWISE):
-        return own
-    return above if own is Family.OTHER or (own is Family.GEMM and above in ARITHMETIC) else own
+        return Family.OTHER if operator_family is Family.LAYOUT else operator_family
+    if kernel_family is Family.OTHER or (kernel_family is Family.GEMM and operator_family in ARITHMETIC):
+        return operator_family
+    return kernel_family
