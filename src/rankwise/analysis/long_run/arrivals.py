@@ -1,4 +1,9 @@
-"""Sets a group's members side by side: when each arrived, and how much of any lateness is its own."""
+"""Sets a group's members side by side: when each arrived, and how much of any lateness is its own.
+
+A group's collectives are matched by their sequence numbers, and the members' clocks are aligned on the collectives that
+they all end together. A member's lateness is then narrowed twice: to what is new since the collective before, and to
+what the member spent outside any collective. Only that last part is its own.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,10 +36,12 @@ class Arrivals:
 
     @cached_property
     def wait(self) -> Floats:
+        """Each member's time until the last one arrives."""
         return self.arrival.max(0) - self.arrival
 
     @cached_property
     def transfer(self) -> Floats:
+        """By collective: the median member's time in it after its wait."""
         return np.maximum(np.median(self.calls.end - self.calls.start - self.wait, 0), 0)
 
     @cached_property
@@ -44,8 +51,10 @@ class Arrivals:
         seq = self.calls.seq[0]
         follows = np.append(False, np.diff(seq) == 1)
         carries = self.calls.carries.any(0)
+        carried = np.where(carries, np.roll(late, 1, axis=1), 0)
+        # What is carried over is known only where the column before holds the collective before.
         known = (self.calls.interval.min(0) > 0) & (follows | ~carries)
-        return np.maximum(late - np.roll(late, 1, 1) * carries, 0) * known
+        return np.where(known, np.maximum(late - carried, 0), 0)
 
     @cached_property
     def own_lateness(self) -> Floats:
@@ -55,42 +64,73 @@ class Arrivals:
 
 
 def line_up(summaries: list[RecordSummary]) -> Iterator[Arrivals]:
+    """The arrivals of each group that has two members or more, and a collective in common."""
     members: dict[GroupKey, list[RecordSummary]] = {}
     for summary in summaries:
         for key in summary.calls:
             members.setdefault(key, []).append(summary)
-    for key, own in members.items():
-        tables = [summary.calls[key] for summary in own]
-        shared = reduce(np.intersect1d, (table.seq for table in tables))
-        if len(key[1]) < 2 or not len(shared):
-            continue
-        tables = [table.select(np.searchsorted(table.seq, shared)) for table in tables]
-        calls = Calls._make(np.stack(column) for column in zip(*tables, strict=True))
-        if not (same := (calls.kind == calls.kind[0]).all(0)).any():
-            continue
-        calls = calls.select(same)
-        counts = [summary.counts[key] for summary in own]
-        unmatched = max(counts) - round(min(counts) * same.mean()) if len(own) > 1 else max(counts)
-        one_clock = len({summary.header.host for summary in own}) == 1 and not any(each.on_device for each in own)
-        usable = np.isin(calls.kind[0], [KINDS.index(kind) for kind in SYNCHRONISING]) & calls.exact_end.all(0)
-        start = (calls.start - calls.start[0]).astype(np.float64)
-        if one_clock:  # each took the offset between the host's two clocks at its own moment
-            start -= np.array([each.header.epoch_ns - own[0].header.epoch_ns for each in own])[:, None]
-        elif usable.any():
-            start -= _clock_offsets(calls.end, usable)
-        aligned = len(own) > 1 and bool(one_clock or usable.any())
-        ranks = [summary.header.rank for summary in own]
-        mixed = any(not summary.peers.isdisjoint(key[1]) for summary in own)
-        arrival = (start - start.min(0)) * aligned
-        yield Arrivals(key, own[0].labels[key], ranks, calls, max(counts), unmatched, arrival, aligned, mixed)
+    for key, group_summaries in members.items():
+        if arrivals := _line_up_group(key, group_summaries):
+            yield arrivals
 
 
-def _clock_offsets(end: Ints, usable: Mask) -> Floats:
-    """The members of an all-reduce end together, so what lies between their ends is their clocks."""
-    columns = np.flatnonzero(usable)
-    block = min(_CLOCK_BLOCK, len(columns))
-    columns = columns[: len(columns) // block * block]
-    offsets = np.median((end[:, columns] - end[0, columns]).reshape(len(end), -1, block), 2)
+def _line_up_group(key: GroupKey, summaries: list[RecordSummary]) -> Arrivals | None:
+    tables = [summary.calls[key] for summary in summaries]
+    common_seq = reduce(np.intersect1d, (table.seq for table in tables))
+    if len(key.members) < 2 or not len(common_seq):
+        return None
+    tables = [table.select(np.searchsorted(table.seq, common_seq)) for table in tables]
+    calls = Calls._make(np.stack(column) for column in zip(*tables, strict=True))
+    same_kind = (calls.kind == calls.kind[0]).all(0)
+    if not same_kind.any():
+        return None
+    calls = calls.select(same_kind)
+
+    counts = [summary.counts[key] for summary in summaries]
+    # The tables may be thinned, so the share that agrees in them stands for all the collectives.
+    matched = round(min(counts) * same_kind.mean()) if len(summaries) > 1 else 0
+    start = _starts_on_one_clock(calls, summaries)
+    return Arrivals(
+        key=key,
+        label=summaries[0].labels[key],
+        ranks=[summary.header.rank for summary in summaries],
+        calls=calls,
+        count=max(counts),
+        unmatched=max(counts) - matched,
+        arrival=np.zeros(calls.start.shape) if start is None else start - start.min(0),
+        aligned=start is not None,
+        mixed=any(not summary.peers.isdisjoint(key.members) for summary in summaries),
+    )
+
+
+def _starts_on_one_clock(calls: Calls, summaries: list[RecordSummary]) -> Floats | None:
+    """Each member's starts, from those of the first member. None where there are no clocks that can be compared."""
+    if len(summaries) < 2:
+        return None
+    start = (calls.start - calls.start[0]).astype(np.float64)
+    one_host = len({summary.header.host for summary in summaries}) == 1
+    if one_host and not any(summary.on_device for summary in summaries):
+        # Each took the offset between the host's two clocks at its own moment.
+        first_epoch_ns = summaries[0].header.epoch_ns
+        start -= np.array([summary.header.epoch_ns - first_epoch_ns for summary in summaries])[:, None]
+        return start
+    end_together = np.isin(calls.kind[0], [KINDS.index(kind) for kind in SYNCHRONISING]) & calls.exact_end.all(0)
+    if not end_together.any():
+        return None
+    start -= _clock_offsets(calls.end, end_together)
+    return start
+
+
+def _clock_offsets(end: Ints, end_together: Mask) -> Floats:
+    """The members of an all-reduce end together, so what lies between their ends is their clocks.
+
+    Each block of such collectives gives one median offset for each member. Between the blocks it is interpolated.
+    """
+    columns = np.flatnonzero(end_together)
+    block_size = min(_CLOCK_BLOCK, len(columns))
+    columns = columns[: len(columns) // block_size * block_size]  # whole blocks only
+    after_first_member = end[:, columns] - end[0, columns]
+    block_offsets = np.median(after_first_member.reshape(len(end), -1, block_size), axis=2)
     times = (end[0] - end[0, 0]).astype(np.float64)
-    middles = np.maximum.accumulate(times[columns].reshape(-1, block).mean(1))
-    return np.stack([np.interp(times, middles, row) for row in offsets])
+    block_times = np.maximum.accumulate(times[columns].reshape(-1, block_size).mean(1))  # `interp` needs them in order
+    return np.stack([np.interp(times, block_times, member_offsets) for member_offsets in block_offsets])

@@ -8,7 +8,7 @@ from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
 from rankwise.analysis.long_run.arrivals import Arrivals, line_up
 from rankwise.analysis.long_run.findings import late_ranks
-from rankwise.analysis.long_run.stretches import LEAST_UNITS, find_spells, unit_starts
+from rankwise.analysis.long_run.stretches import EDGE_UNITS, LEAST_UNITS, find_stretches, unit_starts
 from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
     SCHEMA,
@@ -27,14 +27,29 @@ from rankwise.core.arrays import groups as by_key
 from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, numbered
 
+# Finding no late rank counts as evidence only from this many steps.
+_LEAST_STEPS = LEAST_UNITS + EDGE_UNITS
+# Ranks take turns at being late if the latest at each collective adds up to more than this share of the time.
+_TAKING_TURNS_SHARE = 0.2
+# A warning says that the records were thinned where less than this share of them is left.
+_NEARLY_ALL_KEPT = 0.9
+
 
 def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], warnings: list[str]) -> AnalysisData:
-    world_size = max(max(each.header.world_size, each.header.rank + 1) for each in summaries)
-    missing = sorted(set(range(world_size)) - {each.header.rank for each in summaries})
-    groups, first = list(line_up(summaries)), summaries[0]
-    findings = late_ranks(groups, bool(first.steps), {each.header.rank: each.header.host for each in summaries})
-    doubt = None if findings else _doubt(summaries, groups, missing)
-    verdict = findings[0].summary if findings else doubt or "No rank holds the job back."
+    hosts = {summary.header.rank: summary.header.host for summary in summaries}
+    world_size = max(max(summary.header.world_size, summary.header.rank + 1) for summary in summaries)
+    missing = sorted(set(range(world_size)) - set(hosts))
+    groups = list(line_up(summaries))
+    first = summaries[0]
+    has_steps = bool(first.steps)
+    findings = late_ranks(groups, has_steps=has_steps, hosts=hosts)
+    if findings:
+        doubt, verdict = None, findings[0].summary
+    else:
+        doubt = _doubt(summaries, groups, missing)
+        verdict = doubt or "No rank holds the job back."
+    if doubt:
+        warnings = [doubt, *warnings]
     unmatched = sum(group.unmatched for group in groups)
     return AnalysisData(
         schema=SCHEMA,
@@ -45,7 +60,7 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
         verdict=verdict,
         conclusive=doubt is None,
         findings=tuple(findings),
-        warnings=(*filter(None, [doubt]), *warnings, *_limits(summaries, groups, missing)),
+        warnings=(*warnings, *_limits(summaries, groups, missing)),
         missing_ranks=tuple(missing),
         replay_error=0.0,
         profiler_overhead_us=None,
@@ -55,7 +70,7 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
             unmatched=unmatched,
             groups=tuple(map(_group, groups)),
             bandwidth=tuple(sorted(_bandwidth(groups), key=lambda row: -row.transfer_us * row.count)),
-            longest_waits=_longest_waits(groups, bool(first.steps)),
+            longest_waits=_longest_waits(groups, has_steps),
         ),
         ranks=tuple(_ranks(summaries, groups, files)),
         source="collectives",
@@ -67,94 +82,123 @@ def _doubt(summaries: list[RecordSummary], groups: list[Arrivals], missing: list
     profile = "Profile the job with rankwise record."
     if len(summaries) == 1:
         return f"Too little evidence to name a late rank: only rank {summaries[0].header.rank} has records."
-    if not any(group.aligned and len(unit_starts(group)) >= LEAST_UNITS + 2 for group in groups):
-        if any(each.peers for each in summaries):
+    has_sends = any(summary.peers for summary in summaries)
+    if not any(group.aligned and len(unit_starts(group)) >= _LEAST_STEPS for group in groups):
+        if has_sends:
             return f"Too little evidence to name a late rank: lateness in sends and recvs is not judged. {profile}"
-        return f"Too little evidence to name a late rank: that takes {LEAST_UNITS + 2} steps that hold collectives."
+        return f"Too little evidence to name a late rank: that takes {_LEAST_STEPS} steps that hold collectives."
     if missing:
         return f"No rank holds the job back among those compared. Nothing can be said of {numbered('rank', missing)}."
-    if late := {group.ranks[spell.row] for group in groups for spell in find_spells(group, group.new_lateness)}:
+    late = {group.ranks[stretch.row] for group in groups for stretch in find_stretches(group, group.new_lateness)}
+    if late:
         return f"The last to arrive is often {numbered('rank', late)}, after waiting elsewhere. {profile}"
-    if any(each.peers for each in summaries):
+    if has_sends:
         return f"No rank stands out in the collectives, but lateness in sends and recvs is not judged. {profile}"
-    for group in groups:
-        interval = np.median(group.calls.interval, 0)
-        if group.own_lateness.max(0)[interval > 0][1:].sum() > 0.2 * interval[1:].sum() > 0:
-            return f"No one rank holds the job back, but ranks take turns at being late. {profile}"
+    if any(_members_take_turns(group) for group in groups):
+        return f"No one rank holds the job back, but ranks take turns at being late. {profile}"
     return None
+
+
+def _members_take_turns(group: Arrivals) -> bool:
+    interval = np.median(group.calls.interval, 0)
+    late_ns = group.own_lateness.max(0)[interval > 0][1:].sum()
+    run_ns = interval[1:].sum()
+    return bool(run_ns > 0 and late_ns > _TAKING_TURNS_SHARE * run_ns)
 
 
 def _limits(summaries: list[RecordSummary], groups: list[Arrivals], missing: list[int]) -> Iterator[str]:
     if missing:
         yield f"No records for {numbered('rank', missing)}. A missing rank may be the late one."
-    if failed := [each.header.rank for each in summaries if each.failed]:
+    if failed := [summary.header.rank for summary in summaries if summary.failed]:
         yield f"Collectives failed on {numbered('rank', failed)}. Run rankwise hang on the same folder."
-    if dropping := [each for each in summaries if each.dropped]:
-        lost = count(sum(each.dropped for each in dropping), "record")
-        yield f"A full buffer or disk lost {lost} on {numbered('rank', (each.header.rank for each in dropping))}."
-    if any(each.restarted for each in summaries):
+    if dropping := [summary.header.rank for summary in summaries if summary.dropped]:
+        lost = count(sum(summary.dropped for summary in summaries), "record")
+        yield f"A full buffer or disk lost {lost} on {numbered('rank', dropping)}."
+    if any(summary.restarted for summary in summaries):
         yield "The job started its recorder more than once. Only the last recording is analysed."
-    kept, total = sum(group.arrival.shape[1] for group in groups), sum(each.count - each.unmatched for each in groups)
-    if kept < 0.9 * total:
+    kept = sum(group.arrival.shape[1] for group in groups)
+    matched = sum(group.count - group.unmatched for group in groups)
+    if kept < _NEARLY_ALL_KEPT * matched:
         yield f"To bound memory, the figures rest on {kept:,} collectives spread over the run."
+    headers = [summary.header for summary in summaries]
     yield from unlike_setups(
-        {each.header.rank: each.header.versions | communication_settings(each.header.settings) for each in summaries}
+        {header.rank: header.versions | communication_settings(header.settings) for header in headers}
     )
 
 
 def _group(group: Arrivals) -> Group:
     label = group.label if group.label not in ("", "default_pg") else None
-    return Group(tuple(group.key[1]), group.key[0], purpose_of(label) or GroupPurpose.OTHER, group.count, label)
+    return Group(
+        ranks=tuple(group.key.members),
+        name=group.key.name,
+        purpose=purpose_of(label) or GroupPurpose.OTHER,
+        collectives=group.count,
+        label=label,
+    )
 
 
 def _bandwidth(groups: list[Arrivals]) -> Iterator[Bandwidth]:
     for index, group in enumerate(groups):
         sizes, transfer, wait = group.calls.size_bytes.mean(0), group.transfer, group.wait.max(0)
-        rough = len(group.ranks) < len(group.key[1]) or not group.aligned
-        for kind, own in by_key(group.calls.kind[0].astype(np.int64)):
-            for alike in by_size(own, sizes[own]):
-                number = round(len(alike) * group.count / len(sizes))
+        group_size = len(group.key.members)
+        waits_unknown = len(group.ranks) < group_size or not group.aligned
+        for kind, of_kind in by_key(group.calls.kind[0].astype(np.int64)):
+            for alike in by_size(of_kind, sizes[of_kind]):
+                before_thinning = round(len(alike) * group.count / len(sizes))
+                inexact = waits_unknown or not group.calls.exact_end[:, alike].all()
                 columns = (sizes[alike], wait[alike], transfer[alike])
-                inexact = rough or not group.calls.exact_end[:, alike].all()
-                yield bandwidth_row(KINDS[kind], index, len(group.key[1]), number, *columns, inexact)
+                yield bandwidth_row(KINDS[kind], index, group_size, before_thinning, *columns, inexact)
 
 
 def _longest_waits(groups: list[Arrivals], has_steps: bool) -> tuple[Collective, ...]:
-    found = []
+    """The collectives with the longest waits, in the order in which they began."""
+    found: list[tuple[int, Collective]] = []
     for index, group in enumerate(groups):
-        wait, transfer, calls = group.wait.max(0), group.transfer, group.calls
-        for at in np.argsort(-wait, kind="stable")[: MOST_LISTED * group.aligned].tolist():
-            last = group.ranks[group.arrival[:, at].argmax()]
-            what = (str(KINDS[calls.kind[0, at]]), index, int(calls.step[0, at]) if has_steps else None)
-            times = (round(wait[at]) / 1000, round(transfer[at]) / 1000)
-            found.append((int(calls.start[0, at]), Collective(*what, int(calls.size_bytes[0, at]), *times, last, last)))
-    longest = sorted(found, key=lambda each: -each[1].wait_us)[:MOST_LISTED]
-    return tuple(collective for _, collective in sorted(longest, key=lambda each: each[0]))
+        if not group.aligned:
+            continue
+        wait, calls = group.wait.max(0), group.calls
+        for at in np.argsort(-wait, kind="stable")[:MOST_LISTED].tolist():
+            last_rank = group.ranks[group.arrival[:, at].argmax()]
+            collective = Collective(
+                kind=str(KINDS[calls.kind[0, at]]),
+                group=index,
+                step=int(calls.step[0, at]) if has_steps else None,
+                size_bytes=int(calls.size_bytes[0, at]),
+                wait_us=round(wait[at]) / 1000,
+                transfer_us=round(group.transfer[at]) / 1000,
+                last_rank=last_rank,
+                blamed_rank=last_rank,
+            )
+            found.append((int(calls.start[0, at]), collective))
+    longest = sorted(found, key=lambda pair: -pair[1].wait_us)[:MOST_LISTED]
+    return tuple(collective for _start, collective in sorted(longest, key=lambda pair: pair[0]))
 
 
 def _ranks(summaries: list[RecordSummary], groups: list[Arrivals], files: dict[int, tuple[str, ...]]) -> Iterator[Rank]:
-    totals = {each.header.rank: np.zeros(2) for each in summaries}
+    wait_us = {summary.header.rank: 0.0 for summary in summaries}
+    caused_wait_us = wait_us.copy()
     for group in groups:
-        scale, caused = group.count / group.arrival.shape[1] / 1000, group.own_lateness * (len(group.ranks) - 1)
-        for rank, *times in zip(group.ranks, group.wait.sum(1), caused.sum(1), strict=True):
-            totals[rank] += np.array(times) * scale
-    for each in summaries:
-        rank = each.header.rank
-        wait_us, caused_us = totals[rank].round(3).tolist()
+        scale = group.count / group.arrival.shape[1] / 1000  # makes up for the thinning, and turns ns into us
+        caused = group.own_lateness * (len(group.ranks) - 1)  # every other member waits
+        for rank, wait_ns, caused_ns in zip(group.ranks, group.wait.sum(1), caused.sum(1), strict=True):
+            wait_us[rank] += wait_ns * scale
+            caused_wait_us[rank] += caused_ns * scale
+    for summary in summaries:
+        rank = summary.header.rank
         yield Rank(
-            rank,
-            0.0,
-            None,
-            None,
-            each.header.host,
-            files[rank],
-            False,
-            None,
-            wait_us,
-            caused_us,
-            None,
-            None,
-            (),
-            (),
-            (),
+            rank=rank,
+            clock_offset_us=0.0,
+            device=None,
+            cpu=None,
+            host=summary.header.host,
+            files=files[rank],
+            clock_aligned=False,
+            stage=None,
+            wait_us=float(np.round(wait_us[rank], 3)),
+            caused_wait_us=float(np.round(caused_wait_us[rank], 3)),
+            peak_memory_bytes=None,
+            peak_reserved_bytes=None,
+            steps=(),
+            top_kernels=(),
+            top_operators=(),
         )

@@ -1,7 +1,11 @@
-"""Reduces one rank's records to a table for each group, of bounded size."""
+"""Reduces one rank's records to a table for each group, of bounded size.
+
+What depends on neighbouring calls, such as the time since the one before, is worked out from all the records. Then a
+long run is thinned, in blocks that every rank picks alike without knowing of the others.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +16,20 @@ from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
 from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State
 
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
-_ASYNC, _ENDS_AT_WAIT, _ON_DEVICE = 1, 2, 4
-_BLOCK = 64  # collectives that are kept or passed over together
+# The bits of a call's flags.
+_ASYNC = 1
+_ENDS_AT_WAIT = 2
+_ON_DEVICE = 4
 
-GroupKey = tuple[str, Members]
+_BLOCK = 64  # collectives that are kept or passed over together
+_LEAST_BLOCKS = 8  # thinning leaves each group about this many
+# The golden ratio's multiples spread evenly between 0 and 1, with no period.
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class GroupKey(NamedTuple):
+    name: str
+    members: Members
 
 
 class Calls(NamedTuple):
@@ -51,90 +65,158 @@ class RecordSummary:
     restarted: bool  # the file also holds an earlier recording
 
 
-def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary | None:
-    header, restarted, dropped, failed = None, False, 0, 0
-    keys: dict[GroupKey, int] = {}
-    current: dict[str, int] = {}
-    labels: dict[GroupKey, str] = {}
-    peers: set[int] = set()
-    tables: list[Ints] = []
-    for batch in batches:
+class _CallColumns(NamedTuple):
+    """All of a rank's calls that succeeded, in the order of its records."""
+
+    group: Ints
+    kind: Ints
+    flags: Ints
+    size_bytes: Ints
+    seq: Ints
+    step: Ints
+    start: Ints
+    end: Ints
+
+
+@dataclass
+class _RecordCollector:
+    """Gathers a rank's lines, a batch at a time, so that only one batch is ever held as Python objects."""
+
+    header: LogHeader | None = None
+    restarted: bool = False
+    dropped: int = 0
+    failed: int = 0
+    group_numbers: dict[GroupKey, int] = field(default_factory=dict)
+    labels: dict[GroupKey, str] = field(default_factory=dict)
+    peers: set[int] = field(default_factory=set)
+    _group_by_name: dict[str, int] = field(default_factory=dict)  # a name may be used again, for other members
+    _tables: list[Ints] = field(default_factory=list)
+
+    def add(self, batch: list[Line]) -> None:
         rows: list[tuple[int, ...]] = []
-        for each in batch:
-            if type(each) is CallLine:
-                failed += each.error is not None
-                if each.kind in POINT_TO_POINT and each.peer is not None:
-                    peers.add(each.peer)
-                if each.error is None and each.end_ns >= each.start_ns and each.group in current:
-                    flags = (
-                        each.is_async * _ASYNC + each.ends_at_wait * _ENDS_AT_WAIT + (each.clock != "host") * _ON_DEVICE
-                    )
-                    what = (current[each.group], _KIND_INDEX[each.kind], flags, each.size_bytes)
-                    rows.append((*what, each.seq, each.step, each.start_ns, each.end_ns))
-            elif type(each) is GroupLine:
-                key = (each.name, members_of(each.ranks))
-                current[each.name], labels[key] = keys.setdefault(key, len(keys)), each.description
-            elif type(each) is State:
-                dropped = each.dropped
-            elif type(each) is LogHeader:
-                if header and header.started_ns != each.started_ns:
-                    restarted, rows, tables = True, [], []
-                header = each
-        tables.append(np.array(rows, np.int64).reshape(-1, 8))
-    if header is None:
+        for line in batch:
+            if type(line) is CallLine:
+                if line.kind in POINT_TO_POINT and line.peer is not None:
+                    self.peers.add(line.peer)
+                if line.error is not None:
+                    self.failed += 1
+                elif line.end_ns >= line.start_ns and line.group in self._group_by_name:
+                    rows.append(_call_row(line, self._group_by_name[line.group]))
+            elif type(line) is GroupLine:
+                key = GroupKey(line.name, members_of(line.ranks))
+                self._group_by_name[line.name] = self.group_numbers.setdefault(key, len(self.group_numbers))
+                self.labels[key] = line.description
+            elif type(line) is State:
+                self.dropped = line.dropped
+            elif type(line) is LogHeader:
+                if self.header and self.header.started_ns != line.started_ns:
+                    self.restarted = True
+                    rows.clear()
+                    self._tables.clear()
+                self.header = line
+        self._tables.append(np.array(rows, np.int64).reshape(-1, len(_CallColumns._fields)))
+
+    def take_calls(self) -> _CallColumns:
+        """Hands the calls over and keeps no copy, since they can be large."""
+        table = np.concatenate(self._tables)
+        self._tables.clear()
+        return _CallColumns(*table.T)
+
+
+def _call_row(call: CallLine, group: int) -> tuple[int, ...]:
+    """A row of `_CallColumns`."""
+    flags = 0
+    if call.is_async:
+        flags |= _ASYNC
+    if call.ends_at_wait:
+        flags |= _ENDS_AT_WAIT
+    if call.clock != "host":
+        flags |= _ON_DEVICE
+    return group, _KIND_INDEX[call.kind], flags, call.size_bytes, call.seq, call.step, call.start_ns, call.end_ns
+
+
+def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary | None:
+    """Keeps about `most_calls` calls. None if the records have no header."""
+    records = _RecordCollector()
+    for batch in batches:
+        records.add(batch)
+    if records.header is None:
         return None
-    table = np.concatenate(tables)
-    del tables
-    group, kind, flags, size_bytes, seq, step, start, end = table.T
-    free_until = _free_until(start, end)
-    messages = np.isin(kind, [_KIND_INDEX[each] for each in POINT_TO_POINT])
-    share, has_steps = most_calls / max(len(table), 1), bool(step.any())
+    columns = records.take_calls()
+    free_so_far = _free_so_far(columns.start, columns.end)
+    has_steps = bool(columns.step.any())
+    kept_share = most_calls / max(len(columns.seq), 1)
+    is_point_to_point = np.isin(columns.kind, [_KIND_INDEX[kind] for kind in POINT_TO_POINT])
+
+    keys = list(records.group_numbers)
     calls, counts = {}, {}
-    for index, own in groups(np.where(messages, -1, group)):
-        if index < 0:
+    for group, rows in groups(np.where(is_point_to_point, -1, columns.group)):
+        if group < 0:
             continue
-        own = own[np.unique(seq[own], return_index=True)[1]]
-        before = np.append(own[0], own[:-1])
-        follows = seq[own] == seq[before] + 1
-        in_step = (flags[before] & _ASYNC > 0) & (step[own] == step[before]) & has_steps
-        whole = Calls(
-            seq=seq[own],
-            kind=kind[own].astype(np.int8),
-            size_bytes=size_bytes[own],
-            step=step[own],
-            start=start[own],
-            end=end[own],
-            exact_end=flags[own] & _ENDS_AT_WAIT == 0,
-            interval=np.maximum(start[own] - start[before], 0) * follows,
-            free=np.maximum(free_until[own] - free_until[before], 0),
-            carries=follows & (in_step | (end[before] > start[own])),
-        )
-        kept = _kept(whole.seq, max(share, 8 * _BLOCK / len(own)))
-        key = list(keys)[index]
-        calls[key], counts[key] = whole.select(kept), len(own)
-    on_device = bool((flags & _ON_DEVICE).any())
-    timing = _steps(step, start)
+        group_calls = _group_calls(columns, rows, free_so_far=free_so_far, has_steps=has_steps)
+        count = len(group_calls.seq)
+        kept = _kept(group_calls.seq, max(kept_share, _LEAST_BLOCKS * _BLOCK / count))
+        calls[keys[group]] = group_calls.select(kept)
+        counts[keys[group]] = count
+    steps, step_ns = _steps(columns.step, columns.start)
     return RecordSummary(
-        header, calls, counts, labels, frozenset(peers), on_device, *timing, dropped, failed, restarted
+        header=records.header,
+        calls=calls,
+        counts=counts,
+        labels=records.labels,
+        peers=frozenset(records.peers),
+        on_device=bool((columns.flags & _ON_DEVICE).any()),
+        steps=steps,
+        step_ns=step_ns,
+        dropped=records.dropped,
+        failed=records.failed,
+        restarted=records.restarted,
     )
 
 
-def _free_until(start: Ints, end: Ints) -> Ints:
+def _group_calls(columns: _CallColumns, rows: Ints, *, free_so_far: Ints, has_steps: bool) -> Calls:
+    """One group's calls, which are these rows, in order of `seq` and with each number once."""
+    seq, step, start, end = columns.seq, columns.step, columns.start, columns.end
+    rows = rows[np.unique(seq[rows], return_index=True)[1]]
+    before = np.append(rows[0], rows[:-1])
+    follows = seq[rows] == seq[before] + 1
+    # The rank need not have waited for the one before if that was asynchronous in the same step, or is still running.
+    after_async = ((columns.flags[before] & _ASYNC) != 0) & (step[rows] == step[before]) & has_steps
+    still_running = end[before] > start[rows]
+    return Calls(
+        seq=seq[rows],
+        kind=columns.kind[rows].astype(np.int8),
+        size_bytes=columns.size_bytes[rows],
+        step=step[rows],
+        start=start[rows],
+        end=end[rows],
+        exact_end=(columns.flags[rows] & _ENDS_AT_WAIT) == 0,
+        interval=np.where(follows, np.maximum(start[rows] - start[before], 0), 0),
+        free=np.maximum(free_so_far[rows] - free_so_far[before], 0),
+        carries=follows & (after_async | still_running),
+    )
+
+
+def _free_so_far(start: Ints, end: Ints) -> Ints:
     """At each call, how long the rank has so far had nothing in flight."""
     if not len(start):
         return start
-    begins, ends = union(start, end + 1)
-    return np.append(0, np.cumsum(begins[1:] - ends[:-1]))[np.searchsorted(begins, start, "right") - 1]
+    busy_start, busy_end = union(start, end + 1)
+    free_before_busy = np.append(0, np.cumsum(busy_start[1:] - busy_end[:-1]))
+    return free_before_busy[np.searchsorted(busy_start, start, "right") - 1]
 
 
 def _kept(seq: Ints, share: float) -> Mask:
     """The same blocks on every rank, spread evenly and in no rhythm that a job could share."""
-    return (seq // _BLOCK * 0.6180339887498949) % 1 < share
+    return (seq // _BLOCK * _GOLDEN_RATIO) % 1 < share
 
 
 def _steps(step: Ints, start: Ints) -> tuple[int, float | None]:
     """Their number and mean length. The first holds the start-up, and the last whatever followed the training."""
-    if not len(step) or (first := int(step.min()) + 1) >= (last := int(step.max()) - 1):
+    if not len(step):
         return 0, None
-    begins = [int(start[step >= number].min()) for number in (first, last)]
-    return last - first + 2, (begins[1] - begins[0]) / (last - first)
+    first, last = int(step.min()) + 1, int(step.max()) - 1
+    if first >= last:
+        return 0, None
+    first_began, last_began = int(start[step >= first].min()), int(start[step >= last].min())
+    return last - first + 2, (last_began - first_began) / (last - first)
