@@ -1,4 +1,8 @@
-"""Array types, and the few grouping and interval operations that NumPy lacks."""
+"""Array types, and the few grouping and interval operations that NumPy lacks.
+
+A table is a named tuple of equally long columns. An index of -1 means "none". In the functions named `*_by`, `keys`
+gives each item's group, numbered from 0, and the result has one value for each of `size` groups.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -14,12 +18,12 @@ _Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 # Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
 NEVER = -(2**61)
-BLOCK = 1 << 16
+BLOCK = 1 << 16  # items in each of `blocks`
 
 
 def take(values: Ints, index: Ints, missing: int) -> Ints:
     """`values[index]`, with `missing` wherever the index is -1."""
-    if len(values) <= len(index):
+    if len(values) <= len(index):  # copying the values is cheaper, and -1 then picks the one appended
         return np.append(values, missing)[index]
     return np.where(index < 0, np.int64(missing), values[index])
 
@@ -41,6 +45,11 @@ def changes(values: NDArray[Any]) -> Mask:
     return first
 
 
+def run_bounds(values: NDArray[Any]) -> list[int]:
+    """Where each run of equal values begins, and then where the last one ends."""
+    return [*np.flatnonzero(changes(values)).tolist(), len(values)]
+
+
 def columns_of(cells: Mask) -> Mask:
     """By column: whether it holds any of the cells."""
     return np.asarray(cells.any(0))
@@ -55,8 +64,7 @@ def distinct(values: Ints) -> Ints:
 def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct key in order, with the positions that hold it, also in order."""
     order = np.argsort(keys, kind="stable")
-    bounds = [*np.flatnonzero(changes(keys[order])).tolist(), len(keys)]
-    for low, high in pairwise(bounds):
+    for low, high in pairwise(run_bounds(keys[order])):
         yield int(keys[order[low]]), order[low:high]
 
 
@@ -64,16 +72,18 @@ def ordinals(keys: Ints) -> Ints:
     """For each item, how many earlier items have the same key."""
     order = np.argsort(keys, kind="stable")
     position = np.arange(len(keys))
+    run_start = np.maximum.accumulate(np.where(changes(keys[order]), position, 0))
     result = np.empty(len(keys), np.int64)
-    result[order] = position - np.maximum.accumulate(np.where(changes(keys[order]), position, 0))
+    result[order] = position - run_start
     return result
 
 
 def row_numbers(*columns: Ints) -> Ints:
     """Numbers the rows of a table from 0, so that equal rows have equal numbers."""
     order = np.lexsort(columns)
+    is_new_row = np.any([changes(column[order]) for column in columns], 0)
     numbers = np.empty(len(order), np.int64)
-    numbers[order] = np.cumsum(np.any([changes(column[order]) for column in columns], 0)) - 1
+    numbers[order] = np.cumsum(is_new_row) - 1
     return numbers
 
 
@@ -85,39 +95,45 @@ def firsts(keys: Ints) -> Ints:
 
 
 def sum_by(keys: Ints, values: NDArray[Any], size: int) -> Floats:
+    """For each key, the sum of its values. The result grows beyond `size` if the keys do."""
     return np.bincount(keys, values, size).astype(np.float64, copy=False)
 
 
 def max_by(keys: Ints, values: Ints, size: int, missing: int = NEVER) -> Ints:
+    """For each key, its largest value, and at least `missing`."""
     result = np.full(size, missing, np.int64)
     np.maximum.at(result, keys, values)
     return result
 
 
 def min_by(keys: Ints, values: Ints, size: int) -> Ints:
+    """For each key, its smallest value, or `-NEVER`."""
     return -max_by(keys, -values, size)
 
 
 def argmax_by(keys: Ints, values: NDArray[Any], size: int) -> Ints:
     """For each key, the position of its largest value, or -1."""
     order = np.argsort(values, kind="stable")
-    rank = max_by(keys[order], np.arange(len(order)), size, -1)
-    return take(order, rank, -1)
+    last_in_order = max_by(keys[order], np.arange(len(order)), size, missing=-1)
+    return take(order, last_in_order, missing=-1)
 
 
 def quantile_by(keys: Ints, values: Floats, counted: Mask, share: float) -> Floats:
     """For each key, the counted value that `share` of the others lie below. NaN for a key with none."""
     count = np.bincount(keys[counted], minlength=int(keys.max(initial=-1)) + 1)
     ordered = np.append(values[counted][np.lexsort((values[counted], keys[counted]))], np.nan)
-    position = np.cumsum(count) - count + (share * (count - 1)).astype(np.int64)
-    return ordered[np.where(count > 0, position, -1)]
+    first_of_key = np.cumsum(count) - count
+    position = first_of_key + (share * (count - 1)).astype(np.int64)
+    return ordered[np.where(count > 0, position, -1)]  # -1 picks the NaN
 
 
 def running_max(values: Ints, key: Ints) -> Ints:
     """The largest value so far within each run of a sorted key."""
     result = values.copy()
-    for inner in np.unique(key[1:][(values[1:] < values[:-1]) & (key[1:] == key[:-1])]).tolist():
-        span = slice(*np.searchsorted(key, [inner, inner + 1]))
+    # A run whose values never fall is its own running maximum, so only the others are visited.
+    falls = (values[1:] < values[:-1]) & (key[1:] == key[:-1])
+    for run in np.unique(key[1:][falls]).tolist():
+        span = slice(*np.searchsorted(key, [run, run + 1]))
         result[span] = np.maximum.accumulate(values[span])
     return result
 
@@ -127,9 +143,11 @@ def union(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     if not len(start):
         return start, end
     order = np.argsort(start, kind="stable")
-    start, reach = start[order], np.maximum.accumulate(end[order])
-    opens = np.flatnonzero(np.append(True, start[1:] > reach[:-1]))
-    return start[opens], reach[np.append(opens[1:], len(start)) - 1]
+    start, latest_end = start[order], np.maximum.accumulate(end[order])
+    # A merged interval opens at each start that comes after all earlier ends.
+    first = np.flatnonzero(np.append(True, start[1:] > latest_end[:-1]))
+    last = np.append(first[1:], len(start)) - 1
+    return start[first], latest_end[last]
 
 
 def covering(start: Ints, end: Ints, times: Ints) -> Ints:
@@ -144,14 +162,16 @@ def time_within(start: Ints, end: Ints, low: Ints, high: Ints) -> Ints:
 
     def time_before(times: Ints) -> Ints:
         begun = np.searchsorted(start, times, "right")
-        return totals[begun] - np.maximum(take(end, begun - 1, NEVER) - times, 0)
+        still_to_run = np.maximum(take(end, begun - 1, NEVER) - times, 0)
+        return totals[begun] - still_to_run
 
     return time_before(high) - time_before(low)
 
 
 def parents(end: Ints) -> Ints:
     """For intervals sorted by start, longest first: the latest earlier one that ends no sooner, or -1."""
-    reach = np.append(end, -NEVER)
+    reach = np.append(end, -NEVER)  # at index -1, a root that never ends
+    # Each starts from the interval before it. While that ends too soon, it moves on to that one's parent.
     parent = np.arange(-1, len(end) - 1)
     climbing = np.flatnonzero(reach[parent] < end)
     while len(climbing):
@@ -169,11 +189,12 @@ def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
     found = np.searchsorted(start, times, "right")
     found -= 1
     for block in blocks(len(times)):
-        index, own = found[block], times[block]
-        climbing = np.flatnonzero(reach[index] <= own)
+        # From the latest to have begun, climb to the first that has not ended. `index` is a view into `found`.
+        index, block_times = found[block], times[block]
+        climbing = np.flatnonzero(reach[index] <= block_times)
         while len(climbing):
             index[climbing] = parent[index[climbing]]
-            climbing = climbing[reach[index[climbing]] <= own[climbing]]
+            climbing = climbing[reach[index[climbing]] <= block_times[climbing]]
     return found
 
 
@@ -192,7 +213,7 @@ def quantile(values: NDArray[Any], share: float, default: float = 0.0) -> float:
 
 def median_along(matrix: Floats, axis: int, *, lower: bool = False) -> Floats:
     """Medians that pass over NaN, and are NaN where there is nothing else. `lower` picks the lower middle value."""
-    ordered = np.sort(matrix, axis)
+    ordered = np.sort(matrix, axis)  # NaN sorts last
     count = np.expand_dims((~np.isnan(matrix)).sum(axis), axis)
     low = np.take_along_axis(ordered, np.maximum(count - 1, 0) // 2, axis)
     high = low if lower else np.take_along_axis(ordered, count // 2, axis)
