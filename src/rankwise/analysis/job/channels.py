@@ -1,4 +1,9 @@
-"""Sorts the parts into channels: sets within which every member does the same things in the same order."""
+"""Sorts the parts into channels: sets within which every member does the same things in the same order.
+
+Parts with sequence numbers need one channel for each group. Parts without them are also kept apart by their kind and
+size. Sends and recvs have a channel for each direction between two ranks. Where the traces do not give a group's
+members or a send's peer, `membership` infers them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.job.membership import Membership, Sides
+from rankwise.analysis.job.membership import LocalPeer, Membership, PartsByRecording
 from rankwise.analysis.job.window import Window
 from rankwise.core.arrays import Ints, groups
 from rankwise.core.collectives import POINT_TO_POINT, UNEVEN, Kind, Members
@@ -21,123 +26,173 @@ class JobGroup(NamedTuple):
 
 class Channel(NamedTuple):
     group: JobGroup
-    sides: Sides
+    parts_by_recording: PartsByRecording
     expected: list[int]  # the recordings that should have a part in each of its collectives
-    by_seq: bool = False
+    by_seq: bool = False  # sequence numbers tell which parts belong together
     is_guess: bool = False  # its members are inferred from timing
+
+    def all_parts(self) -> Ints:
+        return np.concatenate(list(self.parts_by_recording.values()))
 
 
 class _Bundle(NamedTuple):
     """One rank's parts that share a description and a stream."""
 
-    own: int
+    recording: int
     spec: CommSpec
     lane: int
+    has_seq: bool
     rows: Ints
 
 
-_Shape = tuple[Kind, int | None, int | None, int | None, str]
+class _CallSignature(NamedTuple):
+    """What the members of one collective must agree on."""
+
+    kind: Kind
+    size_bytes: int | None
+    shard_bytes: int | None
+    group_size: int | None
+    kernel: str
 
 
 def find_channels(window: Window, ruled_out: dict[int, Members]) -> list[Channel]:
     membership = Membership(window, ruled_out)
-    parts = window.parts
-    lanes = int(parts.channel.max(initial=0)) + 2
-    key = ((window.owner * len(window.specs) + parts.spec) * lanes + parts.channel + 1) * 2 + (parts.seq >= 0)
-    bundles = [
-        _Bundle(int(window.owner[rows[0]]), window.specs[parts.spec[rows[0]]], int(parts.channel[rows[0]]), rows)
-        for _, rows in groups(key)
-    ]
-    bundles = [bundle for bundle in bundles if bundle.spec.group_size != 1 and window.world_size > 1]
-    pairs = [bundle for bundle in bundles if bundle.spec.kind in POINT_TO_POINT]
+    bundles = [bundle for bundle in _bundles(window) if bundle.spec.group_size != 1 and window.world_size > 1]
+    sends_and_recvs = [bundle for bundle in bundles if bundle.spec.kind in POINT_TO_POINT]
     rest = [bundle for bundle in bundles if bundle.spec.kind not in POINT_TO_POINT]
     return [
-        *_named(window, membership, [bundle for bundle in rest if bundle.spec.members]),
-        *_unnamed(window, membership, [bundle for bundle in rest if not bundle.spec.members]),
-        *_point_to_point(window, membership, pairs),
+        *_with_known_members(window, membership, [bundle for bundle in rest if bundle.spec.members]),
+        *_with_unknown_members(window, membership, [bundle for bundle in rest if not bundle.spec.members]),
+        *_point_to_point(window, membership, sends_and_recvs),
     ]
 
 
-def _sides(bundles: list[_Bundle]) -> Sides:
+def _bundles(window: Window) -> Iterator[_Bundle]:
+    parts = window.parts
+    has_seq = parts.seq >= 0
+    lanes = int(parts.channel.max(initial=0)) + 2  # they count from -1
+    # The recording, the description, the lane and `has_seq` are packed into one number, which is quick to sort.
+    key = ((window.owner * len(window.specs) + parts.spec) * lanes + parts.channel + 1) * 2 + has_seq
+    for _, rows in groups(key):
+        first = rows[0]
+        yield _Bundle(
+            recording=int(window.owner[first]),
+            spec=window.specs[parts.spec[first]],
+            lane=int(parts.channel[first]),
+            has_seq=bool(has_seq[first]),
+            rows=rows,
+        )
+
+
+def _by_recording(bundles: list[_Bundle]) -> PartsByRecording:
     rows: dict[int, list[Ints]] = defaultdict(list)
     for bundle in bundles:
-        rows[bundle.own].append(bundle.rows)
-    return {own: np.sort(np.concatenate(rows[own])) for own in sorted(rows)}
+        rows[bundle.recording].append(bundle.rows)
+    return {recording: np.sort(np.concatenate(rows[recording])) for recording in sorted(rows)}
 
 
-def _shape(spec: CommSpec) -> _Shape:
-    sizes = (None, None) if spec.kind in UNEVEN else (spec.size_bytes, spec.shard_bytes)
-    return (spec.kind, *sizes, spec.group_size, spec.kernel if spec.kind is Kind.UNKNOWN else "")
+def _signature(spec: CommSpec) -> _CallSignature:
+    sizes_agree = spec.kind not in UNEVEN
+    return _CallSignature(
+        kind=spec.kind,
+        size_bytes=spec.size_bytes if sizes_agree else None,
+        shard_bytes=spec.shard_bytes if sizes_agree else None,
+        group_size=spec.group_size,
+        kernel=spec.kernel if spec.kind is Kind.UNKNOWN else "",
+    )
 
 
-def _named(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
-    keyed: dict[tuple[JobGroup, _Shape | None], list[_Bundle]] = defaultdict(list)
+def _with_known_members(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
+    keyed: dict[tuple[JobGroup, _CallSignature | None], list[_Bundle]] = defaultdict(list)
     for bundle in bundles:
-        has_seq = window.parts.seq[bundle.rows[0]] >= 0
-        keyed[JobGroup(bundle.spec.members, bundle.spec.group), None if has_seq else _shape(bundle.spec)].append(bundle)
-    for (group, shape), alike in keyed.items():
-        sides = _sides(alike)
-        by_seq = shape is None and (not alike[0].spec.stamped or _ids_meet(window, alike))
-        yield Channel(group, sides, sorted({*membership.present(group.members or ()), *sides}), by_seq)
+        group = JobGroup(bundle.spec.members, bundle.spec.group)
+        keyed[group, None if bundle.has_seq else _signature(bundle.spec)].append(bundle)
+    for (group, signature), alike in keyed.items():
+        parts = _by_recording(alike)
+        expected = sorted({*membership.recordings_of(group.members or ()), *parts})
+        by_seq = signature is None and (not alike[0].spec.stamped or _all_share_an_id(window, alike))
+        yield Channel(group, parts, expected, by_seq=by_seq)
 
 
-def _ids_meet(window: Window, bundles: list[_Bundle]) -> bool:
-    """Ranks that began recording at different places in the program share no id, and are matched as if unstamped."""
-    ids = [np.unique(window.parts.seq[rows]) for rows in _sides(bundles).values()]
-    together = np.sort(np.concatenate(ids))
-    return all((np.searchsorted(together, own, "right") - np.searchsorted(together, own) > 1).any() for own in ids)
+def _all_share_an_id(window: Window, bundles: list[_Bundle]) -> bool:
+    """Whether every rank has an id that another has too.
+
+    Ranks that began recording at different places in the program share no id, and are matched as if unstamped.
+    """
+    ids_by_rank = [np.unique(window.parts.seq[rows]) for rows in _by_recording(bundles).values()]
+    all_ids = np.sort(np.concatenate(ids_by_rank))
+
+    def ranks_with(ids: Ints) -> Ints:
+        return np.searchsorted(all_ids, ids, "right") - np.searchsorted(all_ids, ids)
+
+    return all((ranks_with(ids) > 1).any() for ids in ids_by_rank)
 
 
-def _unnamed(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
-    keyed: dict[tuple[str | None, _Shape | None], list[_Bundle]] = defaultdict(list)
+def _with_unknown_members(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
+    keyed: dict[tuple[str | None, _CallSignature | None], list[_Bundle]] = defaultdict(list)
     for bundle in bundles:
-        numbered = bundle.spec.group is not None and window.parts.seq[bundle.rows[0]] >= 0
-        keyed[bundle.spec.group, None if numbered else _shape(bundle.spec)].append(bundle)
-    for (name, shape), alike in keyed.items():
-        sides, size = _sides(alike), alike[0].spec.group_size
-        if name is not None and len(sides) <= (size or len(sides)):
+        numbered = bundle.spec.group is not None and bundle.has_seq
+        keyed[bundle.spec.group, None if numbered else _signature(bundle.spec)].append(bundle)
+    for (name, signature), alike in keyed.items():
+        parts, group_size, by_seq = _by_recording(alike), alike[0].spec.group_size, signature is None
+        if name is not None and (not group_size or len(parts) <= group_size):
             # Kineto writes no ranks for an unevenly spaced group. Whoever used its name is in it.
-            members = tuple(window.recordings[own].rank for own in sides) if len(sides) == size else None
-            yield Channel(JobGroup(members, name), sides, list(sides), by_seq=shape is None)
+            users = tuple(window.recordings[recording].rank for recording in parts)
+            group = JobGroup(users if len(users) == group_size else None, name)
+            yield Channel(group, parts, expected=list(parts), by_seq=by_seq)
             continue
-        for sides in _by_lane(alike, several_groups=len(membership.partitions) > 1):
-            for found, own in membership.split(sides, size):
+        for lane_parts in _by_lane(alike, several_groups=len(membership.partitions) > 1):
+            for members, recordings in membership.split(lane_parts, group_size):
                 yield Channel(
-                    JobGroup(found, name),
-                    {each: sides[each] for each in own},
-                    own,
-                    by_seq=shape is None,
+                    group=JobGroup(members, name),
+                    parts_by_recording={recording: lane_parts[recording] for recording in recordings},
+                    expected=recordings,
+                    by_seq=by_seq,
                     is_guess=True,
                 )
 
 
-def _by_lane(bundles: list[_Bundle], several_groups: bool) -> list[Sides]:
+def _by_lane(bundles: list[_Bundle], several_groups: bool) -> list[PartsByRecording]:
     """Like collectives on two streams are two groups', if every rank has them on two."""
     lanes: dict[int, set[int]] = defaultdict(set)
     for bundle in bundles:
-        lanes[bundle.own].add(bundle.lane)
-    counts = {len(own) for own in lanes.values()}
-    if not several_groups or len(counts) > 1:
-        return [_sides(bundles)]
-    order = {own: sorted(used) for own, used in lanes.items()}
-    return [_sides([each for each in bundles if each.lane == order[each.own][index]]) for index in range(counts.pop())]
+        lanes[bundle.recording].add(bundle.lane)
+    lane_counts = {len(used) for used in lanes.values()}
+    if not several_groups or len(lane_counts) > 1:
+        return [_by_recording(bundles)]
+    # A stream's number may differ between ranks, so each rank's n-th lane goes with the others' n-th.
+    ordered = {recording: sorted(used) for recording, used in lanes.items()}
+    return [
+        _by_recording([bundle for bundle in bundles if bundle.lane == ordered[bundle.recording][index]])
+        for index in range(lane_counts.pop())
+    ]
 
 
 def _point_to_point(window: Window, membership: Membership, bundles: list[_Bundle]) -> Iterator[Channel]:
-    local = [(bundle.own, bundle.spec, len(bundle.rows)) for bundle in bundles if bundle.spec.peer is None]
-    resolved = iter(membership.resolve_peers(local) if local else ())
+    local_peers = [
+        LocalPeer(bundle.recording, bundle.spec, calls=len(bundle.rows))
+        for bundle in bundles
+        if bundle.spec.peer is None
+    ]
+    resolved = iter(membership.resolve_peers(local_peers) if local_peers else ())
     ranks = window.ranks
     keyed: dict[tuple[str | None, int, int], list[_Bundle]] = defaultdict(list)
     for bundle in bundles:
-        rank, peer = ranks[bundle.own], next(resolved) if bundle.spec.peer is None else bundle.spec.peer
+        rank = ranks[bundle.recording]
+        peer = next(resolved) if bundle.spec.peer is None else bundle.spec.peer
         if peer is None and window.world_size == 2:
             peer = 1 - rank
         if peer is None or peer == rank:
-            yield Channel(JobGroup(None, bundle.spec.group, True), {bundle.own: bundle.rows}, [bundle.own])
+            group = JobGroup(members=None, name=bundle.spec.group, point_to_point=True)
+            yield Channel(group, {bundle.recording: bundle.rows}, expected=[bundle.recording])
         else:
-            ends = (rank, peer) if bundle.spec.kind is Kind.SEND else (peer, rank)
-            keyed[bundle.spec.group, *ends].append(bundle)
+            source, target = (rank, peer) if bundle.spec.kind is Kind.SEND else (peer, rank)
+            keyed[bundle.spec.group, source, target].append(bundle)
     for (name, source, target), alike in keyed.items():
         members = (min(source, target), max(source, target))
-        by_seq = all(bundle.spec.stamped for bundle in alike) and _ids_meet(window, alike)
-        yield Channel(JobGroup(members, name, True), _sides(alike), membership.present(members), by_seq)
+        yield Channel(
+            group=JobGroup(members, name, point_to_point=True),
+            parts_by_recording=_by_recording(alike),
+            expected=membership.recordings_of(members),
+            by_seq=all(bundle.spec.stamped for bundle in alike) and _all_share_an_id(window, alike),
+        )
