@@ -1,7 +1,14 @@
 """Replays the job's graph with chosen durations changed.
 
-Each node ends at the latest of its sources' ends plus their delays, plus its own work. Waiting is no input, so a rank
-that becomes faster shortens the others' waits by just as much as their dependencies allow.
+A node is a stretch of work on one rank, and an edge says that one node cannot begin before another has ended. So
+
+    end[node] = max(end[source] + delay, over the node's edges) + work[node]
+
+which makes each end the longest path from the origin. The edges are sorted once, and a replay is one pass over them.
+Waiting is no input, so a rank that becomes faster shortens the others' waits by just as much as their dependencies
+allow. A change's gain is the step's length without it, less the step's length with it.
+
+tests/analysis/test_replay_example.py works through a small example.
 """
 
 import hashlib
@@ -15,10 +22,13 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges
-from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, changes, max_by, running_max
+from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, max_by, run_bounds, running_max
 
-_MOST_ORDERING_PASSES = 200
-_WIDE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
+_MOST_ORDERING_PASSES = 200  # an edge that still points backward after these is taken to be in a loop
+_ORDER_KEYS_PER_NS = 4  # leaves room to order nodes that were recorded as ending at the same time
+_RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
+_DROPPED = NEVER // 2  # as an edge's weight: so low that the edge holds nothing back, and still safe to add
+_UNREACHED = NEVER // 4  # a time below this came through a dropped edge, or through none
 
 
 @dataclass(frozen=True)
@@ -45,32 +55,30 @@ NO_CHANGE = Change()
 
 
 class Replay:
+    """`times` has each node's end and `step_ns` each step's length, with nothing changed."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._edges = _in_order(job)
-        self._levels: list[int] | None = None
-        if len(job.ranks) >= _WIDE:
-            # Edges whose targets are equally deep do not depend on each other, and can be taken together.
-            edges = self._edges
-            depth = _longest_paths(edges, np.ones_like(edges.delay), len(job.work), start=0)[edges.target]
-            order = np.argsort(depth, kind="stable")
-            self._edges = Edges(*(column[order] for column in edges))
-            self._levels = [*np.flatnonzero(changes(depth[order])).tolist(), len(order)]
-        self._inside = np.flatnonzero(job.nodes.step >= 0)
+        self._edges = _in_dependency_order(job)
+        self._level_bounds: list[int] | None = None
+        if len(job.ranks) >= _RANKS_TO_VECTORISE:
+            self._edges, self._level_bounds = _in_levels(self._edges, nodes=len(job.work))
+        self._nodes_in_steps = np.flatnonzero(job.nodes.step >= 0)
         self._run_of_step = np.cumsum(job.steps.opens) - 1
         # What a step lasts beyond its last node, as in a trace of the device alone, stays as it is.
         self._tail = job.steps.end - self._step_ends(job.nodes.end)
         work = self._work(NO_CHANGE)
         self.times = self._run(work, NO_CHANGE)
         self.step_ns = self._step_lengths(self.times)
-        self._known = {_key(work, NO_CHANGE): self.step_ns}
+        self._cache = {_cache_key(work, NO_CHANGE): self.step_ns}
 
     def step_lengths(self, change: Change) -> Floats:
+        """By step: its length once the change is made."""
         work = self._work(change)
-        key = _key(work, change)
-        if key not in self._known:
-            self._known[key] = self._step_lengths(self._run(work, change))
-        return self._known[key]
+        key = _cache_key(work, change)
+        if key not in self._cache:
+            self._cache[key] = self._step_lengths(self._run(work, change))
+        return self._cache[key]
 
     def gain_ns(self, steps: StepSet, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
         """What the change takes off the mean step of one kind, once `given` is done. It is at most that step.
@@ -98,19 +106,23 @@ class Replay:
     def critical_edges(self) -> Edges:
         """The chain of dependencies that ends each run of steps, last first."""
         edges, job = self._edges, self._job
-        arrival = self.times[edges.source] + edges.delay
-        binding = np.flatnonzero(arrival == max_by(edges.target, arrival, len(job.work))[edges.target])
-        parent = np.full(len(job.work), -1)
-        parent[edges.target[binding[::-1]]] = binding[::-1]
-        edge_of, source = parent.data, np.ascontiguousarray(edges.source).data
-        run = self._run_of_step[job.nodes.step[self._inside]]
-        last = argmax_by(run, self.times[self._inside], int(self._run_of_step[-1]) + 1)
+        # A node's critical edge is the first of those that let it begin no sooner than it does.
+        ready = self.times[edges.source] + edges.delay
+        binding = np.flatnonzero(ready == max_by(edges.target, ready, len(job.work))[edges.target])
+        critical_edge = np.full(len(job.work), -1)
+        critical_edge[edges.target[binding[::-1]]] = binding[::-1]  # reversed, since the last write to a node stays
+
+        nodes = self._nodes_in_steps
+        runs = int(self._run_of_step[-1]) + 1
+        last_of_run = argmax_by(self._run_of_step[job.nodes.step[nodes]], self.times[nodes], runs)
+        # Item by item, memoryviews are quicker than arrays.
+        edge_into, source_of = critical_edge.data, np.ascontiguousarray(edges.source).data
         chain = []
-        for node in self._inside[last[last >= 0]].tolist():
-            while (edge := edge_of[node]) >= 0:
+        for node in nodes[last_of_run[last_of_run >= 0]].tolist():
+            while (edge := edge_into[node]) >= 0:
                 chain.append(edge)
-                edge_of[node] = -1  # a later run's chain stops where it meets this one
-                node = source[edge]
+                edge_into[node] = -1  # a later run's chain stops where it meets this one
+                node = source_of[edge]
         return Edges(*(column[chain] for column in edges))
 
     def _work(self, change: Change) -> Ints:
@@ -119,55 +131,70 @@ class Replay:
         return np.rint(np.maximum(self._job.work - saved, 0) + change.held + change.delayed).astype(np.int64)
 
     def _run(self, work: Ints, change: Change) -> Ints:
+        """By node: when it ends."""
         edges = self._edges
         delay = np.where(edges.link == Dependency.LAUNCH, 0, edges.delay) if change.instant_launches else edges.delay
         weight = work[edges.target] + delay
         if change.dropped:
-            weight[np.isin(edges.link, list(change.dropped))] = NEVER // 2
+            weight[np.isin(edges.link, list(change.dropped))] = _DROPPED
         if isinstance(change.held, np.ndarray):
-            weight[(edges.link == Dependency.UNRECORDED) & (change.held[edges.target] > 0)] = NEVER // 2
-        if self._levels is None:
+            weight[(edges.link == Dependency.UNRECORDED) & (change.held[edges.target] > 0)] = _DROPPED
+        if self._level_bounds is None:
             return _longest_paths(edges, weight, len(work))
         times = np.full(len(work), NEVER)
         times[ORIGIN] = 0
-        for low, high in pairwise(self._levels):
+        for low, high in pairwise(self._level_bounds):
             np.maximum.at(times, edges.target[low:high], times[edges.source[low:high]] + weight[low:high])
         return times
 
     def _step_ends(self, times: Ints) -> Ints:
         """A step ends when the last rank has finished all of it, and no sooner than the step before it."""
-        steps = self._job.steps
-        end = max_by(self._job.nodes.step[self._inside], times[self._inside], len(steps.number))
-        return running_max(np.where(steps.opens & (end < NEVER // 4), steps.begin, end), self._run_of_step)
+        steps, nodes = self._job.steps, self._nodes_in_steps
+        end = max_by(self._job.nodes.step[nodes], times[nodes], len(steps.number))
+        return running_max(np.where(steps.opens & (end < _UNREACHED), steps.begin, end), self._run_of_step)
 
     def _step_lengths(self, times: Ints) -> Floats:
+        """A run's first step begins as recorded, and each later one where the step before it ends."""
         steps = self._job.steps
         end = self._step_ends(times) + self._tail
         end = running_max(np.where(steps.opens, np.maximum(end, steps.begin), end), self._run_of_step)
-        return (end - np.where(steps.opens, steps.begin, np.roll(end, 1))).astype(np.float64)
+        begin = np.where(steps.opens, steps.begin, np.roll(end, 1))
+        return (end - begin).astype(np.float64)
 
 
-def _key(work: Ints, change: Change) -> tuple[bytes, frozenset[Dependency], bool]:
+def _cache_key(work: Ints, change: Change) -> tuple[bytes, frozenset[Dependency], bool]:
     return hashlib.sha256(work.data).digest(), change.dropped, change.instant_launches
 
 
 def _longest_paths(edges: Edges, weight: Ints, nodes: int, start: int = NEVER) -> Ints:
+    """By node: the longest path to it from the origin. The edges must be in dependency order."""
     times = [start] * nodes
     times[ORIGIN] = 0
     for source, target, length in zip(edges.source.data, edges.target.data, weight.data, strict=True):
-        if (time := times[source] + length) > times[target]:
+        time = times[source] + length
+        if time > times[target]:
             times[target] = time
     return np.array(times, np.int64)
 
 
-def _in_order(job: Job) -> Edges:
+def _in_levels(edges: Edges, nodes: int) -> tuple[Edges, list[int]]:
+    """The edges by the depth of their targets, and where each depth begins and ends.
+
+    Edges whose targets are equally deep do not depend on each other, and can be taken together.
+    """
+    depth = _longest_paths(edges, np.ones_like(edges.delay), nodes, start=0)[edges.target]
+    order = np.argsort(depth, kind="stable")
+    return Edges(*(column[order] for column in edges)), run_bounds(depth[order])
+
+
+def _in_dependency_order(job: Job) -> Edges:
     """The edges, each after all that lead to its source.
 
     The recorded times are nearly such an order. Overlaps and clock errors are pushed forward until they are one, and an
     edge that never settles is part of a loop of wrong guesses, and goes.
     """
     edges = job.edges
-    key = job.nodes.end * 4
+    key = job.nodes.end * _ORDER_KEYS_PER_NS
     key[ORIGIN] = NEVER
     for _ in range(_MOST_ORDERING_PASSES):
         backward = np.flatnonzero(key[edges.source] >= key[edges.target])
@@ -175,7 +202,7 @@ def _in_order(job: Job) -> Edges:
             break
         np.maximum.at(key, edges.target[backward], key[edges.source[backward]] + 1)
     keep = np.flatnonzero(key[edges.source] < key[edges.target])
-    position = np.empty(len(key), np.int64)
+    position = np.empty(len(key), np.int64)  # by node: its place in the order
     position[np.argsort(key, kind="stable")] = np.arange(len(key))
     keep = keep[np.argsort(position[edges.target[keep]], kind="stable")]
     return Edges(*(column[keep] for column in edges))
