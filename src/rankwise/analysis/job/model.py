@@ -1,4 +1,8 @@
-"""The matched job: every compared rank and window in one set of tables."""
+"""The matched job: every compared rank and window in one set of tables.
+
+A node is a stretch of work in the dependency graph, and a piece is the time that one node spends under one label, such
+as a kernel's name. A part is one member's side of a collective. A run is a sequence of consecutive recorded steps.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,9 +34,9 @@ class JobSteps:
     # The rest are by row and step.
     present: Mask
     rank_begins: Ints
-    work_begins: Ints
-    backward: Ints
-    updates: Ints
+    work_begins: Ints  # when its first kernel was launched or, on a CPU, its first operator began
+    backward: Ints  # how many events show a backward pass
+    updates: Ints  # how many show an update of the weights
     flops: Floats
     device_ops: Floats
     in_graphs: Ints  # those of the device operations that graphs launched
@@ -58,8 +62,8 @@ class Job:
     node_row: Ints  # -1 for the nodes that join ranks
     node_on_host: Mask
     node_to_file_ns: Ints  # by node's trace: added to a time, gives the timestamp in the file
-    node_trace: Ints
-    work: Floats  # by node
+    node_trace: Ints  # counts from 1, between the origin's 0 and a last number for the nodes that join ranks
+    work: Floats  # by node: its time, with no waiting
     edges: Edges
     pieces: Pieces
     labels: list[Label]
@@ -74,13 +78,13 @@ class Job:
         return np.array([label.cost for label in self.labels], np.int8)[self.pieces.label]
 
     def costing(self, *costs: Cost) -> Mask:
-        """By piece."""
+        """By piece: whether it has one of these costs."""
         wanted = np.zeros(len(Cost), bool)
         wanted[list(costs)] = True
         return wanted[self.piece_cost]
 
     def of_kind(self, *kinds: Kind) -> Mask:
-        """By collective."""
+        """By collective: whether it is of one of these kinds."""
         return np.isin(self.collectives.kind, [KINDS.index(kind) for kind in kinds])
 
     @property
@@ -101,10 +105,10 @@ class Job:
         """By node: a share of the time that the chosen collectives spend in transfer."""
         return self.by_node(self.parts.transfer * np.where(collectives, share, 0.0)[self.parts.collective])
 
-    def by_node(self, by_share: Floats | Ints) -> Floats:
+    def by_node(self, by_part: Floats | Ints) -> Floats:
         """The sends and recvs of a batch are one node, which takes the largest of their values."""
         result = np.zeros(len(self.work))
-        np.maximum.at(result, self.parts.node, by_share)
+        np.maximum.at(result, self.parts.node, by_part)
         return result
 
     def file_time_us(self, node: int, time_ns: float) -> float:
@@ -116,6 +120,7 @@ class Job:
         return self.by_row_and_step(self.node_row[node], self.nodes.step[node], values[pieces])
 
     def by_row_and_step(self, row: Ints, step: Ints, values: Ints | Floats) -> Floats:
+        """Sums the values into a matrix, leaving out those with no row or no step."""
         inside = (step >= 0) & (row >= 0)
         shape = (len(self.ranks), len(self.steps.number))
         return sum_by(row[inside] * shape[1] + step[inside], values[inside], shape[0] * shape[1]).reshape(shape)
