@@ -1,9 +1,16 @@
-"""Joins the ranks' graphs at their collectives, window after window, into one job."""
+"""Joins the ranks' graphs at their collectives, window after window, into one job.
+
+Each trace numbers its own nodes, steps and labels, and has its own clock. Here the traces' tables are renumbered, moved
+to one clock and stacked. Each collective then gets a join node, which ends when its last member arrives and which the
+members' transfers depend on. So the job's nodes are the origin, then each trace's nodes in turn, then the joins.
+"""
+
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from rankwise.analysis.job.channels import JobGroup
-from rankwise.analysis.job.collectives import KINDS, JobParts, MatchedCollectives, time_collectives
+from rankwise.analysis.job.collectives import SEND, JobParts, MatchedCollectives, time_collectives
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.model import Job, JobSteps
 from rankwise.analysis.job.window import Window
@@ -13,151 +20,78 @@ from rankwise.analysis.rank.idioms import IdiomPiece, Idioms
 from rankwise.analysis.rank.kernel_shapes import Product, Tuning
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
-from rankwise.core.arrays import (
-    NEVER,
-    Ints,
-    Mask,
-    groups,
-    median_along,
-    running_max,
-    stacked,
-    sum_by,
-    take,
-)
-from rankwise.core.collectives import Kind
+from rankwise.analysis.rank.summary import RankSummary
+from rankwise.core.arrays import NEVER, Ints, Mask, groups, median_along, running_max, stacked, sum_by, take
 
-# A step that lacks this share of its kernels was still running when the profiler stopped.
-_CUT_SHORT = 0.1
+# A step that lacks more than this share of its kernels, and more than this many, was still running when the profiler
+# stopped.
+_CUT_SHORT_SHARE = 0.1
+_CUT_SHORT_KERNELS = 2
+
+_Item = TypeVar("_Item")
 
 
 def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
-    builder = _GraphBuilder(windows)
+    builder = _JobBuilder(windows)
     for window, matching in zip(windows, matchings, strict=True):
-        builder.add(window, matching)
+        builder.add_window(window, matching)
     return builder.finish()
 
 
-class _GraphBuilder:
-    def __init__(self, windows: list[Window]) -> None:
-        self.windows = windows
-        self.ranks = sorted({rank for window in windows for rank in window.ranks})
-        self.hosts: list[str | None] = [None] * len(self.ranks)
-        shape = (len(self.ranks), sum(len(window.step_numbers) for window in windows))
-        self.present, self.opens = np.zeros(shape, bool), np.zeros(shape[1], bool)
+class _NodeBlock(NamedTuple):
+    """Consecutive nodes of the job: the origin, one trace's, or the joins."""
+
+    nodes: int
+    row: int = -1
+    host_nodes: int = 0  # these come last
+    to_file_ns: int = 0
+
+
+class _StepTable:
+    """Gathers what the traces say of each of the job's steps. The matrices are by row and step."""
+
+    def __init__(self, windows: list[Window], ranks: int) -> None:
+        self.number = np.concatenate([window.step_numbers for window in windows])
+        self.marked = windows[0].marked
+        # A run of steps opens with each window, and after each gap in the numbers.
+        self.opens = np.concatenate([np.append(True, np.diff(window.step_numbers) != 1) for window in windows])
+        self.begin, self.end = np.full((2, len(self.number)), NEVER)
+        self.kinds: list[str | None] = [None] * len(self.number)
+        shape = (ranks, len(self.number))
+        self.present = np.zeros(shape, bool)
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
         self.backward, self.updates, self.in_graphs = np.zeros((3, *shape), np.int64)
         self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
         self.flops = np.zeros(shape)
         self.device_ops = np.full(shape, np.nan)
-        self.step_begin, self.step_end = np.full((2, shape[1]), NEVER)
-        self.kinds: list[str | None] = [None] * shape[1]
-        self.labels = Labels()
-        self.groups: dict[JobGroup, int] = {}
-        self.nodes = [Nodes(np.zeros(1, np.int64), np.array([OUTSIDE]), np.zeros(1, np.int64))]
-        self.traces = [(-1, 1, 0, 0)]  # each one's row, number of nodes, number of host nodes and shift to file time
-        self.edges: list[Edges] = []
-        self.pieces: list[Pieces] = []
-        self.products: dict[Product, int] = {}
-        self.tunings: list[Tuning] = []
-        self.idiom_pieces: dict[IdiomPiece, int] = {}
-        self.idioms: list[list[Pieces]] = []
-        self.parts: list[JobParts] = []
-        self.collectives: list[MatchedCollectives] = []
-        self.node_count, self.step_count = 1, 0
 
-    def add(self, window: Window, matching: Matching) -> None:
-        rows = np.searchsorted(self.ranks, window.ranks)
-        shifts = (window.shift - matching.clocks.offset).tolist()
-        first_node = np.array([self._add_trace(window, own, int(rows[own]), shifts[own]) for own in range(len(rows))])
-        parts, collectives = time_collectives(window, matching, self.groups)
-        self._count_absentees(matching, parts, collectives, rows)
-        first_share, first_collective = (
-            sum(len(table.kind) for table in kept) for kept in (self.parts, self.collectives)
-        )
-        self.parts.append(
-            parts._replace(
-                collective=parts.collective + first_collective,
-                row=rows[parts.row],
-                step=self._step(parts.step),
-                node=parts.node + first_node[parts.row],
-                awaited=parts.awaited + first_share,
-            )
-        )
-        self.collectives.append(
-            collectives._replace(step=self._step(collectives.step), last=collectives.last + first_share)
-        )
-        self.opens[self.step_count : self.step_count + len(window.step_numbers)] |= np.append(
-            True, np.diff(window.step_numbers) != 1
-        )
-        self.step_count += len(window.step_numbers)
-
-    def _step(self, step: Ints) -> Ints:
-        return np.where(step >= 0, step + self.step_count, OUTSIDE)
-
-    def _add_trace(self, window: Window, own: int, row: int, shift: int) -> int:
-        summary, first = window.recordings[own].summary, self.node_count
-        steps, graph = window.step_index[own] + self.step_count, summary.graph
-        self.hosts[row] = summary.header.host
-        self.present[row, steps] = True
-        self.lost_work[row, steps], self.device_ops[row, steps] = summary.lost_work, summary.device_ops
-        self.backward[row, steps], self.updates[row, steps], self.flops[row, steps] = summary.passes
-        self.in_graphs[row, steps] = summary.in_graphs
-        self.rank_begins[row, steps] = summary.step_times.begin + shift
-        self.work_begins[row, steps] = summary.work_begins + shift
+    def add(self, summary: RankSummary, *, row: int, steps: Ints, shift: int) -> None:
+        cells = (row, steps)
+        self.present[cells] = True
+        self.lost_work[cells] = summary.lost_work
+        self.device_ops[cells] = summary.device_ops
+        self.backward[cells] = summary.passes.backward
+        self.updates[cells] = summary.passes.updates
+        self.flops[cells] = summary.passes.flops
+        self.in_graphs[cells] = summary.in_graphs
+        self.rank_begins[cells] = summary.step_times.begin + shift
+        self.work_begins[cells] = summary.work_begins + shift
         self.opens[steps] |= summary.steps.after_break
-        self.step_begin[steps] = np.maximum(self.step_begin[steps], summary.step_times.begin + shift)
-        self.step_end[steps] = np.maximum(self.step_end[steps], summary.step_times.end + shift)
+        self.begin[steps] = np.maximum(self.begin[steps], summary.step_times.begin + shift)
+        self.end[steps] = np.maximum(self.end[steps], summary.step_times.end + shift)
         for step, kind in zip(steps.tolist(), summary.steps.kinds, strict=True):
             self.kinds[step] = self.kinds[step] or kind
-        self.nodes.append(Nodes(graph.nodes.end + shift, take(steps, graph.nodes.step, OUTSIDE), graph.nodes.slot))
-        self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
-        self.edges.append(edges(ORIGIN, np.array([first]), shift, Dependency.ORDER))
-        label = np.array([self.labels[label] for label in summary.labels], np.int32)
-        tuning = summary.tuning
-        product = np.array([self.products.setdefault(each, len(self.products)) for each in tuning.products], np.int32)
 
-        def moved(pieces: Pieces, labels: Ints) -> Pieces:
-            return pieces._replace(node=pieces.node + first, label=labels[pieces.label], at=pieces.at + shift)
-
-        self.pieces.append(moved(graph.pieces, label))
-        saved = (tuning.tiny_saved[0] + first, tuning.tiny_saved[1])
-        self.tunings.append(Tuning([], moved(tuning.product_pieces, product), moved(tuning.tiny_runs, label), saved))
-        part = np.array(
-            [self.idiom_pieces.setdefault(each, len(self.idiom_pieces)) for each in summary.idioms.parts], np.int32
-        )
-        self.idioms.append([moved(pieces, part) for pieces in summary.idioms[1:]])
-        self.traces.append((row, len(graph.nodes.end), graph.host_nodes, summary.origin_ns - shift))
-        self.node_count += len(graph.nodes.end)
-        return first
-
-    def _count_absentees(
-        self, matching: Matching, parts: JobParts, collectives: MatchedCollectives, rows: Ints
-    ) -> None:
-        partial = np.flatnonzero((~collectives.matched & (collectives.step >= 0))[parts.collective])
-        expected = np.array([len(channel.expected) for channel in matching.channels], np.int64)
-        partial = partial[expected[matching.channel[parts.collective[partial]]] > 1]
-        for collective, positions in groups(parts.collective[partial]):
-            absent = np.setdiff1d(
-                matching.channels[matching.channel[collective]].expected, parts.row[partial[positions]]
-            )
-            self.lost_collectives[rows[absent], self.step_count + collectives.step[collective]] += 1
-
-    def finish(self) -> Job:
-        parts, collectives, pieces = stacked(self.parts), stacked(self.collectives), stacked(self.pieces)
-        joins, join_edges = _joins(parts, collectives, self.node_count)
-        nodes = stacked([*self.nodes, joins])
-        row, count, on_host, to_file = np.array([*self.traces, (-1, len(joins.end), 0, 0)], np.int64).T
-        trace = np.repeat(np.arange(len(row)), count)
-        summaries = [recording.summary for window in self.windows for recording in window.recordings]
-        end = running_max(self.step_end, np.cumsum(self.opens))
-        steps = JobSteps(
-            number=np.concatenate([window.step_numbers for window in self.windows]),
+    def finish(self) -> JobSteps:
+        end = running_max(self.end, np.cumsum(self.opens))
+        return JobSteps(
+            number=self.number,
             opens=self.opens,
-            begin=np.where(self.opens, self.step_begin, np.roll(end, 1)),
+            begin=np.where(self.opens, self.begin, np.roll(end, 1)),
             end=end,
-            marked=self.windows[0].marked,
+            marked=self.marked,
             annotated_kinds=self.kinds,
-            cut_short=(self.lost_work > np.maximum(_CUT_SHORT * self.device_ops, 2)).any(0),
+            cut_short=(self.lost_work > np.maximum(_CUT_SHORT_SHARE * self.device_ops, _CUT_SHORT_KERNELS)).any(0),
             present=self.present,
             rank_begins=self.rank_begins,
             work_begins=self.work_begins,
@@ -169,14 +103,139 @@ class _GraphBuilder:
             lost_collectives=(self.lost_collectives > 0) & self.present,
             lost_kernels=(self.lost_work > self.lost_collectives) | self._short_of_kernels(),
         )
+
+    def _short_of_kernels(self) -> Mask:
+        """Where a rank runs the same number of kernels in most steps, a step with fewer has lost some."""
+        usual = median_along(self.device_ops, 1)[:, None]
+        regular = (self.device_ops == usual).sum(1, keepdims=True) > self.present.sum(1, keepdims=True) / 2
+        short = self.device_ops + self.lost_collectives < usual
+        # On every rank at once, it is the job that did less.
+        not_on_every_rank = (short.sum(0) < self.present.sum(0)) & (len(self.present) > 1)
+        result: Mask = regular & short & not_on_every_rank
+        return result
+
+
+class _JobBuilder:
+    def __init__(self, windows: list[Window]) -> None:
+        self.windows = windows
+        self.ranks = sorted({rank for window in windows for rank in window.ranks})
+        self.hosts: list[str | None] = [None] * len(self.ranks)
+        self.steps = _StepTable(windows, len(self.ranks))
+        self.first_step = 0  # of the window that is being added
+        # The job's numbers for what each trace numbers by itself.
+        self.labels = Labels()
+        self.groups: dict[JobGroup, int] = {}
+        self.products: dict[Product, int] = {}
+        self.idiom_pieces: dict[IdiomPiece, int] = {}
+        # The tables to stack. The origin is the first node.
+        self.nodes = [Nodes(end=np.zeros(1, np.int64), step=np.array([OUTSIDE]), slot=np.zeros(1, np.int64))]
+        self.blocks = [_NodeBlock(nodes=1)]
+        self.node_count = 1
+        self.edges: list[Edges] = []
+        self.pieces: list[Pieces] = []
+        self.tunings: list[Tuning] = []
+        self.idioms: list[list[Pieces]] = []
+        self.parts: list[JobParts] = []
+        self.collectives: list[MatchedCollectives] = []
+
+    def add_window(self, window: Window, matching: Matching) -> None:
+        rows = np.searchsorted(self.ranks, window.ranks)
+        shifts = (window.shift - matching.clocks.offset).tolist()
+        first_nodes = []
+        for recording, row, index, shift in zip(
+            window.recordings, rows.tolist(), window.step_index, shifts, strict=True
+        ):
+            first_nodes.append(self.node_count)
+            self._add_trace(recording.summary, row=row, steps=index + self.first_step, shift=shift)
+
+        parts, collectives = time_collectives(window, matching, self.groups)
+        self._count_lost_collectives(matching, parts, collectives, rows)
+        first_part = sum(len(table.kind) for table in self.parts)
+        first_collective = sum(len(table.kind) for table in self.collectives)
+        self.parts.append(
+            parts._replace(
+                collective=parts.collective + first_collective,
+                row=rows[parts.row],
+                step=self._job_step(parts.step),
+                node=parts.node + np.array(first_nodes)[parts.row],
+                awaited=parts.awaited + first_part,
+            )
+        )
+        self.collectives.append(
+            collectives._replace(step=self._job_step(collectives.step), last=collectives.last + first_part)
+        )
+        self.first_step += len(window.step_numbers)
+
+    def _job_step(self, window_step: Ints) -> Ints:
+        return np.where(window_step >= 0, window_step + self.first_step, OUTSIDE)
+
+    def _add_trace(self, summary: RankSummary, *, row: int, steps: Ints, shift: int) -> None:
+        """`steps` has the job's index for each of the trace's steps, and `shift` moves its times to the job's clock."""
+        graph, tuning, first = summary.graph, summary.tuning, self.node_count
+        self.hosts[row] = summary.header.host
+        self.steps.add(summary, row=row, steps=steps, shift=shift)
+        self.nodes.append(
+            graph.nodes._replace(end=graph.nodes.end + shift, step=take(steps, graph.nodes.step, OUTSIDE))
+        )
+        self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
+        # The trace's own origin hangs from the job's.
+        self.edges.append(edges(source=ORIGIN, target=np.array([first]), delay=shift, link=Dependency.ORDER))
+
+        def moved(pieces: Pieces, numbers: Ints) -> Pieces:
+            return pieces._replace(node=pieces.node + first, label=numbers[pieces.label], at=pieces.at + shift)
+
+        label_numbers = _numbered(summary.labels, self.labels)
+        self.pieces.append(moved(graph.pieces, label_numbers))
+        saved_nodes, saved_ns = tuning.tiny_saved
+        self.tunings.append(
+            Tuning(
+                products=[],
+                product_pieces=moved(tuning.product_pieces, _numbered(tuning.products, self.products)),
+                tiny_runs=moved(tuning.tiny_runs, label_numbers),
+                tiny_saved=(saved_nodes + first, saved_ns),
+            )
+        )
+        idioms = summary.idioms
+        idiom_numbers = _numbered(idioms.parts, self.idiom_pieces)
+        self.idioms.append([moved(pieces, idiom_numbers) for pieces in (idioms.host, idioms.device, idioms.transfers)])
+        nodes = len(graph.nodes.end)
+        self.blocks.append(
+            _NodeBlock(nodes, row=row, host_nodes=graph.host_nodes, to_file_ns=summary.origin_ns - shift)
+        )
+        self.node_count += nodes
+
+    def _count_lost_collectives(
+        self, matching: Matching, parts: JobParts, collectives: MatchedCollectives, rows: Ints
+    ) -> None:
+        """A member that has a trace, but no part in one of its group's collectives, has lost that part."""
+        lacks_parts = ~collectives.matched & (collectives.step >= 0) & (matching.expected_parts() > 1)
+        found = np.flatnonzero(lacks_parts[parts.collective])
+        for collective, positions in groups(parts.collective[found]):
+            expected = matching.channels[matching.channel[collective]].expected
+            absent = np.setdiff1d(expected, parts.row[found[positions]])
+            self.steps.lost_collectives[rows[absent], self.first_step + collectives.step[collective]] += 1
+
+    def finish(self) -> Job:
+        parts, collectives, pieces = stacked(self.parts), stacked(self.collectives), stacked(self.pieces)
+        joins, join_edges = _joins(parts, collectives, first_node=self.node_count)
+        nodes = stacked([*self.nodes, joins])
+        blocks = [*self.blocks, _NodeBlock(nodes=len(joins.end))]
+        block_size, block_row, host_nodes, to_file_ns = np.array(blocks, np.int64).T
+        block_end = np.cumsum(block_size)
+        node_block = np.repeat(np.arange(len(blocks)), block_size)
+        node_row = block_row[node_block]
+        summaries = [recording.summary for window in self.windows for recording in window.recordings]
+        steps = self.steps.finish()
+
         # Where a collective's kernel was dropped, the wait in it is left as a gap. It must not hold the others back.
-        gap = np.array([cost is Cost.UNKNOWN for cost, *_ in self.labels], bool)[pieces.label]
-        step = nodes.step[pieces.node[gap]]
-        gap[gap] = (step >= 0) & steps.lost_collectives[row[trace[pieces.node[gap]]], step]
-        pieces.time[gap] = 0
-        work = sum_by(pieces.node, pieces.time, len(trace))
-        for first, summary in zip(np.cumsum(count).tolist(), summaries, strict=False):
-            work[summary.parts.node + first] = summary.parts.end - summary.parts.start
+        gaps = np.flatnonzero(np.array([label.cost is Cost.UNKNOWN for label in self.labels], bool)[pieces.label])
+        gap_row, gap_step = node_row[pieces.node[gaps]], nodes.step[pieces.node[gaps]]
+        pieces.time[gaps[(gap_step >= 0) & steps.lost_collectives[gap_row, gap_step]]] = 0
+
+        work = sum_by(pieces.node, pieces.time, len(node_block))
+        # A part's work is its transfer. A part in a group of one is in no collective, and keeps its whole time.
+        for first_node, summary in zip(block_end[: len(summaries)].tolist(), summaries, strict=True):
+            work[summary.parts.node + first_node] = summary.parts.end - summary.parts.start
         work[parts.node] = parts.transfer
         return Job(
             ranks=self.ranks,
@@ -186,49 +245,56 @@ class _GraphBuilder:
             has_launches=all(summary.has_launches for summary in summaries),
             steps=steps,
             nodes=nodes,
-            node_row=row[trace],
-            node_on_host=np.arange(len(trace)) >= (np.cumsum(count) - on_host)[trace],
-            node_to_file_ns=to_file,
-            node_trace=trace,
+            node_row=node_row,
+            node_on_host=np.arange(len(node_block)) >= (block_end - host_nodes)[node_block],
+            node_to_file_ns=to_file_ns,
+            node_trace=node_block,
             work=work,
             edges=stacked([*self.edges, *join_edges]),
             pieces=pieces,
             labels=list(self.labels),
-            tuning=self._tuning(),
-            idioms=Idioms(list(self.idiom_pieces), *(stacked(list(each)) for each in zip(*self.idioms, strict=True))),
+            tuning=self._stacked_tuning(),
+            idioms=self._stacked_idioms(),
             groups=list(self.groups),
             parts=parts,
             collectives=collectives,
         )
 
-    def _tuning(self) -> Tuning:
-        _, products, runs, saved = zip(*self.tunings, strict=True)
-        node, time = (np.concatenate(column) for column in zip(*saved, strict=True))
-        return Tuning(list(self.products), stacked(list(products)), stacked(list(runs)), (node, time))
+    def _stacked_tuning(self) -> Tuning:
+        saved = [tuning.tiny_saved for tuning in self.tunings]
+        return Tuning(
+            products=list(self.products),
+            product_pieces=stacked([tuning.product_pieces for tuning in self.tunings]),
+            tiny_runs=stacked([tuning.tiny_runs for tuning in self.tunings]),
+            tiny_saved=(np.concatenate([nodes for nodes, _ in saved]), np.concatenate([time for _, time in saved])),
+        )
 
-    def _short_of_kernels(self) -> Mask:
-        """Where a rank runs the same number of kernels in most steps, a step with fewer has lost some."""
-        usual = median_along(self.device_ops, 1)[:, None]
-        regular = (self.device_ops == usual).sum(1, keepdims=True) > self.present.sum(1, keepdims=True) / 2
-        short = self.device_ops + self.lost_collectives < usual
-        # On every rank at once, it is the job that did less.
-        result: Mask = regular & short & ((short.sum(0) < self.present.sum(0)) & (len(self.ranks) > 1))
-        return result
+    def _stacked_idioms(self) -> Idioms:
+        host, device, transfers = (stacked(list(tables)) for tables in zip(*self.idioms, strict=True))
+        return Idioms(list(self.idiom_pieces), host, device, transfers)
 
 
-def _joins(parts: JobParts, collectives: MatchedCollectives, first: int) -> tuple[Nodes, list[Edges]]:
+def _numbered(items: list[_Item], numbers: dict[_Item, int]) -> Ints:
+    """Each item's number. Items that have none yet are given the next."""
+    return np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int32)
+
+
+def _joins(parts: JobParts, collectives: MatchedCollectives, first_node: int) -> tuple[Nodes, list[Edges]]:
     """A node for each collective with several members, which ends when the last of them arrives."""
-    shared = np.bincount(parts.collective, minlength=len(collectives.kind)) > 1
-    node = (first + np.cumsum(shared) - 1)[parts.collective]
-    inside = shared[parts.collective]
-    pairwise = collectives.kind[parts.collective] == KINDS.index(Kind.SEND)
-    link = np.where(pairwise, Dependency.POINT_TO_POINT, Dependency.COLLECTIVE)
-    held = inside & parts.needs_all
-    partly = ~parts.needs_all & (parts.awaited != np.arange(len(node)))
-    count = int(shared.sum())
-    joins = Nodes(parts.start[collectives.last[shared]], np.full(count, OUTSIDE), np.zeros(count, np.int64))
+    has_join = np.bincount(parts.collective, minlength=len(collectives.kind)) > 1
+    count = int(has_join.sum())
+    joins = Nodes(
+        end=parts.start[collectives.last[has_join]], step=np.full(count, OUTSIDE), slot=np.zeros(count, np.int64)
+    )
+    # The rest is by part.
+    join = (first_node + np.cumsum(has_join) - 1)[parts.collective]
+    arrival = parts.node - 1  # the node that ends when the rank arrives
+    link = np.where(collectives.kind[parts.collective] == SEND, Dependency.POINT_TO_POINT, Dependency.COLLECTIVE)
+    joined = has_join[parts.collective]
+    needs_all = joined & parts.needs_all
+    needs_one = ~parts.needs_all & (parts.awaited != np.arange(len(join)))
     return joins, [
-        edges(parts.node[inside] - 1, node[inside], 0, Dependency.ORDER),
-        edges(node[held], parts.node[held], 0, link[held]),
-        edges(parts.node[parts.awaited[partly]] - 1, parts.node[partly], 0, link[partly]),
+        edges(source=arrival[joined], target=join[joined], delay=0, link=Dependency.ORDER),
+        edges(source=join[needs_all], target=parts.node[needs_all], delay=0, link=link[needs_all]),
+        edges(source=arrival[parts.awaited[needs_one]], target=parts.node[needs_one], delay=0, link=link[needs_one]),
     ]
