@@ -9,82 +9,99 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.job.layout import Layout
+from rankwise.analysis.job.layout import Layout, part_ordinals, part_places
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.results import GroupPurpose
 from rankwise.core.arrays import Floats, Ints, Mask, ordinals, quantile_by, row_numbers
 from rankwise.core.collectives import Kind, Members
 
-# Up to these multiples of the usual time, a collective is all transfer: where the usual time is other groups', and
-# where it is only that of the quicker places in its own group.
-_LIKE_OTHER_GROUPS, _LIKE_ITS_OWN, _LIKE_ITS_OWN_ONCE = 1.2, 1.25, 2.0
-_QUICKER = 0.2
-_LEAST_ON_A_CPU = 0.2  # of the step, in one collective
+# Up to these multiples of the usual time, a collective is all transfer.
+_MOST_OVER_OTHER_GROUPS = 1.2  # where the usual time is other groups'
+_MOST_OVER_OWN_GROUP = 1.25  # where it is only that of the quicker places in its own group
+_MOST_OVER_OWN_GROUP_ONCE = 2.0  # the same, in a single step
+_QUICKER_QUANTILE = 0.2  # stands for the quicker places
+# Gloo's transfers compete with the ranks for cores, and differ severalfold by their place. So on a CPU, the excess in
+# one collective must be this share of the step.
+_LEAST_SHARE_ON_A_CPU = 0.2
 
 
 class AbsentWaits(NamedTuple):
-    """By share."""
+    """By part."""
 
     wait: Floats
-    held_up: Floats  # the part of it that the layout does not call for, as a pipeline does for its bubble
-    late: Floats  # the part of that which cannot be a late start
+    held_up: Floats  # that, less the waiting that the layout calls for, such as a pipeline's bubble
+    late: Floats  # that, less what may be only a late start
     has_no_like: Mask  # no other group shows its usual time, so that the rest of its transfer may be waiting too
     unchecked: Mask  # nor does any group that has all its traces
 
     def removed(self, job: Job) -> Change:
-        return Change(job.by_node(self.wait))
+        return Change(saved=job.by_node(self.wait))
 
 
 def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     parts, collectives = job.parts, job.collectives
-    inside = (parts.step >= 0) & ~collectives.partial[parts.collective]
-    complete = collectives.complete[parts.collective]
-    lacking = inside & ~complete
-    if not 1 < len(job.ranks) < job.world_size or not lacking.any():
-        none = np.zeros(len(inside))
-        return AbsentWaits(wait=none, held_up=none, late=none, has_no_like=none > 0, unchecked=none > 0)
+    usable = (parts.step >= 0) & ~collectives.partial[parts.collective]
+    complete = usable & collectives.complete[parts.collective]
+    lacks_members = usable & ~complete
+    if not 1 < len(job.ranks) < job.world_size or not lacks_members.any():
+        zeros, nowhere = np.zeros(len(usable)), np.zeros(len(usable), bool)
+        return AbsentWaits(wait=zeros, held_up=zeros, late=zeros, has_no_like=nowhere, unchecked=nowhere)
 
-    group, group_size = collectives.group[parts.collective], collectives.group_size[parts.collective]
-    size = np.nan_to_num(collectives.size_bytes[parts.collective], nan=-1).astype(np.int64)
-    ordinal = ordinals(row_numbers(parts.row, parts.step, parts.kind))
-    place = row_numbers(np.array(layout.role)[parts.row], parts.step, parts.kind, ordinal)
-    # Groups whose members are equally far apart cross the same kind of network.
-    strides = np.array([_stride(each.members or ()) for each in job.groups])
-    shape = row_numbers(
-        collectives.kind[parts.collective], group_size, strides[group], size, np.where(size < 0, ordinal, 0)
-    )
-
-    transfer = parts.transfer.astype(np.float64)
+    group, ordinal = collectives.group[parts.collective], part_ordinals(job)
+    place, shape = part_places(job, layout, ordinal), _shapes(job, ordinal)
     in_pipeline = _between_stages(job, layout)[group]
-    by_place = _usual(transfer, place, inside & complete)
-    by_others = np.fmin(by_place, _usual(transfer, shape, inside & complete))
-    unchecked = lacking & np.isnan(np.where(in_pipeline, by_place, by_others))
-    by_others = np.where(np.isnan(by_others) & ~in_pipeline, _usual_elsewhere(job, transfer, place, inside), by_others)
-    wait = np.where(transfer > _LIKE_OTHER_GROUPS * by_others, transfer - by_others, 0)
+    transfer = parts.transfer.astype(np.float64)
+
+    # Against other groups: those that have all their traces or, failing that, any at the same place.
+    complete_at_place, complete_of_shape = _usual(transfer, place, complete), _usual(transfer, shape, complete)
+    in_other_groups = np.fmin(complete_at_place, complete_of_shape)
+    unchecked = lacks_members & np.isnan(np.where(in_pipeline, complete_at_place, in_other_groups))
+    any_at_place = _usual_elsewhere(job, transfer, place, usable)
+    in_other_groups = np.where(np.isnan(in_other_groups) & ~in_pipeline, any_at_place, in_other_groups)
+    wait = np.where(transfer > _MOST_OVER_OTHER_GROUPS * in_other_groups, transfer - in_other_groups, 0)
 
     # Within one group, a place in the step is slow if it is so in most steps, or far slower in this one.
-    typical = _usual(transfer, row_numbers(shape, parts.row, ordinal), inside)
-    by_own = np.fmax(quantile_by(shape, typical, inside, _QUICKER)[shape], _usual(transfer, shape, inside & complete))
-    is_slow = (typical > _LIKE_ITS_OWN * by_own) | (transfer > _LIKE_ITS_OWN_ONCE * by_own)
-    if not job.has_device:  # gloo's transfers compete with the ranks for cores, and differ severalfold by their place
-        is_slow &= transfer - by_own > _LEAST_ON_A_CPU * job.steps.length[parts.step]
-    wait = np.maximum(wait, np.where(is_slow & ~in_pipeline & (size >= 0), transfer - by_own, 0))
-    wait[~lacking] = 0
+    in_most_steps = _usual(transfer, row_numbers(shape, parts.row, ordinal), usable)
+    quicker = np.fmax(quantile_by(shape, in_most_steps, usable, _QUICKER_QUANTILE)[shape], complete_of_shape)
+    is_slow = (in_most_steps > _MOST_OVER_OWN_GROUP * quicker) | (transfer > _MOST_OVER_OWN_GROUP_ONCE * quicker)
+    if not job.has_device:
+        is_slow &= transfer - quicker > _LEAST_SHARE_ON_A_CPU * job.steps.length[parts.step]
+    has_size = collectives.size_bytes[parts.collective] >= 0  # false for NaN
+    wait = np.maximum(wait, np.where(is_slow & ~in_pipeline & has_size, transfer - quicker, 0))
+    wait[~lacks_members] = 0
 
     duration = (parts.end - parts.start).astype(np.float64)
-    beyond_peers = np.nan_to_num(duration - _usual_elsewhere(job, duration, place, inside))
+    beyond_peers = np.nan_to_num(duration - _usual_elsewhere(job, duration, place, usable))
     held_up = np.where(in_pipeline, np.clip(beyond_peers, 0, wait), wait)
     # In a group's first collective of a run, the absent rank may only have started later.
     is_first = job.steps.opens[parts.step] & (ordinals(row_numbers(parts.row, parts.step, group)) == 0)
-    has_no_like = lacking & np.isnan(by_others) & ~in_pipeline
-    return AbsentWaits(wait, held_up, np.where(is_first, 0, held_up), has_no_like, unchecked)
+    return AbsentWaits(
+        wait=wait,
+        held_up=held_up,
+        late=np.where(is_first, 0, held_up),
+        has_no_like=lacks_members & np.isnan(in_other_groups) & ~in_pipeline,
+        unchecked=unchecked,
+    )
 
 
 def absent_members(job: Job, group: int) -> list[int]:
     """Where the traces do not give a group's members, any rank without a trace may be one."""
     present = set(job.ranks)
     return [rank for rank in job.groups[group].members or range(job.world_size) if rank not in present]
+
+
+def _shapes(job: Job, ordinal: Ints) -> Ints:
+    """By part: a number that is the same for collectives that should take equally long.
+
+    Those have one kind and size, in groups of one size and stride. Where the size is unknown, the ordinal stands in.
+    """
+    collectives, collective = job.collectives, job.parts.collective
+    size = np.nan_to_num(collectives.size_bytes[collective], nan=-1).astype(np.int64)
+    # Groups whose members are equally far apart cross the same kind of network.
+    stride = np.array([_stride(group.members or ()) for group in job.groups])[collectives.group[collective]]
+    kind, group_size = collectives.kind[collective], collectives.group_size[collective]
+    return row_numbers(kind, group_size, stride, size, np.where(size < 0, ordinal, 0))
 
 
 def _stride(members: Members) -> int:
@@ -103,11 +120,12 @@ def _between_stages(job: Job, layout: Layout) -> Mask:
 
 
 def _usual(times: Floats, key: Ints, counted: Mask) -> Floats:
-    return quantile_by(key, times, counted, 0.5)[key]
+    """By part: the lower median of the counted times with its key. NaN where there are none."""
+    return quantile_by(key, times, counted, share=0.5)[key]
 
 
 def _usual_elsewhere(job: Job, times: Floats, place: Ints, counted: Mask) -> Floats:
-    """The lower median over the collectives at each share's place. NaN where there is only its own."""
-    first = counted & (ordinals(row_numbers(place, job.parts.collective)) == 0)
-    several = np.bincount(place[first], minlength=int(place.max()) + 1) > 1
-    return np.where(several[place], _usual(times, place, first), np.nan)
+    """The lower median over the collectives at each part's place. NaN where there is only its own."""
+    one_per_collective = counted & (ordinals(row_numbers(place, job.parts.collective)) == 0)
+    several = np.bincount(place[one_per_collective], minlength=int(place.max()) + 1) > 1
+    return np.where(several[place], _usual(times, place, one_per_collective), np.nan)

@@ -15,25 +15,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.job.layout import Layout
+from rankwise.analysis.job.layout import Layout, part_ordinals, part_places
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import edges
 from rankwise.analysis.rank.labels import Cost
-from rankwise.core.arrays import Floats, Ints, Mask, argmax_by, groups, ordinals, row_numbers, stacked, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, argmax_by, groups, stacked, sum_by, take
 from rankwise.core.collectives import Kind
 
 _LEAST_SHARE = 0.02  # of the step, for a gap to be looked at
 # How level two ranks must be, as a share of the wait. In a real job's unrecorded all-reduce and barrier, they were
 # within 3%. Up to the second share it is taken for a wait, with doubt.
-_LEVEL, _ROUGHLY_LEVEL = 0.03, 0.1
+_LEVEL_SHARE, _ROUGHLY_LEVEL_SHARE = 0.03, 0.1
 _LONGEST_POLL_NS = 12_000_000  # PyTorch's FileStore looks every 10 ms
 _ENOUGH_CASES = 3  # fewer could be a coincidence of two faults
 
 
 class UnrecordedWaits(NamedTuple):
-    piece: Ints
+    piece: Ints  # the gap that holds it
     begin: Ints
     wait: Ints
     awaited_row: Ints
@@ -45,11 +45,19 @@ class UnrecordedWaits(NamedTuple):
 
 
 class _Gaps(NamedTuple):
-    """By share: the pauses on its rank since the collective before it, on the host or on the device."""
+    """By part: the pauses on its rank since the collective before it, on the host or on the device."""
 
     total: Ints
     piece: Ints  # the longest, or -1
-    arrival: Ints
+    arrival: Ints  # when the host or the device reached the part
+
+
+class _PossibleWaits(NamedTuple):
+    """By part: the wait that its gaps would be."""
+
+    wait: Ints  # 0 for none
+    awaited: Ints  # the part of the rank that it would be for
+    misfit: Floats  # how far from level the two ranks came out, as a share of the wait
 
 
 class _Landmarks:
@@ -58,144 +66,181 @@ class _Landmarks:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def apart(self, gap: int, other_share: int) -> int | None:
-        """How far apart two ranks reach the first landmark after one's gap. The share ends the other's stretch."""
+    def apart(self, gap: int, other_part: int) -> int | None:
+        """How far apart two ranks reach the first landmark after one's gap. The part ends the other's stretch."""
         job, pieces = self._job, self._job.pieces
         node = int(pieces.node[gap])
-        own, theirs = (self._in_stretch(each, job.node_on_host[node]) for each in (node, job.parts.node[other_share]))
-        own = own[(pieces.at[own] > pieces.at[gap]) & np.isin(pieces.label[own], pieces.label[theirs])]
-        if not len(own):
+        ours = self._in_stretch(node, on_host=job.node_on_host[node])
+        theirs = self._in_stretch(job.parts.node[other_part], on_host=job.node_on_host[node])
+        common = ours[(pieces.at[ours] > pieces.at[gap]) & np.isin(pieces.label[ours], pieces.label[theirs])]
+        if not len(common):
             return None
-        first = own[pieces.at[own].argmin()]
-        return abs(int(pieces.at[first] - pieces.at[theirs[pieces.label[theirs] == pieces.label[first]][0]]))
+        our_first = common[pieces.at[common].argmin()]
+        their_first = theirs[pieces.label[theirs] == pieces.label[our_first]][0]
+        return abs(int(pieces.at[our_first] - pieces.at[their_first]))
 
     def _in_stretch(self, node: int, on_host: bool) -> Ints:
+        """The landmarks between the same two collectives as the node, as pieces."""
         job = self._job
-        own = self._by_step.get(
-            int(job.node_row[node] * len(job.steps.number) + job.nodes.step[node]), np.zeros(0, int)
-        )
-        nodes = job.pieces.node[own]
-        own = own[(job.nodes.slot[nodes] == job.nodes.slot[node]) & (job.node_on_host[nodes] == on_host)]
-        label = job.pieces.label[own]
-        return own[(sum_by(label, job.pieces.calls[own], 1)[label] == 1) & (job.pieces.calls[own] == 1)]
+        row_and_step = int(job.node_row[node] * len(job.steps.number) + job.nodes.step[node])
+        pieces = self._events_by_row_and_step.get(row_and_step, np.zeros(0, int))
+        nodes = job.pieces.node[pieces]
+        pieces = pieces[(job.nodes.slot[nodes] == job.nodes.slot[node]) & (job.node_on_host[nodes] == on_host)]
+        label, calls = job.pieces.label[pieces], job.pieces.calls[pieces]
+        calls_with_label = sum_by(label, calls, size=1)[label]
+        return pieces[(calls_with_label == 1) & (calls == 1)]
 
     @cached_property
-    def _by_step(self) -> dict[int, Ints]:
+    def _events_by_row_and_step(self) -> dict[int, Ints]:
         job = self._job
         row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
-        return dict(
-            groups(
-                np.where(job.having(lambda label: label.is_event) & (step >= 0), row * len(job.steps.number) + step, -1)
-            )
-        )
+        is_event = job.having(lambda label: label.is_event) & (step >= 0)
+        return dict(groups(np.where(is_event, row * len(job.steps.number) + step, -1)))
 
 
 def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWaits]:
     """The job with those gaps taken out of its work, and a dependency in the place of each."""
-    pieces, step = job.pieces, job.nodes.step[job.pieces.node]
+    none = np.zeros(0, np.int64)
+    found = [UnrecordedWaits(piece=none, begin=none, wait=none, awaited_row=none, doubtful=np.zeros(0, bool))]
+    if len(job.ranks) > 1 and len(job.parts.row):
+        on_host = job.node_on_host[job.pieces.node]
+        is_gap = _may_be_waits(job, on_host)
+        for side, arrival in ((on_host, job.parts.called), (~on_host, job.parts.start)):
+            gaps = np.flatnonzero(is_gap & side)
+            if len(gaps):
+                levelling = _levelling_gaps(job, layout, _gaps_before(job, gaps, arrival))
+                found += [levelling, _ending_together(job, np.setdiff1d(gaps, levelling.piece), levelling)]
+    waits = stacked(found)
+    if not len(waits.piece):
+        return job, waits
+    return _rewired(job, waits), waits
+
+
+def _may_be_waits(job: Job, on_host: Mask) -> Mask:
+    """By piece: the long pauses that nothing else explains."""
+    step = job.nodes.step[job.pieces.node]
     is_gap = job.having(lambda label: label.is_pause) & (step >= 0)
-    is_gap &= pieces.longest > _LEAST_SHARE * job.steps.length[step]
+    is_gap &= job.pieces.longest > _LEAST_SHARE * job.steps.length[step]
     is_gap &= ~(job.costing(Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the recording
-    on_host = job.node_on_host[pieces.node]
     # Where the stacks show some ranks in a call that waits, a pause in other code is that rank's own.
     is_wait = is_gap & job.having(lambda label: label.is_wait)
     is_gap &= is_wait | ~on_host | ~np.isin(step, step[is_wait])
-    none = np.zeros(0, np.int64)
-    found = [UnrecordedWaits(none, none, none, none, np.zeros(0, bool))]
-    for side, arrival in ((on_host, job.parts.called), (~on_host, job.parts.start)):
-        if len(job.ranks) > 1 and len(arrival) and len(chosen := np.flatnonzero(is_gap & side)):
-            levelling = _levelling_gaps(job, layout, _gaps_before(job, chosen, arrival))
-            found += [levelling, _ending_together(job, np.setdiff1d(chosen, levelling.piece), levelling)]
-    waits = stacked(found)
-    return (_rewired(job, waits) if len(waits.piece) else job), waits
+    return is_gap
 
 
 def _gaps_before(job: Job, pieces: Ints, arrival: Ints) -> _Gaps:
-    shares_by_row, row = dict(groups(job.parts.row)), job.node_row[job.pieces.node[pieces]]
-    following = np.full(len(pieces), -1)
-    for own_row, positions in groups(row):
-        parts = shares_by_row.get(own_row, np.zeros(0, np.int64))
+    """Gives each gap to the first part that its rank reaches after the middle of the gap."""
+    parts_by_row = dict(groups(job.parts.row))
+    next_part = np.full(len(pieces), -1)
+    for row, positions in groups(job.node_row[job.pieces.node[pieces]]):
+        parts = parts_by_row.get(row, np.zeros(0, np.int64))
         parts = parts[np.argsort(arrival[parts], kind="stable")]
         middle = job.pieces.at[pieces[positions]] + job.pieces.longest[pieces[positions]] // 2
-        following[positions] = np.append(parts, -1)[np.searchsorted(arrival[parts], middle)]
-    pieces, following = pieces[following >= 0], following[following >= 0]
-    total = sum_by(following, job.pieces.time[pieces], len(arrival)).astype(np.int64)
-    longest = argmax_by(following, job.pieces.time[pieces], len(arrival))
-    return _Gaps(total, np.append(pieces, -1)[longest], arrival)
+        next_part[positions] = _first_from(parts, arrival[parts], middle)
+    pieces, next_part = pieces[next_part >= 0], next_part[next_part >= 0]
+    total = sum_by(next_part, job.pieces.time[pieces], len(arrival)).astype(np.int64)
+    longest = argmax_by(next_part, job.pieces.time[pieces], len(arrival))
+    return _Gaps(total=total, piece=take(pieces, longest, missing=-1), arrival=arrival)
+
+
+def _first_from(items: Ints, item_times: Ints, times: Ints | Floats) -> Ints:
+    """For each time: the first of these items, sorted by their times, that comes no sooner. -1 if there is none."""
+    return np.append(items, -1)[np.searchsorted(item_times, times)]
 
 
 def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
+    """The gaps that bring their rank level with another."""
     parts = job.parts
     # A late stage's pause may well end about when its input is sent, so a send and its recv prove nothing.
     alone = len(job.collectives.kind) + np.arange(len(parts.row))
-    together = np.where(job.of_kind(Kind.SEND)[parts.collective], alone, parts.collective)
-    ordinal = ordinals(row_numbers(parts.row, parts.step, parts.kind))
-    same_place = row_numbers(np.array(layout.role)[parts.row], parts.step, parts.kind, ordinal)
+    same_collective = np.where(job.of_kind(Kind.SEND)[parts.collective], alone, parts.collective)
+    same_place = part_places(job, layout, part_ordinals(job))
 
-    wait, awaited = np.zeros((2, len(ordinal)), np.int64)
-    misfit = np.full(len(ordinal), np.inf)
+    wait, awaited = np.zeros((2, len(parts.row)), np.int64)
+    misfit = np.full(len(parts.row), np.inf)
     landmarks = _Landmarks(job)
-    for company in (together, same_place):
-        its_wait, its_awaited, its_misfit = _against_the_latest(job, gaps, company, landmarks)
-        better = (its_wait > 0) & ((wait == 0) | (its_misfit < misfit))
-        wait[better], awaited[better], misfit[better] = its_wait[better], its_awaited[better], its_misfit[better]
+    for cohort in (same_collective, same_place):
+        possible = _against_the_latest(job, gaps, cohort, landmarks)
+        better = (possible.wait > 0) & ((wait == 0) | (possible.misfit < misfit))
+        wait[better] = possible.wait[better]
+        awaited[better] = possible.awaited[better]
+        misfit[better] = possible.misfit[better]
 
     # Two faults of about one size bring two ranks level now and then. A wait does so every time.
-    fits = misfit <= _ROUGHLY_LEVEL
-    cases, fitting = (np.bincount(parts.row[each], minlength=len(job.ranks)) for each in (wait > 0, fits))
-    chosen = np.flatnonzero(fits & (2 * fitting > cases)[parts.row])
-    doubtful = (misfit[chosen] > _LEVEL) | (len(chosen) < _ENOUGH_CASES)
+    fits = misfit <= _ROUGHLY_LEVEL_SHARE
+    cases = np.bincount(parts.row[wait > 0], minlength=len(job.ranks))
+    fitting_cases = np.bincount(parts.row[fits], minlength=len(job.ranks))
+    chosen = np.flatnonzero(fits & (fitting_cases > cases / 2)[parts.row])
     piece = gaps.piece[chosen]
-    amount = np.minimum(wait[chosen], job.pieces.time[piece])
-    return UnrecordedWaits(piece, job.pieces.at[piece], amount, parts.row[awaited[chosen]], doubtful)
+    return UnrecordedWaits(
+        piece=piece,
+        begin=job.pieces.at[piece],
+        wait=np.minimum(wait[chosen], job.pieces.time[piece]),
+        awaited_row=parts.row[awaited[chosen]],
+        doubtful=(misfit[chosen] > _LEVEL_SHARE) | (len(chosen) < _ENOUGH_CASES),
+    )
 
 
-def _against_the_latest(job: Job, gaps: _Gaps, company: Ints, landmarks: _Landmarks) -> tuple[Ints, Ints, Floats]:
-    """By share: how far it was ahead of the latest in its company, that one, and how far from level it came out."""
-    unhindered = gaps.arrival - gaps.total
-    latest = argmax_by(company, unhindered, int(company.max()) + 1)[company]
-    wait = np.minimum(unhindered[latest] - unhindered, gaps.total)
-    wait[(wait <= _LEAST_SHARE * job.steps.length[job.parts.step]) | (job.parts.step < 0)] = 0
-    wait[2 * (gaps.total - gaps.total[latest]) < wait] = 0  # the latest paused as long, so the pause is their own
+def _against_the_latest(job: Job, gaps: _Gaps, cohort: Ints, landmarks: _Landmarks) -> _PossibleWaits:
+    """Takes each part's gaps for a wait for the latest in its cohort, which is the parts with the same number."""
+    cohorts = int(cohort.max()) + 1
+    least_ns = _LEAST_SHARE * job.steps.length[job.parts.step]
+    arrival_without_gaps = gaps.arrival - gaps.total
+    latest = argmax_by(cohort, arrival_without_gaps, cohorts)[cohort]
+    lead = arrival_without_gaps[latest] - arrival_without_gaps
+    longer_gap_by = gaps.total - gaps.total[latest]
+    wait = np.minimum(lead, gaps.total)
+    wait[(wait <= least_ns) | (job.parts.step < 0)] = 0
+    wait[2 * longer_gap_by < wait] = 0  # the latest paused as long, so the pause is their own
+
     # The latest rank's own gap is the transfer that they shared, or a further wait that only it had.
-    behind = gaps.arrival[latest] - gaps.arrival
-    misfit = np.minimum(np.abs(behind), np.abs(unhindered[latest] - gaps.arrival)) / np.maximum(wait, 1)
+    latest_behind_by = gaps.arrival[latest] - gaps.arrival
+    off_level = np.minimum(np.abs(latest_behind_by), np.abs(arrival_without_gaps[latest] - gaps.arrival))
+    misfit = off_level / np.maximum(wait, 1)
     # If it fell further behind afterwards, the work just after the gap may still show that they were level there.
-    for share in np.flatnonzero((wait > 0) & (misfit > _LEVEL) & (behind > 0)).tolist():
-        if (apart := landmarks.apart(int(gaps.piece[share]), int(latest[share]))) is not None:
-            gap = min(int(gaps.total[share] - gaps.total[latest[share]]), int(wait[share]))
-            if apart / gap < misfit[share]:
-                wait[share], misfit[share] = gap, apart / gap
-    # Where most of the company has such a gap, the latest may also have fallen behind again since. Or the rest poll for
+    for part in np.flatnonzero((wait > 0) & (misfit > _LEVEL_SHARE) & (latest_behind_by > 0)).tolist():
+        apart = landmarks.apart(int(gaps.piece[part]), int(latest[part]))
+        gap = min(int(longer_gap_by[part]), int(wait[part]))
+        if apart is not None and apart / gap < misfit[part]:
+            wait[part], misfit[part] = gap, apart / gap
+
+    # Where most of the cohort has such a gap, the latest may also have fallen behind again since. Or the rest poll for
     # it, and notice it a little late.
-    plausible = (wait > 0) & (-behind <= np.minimum(_LONGEST_POLL_NS, wait / 2))
-    most = 2 * sum_by(company, plausible, 0) > np.bincount(company)
-    misfit = np.where(most[company] & plausible, np.minimum(misfit, _ROUGHLY_LEVEL), misfit)
-    # A barrier would have stopped the others that were ahead, too.
-    ahead = unhindered[latest] - unhindered > _LEAST_SHARE * job.steps.length[job.parts.step]
-    few = 2 * sum_by(company, wait > 0, 0) < sum_by(company, ahead, 0)
-    misfit[few[company]] *= _ROUGHLY_LEVEL / _LEVEL
-    return wait, latest, np.where(wait > 0, misfit, np.inf)
+    plausible = (wait > 0) & (-latest_behind_by <= np.minimum(_LONGEST_POLL_NS, wait / 2))
+    most_wait = sum_by(cohort, plausible, cohorts) > np.bincount(cohort) / 2
+    misfit = np.where(most_wait[cohort] & plausible, np.minimum(misfit, _ROUGHLY_LEVEL_SHARE), misfit)
+    # A barrier would have stopped the others that were ahead, too. Where it did not, roughly level is not enough.
+    few_wait = sum_by(cohort, wait > 0, cohorts) < sum_by(cohort, lead > least_ns, cohorts) / 2
+    misfit[few_wait[cohort]] *= _ROUGHLY_LEVEL_SHARE / _LEVEL_SHARE
+    return _PossibleWaits(wait=wait, awaited=latest, misfit=np.where(wait > 0, misfit, np.inf))
 
 
 def _ending_together(job: Job, pieces: Ints, known: UnrecordedWaits) -> UnrecordedWaits:
     """Gaps that end with a known wait, and began before the rank that it waited for came."""
     if not len(known.piece):
         return known
-    known_end: Ints = known.begin + job.pieces.longest[known.piece]
-    by_end = np.argsort(known_end, kind="stable")
     begin, length = job.pieces.at[pieces], job.pieces.longest[pieces]
-    after = np.searchsorted(known_end[by_end], begin + length)
-    near: Ints = np.stack([after - 1, after], 1).clip(0, len(by_end) - 1)
-    apart = np.abs(known_end[by_end[near]] - (begin + length)[:, None])
-    partner = by_end[near[np.arange(len(pieces)), apart.argmin(1)]]
+    partner, ends_apart = _nearest(known.begin + job.pieces.longest[known.piece], begin + length)
     wait = np.minimum(known.begin[partner] + known.wait[partner] - begin, length)
     node, partner_node = job.pieces.node[pieces], job.pieces.node[known.piece[partner]]
-    fits = (apart.min(1) <= _LEVEL * length) & (job.nodes.step[node] == job.nodes.step[partner_node])
+    fits = (ends_apart <= _LEVEL_SHARE * length) & (job.nodes.step[node] == job.nodes.step[partner_node])
     fits &= (wait > length / 2) & (job.node_row[node] != known.awaited_row[partner])
     return UnrecordedWaits(
-        pieces[fits], begin[fits], wait[fits], known.awaited_row[partner[fits]], known.doubtful[partner[fits]]
+        piece=pieces[fits],
+        begin=begin[fits],
+        wait=wait[fits],
+        awaited_row=known.awaited_row[partner[fits]],
+        doubtful=known.doubtful[partner[fits]],
     )
+
+
+def _nearest(candidates: Ints, times: Ints) -> tuple[Ints, Ints]:
+    """For each time: the position of the candidate time that is nearest to it, and how far that is."""
+    order = np.argsort(candidates, kind="stable")
+    after = np.searchsorted(candidates[order], times)
+    either_side = order[np.stack([after - 1, after], 1).clip(0, len(order) - 1)]
+    apart = np.abs(candidates[either_side] - times[:, None])
+    return either_side[np.arange(len(times)), apart.argmin(1)], apart.min(1)
 
 
 def _rewired(job: Job, waits: UnrecordedWaits) -> Job:
@@ -204,17 +249,26 @@ def _rewired(job: Job, waits: UnrecordedWaits) -> Job:
     time[waits.piece] -= waits.wait
     work = job.work - sum_by(target, waits.wait, len(job.work))
 
-    # The dependency is on what the awaited rank was working on as the wait ended.
-    working = np.unique(job.pieces.node[job.costing(Cost.COMPUTE) | job.node_on_host[job.pieces.node]])
-    working = working[job.nodes.step[working] >= 0]
-    lanes = dict(groups(job.node_row[working] * 2 + job.node_on_host[working]))
-    source = np.full(len(target), -1)
-    for lane, positions in groups(waits.awaited_row * 2 + job.node_on_host[target]):
-        nodes = working[lanes.get(lane, np.zeros(0, np.int64))]
-        nodes = nodes[np.argsort(job.nodes.end[nodes], kind="stable")]
-        released = waits.begin[positions] + (1 - _LEVEL) * waits.wait[positions]
-        source[positions] = np.append(nodes, -1)[np.searchsorted(job.nodes.end[nodes], released)]
+    source = _awaited_nodes(job, waits, on_host=job.node_on_host[target])
     source, target = source[source >= 0], target[source >= 0]
+    # With this delay, the unchanged replay ends the waiting node just when it was recorded to end.
     delay = job.nodes.end[target] - work[target].astype(np.int64) - job.nodes.end[source]
     added = edges(source, target, delay, Dependency.UNRECORDED)
     return replace(job, work=work, pieces=job.pieces._replace(time=time), edges=stacked([job.edges, added]))
+
+
+def _awaited_nodes(job: Job, waits: UnrecordedWaits, on_host: Mask) -> Ints:
+    """By wait: the node that the awaited rank was working on as the wait ended, or -1.
+
+    A wait on the host is for the other rank's host, and one on the device is for its device.
+    """
+    working = np.unique(job.pieces.node[job.costing(Cost.COMPUTE) | job.node_on_host[job.pieces.node]])
+    working = working[job.nodes.step[working] >= 0]
+    by_lane = dict(groups(job.node_row[working] * 2 + job.node_on_host[working]))  # two lanes for each rank
+    awaited = np.full(len(waits.piece), -1)
+    for lane, positions in groups(waits.awaited_row * 2 + on_host):
+        nodes = working[by_lane.get(lane, np.zeros(0, np.int64))]
+        nodes = nodes[np.argsort(job.nodes.end[nodes], kind="stable")]
+        released = waits.begin[positions] + (1 - _LEVEL_SHARE) * waits.wait[positions]
+        awaited[positions] = _first_from(nodes, job.nodes.end[nodes], released)
+    return awaited
