@@ -23,7 +23,7 @@ TRAINING, ACCUMULATION, EVALUATION, SAVING = "training", "accumulation", "evalua
 _CALLS_APART, _COLLECTIVES_APART, _COMPUTE_APART = 1.5, 2.0, 3.0
 # Added to every step's number of collectives, so that one or two more make no kind.
 _FEW_COLLECTIVES = 4
-_LEAST_SAVING_SHARE = 0.02
+_LEAST_SAVING_SHARE = 0.02  # a step saves if some rank spends more of it than this on a checkpoint
 
 
 def name_step_kinds(job: Job) -> list[str | None]:
@@ -32,6 +32,7 @@ def name_step_kinds(job: Job) -> list[str | None]:
     if any(steps.annotated_kinds) or not steps.marked or len(steps.number) == 1:
         return steps.annotated_kinds
     work = job.costing(*WORK_COSTS)
+    # The 1 added to calls and times keeps their logarithms finite.
     collectives = job.by_row_and_step(job.parts.row, job.parts.step, np.ones(len(job.parts.row)))
     amounts = [
         (_on_every_rank(job.piece_totals(work, job.pieces.calls) + 1, steps.present), _CALLS_APART),
@@ -44,12 +45,16 @@ def name_step_kinds(job: Job) -> list[str | None]:
     for base in set(names):
         alike = np.flatnonzero([name == base for name in names])
         levels = np.stack([_levels(amount[alike], apart) for amount, apart in amounts], 1)
-        clusters = [alike[rows] for _, rows in groups(np.unique(levels, axis=0, return_inverse=True)[1].ravel())]
+        # Steps that are at the same level in every amount form a cluster.
+        cluster_of_step = np.unique(levels, axis=0, return_inverse=True)[1].ravel()
+        clusters = [alike[positions] for _, positions in groups(cluster_of_step)]
         if len(clusters) > 1 and base != SAVING:
             for cluster, name in _by_amount(job, base, clusters):
                 for step in cluster.tolist():
                     names[step] = name
-    return [None] * len(names) if len(set(names)) == 1 else [name or "usual" for name in names]
+    if len(set(names)) == 1:
+        return [None] * len(names)
+    return [name or "usual" for name in names]
 
 
 def _may_generate(job: Job) -> bool:
@@ -65,7 +70,7 @@ def _by_passes(job: Job) -> list[str]:
     if not backward.any():
         names = np.full(len(saves), "")
     else:
-        trains = updates | (backward & ~updates.any())
+        trains = updates if updates.any() else backward
         names = np.select([trains, backward], [TRAINING, ACCUMULATION], EVALUATION)
     return np.where(saves & ~saves.all(), SAVING, names).tolist()
 
@@ -74,7 +79,10 @@ def _on_every_rank(amounts: Floats, present: Mask) -> Floats:
     """By step: the logarithm of how many times its usual amount every rank has, at the least."""
     amounts = np.log(np.where(present, amounts, np.nan))
     relative = amounts - median_along(amounts, 1, lower=True)[:, None]
-    return np.maximum(np.fmin.reduce(relative, 0), 0) + np.minimum(np.fmax.reduce(relative, 0), 0)
+    # At most one of these is not 0. Both are 0 where some ranks have more than usual and others less.
+    all_above_by = np.maximum(np.fmin.reduce(relative, axis=0), 0)
+    all_below_by = np.minimum(np.fmax.reduce(relative, axis=0), 0)
+    return all_above_by + all_below_by
 
 
 def _levels(logarithms: Floats, apart: float) -> Ints:
@@ -90,11 +98,14 @@ def _by_amount(job: Job, base: str, clusters: list[Ints]) -> list[tuple[Ints, st
     steps = job.steps
     usual = max(clusters, key=lambda cluster: (len(cluster), -median(steps.length[cluster])))
     usual_ns, usual_backward = median(steps.length[usual]), median(steps.backward.sum(0)[usual])
-    longer = [median(steps.length[cluster]) > usual_ns for cluster in clusters if cluster is not usual]
-    generates = _may_generate(job) and longer == [True]
+    others = [cluster for cluster in clusters if cluster is not usual]
+    longer = [median(steps.length[cluster]) > usual_ns for cluster in others]
+    # Many short steps and one kind of longer step are a generator's decodes and prefills.
+    generates = _may_generate(job) and len(others) == 1 and longer[0]
 
-    named, taken = [(usual, DECODE if generates else base)], Counter[str]()
-    for cluster, is_longer in zip((each for each in clusters if each is not usual), longer, strict=True):
+    named = [(usual, DECODE if generates else base)]
+    taken: Counter[str] = Counter()
+    for cluster, is_longer in zip(others, longer, strict=True):
         if generates:
             name = PREFILL
         elif is_longer and base == TRAINING and _adds_forward_passes(job, cluster, usual, usual_backward):

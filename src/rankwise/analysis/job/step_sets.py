@@ -9,6 +9,8 @@ from rankwise.analysis.job.model import Job, JobSteps
 from rankwise.analysis.job.step_kinds import SERVING_KINDS, name_step_kinds
 from rankwise.core.arrays import Floats, Ints, Mask, changes, max_by
 
+_ENOUGH_STEPS = 2  # a stricter choice of steps is taken only if it leaves this many to average
+
 
 @dataclass(frozen=True, eq=False)
 class StepSet:
@@ -41,20 +43,22 @@ class StepSet:
 def find_step_sets(job: Job) -> list[StepSet]:
     """In the order of their first steps."""
     steps, kinds = job.steps, name_step_kinds(job)
-    common, intact = _on_all_ranks(steps), ~steps.lost_collectives.any(0)
-    clean = intact & ~steps.lost_kernels.any(0)
+    on_all_ranks = _on_all_ranks(steps)
+    has_all_collectives = ~steps.lost_collectives.any(0)
+    undamaged = has_all_collectives & ~steps.lost_kernels.any(0)
     sets = []
     for kind in dict.fromkeys(kinds):
-        own = np.array([each == kind for each in kinds])
-        whole = _first_with(1, own & common & ~steps.cut_short, own & common, own)
+        of_kind = np.array([step_kind == kind for step_kind in kinds])
+        whole = _first_with(of_kind & on_all_ranks & ~steps.cut_short, of_kind & on_all_ranks, of_kind, least=1)
         later = whole & ~steps.opens
-        enough = min(2, int(later.sum()))
-        sound = next(
-            each for each in (whole & clean, whole & intact, whole) if each.any() and (each & later).sum() >= enough
-        )
-        after_sound = np.roll(np.where(own, sound, clean), 1)
-        steady = _first_with(2, sound & later & after_sound, _first_with(1, sound & later, sound))
-        sets.append(StepSet(kind, own, whole, sound, steady, steps.length.astype(np.float64)))
+        enough = min(_ENOUGH_STEPS, int(later.sum()))
+        choices = (whole & undamaged, whole & has_all_collectives, whole)
+        sound = next(choice for choice in choices if choice.any() and (choice & later).sum() >= enough)
+        after_sound = np.roll(np.where(of_kind, sound, undamaged), 1)
+        fallback = _first_with(sound & later, sound, least=1)
+        steady = _first_with(sound & later & after_sound, fallback, least=_ENOUGH_STEPS)
+        lengths_ns = steps.length.astype(np.float64)
+        sets.append(StepSet(kind=kind, all=of_kind, whole=whole, sound=sound, steady=steady, all_lengths_ns=lengths_ns))
     return sets
 
 
@@ -63,13 +67,18 @@ def head_starts(job: Job, sets: list[StepSet]) -> Floats:
 
     A rank that started its profiler early has a head start in such a step, which would hide a fault of its own.
     """
-    steps, held = job.steps, np.zeros(len(job.work))
-    alone = np.any([each.all & steps.opens[each.whole].all() for each in sets], 0)
-    nodes = np.flatnonzero(job.node_on_host & np.append(alone & steps.opens & steps.marked, False)[job.nodes.step])
+    steps, delays = job.steps, np.zeros(len(job.work))
+    if not steps.marked:
+        return delays
+    chosen = np.zeros(len(steps.number) + 1, bool)  # the extra one is for the nodes outside any step, at -1
+    for step_set in sets:
+        if steps.opens[step_set.whole].all():
+            chosen[:-1] |= step_set.all & steps.opens
+    nodes = np.flatnonzero(job.node_on_host & chosen[job.nodes.step])
     row, step = job.node_row[nodes], job.nodes.step[nodes]
-    first = changes(row) | changes(step)
-    held[nodes[first]] = (steps.begin[step] - steps.rank_begins[row, step])[first]
-    return held
+    first_in_step = changes(row) | changes(step)
+    delays[nodes[first_in_step]] = (steps.begin[step] - steps.rank_begins[row, step])[first_in_step]
+    return delays
 
 
 def main_set(sets: list[StepSet]) -> StepSet:
@@ -85,6 +94,6 @@ def _on_all_ranks(steps: JobSteps) -> Mask:
     return ranks == max_by(run, ranks, int(run[-1]) + 1)[run]
 
 
-def _first_with(least: int, *choices: Mask) -> Mask:
+def _first_with(*choices: Mask, least: int) -> Mask:
     """The first choice that has so many steps, or else the last."""
     return next((choice for choice in choices if choice.sum() >= least), choices[-1])
