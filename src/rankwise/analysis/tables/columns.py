@@ -17,7 +17,7 @@ from rankwise.core.arrays import Ints, sum_by, take
 from rankwise.traces.columns import Role, Trace
 
 TABLES = ("events", "collectives", "steps", "kernels")
-_ROWS_AT_ONCE = 1 << 18
+_ROWS_AT_ONCE = 1 << 18  # events come in batches, so that a long trace's columns are never all in memory
 
 
 class Words(NamedTuple):
@@ -33,9 +33,8 @@ Columns = dict[str, NDArray[Any] | Words]
 
 def _words(texts: list[str | None]) -> Words:
     known: dict[str, int] = {}
-    return Words(
-        np.array([-1 if text is None else known.setdefault(text, len(known)) for text in texts], np.int64), list(known)
-    )
+    codes = [-1 if text is None else known.setdefault(text, len(known)) for text in texts]
+    return Words(np.array(codes, np.int64), list(known))
 
 
 def step_columns(result: AnalysisData) -> Columns:
@@ -53,23 +52,23 @@ def step_columns(result: AnalysisData) -> Columns:
 def collective_columns(study: Study) -> Columns:
     """One row for each rank's part in each collective."""
     job, parts, collectives = study.job, study.job.parts, study.job.collectives
-    ranks, own = np.array(job.ranks), parts.collective
-    matched = collectives.matched[own]
+    ranks, collective = np.array(job.ranks), parts.collective
+    matched = collectives.matched[collective]
     return {
-        "collective": own,
+        "collective": collective,
         "rank": ranks[parts.row],
-        "step": take(job.steps.number, parts.step if job.steps.marked else np.full(len(own), -1), -1),
+        "step": take(job.steps.number, parts.step, missing=-1) if job.steps.marked else np.full(len(collective), -1),
         "kind": Words(parts.kind, [str(kind) for kind in KINDS]),
-        "group": collectives.group[own],
-        "group_size": collectives.group_size[own],
-        "size_bytes": np.nan_to_num(collectives.size_bytes[own], nan=-1).round().astype(np.int64),
-        "start_us": Placement(study).share_times(parts.start) / 1000,
+        "group": collectives.group[collective],
+        "group_size": collectives.group_size[collective],
+        "size_bytes": np.nan_to_num(collectives.size_bytes[collective], nan=-1).round().astype(np.int64),
+        "start_us": Placement(study).part_times(parts.start) / 1000,
         "duration_us": (parts.end - parts.start) / 1000,
         "wait_us": parts.wait / 1000,
         "transfer_us": parts.transfer / 1000,
         "matched": matched,
-        "last_rank": np.where(matched, ranks[parts.row[collectives.last[own]]], -1),
-        "blamed_rank": np.where(matched, study.blame.rank[own], -1),
+        "last_rank": np.where(matched, ranks[parts.row[collectives.last[collective]]], -1),
+        "blamed_rank": np.where(matched, study.blame.rank[collective], -1),
     }
 
 
@@ -77,16 +76,14 @@ def kernel_columns(study: Study) -> Columns:
     """Each rank's total in each kernel and copy or, on a CPU-only job, in each operator."""
     job = study.job
     wanted = np.flatnonzero(job.costing(Cost.COMPUTE, Cost.MEMORY))
-    keys, key = np.unique(
-        job.node_row[job.pieces.node[wanted]] * len(job.labels) + job.pieces.label[wanted], return_inverse=True
-    )
-    row, label = np.divmod(keys, len(job.labels))
+    row_and_label = job.node_row[job.pieces.node[wanted]] * len(job.labels) + job.pieces.label[wanted]
+    keys, key = np.unique(row_and_label, return_inverse=True)
+    row, label_index = np.divmod(keys, len(job.labels))
+    costs = np.array([label.cost for label in job.labels], np.int64)
     return {
         "rank": np.array(job.ranks)[row],
-        "name": Words(label, [name for _, name, *_ in job.labels]),
-        "kind": Words(
-            np.array([cost for cost, *_ in job.labels], np.int64)[label], [cost.name.lower() for cost in Cost]
-        ),
+        "name": Words(label_index, [label.name for label in job.labels]),
+        "kind": Words(costs[label_index], [cost.name.lower() for cost in Cost]),
         "count": sum_by(key, job.pieces.calls[wanted], len(keys)).astype(np.int64),
         "total_us": sum_by(key, job.pieces.time[wanted], len(keys)) / 1000,
     }
@@ -106,18 +103,18 @@ def event_columns(study: Study, recording: Recording, trace: Trace, placed: Plac
     threads, roles = [str(thread) for _, thread in events.lanes], [role.name.lower() for role in Role]
     shapes = _words([str(_listed(inputs.shapes)) if inputs.shapes else None for inputs in trace.inputs])
     for first in range(0, len(step), _ROWS_AT_ONCE):
-        own = slice(first, first + _ROWS_AT_ONCE)
+        batch = slice(first, first + _ROWS_AT_ONCE)
         yield {
-            "rank": np.full(len(step[own]), recording.rank),
-            "step": step[own],
-            "name": Words(events.name[own], events.names),
-            "category": Words(events.role[own], roles),
-            "thread": Words(events.lane[own], threads),
-            "start_us": (events.start[own] + placed.shift_ns) / 1000,
-            "duration_us": (events.end[own] - events.start[own]) / 1000,
-            "correlation": events.correlation[own],
-            "collective": collective[own],
-            "shapes": Words(shapes.codes[events.inputs[own]], shapes.words),
+            "rank": np.full(len(step[batch]), recording.rank),
+            "step": step[batch],
+            "name": Words(events.name[batch], events.names),
+            "category": Words(events.role[batch], roles),
+            "thread": Words(events.lane[batch], threads),
+            "start_us": (events.start[batch] + placed.shift_ns) / 1000,
+            "duration_us": (events.end[batch] - events.start[batch]) / 1000,
+            "correlation": events.correlation[batch],
+            "collective": collective[batch],
+            "shapes": Words(shapes.codes[events.inputs[batch]], shapes.words),
         }
 
 

@@ -7,60 +7,68 @@ import numpy as np
 
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.job.window import Recording
-from rankwise.analysis.rank.labels import Cost
+from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.results import Breakdown, Imbalance, Rank, Step, StepKind, Total
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, sum_by
+from rankwise.core.arrays import sum_by
 
-_TOP = 10
+_MOST_LISTED = 10  # kernels or operators, for each rank
 
 
 def rank_results(study: Study) -> tuple[Rank, ...]:
-    job, waits, caused = study.job, study.blame.waits, study.blame.caused_waits
-    last_arrivals = np.bincount(job.parts.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
+    job = study.job
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
-    clocks: dict[int, int] = {}
-    waiting: dict[str, tuple[Floats, Floats]] = {}
-    for window, matching in zip(study.windows, study.matchings, strict=True):
-        base = clocks.get(window.ranks[0], 0)
-        for own, recording in enumerate(window.recordings):
-            if matching.clocks.aligned[own]:
-                clocks.setdefault(recording.rank, base + int(matching.clocks.offset[own]))
-            cells = (row_of[recording.rank], study.positions(recording))
-            waiting[recording.path] = waits[cells], caused[cells]
-
+    compared = {recording.path for window in study.windows for recording in window.recordings}
+    offsets = _clock_offsets(study)
+    last_arrivals = np.bincount(job.parts.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
     by_rank: dict[int, list[Recording]] = defaultdict(list)
-    for recording in (recording for window in study.recordings for recording in window):
-        by_rank[recording.rank].append(recording)
+    for window in study.recordings:
+        for recording in window:
+            by_rank[recording.rank].append(recording)
+
     results = []
     for rank, recordings in sorted(by_rank.items()):
+        row, stage = row_of.get(rank), study.layout.stage  # a rank that was set aside has no row
         has_device = any(recording.summary.has_device for recording in recordings)
         summaries = [recording.summary for recording in recordings if recording.summary.has_device == has_device]
         whole = _breakdown(np.sum([summary.split.whole for summary in summaries], 0).tolist())
         peaks = [summary.peak_memory for summary in summaries if summary.peak_memory]
-        row, stage = row_of.get(rank), study.layout.stage
+        steps: list[Step] = []
+        for recording in recordings:
+            steps += _steps(study, recording, row if recording.path in compared else None)
         results.append(
             Rank(
                 rank=rank,
-                clock_offset_us=clocks.get(rank, 0) / 1000,
+                clock_offset_us=offsets.get(rank, 0) / 1000,
                 device=whole if has_device else None,
                 cpu=None if has_device else whole,
                 host=summaries[0].header.host,
                 files=tuple(recording.path for recording in recordings),
-                clock_aligned=rank in clocks,
+                clock_aligned=rank in offsets,
                 stage=stage[row] if stage and row is not None else None,
-                wait_us=0.0 if row is None else float(waits[row].sum()) / 1000,
-                caused_wait_us=0.0 if row is None else float(caused[row].sum()) / 1000,
+                wait_us=0.0 if row is None else float(study.blame.waits[row].sum()) / 1000,
+                caused_wait_us=0.0 if row is None else float(study.blame.caused_waits[row].sum()) / 1000,
                 last_arrivals=0 if row is None else int(last_arrivals[row]),
                 peak_memory_bytes=max((peak.allocated_bytes for peak in peaks), default=None),
                 peak_reserved_bytes=max((peak.reserved_bytes for peak in peaks), default=None) or None,
-                steps=tuple(step for each in recordings for step in _steps(study, each, waiting.get(each.path))),
-                top_kernels=_top(summaries, (Cost.COMPUTE, Cost.MEMORY)) if has_device else (),
-                top_operators=_top(summaries, (Cost.HOST,) if has_device else (Cost.COMPUTE, Cost.MEMORY, Cost.HOST)),
+                steps=tuple(steps),
+                top_kernels=_top(summaries, WORK_COSTS) if has_device else (),
+                top_operators=_top(summaries, (Cost.HOST,) if has_device else (*WORK_COSTS, Cost.HOST)),
             )
         )
     return tuple(results)
+
+
+def _clock_offsets(study: Study) -> dict[int, int]:
+    """By rank: its offset in nanoseconds, from the first window that aligns it."""
+    offsets: dict[int, int] = {}
+    for window, matching in zip(study.windows, study.matchings, strict=True):
+        base = offsets.get(window.ranks[0], 0)  # a window's offsets count from its own first rank
+        for rank, aligned, offset in zip(window.ranks, matching.clocks.aligned, matching.clocks.offset, strict=True):
+            if aligned:
+                offsets.setdefault(rank, base + int(offset))
+    return offsets
 
 
 def step_count(study: Study) -> int:
@@ -73,22 +81,41 @@ def step_us(study: Study) -> float | None:
 
 def step_kinds(study: Study, imbalances: Mapping[StepSet, Imbalance | None] | None = None) -> tuple[StepKind, ...]:
     return tuple(
-        StepKind(steps.kind, int(steps.all.sum()), round(steps.step_ns) / 1000, (imbalances or {}).get(steps))
+        StepKind(
+            name=steps.kind,
+            steps=int(steps.all.sum()),
+            step_us=round(steps.step_ns) / 1000,
+            imbalance=imbalances.get(steps) if imbalances else None,
+        )
         for steps in study.step_sets
         if steps.kind
     )
 
 
-def _breakdown(row: list[float]) -> Breakdown:
-    span, compute, exposed, memory, idle, comm = (value / 1000 for value in row)
-    return Breakdown(span, compute, exposed, memory, idle, comm, round(1 - exposed / comm, 4) if comm else None)
+def _breakdown(times_ns: list[float]) -> Breakdown:
+    """From a row of a `Split`."""
+    span, compute, exposed_comm, exposed_memory, idle, comm = (time / 1000 for time in times_ns)
+    return Breakdown(
+        span_us=span,
+        compute_us=compute,
+        exposed_comm_us=exposed_comm,
+        exposed_memory_us=exposed_memory,
+        idle_us=idle,
+        comm_us=comm,
+        overlap=round(1 - exposed_comm / comm, 4) if comm else None,
+    )
 
 
-def _steps(study: Study, recording: Recording, waiting: tuple[Floats, Floats] | None) -> Iterator[Step]:
+def _steps(study: Study, recording: Recording, row: int | None) -> Iterator[Step]:
+    """`row` is None for a recording that was set aside, whose waits are unknown."""
     summary = recording.summary
     if not summary.steps.marked:
         return
-    waits, caused = waiting or np.zeros((2, len(summary.steps)))
+    if row is None:
+        waits = caused = np.zeros(len(summary.steps))
+    else:
+        positions = study.positions(recording)
+        waits, caused = study.blame.waits[row, positions], study.blame.caused_waits[row, positions]
     for index, kind in enumerate(study.kinds_of(recording)):
         breakdown = _breakdown(summary.split.by_step[index].tolist())
         yield Step(
@@ -106,11 +133,12 @@ def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, 
     calls: Counter[str] = Counter()
     for summary in summaries:
         pieces, size = summary.graph.pieces, len(summary.labels)
-        totals = (
-            sum_by(pieces.label, column, size).astype(np.int64).tolist() for column in (pieces.time, pieces.calls)
-        )
-        for (cost, name, is_event, *_), time, number in zip(summary.labels, *totals, strict=True):
-            if is_event and cost in costs and time:
-                times[name] += time
-                calls[name] += number
-    return tuple(Total(name, calls[name], time / 1000) for name, time in times.most_common(_TOP))
+        label_times = sum_by(pieces.label, pieces.time, size).astype(np.int64).tolist()
+        label_calls = sum_by(pieces.label, pieces.calls, size).astype(np.int64).tolist()
+        for label, time, number in zip(summary.labels, label_times, label_calls, strict=True):
+            if label.is_event and label.cost in costs and time:
+                times[label.name] += time
+                calls[label.name] += number
+    return tuple(
+        Total(name=name, count=calls[name], total_us=time / 1000) for name, time in times.most_common(_MOST_LISTED)
+    )

@@ -6,13 +6,18 @@ import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.rank.labels import Cost
+from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import Evidence
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Ints, argmax_by, changes, groups, innermost, sum_by
+from rankwise.core.arrays import Ints, Mask, argmax_by, changes, groups, innermost, stacked, sum_by
 
-HOST_LANE, DEVICE_LANE, COMM_LANE = range(3)
+_LANES = 3
+HOST_LANE, DEVICE_LANE, COMM_LANE = range(_LANES)
 SPAN_KINDS = [*(cost.name.lower() for cost in Cost), "pause"]
+
+_FEWEST_SAMPLES = 4  # in a lane, however many lanes there are
+# A node is named after a piece with one of these costs. The host's other pieces are drawn over it.
+_ORDINARY_COSTS = (*WORK_COSTS, Cost.HOST)
 
 
 class Spans(NamedTuple):
@@ -22,7 +27,10 @@ class Spans(NamedTuple):
     end: Ints
     cost: Ints  # position in SPAN_KINDS
     name: Ints  # position in `span_names`
-    critical: Ints
+    critical: Ints  # 1 on the critical path, else 0
+
+    def select(self, rows: Ints | Mask) -> "Spans":
+        return Spans(*(column[rows] for column in self))
 
 
 class StepView(NamedTuple):
@@ -31,7 +39,7 @@ class StepView(NamedTuple):
 
 
 def span_names(job: Job) -> list[str]:
-    return [*(name for _, name, *_ in job.labels), *map(str, KINDS)]
+    return [*(label.name for label in job.labels), *map(str, KINDS)]
 
 
 def locate(job: Job, evidence: Evidence) -> tuple[int, int] | None:
@@ -49,60 +57,81 @@ def view_step(study: Study, step: int, most_spans: int) -> StepView:
     job = study.job
     critical = np.zeros(len(job.work), np.int64)
     critical[study.replay.critical_edges.target] = 1
-    parts = (*_work(job, step, critical), *_collectives(job, step, critical))
-    spans = Spans(*(np.concatenate(column) for column in zip(*parts, strict=True)))
-    spans = Spans(*(column[spans.end > spans.start] for column in spans))
-    order = np.lexsort((-spans.end, spans.start, spans.lane, spans.row))
-    spans = Spans(*(column[order] for column in spans))
-    if len(order) <= most_spans:
+    spans = stacked([*_work(job, step, critical), *_collectives(job, step, critical)])
+    spans = spans.select(spans.end > spans.start)
+    spans = spans.select(np.lexsort((-spans.end, spans.start, spans.lane, spans.row)))
+    if len(spans.row) <= most_spans:
         return StepView(spans, sampled=False)
-    lanes = list(groups(spans.row * 3 + spans.lane))
-    bounds = np.linspace(spans.start.min(), spans.end.max(), max(most_spans // len(lanes), 4) + 1).astype(np.int64)
-    kept = [_sampled(Spans(*(column[own] for column in spans)), bounds) for _, own in lanes]
-    return StepView(Spans(*(np.concatenate(column) for column in zip(*kept, strict=True))), sampled=True)
+    lanes = [rows for _, rows in groups(spans.row * _LANES + spans.lane)]
+    samples = max(most_spans // len(lanes), _FEWEST_SAMPLES)
+    bounds = np.linspace(spans.start.min(), spans.end.max(), samples + 1).astype(np.int64)
+    return StepView(stacked([_sampled(spans.select(rows), bounds) for rows in lanes]), sampled=True)
 
 
 def _work(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
     """Each node under the name of what it mostly is, and over that the host's long activities and pauses."""
     pieces = job.pieces
-    own = np.flatnonzero(job.nodes.step[pieces.node] == step)
-    on_host = job.node_on_host[pieces.node[own]]
-    own = own[on_host | (job.piece_cost[own] <= Cost.MEMORY)]
-    node, position = np.unique(pieces.node[own], return_inverse=True)
-    is_pause = np.array([label.is_pause for label in job.labels], bool)[pieces.label[own]]
-    apart = is_pause | (job.piece_cost[own] > Cost.HOST)
-    chief = own[argmax_by(position, np.where(apart, 0, pieces.time[own]), len(node))]
-    end, length = job.nodes.end[node], sum_by(position, pieces.time[own], len(node)).astype(np.int64)
-    lane = np.where(job.node_on_host[node], HOST_LANE, DEVICE_LANE)
-    whole = Spans(
-        job.node_row[node], lane, end - length, end, job.piece_cost[chief], pieces.label[chief], critical[node]
+    shown = np.flatnonzero(job.nodes.step[pieces.node] == step)
+    shown = shown[job.node_on_host[pieces.node[shown]] | np.isin(job.piece_cost[shown], WORK_COSTS)]
+    is_pause = np.array([label.is_pause for label in job.labels], bool)[pieces.label[shown]]
+    is_overlay = is_pause | ~np.isin(job.piece_cost[shown], _ORDINARY_COSTS)
+
+    node, node_of_piece = np.unique(pieces.node[shown], return_inverse=True)
+    main_piece = shown[argmax_by(node_of_piece, np.where(is_overlay, 0, pieces.time[shown]), len(node))]
+    length = sum_by(node_of_piece, pieces.time[shown], len(node)).astype(np.int64)
+    nodes = Spans(
+        row=job.node_row[node],
+        lane=np.where(job.node_on_host[node], HOST_LANE, DEVICE_LANE),
+        start=job.nodes.end[node] - length,
+        end=job.nodes.end[node],
+        cost=job.piece_cost[main_piece],
+        name=pieces.label[main_piece],
+        critical=critical[node],
     )
-    over = own[apart]
-    node, start = pieces.node[over], pieces.at[over]
-    times = (start, start + pieces.longest[over])
-    cost = job.piece_cost[over]
-    kind = np.where(cost == Cost.HOST, SPAN_KINDS.index("pause"), cost)
-    return whole, Spans(job.node_row[node], node * 0 + HOST_LANE, *times, kind, pieces.label[over], critical[node])
+    overlay = shown[is_overlay]
+    cost = job.piece_cost[overlay]
+    overlays = Spans(
+        row=job.node_row[pieces.node[overlay]],
+        lane=np.full(len(overlay), HOST_LANE),
+        start=pieces.at[overlay],
+        end=pieces.at[overlay] + pieces.longest[overlay],
+        cost=np.where(cost == Cost.HOST, SPAN_KINDS.index("pause"), cost),
+        name=pieces.label[overlay],
+        critical=critical[pieces.node[overlay]],
+    )
+    return nodes, overlays
 
 
 def _collectives(job: Job, step: int, critical: Ints) -> tuple[Spans, Spans]:
+    """Each part's wait, and its transfer."""
     parts = job.parts
-    own = np.flatnonzero(parts.step == step)
-    row, end, name, zero = parts.row[own], parts.end[own], len(job.labels) + parts.kind[own], own * 0
-    released = end - parts.transfer[own]
-    return (
-        Spans(row, zero + COMM_LANE, parts.start[own], released, zero + Cost.WAIT, name, zero),
-        Spans(row, zero + COMM_LANE, released, end, zero + Cost.COMMUNICATION, name, critical[parts.node[own]]),
+    shown = np.flatnonzero(parts.step == step)
+    waits = Spans(
+        row=parts.row[shown],
+        lane=np.full(len(shown), COMM_LANE),
+        start=parts.start[shown],
+        end=parts.end[shown] - parts.transfer[shown],
+        cost=np.full(len(shown), Cost.WAIT, np.int64),
+        name=len(job.labels) + parts.kind[shown],
+        critical=np.zeros(len(shown), np.int64),
     )
+    transfers = waits._replace(
+        start=waits.end,
+        end=parts.end[shown],
+        cost=np.full(len(shown), Cost.COMMUNICATION, np.int64),
+        critical=critical[parts.node[shown]],
+    )
+    return waits, transfers
 
 
 def _sampled(spans: Spans, bounds: Ints) -> Spans:
+    """One lane, as what was running in the middle of each interval. Neighbours that look the same are merged."""
     if len(spans.row) < len(bounds):
         return spans
     running = innermost(spans.start, spans.end, (bounds[:-1] + bounds[1:]) // 2)
-    look = np.where(
-        running < 0, -1, (spans.name[running] * len(SPAN_KINDS) + spans.cost[running]) * 2 + spans.critical[running]
-    )
-    first = np.flatnonzero(changes(look))
-    start, end, shown = bounds[first], bounds[np.append(first[1:], len(look))], running[first] >= 0
-    return Spans(*(column[running[first][shown]] for column in spans))._replace(start=start[shown], end=end[shown])
+    # The name, the cost and whether it is critical, packed into one number.
+    look = (spans.name[running] * len(SPAN_KINDS) + spans.cost[running]) * 2 + spans.critical[running]
+    first = np.flatnonzero(changes(np.where(running < 0, -1, look)))
+    start, end = bounds[first], bounds[np.append(first[1:], len(running))]
+    busy = running[first] >= 0
+    return spans.select(running[first][busy])._replace(start=start[busy], end=end[busy])

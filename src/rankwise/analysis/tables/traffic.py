@@ -12,7 +12,7 @@ from rankwise.core.arrays import Floats, Ints, groups, median
 from rankwise.core.collectives import Kind, bus_factor
 
 _MOST_SIZES = 24  # in one group and kind; more are gathered by powers of two
-MOST_LISTED = 200
+MOST_LISTED = 200  # collectives, those with the longest waits
 
 
 def traffic(study: Study) -> Collectives:
@@ -22,7 +22,13 @@ def traffic(study: Study) -> Collectives:
         matched=int(collectives.matched.sum()),
         unmatched=int((~collectives.matched).sum()),
         groups=tuple(
-            Group(None if group.members is None else tuple(group.members), group.name, purpose, number, label)
+            Group(
+                ranks=None if group.members is None else tuple(group.members),
+                name=group.name,
+                purpose=purpose,
+                collectives=number,
+                label=label,
+            )
             for group, purpose, number, label in zip(job.groups, layout.purposes, counts, layout.labels, strict=True)
         ),
         bandwidth=tuple(sorted(_bandwidth(job), key=lambda row: -row.transfer_us * row.count)),
@@ -36,19 +42,29 @@ def _size(size_bytes: float) -> int | None:
 
 def _bandwidth(job: Job) -> Iterator[Bandwidth]:
     collectives = job.collectives
-    for _, own in groups(collectives.group * len(KINDS) + collectives.kind):
-        for alike in by_size(own, collectives.size_bytes[own]):
+    for _, of_group_and_kind in groups(collectives.group * len(KINDS) + collectives.kind):
+        for alike in by_size(of_group_and_kind, collectives.size_bytes[of_group_and_kind]):
+            # Where a member has no trace, waiting for it passes as transfer. Those count only for want of others.
             complete, first = collectives.complete[alike], alike[0]
             timed = alike[complete] if complete.any() else alike
-            what = (KINDS[collectives.kind[first]], int(collectives.group[first]), int(collectives.group_size[first]))
-            columns = (collectives.size_bytes[timed], collectives.wait[timed], collectives.transfer[timed])
-            yield bandwidth_row(*what, len(alike), *columns, lower_bound=not complete.any())
+            yield bandwidth_row(
+                kind=KINDS[collectives.kind[first]],
+                group=int(collectives.group[first]),
+                group_size=int(collectives.group_size[first]),
+                count=len(alike),
+                sizes=collectives.size_bytes[timed],
+                waits=collectives.wait[timed],
+                transfers=collectives.transfer[timed],
+                lower_bound=not complete.any(),
+            )
 
 
 def by_size(rows: Ints, size_bytes: Floats) -> Iterator[Ints]:
+    """Divides the rows among their sizes, of which `size_bytes` has one for each."""
     sizes = np.nan_to_num(size_bytes, nan=-1).astype(np.int64)
     if len(set(sizes.tolist())) > _MOST_SIZES:
-        sizes = np.where(sizes < 0, -1, np.frexp(sizes)[1])
+        _, power_of_two = np.frexp(sizes)
+        sizes = np.where(sizes < 0, -1, power_of_two)
     return (rows[alike] for _, alike in groups(sizes))
 
 
@@ -81,14 +97,15 @@ def _longest_waits(study: Study) -> Iterator[Collective]:
     job, collectives, parts = study.job, study.job.collectives, study.job.parts
     matched = np.flatnonzero(collectives.matched)
     chosen = matched[np.argsort(-collectives.wait[matched], kind="stable")[:MOST_LISTED]]
-    for own in chosen[np.lexsort((parts.start[collectives.last[chosen]], collectives.step[chosen]))].tolist():
+    in_time_order = chosen[np.lexsort((parts.start[collectives.last[chosen]], collectives.step[chosen]))]
+    for index in in_time_order.tolist():
         yield Collective(
-            kind=str(KINDS[collectives.kind[own]]),
-            group=int(collectives.group[own]),
-            step=job.step_number(int(collectives.step[own])),
-            size_bytes=_size(collectives.size_bytes[own]),
-            wait_us=int(collectives.wait[own]) / 1000,
-            transfer_us=round(collectives.transfer[own]) / 1000,
-            last_rank=job.ranks[parts.row[collectives.last[own]]],
-            blamed_rank=study.blame.rank_of(own),
+            kind=str(KINDS[collectives.kind[index]]),
+            group=int(collectives.group[index]),
+            step=job.step_number(int(collectives.step[index])),
+            size_bytes=_size(collectives.size_bytes[index]),
+            wait_us=int(collectives.wait[index]) / 1000,
+            transfer_us=round(collectives.transfer[index]) / 1000,
+            last_rank=job.ranks[parts.row[collectives.last[index]]],
+            blamed_rank=study.blame.rank_of(index),
         )
