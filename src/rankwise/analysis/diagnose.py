@@ -13,7 +13,7 @@ from rankwise.analysis.tables.ranks import rank_results, step_count, step_kinds,
 from rankwise.analysis.tables.traffic import traffic
 from rankwise.core.text import count, numbered
 
-_FEWEST_STEPS_TO_CLEAR = 3  # of one kind
+_FEWEST_STEPS_TO_CLEAR = 3  # of one kind, before the verdict says that no rank holds the job back
 # With one step, the first waits are start-up skew, and it takes this many collectives to see past that.
 _FEWEST_COLLECTIVES_IN_ONE_STEP = 11
 
@@ -29,16 +29,20 @@ class _OnRanks(NamedTuple):
 def diagnose(study: Study) -> AnalysisData:
     judgement = judge(study)
     warnings = [*limits(study), *judgement.notes]
-    accounted_for = all(each and has_small_remainder(each, steps) for steps, each in judgement.imbalances.items())
+    accounted_for = all(
+        imbalance and has_small_remainder(imbalance, steps) for steps, imbalance in judgement.imbalances.items()
+    )
     if any(not finding.upper_bound for finding in judgement.findings):
         verdict, conclusive = judgement.findings[0].summary, accounted_for
     else:
         on_ranks = _on_ranks(study, judgement)
         headline = judgement.headline.summary if judgement.headline else ""
-        sentences = (on_ranks.text, headline) if on_ranks.is_warning else (headline, on_ranks.text)
-        verdict, conclusive = " ".join(sentences).strip(), on_ranks.is_all_clear and accounted_for
+        conclusive = on_ranks.is_all_clear and accounted_for
         if on_ranks.is_warning:
+            verdict = f"{on_ranks.text} {headline}".strip()
             warnings.insert(0, on_ranks.text)
+        else:
+            verdict = f"{headline} {on_ranks.text}".strip()
     return AnalysisData(
         schema=SCHEMA,
         world_size=study.job.world_size,

@@ -21,14 +21,15 @@ from rankwise.core.arrays import Ints, Mask, median
 # aten::view takes 0.35 to 2 us in ordinary traces, and 16 to 23 under a heavy profiler. On the CPU, where other
 # operators empty the cache before it, it takes 3 to 9.
 _HEAVY_PROFILER_NS = 8_000
+_HEAVY_PROFILER_ON_A_CPU_NS = 16_000
 
 
 @dataclass(frozen=True)
 class Study:
     recordings: list[list[Recording]]  # by window, including those set aside
-    set_aside: list[tuple[Recording, str]]
+    set_aside: list[tuple[Recording, str]]  # each with the reason
     windows: list[Window]
-    matchings: list[Matching]
+    matchings: list[Matching]  # by window
     job: Job
     replay: Replay
     layout: Layout
@@ -58,13 +59,14 @@ class Study:
 
     @cached_property
     def summaries(self) -> list[RankSummary]:
+        """Those of the compared recordings."""
         return [recording.summary for window in self.windows for recording in window.recordings]
 
     @cached_property
     def step_sets(self) -> list[StepSet]:
         """A step that has no later one of its kind is measured as if the ranks had begun it together."""
-        later_ns = self.replay.step_lengths(self.start_together) - self.replay.step_ns
-        lengths_ns = np.where(self.job.steps.opens, later_ns, 0) + self._recorded_sets[0].all_lengths_ns
+        added_ns = self.replay.step_lengths(self.start_together) - self.replay.step_ns
+        lengths_ns = np.where(self.job.steps.opens, added_ns, 0) + self._recorded_sets[0].all_lengths_ns
         return [replace(steps, all_lengths_ns=lengths_ns) for steps in self._recorded_sets]
 
     @cached_property
@@ -97,7 +99,7 @@ class Study:
     def kinds_of(self, recording: Recording) -> list[str | None]:
         """For each of a recording's steps, its kind."""
         return [
-            next((steps.kind for steps in self.step_sets if position >= 0 and steps.all[position]), annotated)
+            annotated if position < 0 else next(steps.kind for steps in self.step_sets if steps.all[position])
             for position, annotated in zip(self.positions(recording), recording.summary.steps.kinds, strict=True)
         ]
 
@@ -126,16 +128,22 @@ class Study:
 
     @property
     def heavy_profiler(self) -> bool:
-        return (self.trivial_operator_ns or 0) >= _HEAVY_PROFILER_NS * (1 if self.job.has_device else 2)
+        limit_ns = _HEAVY_PROFILER_NS if self.job.has_device else _HEAVY_PROFILER_ON_A_CPU_NS
+        return (self.trivial_operator_ns or 0) >= limit_ns
 
 
 def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[str, ...] = ()) -> Study:
-    sorted_out = [comparable(window) for window in recordings]
-    windows = [open_window(sound, world_size) for sound, _ in sorted_out]
+    """`recordings` has a list for each profiling window, sorted by rank."""
+    windows, set_aside = [], []
+    for in_window in recordings:
+        sound, flawed = comparable(in_window)
+        windows.append(open_window(sound, world_size))
+        set_aside += flawed
     matchings = [match_collectives(window) for window in windows]
     job = assemble(windows, matchings)
-    set_aside = [each for _, aside in sorted_out for each in aside]
-    labels = {name: label for each in windows[0].recordings for name, label in each.summary.header.group_labels}
+    labels = {
+        name: label for recording in windows[0].recordings for name, label in recording.summary.header.group_labels
+    }
     layout = infer_layout(job, labels)
     job, unrecorded_waits = with_unrecorded_waits(job, layout)
     return Study(
