@@ -1,8 +1,24 @@
-"""Each rank's own time in the steps of one kind, and the parts of it that suspects have already explained.
+"""Keeps account of each rank's time, so that no two detectors explain the same time.
 
-Every detector is given the ledger. It reads a matrix of the time that is left for some cause, with a row for each rank
-and a column for each step, and yields suspects. The time that a suspect explains is then taken out, so that no later
-detector explains it again.
+A ledger covers the steps of one kind. It starts with all the time that the ranks spent on their own work, which leaves
+out their time in collectives. The detectors then take turns:
+
+1. A detector reads `matrix(cause)`: the time on one cause that is not yet explained, by rank and step.
+2. It compares the rows that `peers(cause)` says should be alike, and yields a suspect for any that stand out.
+3. `add(suspect)` subtracts the time that the suspect explains, so the next detector does not see it.
+
+The words used throughout this package:
+
+    row      A rank, by its position in `job.ranks`.
+    column   A step, by its position among the ledger's steps.
+    cell     One rank in one step. As a number, it is `row * width + column`.
+    piece    The time under one label, such as a kernel's name, within one node of the job's graph.
+    run      Consecutive recorded steps. The step that "opens" a run also holds the profiler's start-up.
+
+Time is in nanoseconds. It is kept by piece, in `left`, and summed into cells on demand, because the replay needs to
+know where in a step a saving falls.
+
+For a worked example, see tests/analysis/test_ledger_example.py.
 """
 
 from functools import cached_property
@@ -35,32 +51,48 @@ COSTS = {
 _ALIKE_ON_ALL_RANKS = (Cause.GC, Cause.CHECKPOINT, Cause.COMPILE, Cause.ALLOCATOR)
 # Past this share of the cells, events were lost everywhere, and the ranks are as alike as if none were.
 _LOST_EVERYWHERE = 0.4
-_HIGH_ALL_THE_SAME = 1.05
+# A lost kernel only lowers a total. So a cell that lost one still counts if it has this many times its rank's usual.
+_HIGH_DESPITE_LOSSES = 1.05
+# A rank waits less than its peers if the difference is this share of the smallest gain that is reported.
+_LEAST_WAIT_DEFICIT = 0.25
 
 
 class Peers(NamedTuple):
+    """Ranks that are compared with each other."""
+
     rows: Ints
     alike: bool = True  # if not, each has a job of its own, and only their changes from step to step compare
 
 
 class Ledger:
+    """The unexplained time in one kind of step, and the suspects that explain the rest."""
+
     def __init__(self, study: Study, steps: StepSet) -> None:
-        self.study, self.job, self.steps = study, study.job, steps
-        job = self.job
-        self.columns = np.flatnonzero(steps.all)
+        job = study.job
+        self.study = study
+        self.job = job
+        self.steps = steps
+
+        self.columns = np.flatnonzero(steps.all)  # by column: its position among the job's steps
         self.width = len(self.columns)
         self.shape = (len(job.ranks), self.width)
-        self.opens, self.present = job.steps.opens[self.columns], job.steps.present[:, self.columns]
-        self.step_ns, self.least_ns = steps.step_ns, LEAST_SHARE * steps.step_ns
+        self.opens = job.steps.opens[self.columns]  # by column: it is the first step of a run
+        self.present = job.steps.present[:, self.columns]  # by cell: that rank recorded that step
+
+        self.step_ns = steps.step_ns
+        self.least_ns = LEAST_SHARE * steps.step_ns  # the smallest gain that is worth reporting
         self.per_step = a_step(steps.kind) if job.steps.marked else "over the trace"
         self.comparable = why_not_comparable(study) is None
 
-        self._column_of = np.append(np.where(steps.all, np.cumsum(steps.all) - 1, -1), -1)
+        # By step of the job: its column, or -1. The extra last item answers for step -1, which is outside all steps.
+        self._column_of = np.full(len(steps.all) + 1, -1)
+        self._column_of[self.columns] = np.arange(self.width)
+        # By node and by piece: its cell, or -1 if it is not compared.
         self.node_cell = np.where(
             self._compared_nodes(), job.node_row * self.width + self._column_of[job.nodes.step], -1
         )
-        self.cell = self.node_cell[job.pieces.node]  # by piece; -1 for those that are not compared
-        self.left = job.pieces.time.astype(np.float64)
+        self.cell = self.node_cell[job.pieces.node]
+        self.left = job.pieces.time.astype(np.float64)  # by piece: the time that no suspect explains yet
         self._pieces = {cause: np.flatnonzero(job.costing(*costs) & (self.cell >= 0)) for cause, costs in COSTS.items()}
 
         self.suspects: list[Suspect] = []
@@ -74,12 +106,15 @@ class Ledger:
         inside = self.holds(job.nodes.step)
         if job.steps.marked or not self.comparable:
             return inside
-        matched = job.parts.node[job.collectives.matched[job.parts.collective]]
-        trace, slot, count = job.node_trace[matched], job.nodes.slot[matched], int(job.node_trace.max()) + 1
-        first, last = min_by(trace, slot, count)[job.node_trace], max_by(trace, slot, count)[job.node_trace]
-        return inside & (first < job.nodes.slot) & (job.nodes.slot <= last)
+        matched_nodes = job.parts.node[job.collectives.matched[job.parts.collective]]
+        trace, slot = job.node_trace[matched_nodes], job.nodes.slot[matched_nodes]
+        trace_count = int(job.node_trace.max()) + 1
+        first_slot = min_by(trace, slot, trace_count)[job.node_trace]
+        last_slot = max_by(trace, slot, trace_count)[job.node_trace]
+        return inside & (first_slot < job.nodes.slot) & (job.nodes.slot <= last_slot)
 
     def add(self, suspect: Suspect) -> None:
+        """Records a suspect, and hides the time that it explains from later detectors."""
         self.suspects.append(suspect)
         self.take_out(suspect.explains)
 
@@ -112,10 +147,16 @@ class Ledger:
         return Savings(pieces, self.left[pieces])
 
     def pieces(self, cause: Cause, cells: Mask | None = None) -> Ints:
-        own = self._pieces[cause]
-        return own if cells is None else own[cells.ravel()[self.cell[own]]]
+        """The compared pieces with this cause, in the given cells or in all."""
+        pieces = self._pieces[cause]
+        return pieces if cells is None else pieces[cells.ravel()[self.cell[pieces]]]
+
+    def by_piece(self, matrix: Floats, pieces: Ints) -> Floats:
+        """For each of these pieces, the value that the matrix has in its cell."""
+        return matrix.ravel()[self.cell[pieces]]
 
     def cells(self, rows: Ints | list[int]) -> Mask:
+        """All the cells of these rows."""
         wanted = np.zeros(self.shape, bool)
         wanted[rows] = True
         return wanted
@@ -125,6 +166,10 @@ class Ledger:
 
     def step_numbers(self, columns: Mask) -> tuple[int, ...]:
         return tuple(self.job.steps.number[self.columns[columns]].tolist()) if self.job.steps.marked else ()
+
+    def steps_unless_all(self, columns: Mask) -> tuple[int, ...]:
+        """For `Suspect.steps`, which is empty where a fault strikes every step."""
+        return () if columns.all() else self.step_numbers(columns)
 
     def when(self, columns: Mask) -> str:
         """`in steps 3 and 7`, or `a step` if that is all of them."""
@@ -153,8 +198,13 @@ class Ledger:
     # Matrices, and who is compared with whom.
 
     def totals(self, pieces: Ints, values: Floats | Ints) -> Floats:
+        """By cell: the sum of these pieces' values."""
         compared = self.cell[pieces] >= 0
         return sum_by(self.cell[pieces[compared]], values[compared], self.shape[0] * self.width).reshape(self.shape)
+
+    def left_in(self, pieces: Ints) -> Floats:
+        """By cell: the unexplained time of these pieces."""
+        return self.totals(pieces, self.left[pieces])
 
     @cached_property
     def has_all_kernels(self) -> Mask:
@@ -165,22 +215,26 @@ class Ledger:
         return self._without(self.job.steps.lost_collectives)
 
     def _without(self, lost: Mask) -> Mask:
-        own = lost[:, self.columns]
-        return self.present & ~own if own.mean() <= _LOST_EVERYWHERE else self.present
+        damaged = lost[:, self.columns]
+        if damaged.mean() <= _LOST_EVERYWHERE:
+            return self.present & ~damaged
+        return self.present
 
     def usable(self, totals: Floats, on_host: bool) -> Mask:
         """The cells in which no lost event falsifies these totals of the host's time, or of the device's."""
-        if not on_host:  # a lost kernel only lowers a total, so one that is high all the same still counts
+        if not on_host:
             usual = median_along(np.where(self.present, totals, np.nan), 1)[:, None]
-            return self.has_all_kernels | (self.present & (totals > _HIGH_ALL_THE_SAME * usual))
+            return self.has_all_kernels | (self.present & (totals > _HIGH_DESPITE_LOSSES * usual))
         # Where no launches tell the host's time from the device's, what was lost passes as the host's.
         return self.present if self.job.has_launches else self.has_all_collectives & self.has_all_kernels
 
     def matrix(self, cause: Cause) -> Floats:
         """What is still unexplained, with NaN in the cells that are not usable."""
-        own = self._pieces[cause]
-        totals = self.totals(own, self.left[own])
-        usable = self.usable(totals, cause is Cause.HOST) if cause in (Cause.COMPUTE, Cause.HOST) else self.present
+        totals = self.left_in(self._pieces[cause])
+        if cause in (Cause.COMPUTE, Cause.HOST):
+            usable = self.usable(totals, on_host=cause is Cause.HOST)
+        else:
+            usable = self.present
         return np.where(usable, totals, np.nan)
 
     def peers(self, cause: Cause) -> list[Peers]:
@@ -192,38 +246,47 @@ class Ledger:
         sets = self.study.layout.peer_sets
         if cause is Cause.DATA_LOADING:
             sets = [self._loaders(rows) for rows in sets]
+        peer_sets = [Peers(rows) for rows in sets if len(rows) > 1]
+        # Ranks that are like no other, such as stages of one rank each, are compared loosely with one another.
         alone = np.array([rows[0] for rows in sets if len(rows) == 1], np.int64)
-        return [peers for peers in (*map(Peers, sets), Peers(alone, alike=False)) if len(peers.rows) > 1]
+        if len(alone) > 1:
+            peer_sets.append(Peers(alone, alike=False))
+        return peer_sets
 
     def _loaders(self, rows: Ints) -> Ints:
-        """Often one rank in each tensor group loads the batch for all of it."""
-        own = self._pieces[Cause.DATA_LOADING]
-        loading = rows[self.totals(own, self.job.pieces.time[own])[rows].any(1)]
+        """Those of these rows that should load data. Often one rank in each tensor group loads for all of it."""
+        pieces = self._pieces[Cause.DATA_LOADING]
+        loading = rows[self.totals(pieces, self.job.pieces.time[pieces])[rows].any(1)]
         strides = set(np.diff(loading).tolist())
-        return loading if len(strides) == 1 and len(loading) * strides.pop() == len(rows) else rows
+        is_every_nth_rank = len(strides) == 1 and len(loading) * strides.pop() == len(rows)
+        return loading if is_every_nth_rank else rows
 
     def waits_less(self, late: Mask, reference: Mask) -> bool:
         """Whether the late cells wait less than the others of their steps, as whoever holds the others back does."""
         usable = self.has_all_collectives
-        steps = late.any(0) & ~self.opens if (late & ~self.opens).any() else late.any(0)
+        steps = late.any(0)
+        if (steps & ~self.opens).any():
+            steps = steps & ~self.opens
         deficits = []
-        for waits in self._waits:
-            others = median_along(np.where(reference & usable, waits, np.nan), 0)
-            deficit = (others - mean_along(np.where(late & usable, waits, np.nan), 0))[steps]
+        for waits in self._wait_measures:
+            reference_wait = median_along(np.where(reference & usable, waits, np.nan), 0)
+            late_wait = mean_along(np.where(late & usable, waits, np.nan), 0)
+            deficit = (reference_wait - late_wait)[steps]
             deficits.append(median(deficit[~np.isnan(deficit)], default=np.inf))
-        return max(deficits) > self.least_ns / 4
+        return max(deficits) > _LEAST_WAIT_DEFICIT * self.least_ns
 
     @cached_property
-    def _waits(self) -> list[Floats]:
-        """With overlapping waits each counted, and counted once."""
+    def _wait_measures(self) -> list[Floats]:
+        """By cell, three ways to add up waits: all of them, overlapping ones counted once, and as blame counts them."""
         parts = self.job.parts
-        each = self.job.by_row_and_step(parts.row, parts.step, parts.wait + self.study.absent_waits.wait)
-        once = self.job.by_row_and_step(parts.row, parts.step, separate_waits(parts))
-        return [waits[:, self.columns] for waits in (each, once, self.study.blame.waits)]
+        summed = self.job.by_row_and_step(parts.row, parts.step, parts.wait + self.study.absent_waits.wait)
+        without_overlap = self.job.by_row_and_step(parts.row, parts.step, separate_waits(parts))
+        return [waits[:, self.columns] for waits in (summed, without_overlap, self.study.blame.waits)]
 
     # Changes to the replay.
 
     def change(self, savings: Savings) -> Change:
+        """The same savings by node, as the replay takes them."""
         return Change(sum_by(self.job.pieces.node[savings.pieces], savings.amount, len(self.job.work)))
 
     @property
@@ -234,9 +297,14 @@ class Ledger:
     @property
     def without_named_costs(self) -> Change:
         """The job once its faults are fixed, and it no longer stalls for anything that the trace names."""
-        stalls = sum((suspect.change for suspect in self.suspects if len(suspect.explains.pieces)), NO_CHANGE)
-        faults = (suspect.change for suspect in self.suspects if suspect.blames and not len(suspect.explains.pieces))
-        return sum(faults, stalls + self.change(self.all_of(self.job.costing(Cost.GC))))
+        explained = sum((suspect.change for suspect in self.suspects if len(suspect.explains.pieces)), NO_CHANGE)
+        no_garbage_collection = self.change(self.all_of(self.job.costing(Cost.GC)))
+        # Some faults, such as a slow link, explain none of a rank's own time.
+        other_faults = (
+            suspect.change for suspect in self.suspects if suspect.blames and not len(suspect.explains.pieces)
+        )
+        return sum(other_faults, explained + no_garbage_collection)
 
     def gain_ns(self, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
+        """What a change saves in one of these steps, once the `given` change is made."""
         return self.study.replay.gain_ns(self.steps, change, self.study.baseline + given, sporadic=sporadic)
