@@ -12,9 +12,30 @@ from rankwise.core.collectives import Kind
 from rankwise.core.text import count, percent
 from rankwise.traces.vocabulary import is_send_recv
 
+# Ranks cannot be compared if more than this share of the collectives are sends and recvs with no peer,
+_MOST_PEERLESS = 0.2
+# or if less than this share of those that could be matched were,
+_LEAST_MATCHED = 0.5
+# or if the ranks with traces are below both this share of the job and this number.
+_LEAST_TRACED_SHARE = 0.1
+_LEAST_TRACED_RANKS = 8
+# How far the unchanged replay may be from the recording, as a share of the step, for high and for medium confidence.
+_MOST_ERROR_FOR_HIGH = 0.02
+_MOST_ERROR_FOR_MEDIUM = 0.05
+# For each rank with a trace. One rank of each host's eight still shows a delay in any of them.
+_MOST_MISSING_FOR_MEDIUM = 7
+# Fewer steps than this do not give high confidence in a difference between ranks, or in how often it strikes.
+LEAST_STEPS_FOR_HIGH = 4
+
 
 def confidence_of(caveats: Iterable[Caveat]) -> Confidence:
-    return max((caveat.at_most for caveat in caveats), key=list(Confidence).index, default=Confidence.HIGH)
+    """The lowest that any of the caveats allows."""
+    limits = {caveat.at_most for caveat in caveats}
+    if Confidence.LOW in limits:
+        return Confidence.LOW
+    if Confidence.MEDIUM in limits:
+        return Confidence.MEDIUM
+    return Confidence.HIGH
 
 
 def why_not_comparable(study: Study) -> str | None:
@@ -28,29 +49,37 @@ def why_not_comparable(study: Study) -> str | None:
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
     if any(summary.adrift for summary in study.summaries):
         return "the device lags behind the steps, and no launches tie the two. Record both CPU and device activity"
-    guessed = np.array([group.name is None and group.members != range(job.world_size) for group in job.groups])
-    nameless = any(
-        spec.kind is Kind.UNKNOWN and is_send_recv(spec.kernel) for each in study.windows for spec in each.specs
-    )
-    if nameless and (guessed[collectives.group] & job.of_kind(Kind.UNKNOWN)).any():
+    if _has_nameless_sends(study):
         return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
     peerless = np.array([group.point_to_point and group.members is None for group in job.groups])
-    if peerless[collectives.group].mean() > 0.2:
+    if peerless[collectives.group].mean() > _MOST_PEERLESS:
         return "the sends and recvs name no peers. Record with `rankwise record`, or with record_shapes=True"
     testable = collectives.matched | collectives.partial
-    if not collectives.matched.any() or collectives.matched.sum() < 0.5 * testable.sum():
+    if not collectives.matched.any() or collectives.matched.sum() < _LEAST_MATCHED * testable.sum():
         return "too few collectives could be matched across the ranks. Record every rank over the same steps"
-    if len(job.ranks) < 0.1 * job.world_size and len(job.ranks) < 8:
+    if len(job.ranks) < _LEAST_TRACED_SHARE * job.world_size and len(job.ranks) < _LEAST_TRACED_RANKS:
         return f"only {len(job.ranks)} of {job.world_size} ranks have traces. Record every rank over the same steps"
     return None
 
 
+def _has_nameless_sends(study: Study) -> bool:
+    """Whether there are send/recv kernels of unknown kind, and collectives of unknown kind in a guessed group."""
+    job = study.job
+    specs = (spec for window in study.windows for spec in window.specs)
+    if not any(spec.kind is Kind.UNKNOWN and is_send_recv(spec.kernel) for spec in specs):
+        return False
+    guessed = np.array([group.name is None and group.members != range(job.world_size) for group in job.groups])
+    return bool((guessed[job.collectives.group] & job.of_kind(Kind.UNKNOWN)).any())
+
+
 def replay_caveats(study: Study, steps: StepSet) -> list[Caveat]:
+    """For any gain that the replay predicts."""
     job = study.job
     caveats = []
-    if study.replay_error > 0.02:
+    if study.replay_error > _MOST_ERROR_FOR_HIGH:
         text = f"The replay of the unchanged job is off by {percent(study.replay_error)}."
-        caveats.append(Caveat(Confidence.LOW if study.replay_error > 0.05 else Confidence.MEDIUM, text))
+        at_most = Confidence.LOW if study.replay_error > _MOST_ERROR_FOR_MEDIUM else Confidence.MEDIUM
+        caveats.append(Caveat(at_most, text))
     if not job.steps.marked and len(job.steps.number) == 1:
         caveats.append(Caveat(Confidence.MEDIUM, "The traces mark no steps."))
     elif steps.all.sum() == 1:
@@ -61,13 +90,14 @@ def replay_caveats(study: Study, steps: StepSet) -> list[Caveat]:
 
 
 def comparison_caveats(study: Study, steps: StepSet) -> list[Caveat]:
+    """For a claim that rests on comparing ranks."""
     job = study.job
     caveats = []
     if (missing := job.world_size - len(job.ranks)) > 0:
         text = f"There is no usable trace for {count(missing, 'rank')}, where another fault could hide."
-        # One rank of each host's eight still shows a delay in any of them.
-        caveats.append(Caveat(Confidence.LOW if missing > 7 * len(job.ranks) else Confidence.MEDIUM, text))
-    if 1 < steps.all.sum() < 4:
+        at_most = Confidence.LOW if missing > _MOST_MISSING_FOR_MEDIUM * len(job.ranks) else Confidence.MEDIUM
+        caveats.append(Caveat(at_most, text))
+    if 1 < steps.all.sum() < LEAST_STEPS_FOR_HIGH:
         caveats.append(Caveat(Confidence.MEDIUM, f"There are only {_counted(steps)} to go by."))
     return caveats
 
@@ -85,5 +115,6 @@ def host_advice(study: Study, advice: str) -> str:
 
 
 def _counted(steps: StepSet) -> str:
-    noun, number = f"{steps.kind} step" if steps.kind else "step", int(steps.all.sum())
+    noun = f"{steps.kind} step" if steps.kind else "step"
+    number = int(steps.all.sum())
     return f"one {noun}" if number == 1 else count(number, noun)

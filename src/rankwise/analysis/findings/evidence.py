@@ -10,10 +10,23 @@ from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.rank.labels import Label
 from rankwise.analysis.results import Cause, Difference, Evidence
 from rankwise.core.arrays import Floats, Ints, Mask, changes, sum_by
+from rankwise.core.collectives import Kind
 from rankwise.core.text import count, duration, short_name, size
 
 # The first step of a run carries its start-up, so evidence from a later one is preferred.
 _OPENING_WEIGHT = 0.25
+# A finding lists at most this many labels, and only those with this share of the excess.
+_MOST_DIFFERENCES = 5
+_LEAST_DIFFERENCE = 0.05
+# The excess is "mostly in" one or two labels if they hold this share of it.
+_MOSTLY = 0.6
+# The most characters of a label's name within a claim.
+NAME_LENGTH = 45
+
+
+def prefer_later_steps(opens: Mask) -> Floats:
+    """Weights for choosing evidence, given whether each candidate is in the first step of a run."""
+    return np.where(opens, _OPENING_WEIGHT, 1)
 
 
 def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None, event: str = "") -> Evidence:
@@ -23,31 +36,38 @@ def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None
     return Evidence(
         rank=job.ranks[job.node_row[node]],
         step=job.step_number(int(job.nodes.step[node])),
-        event=event or job.labels[pieces.label[piece]][1],
+        event=event or job.labels[pieces.label[piece]].name,
         time_us=job.file_time_us(node, pieces.at[piece]),
         duration_us=int(pieces.longest[piece]) / 1000,
         note=note,
     )
 
 
-def share_evidence(job: Job, share: int, note: str) -> Evidence:
+def part_evidence(job: Job, part: int, note: str) -> Evidence:
+    """Of one member's part in a collective."""
     parts = job.parts
-    size_bytes = job.collectives.size_bytes[parts.collective[share]]
-    kind = str(KINDS[parts.kind[share]]).replace("unknown", "collective")
+    size_bytes = job.collectives.size_bytes[parts.collective[part]]
+    kind = KINDS[parts.kind[part]]
+    name = "collective" if kind is Kind.UNKNOWN else str(kind)
     return Evidence(
-        rank=job.ranks[parts.row[share]],
-        step=job.step_number(int(parts.step[share])),
-        event=f"{kind} of {size(size_bytes)}" if size_bytes > 0 else kind,
-        time_us=job.file_time_us(int(parts.node[share]), parts.start[share]),
-        duration_us=int(parts.end[share] - parts.start[share]) / 1000,
+        rank=job.ranks[parts.row[part]],
+        step=job.step_number(int(parts.step[part])),
+        event=f"{name} of {size(size_bytes)}" if size_bytes > 0 else name,
+        time_us=job.file_time_us(int(parts.node[part]), parts.start[part]),
+        duration_us=int(parts.end[part] - parts.start[part]) / 1000,
         note=note,
     )
 
 
+def largest_first(values: Floats | Ints, most: int | None = None) -> list[int]:
+    """The positions of the largest values. Equal ones keep their order."""
+    return np.argsort(-values, kind="stable")[:most].tolist()
+
+
 def largest_pieces(job: Job, savings: Savings, note: str) -> tuple[Evidence, ...]:
     opens = job.steps.opens[job.nodes.step[job.pieces.node[savings.pieces]]]
-    weight = np.where(opens, _OPENING_WEIGHT, 1) * savings.amount
-    return tuple(piece_evidence(job, int(savings.pieces[at]), note) for at in np.argsort(-weight, kind="stable")[:2])
+    weight = prefer_later_steps(opens) * savings.amount
+    return tuple(piece_evidence(job, int(savings.pieces[at]), note) for at in largest_first(weight, most=2))
 
 
 def worst_pieces(ledger: Ledger, savings: Savings, most: int = 3) -> tuple[Evidence, ...]:
@@ -55,23 +75,25 @@ def worst_pieces(ledger: Ledger, savings: Savings, most: int = 3) -> tuple[Evide
     job = ledger.job
     cell, label = ledger.cell[savings.pieces], job.pieces.label[savings.pieces]
     excess = ledger.totals(*savings)
-    ranking = (np.where(ledger.opens, _OPENING_WEIGHT, 1) * excess).ravel()
+    weight = (prefer_later_steps(ledger.opens) * excess).ravel()
+    where = "this step" if job.steps.marked else "the trace"
     found = []
-    for worst in np.argsort(-ranking, kind="stable")[:most].tolist():
-        if ranking[worst] <= 0:
+    for worst_cell in largest_first(weight, most):
+        if weight[worst_cell] <= 0:
             break
-        inside = np.flatnonzero(cell == worst)
-        inside = inside[label[inside] == sum_by(label[inside], savings.amount[inside], 0).argmax()]
-        piece = int(savings.pieces[inside[savings.amount[inside].argmax()]])
-        where = "this step" if job.steps.marked else "the trace"
-        found.append(piece_evidence(job, piece, f"{duration(excess.ravel()[worst] / 1000)} of such time in {where}"))
+        in_cell = np.flatnonzero(cell == worst_cell)
+        worst_label = sum_by(label[in_cell], savings.amount[in_cell], 0).argmax()
+        with_label = in_cell[label[in_cell] == worst_label]
+        piece = int(savings.pieces[with_label[savings.amount[with_label].argmax()]])
+        note = f"{duration(excess.ravel()[worst_cell] / 1000)} of such time in {where}"
+        found.append(piece_evidence(job, piece, note))
     return tuple(found)
 
 
-def longest_share(ledger: Ledger, times: Floats | Ints) -> int | None:
-    """The share with the longest of these times in the ledger's steps, if any has one."""
+def longest_part(ledger: Ledger, times: Floats | Ints) -> int | None:
+    """The part with the longest of these times in the ledger's steps, if any has one."""
     step = ledger.job.parts.step
-    weight = np.where(ledger.holds(step), times, 0) * np.where(ledger.job.steps.opens[step], _OPENING_WEIGHT, 1)
+    weight = np.where(ledger.holds(step), times, 0) * prefer_later_steps(ledger.job.steps.opens[step])
     return int(weight.argmax()) if weight.any() else None
 
 
@@ -79,36 +101,43 @@ def worst_wait(ledger: Ledger, ranks: list[int]) -> tuple[Evidence, ...]:
     """The longest wait that leads back to one of these ranks."""
     job, parts, blame = ledger.job, ledger.job.parts, ledger.study.blame
     blamed = (np.isin(blame.rank, ranks) & job.collectives.matched)[parts.collective]
-    if (share := longest_share(ledger, np.where(blamed, parts.wait, 0))) is None:
+    part = longest_part(ledger, np.where(blamed, parts.wait, 0))
+    if part is None:
         return ()
-    last, root = job.ranks[parts.row[parts.awaited[share]]], blame.rank[parts.collective[share]]
-    note = f"waits {duration(parts.wait[share] / 1000)} for rank {last}"
-    return (share_evidence(job, share, note if last == root else f"{note}, which rank {root} held up"),)
+    last_rank = job.ranks[parts.row[parts.awaited[part]]]
+    blamed_rank = blame.rank[parts.collective[part]]
+    note = f"waits {duration(parts.wait[part] / 1000)} for rank {last_rank}"
+    if last_rank != blamed_rank:
+        note += f", which rank {blamed_rank} held up"
+    return (part_evidence(job, part, note),)
 
 
 def longest_transfers(job: Job, collectives: Mask, note: str, most: int = 2) -> tuple[Evidence, ...]:
+    """From each of the slowest of these collectives, the part with the longest transfer."""
     parts = job.parts
     chosen = np.flatnonzero(collectives[parts.collective] & (parts.step >= 0))
-    own = parts.collective[chosen]
-    chosen = chosen[np.lexsort((-parts.transfer[chosen], own, -job.collectives.transfer[own]))]
-    chosen = chosen[changes(parts.collective[chosen])][:most].tolist()
-    return tuple(share_evidence(job, own, f"{duration(parts.transfer[own] / 1000)} {note}") for own in chosen)
+    collective = parts.collective[chosen]
+    # The slowest collective comes first, and within each collective the slowest part.
+    ordered = chosen[np.lexsort((-parts.transfer[chosen], collective, -job.collectives.transfer[collective]))]
+    longest = ordered[changes(parts.collective[ordered])][:most].tolist()
+    return tuple(part_evidence(job, part, f"{duration(parts.transfer[part] / 1000)} {note}") for part in longest)
 
 
 def differences(ledger: Ledger, cause: Cause, cells: Mask, reference: Mask) -> tuple[Difference, ...]:
     """The labels that make up most of what some cells have over the reference cells, per step."""
-    pieces, labels = ledger.job.pieces, ledger.job.labels
+    labels = ledger.job.labels
 
     def by_label_us(chosen: Mask) -> Floats:
-        own = ledger.pieces(cause, chosen)
-        return sum_by(pieces.label[own], ledger.left[own], len(labels)) / max(int(chosen.sum()), 1) / 1000
+        pieces = ledger.pieces(cause, chosen)
+        total_ns = sum_by(ledger.job.pieces.label[pieces], ledger.left[pieces], len(labels))
+        return total_ns / max(int(chosen.sum()), 1) / 1000
 
     own_us, peers_us = by_label_us(cells), by_label_us(reference)
-    over = np.maximum(own_us - peers_us, 0)
-    top = [label for label in np.argsort(-over, kind="stable")[:5].tolist() if over[label] > 0.05 * over.sum()]
+    excess_us = np.maximum(own_us - peers_us, 0)
     return tuple(
         Difference(labels[label].name, round(float(own_us[label]), 3), round(float(peers_us[label]), 3))
-        for label in top
+        for label in largest_first(excess_us, _MOST_DIFFERENCES)
+        if excess_us[label] > _LEAST_DIFFERENCE * excess_us.sum()
     )
 
 
@@ -122,8 +151,9 @@ def mostly_in(found: tuple[Difference, ...], excess_us: float) -> str:
     """A clause that names where the excess is, if it is in few places."""
     if not found:
         return ""
-    covered = np.cumsum([each.own_us - each.peers_us for each in found]) / max(excess_us, 1e-9)
+    names = [short_name(difference.name, NAME_LENGTH) for difference in found]
+    covered = np.cumsum([difference.own_us - difference.peers_us for difference in found]) / max(excess_us, 1e-9)
     for number in (1, 2):
-        if len(found) >= number and covered[number - 1] >= 0.6:
-            return ", mostly in " + " and ".join(short_name(each.name, 45) for each in found[:number])
-    return f", spread over {count(len(found), 'kind')} of work or more, led by {short_name(found[0].name, 45)}"
+        if len(found) >= number and covered[number - 1] >= _MOSTLY:
+            return ", mostly in " + " and ".join(names[:number])
+    return f", spread over {count(len(found), 'kind')} of work or more, led by {names[0]}"

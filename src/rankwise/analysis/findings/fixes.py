@@ -6,7 +6,7 @@ from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import Cause
 from rankwise.records.trace_notes import SYNCHRONIZED_GC
 
-_GC_EVERY = 100
+_GC_EVERY = 100  # steps between the collections that the remedy runs
 _OUR_SAVE = "rankwise.checkpoint."
 
 PATCH = Fix("print(rankwise.kernels.patch(model))", "kernels")

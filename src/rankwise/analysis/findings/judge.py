@@ -11,7 +11,7 @@ import numpy as np
 from rankwise.analysis.findings.confidence import comparison_caveats, confidence_of, replay_caveats
 from rankwise.analysis.findings.detectors import DETECTORS
 from rankwise.analysis.findings.ledger import Ledger
-from rankwise.analysis.findings.suspect import Caveat
+from rankwise.analysis.findings.suspect import Caveat, Fix
 from rankwise.analysis.findings.worth import Worth, combined_gain_ns, gain_of, upheld
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Confidence, Finding, Imbalance, Remedy
@@ -36,8 +36,8 @@ class Judgement(NamedTuple):
 class _Ranked(NamedTuple):
     finding: Finding
     weight: float  # its gain as a share of all the recorded steps, by its confidence
-    supported: float  # the part of that which a fix can be expected to win
-    in_the_end: float  # the same, once any faults that hide it are fixed
+    attainable: float  # the part of that which a fix can be expected to win
+    attainable_after_others: float  # the same, once any faults that hide it are fixed
 
 
 def judge(study: Study) -> Judgement:
@@ -51,22 +51,17 @@ def judge(study: Study) -> Judgement:
         worths = upheld(ledger)
         ranked += [_ranked(ledger, worth) for worth in worths]
         reported = {worth.suspect for worth in worths}
-        notes += [
-            *ledger.notes,
-            *(each.if_hidden for each in ledger.suspects if each.if_hidden and each not in reported),
-        ]
+        notes += ledger.notes
+        notes += [suspect.if_hidden for suspect in ledger.suspects if suspect.if_hidden and suspect not in reported]
         if ledger.doubt:
             doubts.append(ledger.doubt)
         imbalances[steps] = ledger.imbalance
         if steps is study.main_steps:
             combined_gain_us = _combined_gain_us(ledger, worths)
     ranked = _in_order(ranked)
-    leads = (
-        bool(ranked) and ranked[0].supported >= _HEADLINE_SHARE and ranked[0].finding.confidence is not Confidence.LOW
-    )
     return Judgement(
-        findings=[each.finding for each in ranked],
-        headline=ranked[0].finding if leads else None,
+        findings=[entry.finding for entry in ranked],
+        headline=ranked[0].finding if ranked and _can_lead(ranked[0]) else None,
         notes=notes,
         doubts=doubts,
         imbalances=imbalances,
@@ -74,20 +69,21 @@ def judge(study: Study) -> Judgement:
     )
 
 
-def _blames(ranked: _Ranked) -> bool:
-    return not ranked.finding.upper_bound
+def _can_lead(ranked: _Ranked) -> bool:
+    return ranked.attainable >= _HEADLINE_SHARE and ranked.finding.confidence is not Confidence.LOW
 
 
 def _in_order(ranked: list[_Ranked]) -> list[_Ranked]:
     """Faults by their gain, then shared costs by theirs. A cost goes ahead of any fault that is worth less to fix."""
-    by_weight = sorted(ranked, key=lambda each: (-each.weight, -(each.finding.gain_after_others_us or 0)))
-    costs = [each for each in by_weight if not _blames(each)]
+    by_weight = sorted(ranked, key=lambda entry: (-entry.weight, -(entry.finding.gain_after_others_us or 0)))
+    faults = [entry for entry in by_weight if not entry.finding.upper_bound]
+    costs = [entry for entry in by_weight if entry.finding.upper_bound]
     ordered: list[_Ranked] = []
-    for fault in filter(_blames, by_weight):
+    for fault in faults:
         # A fault that another hides has no gain of its own yet, and stays with that one.
         if fault.finding.gain_after_others_us is None or not ordered:
-            ordered += [cost for cost in costs if cost.supported > fault.in_the_end]
-            costs = [cost for cost in costs if cost.supported <= fault.in_the_end]
+            ordered += [cost for cost in costs if cost.attainable > fault.attainable_after_others]
+            costs = [cost for cost in costs if cost.attainable <= fault.attainable_after_others]
         ordered.append(fault)
     return ordered + costs
 
@@ -96,27 +92,43 @@ def _ranked(ledger: Ledger, worth: Worth) -> _Ranked:
     finding = _finding(ledger, worth)
     trust = _LOW_CONFIDENCE_WEIGHT if finding.confidence is Confidence.LOW else 1
     weight = trust * finding.overall_share
-    supported = weight * worth.suspect.attainable
-    in_the_end = max(supported, trust * _overall_share(ledger, worth.after_others_ns or 0))
-    return _Ranked(finding, weight, supported, in_the_end)
+    attainable = weight * worth.suspect.attainable
+    after_others = trust * _overall_share(ledger, worth.after_others_ns or 0)
+    return _Ranked(finding, weight, attainable, attainable_after_others=max(attainable, after_others))
 
 
 def _overall_share(ledger: Ledger, gain_ns: float) -> float:
+    """A gain in each of the ledger's steps, as a share of the recorded steps of every kind."""
     return gain_ns * ledger.width / sum(steps.total_ns for steps in ledger.study.step_sets)
 
 
 def _combined_gain_us(ledger: Ledger, worths: list[Worth]) -> float | None:
-    predicted = [
-        each for each in worths if each.suspect.blames or (each.suspect.fix and not each.suspect.fix.upper_bound)
-    ]
+    """The gain of fixing every fault and applying every remedy whose gain is a prediction, not just a bound."""
+    predicted = [worth for worth in worths if worth.suspect.blames or _predicts_gain(worth.suspect.fix)]
     if not predicted:
         return None
-    cost_ns = sum(fix.cost_ns for fix in {each.suspect.fix for each in predicted} if fix)
-    return round(max(combined_gain_ns(ledger, predicted) - cost_ns, 0)) / 1000
+    distinct_fixes = {worth.suspect.fix for worth in predicted}
+    cost_ns = sum(fix.cost_ns for fix in distinct_fixes if fix)
+    return _to_us(max(combined_gain_ns(ledger, predicted) - cost_ns, 0))
+
+
+def _predicts_gain(fix: Fix | None) -> bool:
+    return fix is not None and not fix.upper_bound
+
+
+def _to_us(time_ns: float) -> float:
+    return round(time_ns) / 1000
+
+
+def _remedy(worth: Worth) -> Remedy | None:
+    fix = worth.suspect.fix
+    if fix is None:
+        return None
+    return Remedy(fix.code, fix.extra, _to_us(max(worth.gain_ns - fix.cost_ns, 0)), fix.upper_bound)
 
 
 def _finding(ledger: Ledger, worth: Worth) -> Finding:
-    study, suspect, fix = ledger.study, worth.suspect, worth.suspect.fix
+    study, suspect = ledger.study, worth.suspect
     caveats = [*suspect.caveats, *replay_caveats(study, ledger.steps)]
     if suspect.blames:
         caveats += comparison_caveats(study, ledger.steps)
@@ -127,21 +139,21 @@ def _finding(ledger: Ledger, worth: Worth) -> Finding:
         kind=suspect.kind,
         ranks=tuple(suspect.ranks),
         cause=suspect.cause,
-        gain_us=round(worth.gain_ns) / 1000,
+        gain_us=_to_us(worth.gain_ns),
         confidence=confidence_of(caveats),
         summary=f"{suspect.claim} {_outlook(ledger, worth, gain_range_ns, overall_share)}",
         advice=suspect.advice,
         gain_share=round(worth.gain_ns / ledger.step_ns, 5),
         upper_bound=not suspect.blames,
-        gain_after_others_us=None if worth.after_others_ns is None else round(worth.after_others_ns) / 1000,
+        gain_after_others_us=None if worth.after_others_ns is None else _to_us(worth.after_others_ns),
         evidence=suspect.evidence,
         differences=suspect.differences,
         caveats=tuple(dict.fromkeys(caveat.text for caveat in caveats)),
-        remedy=fix and Remedy(fix.code, fix.extra, round(max(worth.gain_ns - fix.cost_ns, 0)) / 1000, fix.upper_bound),
+        remedy=_remedy(worth),
         step_kind=ledger.steps.kind,
         steps=suspect.steps,
         overall_share=round(overall_share, 5),
-        gain_range_us=gain_range_ns and (round(gain_range_ns[0]) / 1000, round(gain_range_ns[1]) / 1000),
+        gain_range_us=(_to_us(gain_range_ns[0]), _to_us(gain_range_ns[1])) if gain_range_ns else None,
         loads=suspect.loads,
     )
 
@@ -160,29 +172,31 @@ def _unrecorded_caveats(ledger: Ledger, worth: Worth) -> Iterator[Caveat]:
 
 
 def _gain_range_ns(ledger: Ledger, worth: Worth) -> tuple[float, float] | None:
-    waits, low_ns, high_ns = ledger.study.unrecorded_waits, worth.gain_ns, worth.gain_ns
+    """The least and the most gain that the evidence allows, if they differ enough to say so."""
+    waits = ledger.study.unrecorded_waits
+    low_ns = high_ns = worth.gain_ns
     if waits.doubtful.any():
-        low_ns = min(max(gain_of(ledger, worth.suspect, waits.as_own_time(ledger.job, waits.doubtful)), 0), low_ns)
+        if_not_waits = waits.as_own_time(ledger.job, waits.doubtful)
+        low_ns = min(max(gain_of(ledger, worth.suspect, given=if_not_waits), 0), low_ns)
     if worth.suspect.at_best is not None:
         high_ns = max(gain_of(ledger, worth.suspect, change=worth.suspect.at_best), high_ns)
     return (low_ns, high_ns) if high_ns - low_ns > ledger.least_ns else None
 
 
 def _outlook(ledger: Ledger, worth: Worth, gain_range_ns: tuple[float, float] | None, overall_share: float) -> str:
+    """The sentence on the gain that ends a finding's summary."""
     share = percent(worth.gain_ns / ledger.step_ns)
     if len(ledger.study.step_sets) > 1:
         share += f" of it, and {percent(overall_share)} of all the recorded steps"
-    saving, fix = f"{duration(worth.gain_ns / 1000)} {ledger.per_step} ({share})", worth.suspect.fix
+    saving = f"{duration(worth.gain_ns / 1000)} {ledger.per_step} ({share})"
     if not worth.suspect.blames:
-        return (
-            f"Fixing it would save about {saving}."
-            if fix and not fix.upper_bound
-            else f"At most {saving} can be saved."
-        )
+        if _predicts_gain(worth.suspect.fix):
+            return f"Fixing it would save about {saving}."
+        return f"At most {saving} can be saved."
     if worth.after_others_ns is not None:
         later = duration(worth.after_others_ns / 1000)
         return f"Fixing it alone would save {saving}, and {later} once the other faults are fixed."
     if gain_range_ns:
-        low, high = (duration(each / 1000) for each in gain_range_ns)
+        low, high = (duration(gain_ns / 1000) for gain_ns in gain_range_ns)
         return f"Fixing it would save about {saving}, though the evidence allows anything from {low} to {high}."
     return f"Fixing it would save {saving}."

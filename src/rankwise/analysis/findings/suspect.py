@@ -14,14 +14,18 @@ LEAST_SHARE = 0.02
 
 
 class Caveat(NamedTuple):
+    """A reason for doubt, and the highest confidence that it leaves."""
+
     at_most: Confidence
     text: str
 
 
 class Fix(NamedTuple):
-    code: str
-    extra: str
-    upper_bound: bool = False
+    """One of rankwise's own remedies."""
+
+    code: str  # the line to add to the job
+    extra: str  # the package's extra that it needs
+    upper_bound: bool = False  # the suspect's gain is the most that it could win, not a prediction
     cost_ns: float = 0  # what it adds to a step, beyond the suspect's change
 
 

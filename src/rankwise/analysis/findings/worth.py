@@ -1,4 +1,9 @@
-"""Asks the replay what each suspect is worth, and keeps those that matter."""
+"""Asks the replay what each suspect is worth, and keeps those that matter.
+
+A fault is kept if its gain reaches its least share of the step and stands above the scatter of the job's steps. Two
+faults can hide each other, so each is also replayed with the others fixed. A cost that all ranks share is kept if its
+gain reaches its least share, under whatever conditions its suspect sets.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +15,7 @@ from rankwise.core.statistics import spread
 
 # A fault must stand above the scatter of the job's steps, but steps that vary widely do not hide a large one.
 _MOST_SCATTER_SHARE = 0.04
+_LEAST_STEPS_FOR_SCATTER = 3
 
 
 class Worth(NamedTuple):
@@ -19,10 +25,12 @@ class Worth(NamedTuple):
 
 
 def upheld(ledger: Ledger) -> list[Worth]:
+    """The ledger's suspects that are worth reporting, faults first."""
     return [*_faults(ledger), *_shared_costs(ledger)]
 
 
 def gain_of(ledger: Ledger, suspect: Suspect, given: Change = NO_CHANGE, change: Change | None = None) -> float:
+    """The gain of the suspect's change, or of another in its place, once the `given` change is made."""
     baseline = ledger.study.baseline if suspect.baseline is None else suspect.baseline
     return ledger.study.replay.gain_ns(
         ledger.steps, change or suspect.change, baseline + given, sporadic=suspect.sporadic
@@ -34,7 +42,8 @@ def combined_gain_ns(ledger: Ledger, worths: list[Worth]) -> float:
     if not worths:
         return 0.0
     suspects = [worth.suspect for worth in worths]
-    baseline = next((each.baseline for each in suspects if each.baseline is not None), ledger.study.baseline)
+    baselines = (suspect.baseline for suspect in suspects if suspect.baseline is not None)
+    baseline = next(baselines, ledger.study.baseline)
     change = sum((suspect.change for suspect in suspects), NO_CHANGE)
     sporadic = any(suspect.sporadic for suspect in suspects)
     together_ns = ledger.study.replay.gain_ns(ledger.steps, change, baseline, sporadic=sporadic)
@@ -47,16 +56,22 @@ def _faults(ledger: Ledger) -> Iterator[Worth]:
     suspects = [suspect for suspect in ledger.suspects if suspect.blames]
     if not suspects:
         return
-    mended = ledger.study.replay.step_lengths(ledger.study.baseline + ledger.blamed_so_far)[ledger.steps.steady]
-    scatter_ns = min(
-        spread(mended) / len(mended) ** 0.5 if len(mended) > 2 else 0, _MOST_SCATTER_SHARE * ledger.step_ns
-    )
+    scatter_ns = _scatter_ns(ledger)
     for suspect in suspects:
         least_ns = max(suspect.least_share * ledger.step_ns, scatter_ns)
-        rivals = sum((other.change for other in suspects if other is not suspect and other.hides_others), NO_CHANGE)
-        gain_ns, after_ns = max(gain_of(ledger, suspect), 0), gain_of(ledger, suspect, rivals)
-        if gain_ns >= least_ns or (after_ns >= least_ns and suspect.counts_if_hidden):
-            yield Worth(suspect, gain_ns, after_ns if after_ns > gain_ns + ledger.least_ns / 2 else None)
+        others = sum((other.change for other in suspects if other is not suspect and other.hides_others), NO_CHANGE)
+        gain_ns = max(gain_of(ledger, suspect), 0)
+        after_others_ns = gain_of(ledger, suspect, given=others)
+        if gain_ns >= least_ns or (after_others_ns >= least_ns and suspect.counts_if_hidden):
+            is_partly_hidden = after_others_ns > gain_ns + ledger.least_ns / 2
+            yield Worth(suspect, gain_ns, after_others_ns if is_partly_hidden else None)
+
+
+def _scatter_ns(ledger: Ledger) -> float:
+    """The standard error of the step's length, once every fault is fixed."""
+    lengths_ns = ledger.study.replay.step_lengths(ledger.study.baseline + ledger.blamed_so_far)[ledger.steps.steady]
+    error_ns = spread(lengths_ns) / len(lengths_ns) ** 0.5 if len(lengths_ns) >= _LEAST_STEPS_FOR_SCATTER else 0
+    return min(error_ns, _MOST_SCATTER_SHARE * ledger.step_ns)
 
 
 def _shared_costs(ledger: Ledger) -> Iterator[Worth]:

@@ -1,7 +1,7 @@
 """The detectors, in the order that they run. Each has its own module, with its thresholds and its advice.
 
 A detector is a function from a `Ledger` to suspects. It sees only the time that those before it left unexplained, so
-the more particular a cause, the earlier its detector stands.
+the more specific a cause, the earlier its detector stands.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from rankwise.analysis.findings.suspect import Suspect
 Detector = Callable[[Ledger], Iterator[Suspect]]
 
 DETECTORS: tuple[Detector, ...] = (
-    # Faults of particular ranks.
+    # Faults of some ranks.
     find_uneven_routing,
     find_stragglers,
     find_extra_work,

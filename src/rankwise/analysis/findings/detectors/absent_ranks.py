@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankwise.analysis.findings.evidence import longest_share, share_evidence
+from rankwise.analysis.findings.evidence import longest_part, part_evidence
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.outliers import noise_of
 from rankwise.analysis.findings.suspect import Caveat, Suspect
@@ -69,7 +69,7 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
     chief = int(np.lexsort((by_group, meetings * (by_group >= _WAITS_MUCH * by_group.max())))[-1])
     candidates = _candidates(ledger, by_group, chief)
     in_chief = job.collectives.group[parts.collective] == chief
-    share = longest_share(ledger, np.where(in_chief, late, 0))
+    share = longest_part(ledger, np.where(in_chief, late, 0))
     if not candidates or share is None:
         return
 
@@ -96,7 +96,7 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
             f"like ones{f' {ledger.when(steps)}' if sporadic else ''}."
         ),
         advice=f"Record {who} too, over the same steps, to see the cause. Meanwhile run `rankwise doctor` there.",
-        evidence=(share_evidence(job, share, f"{duration(late[share] / 1000)} longer than is usual for it"),),
+        evidence=(part_evidence(job, share, f"{duration(late[share] / 1000)} longer than is usual for it"),),
         change=change,
         blames=True,
         caveats=tuple(caveats),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankwise.analysis.findings.evidence import longest_share, share_evidence
+from rankwise.analysis.findings.evidence import longest_part, part_evidence
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Suspect
 from rankwise.analysis.job.replay import Change
@@ -25,7 +25,7 @@ _IN_SERVING = "Keep more batches in flight, so that every stage has one to work 
 def find_bubble(ledger: Ledger) -> Iterator[Suspect]:
     job, stage = ledger.job, ledger.study.layout.stage
     waits = np.where(job.of_kind(Kind.SEND)[job.parts.collective], job.parts.wait, 0)
-    if stage is None or (longest := longest_share(ledger, waits)) is None:
+    if stage is None or (longest := longest_part(ledger, waits)) is None:
         return
     yield Suspect(
         kind=FindingKind.PIPELINE_BUBBLE,
@@ -33,7 +33,7 @@ def find_bubble(ledger: Ledger) -> Iterator[Suspect]:
         cause=None,
         claim=f"The pipeline's {max(stage) + 1} stages stand idle while it fills and drains.",
         advice=_IN_TRAINING if ledger.trains else _IN_SERVING,
-        evidence=(share_evidence(job, longest, f"waits {duration(waits[longest] / 1000)} for a neighbouring stage"),),
+        evidence=(part_evidence(job, longest, f"waits {duration(waits[longest] / 1000)} for a neighbouring stage"),),
         change=Change(dropped=frozenset({Dependency.POINT_TO_POINT})),
         blames=False,
         net_of=ledger.without_named_costs,
