@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger, Peers
-from rankwise.analysis.findings.outliers import HICCUP_NS, on_one_level, persistent, spikes
-from rankwise.analysis.findings.worth import combined_gain_ns, upheld
+from rankwise.analysis.findings.outliers import HICCUP_NS, MAD_TO_DEVIATION, on_one_level, persistent, spikes
+from rankwise.analysis.findings.worth import Worth, combined_gain_ns, upheld
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Cause, Imbalance
@@ -36,8 +36,11 @@ class _Limits(NamedTuple):
 # up to a quarter, since a core's speed wanders by a third and stays there for seconds.
 _ON_A_DEVICE = _Limits(one_delay=0.08, lasting_delay=0.01, all_jitter=0.15)
 _ON_A_CPU = _Limits(one_delay=0.45, lasting_delay=0.35, all_jitter=0.35)
+# A rank's time at one place is beyond the noise if it is this many standard deviations above its peers'.
 _SPIKE_DEVIATIONS = 6
 _SMALL_REMAINDER = 0.03  # of the step
+# Every node gets this share of its time as a weight, so where no place stands out, a cell's excess is spread over all.
+_LEAST_WEIGHT = 1e-3
 
 
 class Account(NamedTuple):
@@ -48,42 +51,8 @@ class Account(NamedTuple):
     jitter_excess: Floats
 
 
-def has_small_remainder(imbalance: Imbalance, steps: StepSet) -> bool:
-    return 1000 * imbalance.unexplained_us < _SMALL_REMAINDER * steps.step_ns
-
-
-def account_for_imbalance(ledger: Ledger) -> Account:
-    job, limits = ledger.job, _ON_A_DEVICE if ledger.job.has_device else _ON_A_CPU
-    worths = upheld(ledger)
-    faults = [worth for worth in worths if worth.suspect.blames]
-    explained = sum((worth.suspect.change for worth in faults if worth.suspect.baseline is None), NO_CHANGE)
-
-    time = job.pieces.time.astype(np.float64)
-    for worth in worths:  # a shared cost is reported whole, with its unevenness
-        np.subtract.at(time, worth.suspect.explains.pieces, worth.suspect.explains.amount)
-    own = job.node_totals(np.where(ledger.start_up | (ledger.cell < 0), 0, np.maximum(time, 0)))
-    sides = _sides(ledger, own, limits)
-    outstanding = sum((_outstanding_cells(ledger, own, side) for side in sides), np.zeros(len(own)))
-    deviation, is_outstanding = _deviations_by_place(ledger, own - outstanding, sides)
-    outstanding += np.where(is_outstanding, deviation, 0)
-    jitter = np.where(is_outstanding, 0, deviation)
-
-    unexplained_ns = max(ledger.gain_ns(Change(outstanding), explained, sporadic=True), 0)
-    jitter_ns = max(ledger.gain_ns(Change(jitter), explained + Change(outstanding), sporadic=True), 0)
-    if jitter_ns > limits.all_jitter * ledger.step_ns:
-        outstanding, jitter = outstanding + jitter, np.zeros(len(own))
-        unexplained_ns, jitter_ns = unexplained_ns + jitter_ns, 0
-    explained_ns = combined_gain_ns(ledger, faults)
-    # The explained part may be credited to steps that it was not measured on. The parts still fit into the step.
-    unexplained_ns = min(unexplained_ns, ledger.step_ns - explained_ns)
-    jitter_ns = min(jitter_ns, ledger.step_ns - explained_ns - unexplained_ns)
-    explained_us, jitter_us, unexplained_us = (round(each) / 1000 for each in (explained_ns, jitter_ns, unexplained_ns))
-    imbalance = Imbalance(round(explained_us + jitter_us + unexplained_us, 3), explained_us, jitter_us, unexplained_us)
-    return Account(imbalance, explained, Change(outstanding), jitter)
-
-
-class _Side(NamedTuple):
-    """The host's time and the device's run side by side, so each is compared apart."""
+class _Timeline(NamedTuple):
+    """The host's time or the device's. The two run side by side, so each is compared apart."""
 
     nodes: Ints
     matrix: Floats  # with NaN in the cells that are not usable
@@ -91,43 +60,107 @@ class _Side(NamedTuple):
     lasting_delay_ns: float
 
 
-def _sides(ledger: Ledger, own: Floats, limits: _Limits) -> list[_Side]:
-    job, compared, sides = ledger.job, ledger.node_cell >= 0, []
-    for on_host in (True, False) if job.has_device else (True,):
-        nodes = np.flatnonzero(compared & ((job.node_on_host == on_host) | (not job.has_device)))
-        totals = sum_by(ledger.node_cell[nodes], own[nodes], ledger.present.size).reshape(ledger.shape)
-        one_delay_ns = max(limits.one_delay * ledger.step_ns, HICCUP_NS if on_host else 0)
-        sides.append(
-            _Side(
-                nodes,
-                np.where(ledger.usable(totals, on_host), totals, np.nan),
-                one_delay_ns,
-                limits.lasting_delay * ledger.step_ns,
-            )
+class _Deviations(NamedTuple):
+    """How far ranks are from their peers, place by place. Each is by node of one timeline."""
+
+    of_node: Floats  # its part of the next
+    of_place: Floats  # how much more than its peers its rank spends at its place, in its step
+    noise: Floats  # the standard deviation of that, over all the peers and steps
+
+
+def has_small_remainder(imbalance: Imbalance, steps: StepSet) -> bool:
+    return 1000 * imbalance.unexplained_us < _SMALL_REMAINDER * steps.step_ns
+
+
+def account_for_imbalance(ledger: Ledger) -> Account:
+    limits = _ON_A_DEVICE if ledger.job.has_device else _ON_A_CPU
+    worths = upheld(ledger)
+    faults = [worth for worth in worths if worth.suspect.blames]
+    explained = sum((worth.suspect.change for worth in faults if worth.suspect.baseline is None), NO_CHANGE)
+    outstanding, jitter = _outstanding_and_jitter(ledger, _unexplained_by_node(ledger, worths), limits)
+
+    unexplained_ns = max(ledger.gain_ns(Change(outstanding), given=explained, sporadic=True), 0)
+    jitter_ns = max(ledger.gain_ns(Change(jitter), given=explained + Change(outstanding), sporadic=True), 0)
+    if jitter_ns > limits.all_jitter * ledger.step_ns:  # too much to be jitter
+        outstanding, jitter = outstanding + jitter, np.zeros(len(jitter))
+        unexplained_ns, jitter_ns = unexplained_ns + jitter_ns, 0
+    explained_ns = combined_gain_ns(ledger, faults)
+    # The explained part may be credited to steps that it was not measured on. The parts still fit into the step.
+    unexplained_ns = min(unexplained_ns, ledger.step_ns - explained_ns)
+    jitter_ns = min(jitter_ns, ledger.step_ns - explained_ns - unexplained_ns)
+
+    explained_us = round(explained_ns) / 1000
+    jitter_us = round(jitter_ns) / 1000
+    unexplained_us = round(unexplained_ns) / 1000
+    imbalance = Imbalance(
+        total_us=round(explained_us + jitter_us + unexplained_us, 3),
+        explained_us=explained_us,
+        jitter_us=jitter_us,
+        unexplained_us=unexplained_us,
+    )
+    return Account(imbalance, explained, unexplained=Change(outstanding), jitter_excess=jitter)
+
+
+def _unexplained_by_node(ledger: Ledger, worths: list[Worth]) -> Floats:
+    """The ranks' own time that no finding explains. Unlike the ledger's, it keeps that of suspects not upheld."""
+    time_ns = ledger.job.pieces.time.astype(np.float64)
+    for worth in worths:  # a shared cost is reported whole, with its unevenness
+        np.subtract.at(time_ns, worth.suspect.explains.pieces, worth.suspect.explains.amount)
+    passed_over = ledger.start_up | (ledger.cell < 0)
+    return ledger.job.node_totals(np.where(passed_over, 0, np.maximum(time_ns, 0)))
+
+
+def _outstanding_and_jitter(ledger: Ledger, node_ns: Floats, limits: _Limits) -> tuple[Floats, Floats]:
+    """By node: the time that stands out from the peers', in a whole step or at one place, and the remaining jitter."""
+    timelines = _timelines(ledger, node_ns, limits)
+    outstanding = np.zeros(len(node_ns))
+    for timeline in timelines:
+        outstanding[timeline.nodes] += _outstanding_in_steps(ledger, node_ns, timeline)
+
+    levelled_ns = node_ns - outstanding
+    jitter = np.zeros(len(node_ns))
+    for timeline in timelines:
+        deviations = _deviations(ledger, levelled_ns, timeline)
+        stands_out = deviations.of_place > np.maximum(timeline.one_delay_ns, _SPIKE_DEVIATIONS * deviations.noise)
+        outstanding[timeline.nodes] += np.where(stands_out, deviations.of_node, 0)
+        jitter[timeline.nodes] = np.where(stands_out, 0, deviations.of_node)
+    return outstanding, jitter
+
+
+def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_Timeline]:
+    def timeline(wanted: Mask, *, on_host: bool) -> _Timeline:
+        nodes = np.flatnonzero(wanted)
+        totals = sum_by(ledger.node_cell[nodes], node_ns[nodes], ledger.present.size).reshape(ledger.shape)
+        return _Timeline(
+            nodes=nodes,
+            matrix=np.where(ledger.usable(totals, on_host), totals, np.nan),
+            one_delay_ns=max(limits.one_delay * ledger.step_ns, HICCUP_NS if on_host else 0),
+            lasting_delay_ns=limits.lasting_delay * ledger.step_ns,
         )
-    return sides
+
+    job, compared = ledger.job, ledger.node_cell >= 0
+    if not job.has_device:
+        return [timeline(compared, on_host=True)]
+    return [timeline(compared & job.node_on_host, on_host=True), timeline(compared & ~job.node_on_host, on_host=False)]
 
 
-def _outstanding_cells(ledger: Ledger, own: Floats, side: _Side) -> Floats:
-    """By node: its part of what its rank has over its peers in that step, where that is beyond the noise."""
-    cell = ledger.node_cell[side.nodes]
-    matrix, least_ns, excess = side.matrix, side.one_delay_ns, np.zeros(ledger.shape)
+def _outstanding_in_steps(ledger: Ledger, node_ns: Floats, timeline: _Timeline) -> Floats:
+    """By the timeline's node: its part of what its rank has over its peers in that step, if that is beyond noise."""
+    excess = np.zeros(ledger.shape)
     for rows, alike in _compared(ledger):
-        part = matrix[rows] if alike else on_one_level(matrix[rows])
-        struck, over = spikes(part, least_ns)
-        late = struck & (over > least_ns)
+        matrix = timeline.matrix[rows] if alike else on_one_level(timeline.matrix[rows])
+        found = spikes(matrix, timeline.one_delay_ns)
+        late = found.high & (found.excess > timeline.one_delay_ns)
         if alike:
-            high, effect = persistent(part, ledger.opens)
-            late[high & (effect > side.lasting_delay_ns)] = True
-        excess[rows] = np.where(late, over, 0)
+            high, effect = persistent(matrix, ledger.opens)
+            late[high & (effect > timeline.lasting_delay_ns)] = True
+        excess[rows] = np.where(late, found.excess, 0)
 
     # Within a cell, the excess is where the rank differs from its peers, as far as that can be told.
-    weight = np.zeros(len(own))
-    weight[side.nodes] = np.maximum(_deviations(ledger, own, side)[0], 0) + 1e-3 * own[side.nodes]
-    share = weight[side.nodes] / sum_by(cell, weight[side.nodes], ledger.present.size).clip(1e-9)[cell]
-    result = np.zeros(len(own))
-    result[side.nodes] = np.minimum(share * excess.ravel()[cell], own[side.nodes])
-    return result
+    cell, time_ns = ledger.node_cell[timeline.nodes], node_ns[timeline.nodes]
+    weight = np.maximum(_deviations(ledger, node_ns, timeline).of_node, 0) + _LEAST_WEIGHT * time_ns
+    share = weight / sum_by(cell, weight, ledger.present.size).clip(1e-9)[cell]
+    return np.minimum(share * excess.ravel()[cell], time_ns)
 
 
 def _compared(ledger: Ledger) -> list[Peers]:
@@ -137,29 +170,31 @@ def _compared(ledger: Ledger) -> list[Peers]:
     return [Peers(np.arange(ledger.shape[0]))]
 
 
-def _deviations_by_place(ledger: Ledger, own: Floats, sides: list[_Side]) -> tuple[Floats, Mask]:
-    """By node: its part of how far its rank is from its peers at that place, and whether that is beyond the noise."""
-    deviation, is_outstanding = np.zeros(len(own)), np.zeros(len(own), bool)
-    for side in sides:
-        deviation[side.nodes], of_place, noise = _deviations(ledger, own, side)
-        is_outstanding[side.nodes] = of_place > np.maximum(side.one_delay_ns, _SPIKE_DEVIATIONS * noise)
-    return deviation, is_outstanding
+def _deviations(ledger: Ledger, node_ns: Floats, timeline: _Timeline) -> _Deviations:
+    """A place is the stretch between two collectives. It is the same on peers that run equally many in the step."""
+    cell = ledger.node_cell[timeline.nodes]
+    slot = ledger.job.nodes.slot[timeline.nodes]
+    time_ns = node_ns[timeline.nodes]
 
-
-def _deviations(ledger: Ledger, own: Floats, side: _Side) -> tuple[Floats, Floats, Floats]:
-    """For a side's nodes: each one's part of its place's deviation, that whole deviation, and the usual one there.
-
-    A place is the stretch between two collectives. It is the same place on peers that run equally many in the step.
-    """
-    job = ledger.job
-    cell, slot, time = ledger.node_cell[side.nodes], job.nodes.slot[side.nodes], own[side.nodes]
+    # An entry is one rank's time at one place in one step. From here on, arrays are by entry.
     entry = row_numbers(cell, slot)
-    totals, first = sum_by(entry, time, 0), np.unique(entry, return_index=True)[1]
-    row, column = np.divmod(cell[first], ledger.width)
-    slots = max_by(cell, slot, ledger.present.size)[cell[first]]
-    stretch = row_numbers(np.array(ledger.study.layout.role)[row], slots, slot[first])
-    place, usable = row_numbers(stretch, column), ~np.isnan(side.matrix[row, column])
-    middle = (quantile_by(place, totals, usable, 0.5) - quantile_by(place, -totals, usable, 0.5)) / 2
-    deviation = np.where(usable, totals - middle[place], 0)
-    noise = 1.4826 * np.nan_to_num(quantile_by(stretch, np.abs(deviation), usable, 0.5))[stretch]
-    return time * (deviation / totals.clip(1))[entry], deviation[entry], noise[entry]
+    totals = sum_by(entry, time_ns, 0)
+    first_node = np.unique(entry, return_index=True)[1]
+    row, column = np.divmod(cell[first_node], ledger.width)
+    last_slot = max_by(cell, slot, ledger.present.size)[cell[first_node]]
+    place = row_numbers(np.array(ledger.study.layout.role)[row], last_slot, slot[first_node])
+    place_in_step = row_numbers(place, column)
+    usable = ~np.isnan(timeline.matrix[row, column])
+
+    deviation = np.where(usable, totals - _median_by(place_in_step, totals, usable)[place_in_step], 0)
+    noise = MAD_TO_DEVIATION * np.nan_to_num(quantile_by(place, np.abs(deviation), usable, 0.5))[place]
+    return _Deviations(
+        of_node=time_ns * (deviation / totals.clip(1))[entry], of_place=deviation[entry], noise=noise[entry]
+    )
+
+
+def _median_by(keys: Ints, values: Floats, counted: Mask) -> Floats:
+    """For each key, the mean of its two middle values. `quantile_by` alone gives the lower of the two."""
+    lower = quantile_by(keys, values, counted, 0.5)
+    upper = -quantile_by(keys, -values, counted, 0.5)
+    return (lower + upper) / 2

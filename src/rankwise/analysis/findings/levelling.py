@@ -1,10 +1,23 @@
-"""Tells work that is dealt out unevenly from a job's ordinary jitter, and evens it out."""
+"""Tells work that is dealt out unevenly from a job's ordinary jitter, and evens it out.
+
+Work is uneven within a set of peers if either of these holds:
+
+- The ranks' totals differ widely within a step, apart from any lasting differences.
+- Some kernels vary far more than the steadiest ones do, as attention does with the length of a sequence. Jitter would
+  strike all kernels alike.
+
+Evening out gives each uneven piece its usual time, and then scales each step back to the total that it had. So work
+moves between the ranks, and none of it vanishes.
+
+A key stands for one kernel at one place in the step: see `work_keys`.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger
+from rankwise.analysis.findings.outliers import MAD_TO_DEVIATION
 from rankwise.analysis.findings.savings import work_keys
 from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.results import Cause
@@ -13,30 +26,47 @@ from rankwise.core.statistics import mean_along
 
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
 # cores differed by up to 20%, and loaders vary as much.
-_UNEVEN_ON_DEVICE, _UNEVEN_ON_CPU = 0.065, 0.3
-# Work that varies this much, and far more than other work in the same steps, is not varying by chance.
-_VARYING_ON_DEVICE, _VARYING_ON_CPU = 0.03, 0.3
+_UNEVEN_ON_DEVICE = 0.065
+_UNEVEN_ON_CPU = 0.3
+# Work that varies this much, and so many times more than the steadiest in the same steps, is not varying by chance.
+_VARYING_ON_DEVICE = 0.03
+_VARYING_ON_CPU = 0.3
+_BEYOND_THE_STEADIEST = 1.7
+# Only a kernel with this share of the time can serve as the steadiest.
+_SIZEABLE_KERNEL = 0.003
+# Less than this is too little to measure variation by.
 _FEWEST_CELLS = 6
+_LEAST_FREEDOM = 3
 _MOST_STRETCH = 4  # of a cell's irregular work, when it takes on its part of the others'
+# A time this many standard deviations above the median is left out of the usual time.
+_OUTLIER_DEVIATIONS = 5
+# A kernel's times at different places count as one if their variance is within this many times that of chance.
+_ALIKE_BY_CHANCE = 1.5
+# Times this, over the root of the degrees of freedom, is about the relative error of a measured deviation.
+_DEVIATION_ERROR = 0.7
+# Times a mean absolute deviation, this gives the standard deviation of normal noise. It is the root of pi / 2.
+_MEAN_TO_DEVIATION = 1.2533
 
 
 class _Table(NamedTuple):
-    """The work that recurs, call for call, in every cell."""
+    """The work that recurs, call for call, in every cell. Cells and keys are numbered from 0 within the table."""
 
     time: Floats  # by cell and key
     calls: Floats  # by key
     label: Ints  # by key, numbered from 0
     column: Ints  # by cell
-    entry: Ints  # by piece: its position in `time`, or -1
+    entry: Ints  # by piece: its position in the flattened `time`, or -1
 
 
 def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
     """If work is uneven within these sets of peers, what gives each rank the mean, up or down."""
     job, matrix = ledger.job, ledger.matrix(cause)
     on_device = job.has_device and cause is Cause.COMPUTE
-    tables, uneven_labels = [], np.zeros(len(job.labels), bool)
-    # A first batch may wait for the loader's workers to start.
-    judged = ~ledger.opens | ledger.opens.all() | (cause is not Cause.DATA_LOADING)
+    judged = np.ones(ledger.width, bool)
+    if cause is Cause.DATA_LOADING and not ledger.opens.all():
+        judged = ~ledger.opens  # a first batch may wait for the loader's workers to start
+    tables = []
+    uneven_labels = np.zeros(len(job.labels), bool)
     for rows in sets:
         cells = ledger.cells(rows) & ledger.has_all_kernels & ledger.has_all_collectives & judged
         pieces = ledger.pieces(cause, cells)
@@ -51,7 +81,9 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
         varying = _varying(table, _VARYING_ON_DEVICE if on_device else _VARYING_ON_CPU)
         # On a CPU, page faults and time slices strike some small operators and spare others.
         if varying.any() and (on_device or 2 * table.time[:, varying].sum() >= table.time.sum()):
-            uneven_labels[job.pieces.label[pieces[(table.entry >= 0) & varying[table.entry % len(varying)]]]] = True
+            key = table.entry % len(varying)
+            varying_pieces = pieces[(table.entry >= 0) & varying[key]]
+            uneven_labels[job.pieces.label[varying_pieces]] = True
     if not uneven_labels.any():
         return None
     return stacked([_evened(ledger, cause, cells, table, uneven_labels) for cells, table in tables])
@@ -59,92 +91,144 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
 
 def _evened(ledger: Ledger, cause: Cause, cells: Mask, table: _Table, uneven_labels: Mask) -> Savings:
     """Each piece gets its usual part of the work, and each step keeps all the work that it had."""
-    pieces = ledger.pieces(cause, cells)
-    usual = ledger.left[pieces] * np.append((_usual(table) / np.maximum(table.time, 1)).ravel(), 1)[table.entry]
-    irregular = table.entry < 0
-    usual[irregular] = _scaled_to_the_mean(ledger, pieces[irregular], cells)
+    intact = ledger.pieces(cause, cells)
+    recurs = table.entry >= 0
+    to_usual = (_usual(table) / np.maximum(table.time, 1)).ravel()
+    intact_ns = ledger.left[intact]
+    intact_ns[recurs] *= to_usual[table.entry[recurs]]
+    intact_ns[~recurs] = _scaled_to_the_mean(ledger, intact[~recurs], cells)
 
     # A cell that lost an event is not in the table, and is scaled as a whole.
     damaged = ledger.pieces(cause, ledger.cells(np.flatnonzero(cells.any(1))) & ~cells)
-    everything = np.append(pieces, damaged)
-    chosen = uneven_labels[ledger.job.pieces.label[everything]]
-    scaled = np.zeros(len(everything))
-    scaled[chosen] = _scaled_to_the_mean(ledger, everything[chosen], cells)
-    usual, pieces = np.append(usual, scaled[len(pieces) :])[chosen], everything[chosen]
+    everything = np.append(intact, damaged)
+    is_uneven = uneven_labels[ledger.job.pieces.label[everything]]
+    scaled_ns = np.zeros(len(everything))
+    scaled_ns[is_uneven] = _scaled_to_the_mean(ledger, everything[is_uneven], cells)
+    damaged_ns = scaled_ns[len(intact) :]
 
-    left, column = ledger.left[pieces], ledger.cell[pieces] % ledger.width
-    had, has = (sum_by(column, time, ledger.width) for time in (left, usual))
-    return Savings(pieces, left - usual * (had / has.clip(1))[column])
+    pieces = everything[is_uneven]
+    left_ns = ledger.left[pieces]
+    usual_ns = np.append(intact_ns, damaged_ns)[is_uneven]
+    column = ledger.cell[pieces] % ledger.width
+    to_step_total = sum_by(column, left_ns, ledger.width) / sum_by(column, usual_ns, ledger.width).clip(1)
+    return Savings(pieces, left_ns - usual_ns * to_step_total[column])
 
 
 def _scaled_to_the_mean(ledger: Ledger, pieces: Ints, cells: Mask) -> Floats:
     """These pieces' times, scaled so that each cell has as much of them as the given cells have on average."""
-    totals = ledger.totals(pieces, ledger.left[pieces])
+    totals = ledger.left_in(pieces)
     scale = np.minimum(totals[cells].mean() / np.maximum(totals, 1), _MOST_STRETCH)
-    return ledger.left[pieces] * scale.ravel()[ledger.cell[pieces]]
+    return ledger.left[pieces] * ledger.by_piece(scale, pieces)
 
 
 def _variation(matrix: Floats) -> float:
-    """How far ranks differ within a step, apart from their lasting differences and from a few outliers."""
-    residual = matrix - mean_along(matrix, 0)
-    residual = (residual - mean_along(residual, 1)[:, None])[~np.isnan(matrix)]
+    """How far ranks differ within a step, apart from their lasting differences and from a few outliers.
+
+    It is a standard deviation over the median cell, and errs on the low side.
+    """
     freedom = (matrix.shape[0] - 1) * (matrix.shape[1] - 1)
-    if freedom < 3:
+    if freedom < _LEAST_FREEDOM:
         return 0.0
-    deviation = min(1.4826 * median(np.abs(residual)), float(residual.std())) * np.sqrt(matrix.size / freedom)
-    return float(deviation * (1 - 0.7 / np.sqrt(freedom))) / max(median(matrix[~np.isnan(matrix)]), 1)
+    known = ~np.isnan(matrix)
+    centred = matrix - mean_along(matrix, 0)
+    residual = (centred - mean_along(centred, 1)[:, None])[known]
+    deviation = min(MAD_TO_DEVIATION * median(np.abs(residual)), float(residual.std()))
+    unbiased = deviation * np.sqrt(matrix.size / freedom)  # taking out the means took out some of the noise
+    at_least = float(unbiased * (1 - _DEVIATION_ERROR / np.sqrt(freedom)))
+    return at_least / max(median(matrix[known]), 1)
 
 
 def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
-    job, count = ledger.job, int(cells.sum())
+    job = ledger.job
+    cell_count = int(cells.sum())
+    cell = _renumbered(cells)[ledger.cell[pieces]]
     key = work_keys(ledger, pieces, by_place=True)
-    keys = int(key.max()) + 1
-    cell = (np.cumsum(cells) - 1)[ledger.cell[pieces]]
-    entries, entry = np.unique(cell * keys + key, return_inverse=True)
-    calls = sum_by(entry, job.pieces.calls[pieces], len(entries))
-    total, squares = (sum_by(entries % keys, calls**power, keys) for power in (1, 2))
-    recurs = (np.bincount(entries % keys, minlength=keys) == count) & (squares * count == total**2)
+    key_count = int(key.max()) + 1
+
+    pairs, pair = np.unique(cell * key_count + key, return_inverse=True)  # of a cell and a key
+    key_of_pair = pairs % key_count
+    calls = sum_by(pair, job.pieces.calls[pieces], len(pairs))
+    total_calls = sum_by(key_of_pair, calls, key_count)
+    in_every_cell = np.bincount(key_of_pair, minlength=key_count) == cell_count
+    # Numbers are all equal just if their variance is 0.
+    equally_often = sum_by(key_of_pair, calls**2, key_count) * cell_count == total_calls**2
+    recurs = in_every_cell & equally_often
+
     width = int(recurs.sum())
-    position = np.where(recurs[key], cell * width + (np.cumsum(recurs) - 1)[key], -1)
-    time = sum_by(position[position >= 0], ledger.left[pieces[position >= 0]], count * width).reshape(count, width)
-    label = np.zeros(keys, np.int64)
-    label[key] = job.pieces.label[pieces]
-    label = np.unique(label[recurs], return_inverse=True)[1]
-    return _Table(time, np.maximum(total[recurs] / count, 1), label, np.nonzero(cells)[1], position)
+    entry = np.where(recurs[key], cell * width + _renumbered(recurs)[key], -1)
+    in_table = entry >= 0
+    time = sum_by(entry[in_table], ledger.left[pieces[in_table]], cell_count * width)
+    label_of_key = np.zeros(key_count, np.int64)
+    label_of_key[key] = job.pieces.label[pieces]
+    return _Table(
+        time=time.reshape(cell_count, width),
+        calls=np.maximum(total_calls[recurs] / cell_count, 1),
+        label=np.unique(label_of_key[recurs], return_inverse=True)[1],
+        column=np.nonzero(cells)[1],
+        entry=entry,
+    )
+
+
+def _renumbered(kept: Mask) -> Ints:
+    """By flat position: the number of a kept item among those that are kept."""
+    return np.cumsum(kept) - 1
 
 
 def _varying(table: _Table, least: float) -> Mask:
-    """By key: whether its kernel varies far more than the steadiest one. Jitter would strike them all alike."""
+    """By key: whether its kernel varies far more than the steadiest one, place by place or over the whole step."""
     if not len(table.label):
         return np.zeros(0, bool)
-    kernels = int(table.label.max()) + 1
-    by_kernel = np.stack([sum_by(table.label, times, kernels) for times in table.time])
-    whole = table._replace(time=by_kernel, calls=sum_by(table.label, table.calls, kernels), label=np.arange(kernels))
-    return (_stands_out(table, least) | _stands_out(whole, least))[table.label]
+    label_count = int(table.label.max()) + 1
+    whole_steps = table._replace(
+        time=np.stack([sum_by(table.label, times, label_count) for times in table.time]),
+        calls=sum_by(table.label, table.calls, label_count),
+        label=np.arange(label_count),
+    )
+    return (_stands_out(table, least) | _stands_out(whole_steps, least))[table.label]
 
 
 def _stands_out(table: _Table, least: float) -> Mask:
-    """By label. What all ranks share in a step does not count, unless there is only one."""
-    time, label = table.time, table.label
-    steps = list(groups(table.column if len(set(table.column.tolist())) < len(time) else table.column * 0))
+    """By label: whether it varies by the least share, and far more than the steadiest label."""
+    deviation, freedom = _deviation_within_steps(table)
+    label_ns = sum_by(table.label, np.maximum(table.time.mean(0), 1), 0)
+    variation = sum_by(table.label, deviation, 0) / label_ns
+    # Jitter averages out over many calls, so a kernel that is called seldom varies more for that reason alone.
+    variation_per_call = sum_by(table.label, deviation * np.sqrt(table.calls), 0) / label_ns
+
+    margin = 1 + 2 / np.sqrt(np.bincount(table.label) * freedom)  # a label with few samples may be steady by chance
+    sizeable = label_ns >= min(_SIZEABLE_KERNEL * label_ns.sum(), label_ns.max())
+    steadiest = (variation * margin)[sizeable].min()
+    steadiest_per_call = (variation_per_call * margin)[sizeable].min()
+    return (
+        (variation > least)
+        & (variation > _BEYOND_THE_STEADIEST * steadiest)
+        & (variation_per_call > _BEYOND_THE_STEADIEST * steadiest_per_call)
+    )
+
+
+def _deviation_within_steps(table: _Table) -> tuple[Floats, int]:
+    """By key: the standard deviation of its time between the ranks of a step. Also its degrees of freedom.
+
+    Where no step has two ranks, it is that between the steps.
+    """
+    time = table.time
+    has_several_ranks = len(set(table.column.tolist())) < len(time)
+    steps = [cells for _, cells in groups(table.column if has_several_ranks else np.zeros_like(table.column))]
     freedom = len(time) - len(steps)
-    deviation = sum(np.abs(time[cells] - time[cells].mean(0)).sum(0) for _, cells in steps)
-    deviation = deviation * 1.2533 / np.sqrt(freedom * len(time))
-    weight = sum_by(label, np.maximum(time.mean(0), 1), 0)
-    raw, per_call = (sum_by(label, deviation * scale, 0) / weight for scale in (1, np.sqrt(table.calls)))
-    doubt = 1 + 2 / np.sqrt(np.bincount(label) * freedom)
-    sizeable = weight >= min(0.003 * weight.sum(), weight.max())
-    steady_raw, steady_per_call = ((each * doubt)[sizeable].min() for each in (raw, per_call))
-    return (raw > least) & (raw > 1.7 * steady_raw) & (per_call > 1.7 * steady_per_call)
+    absolute = sum(np.abs(time[cells] - time[cells].mean(0)).sum(0) for cells in steps)
+    return absolute * _MEAN_TO_DEVIATION / np.sqrt(freedom * len(time)), freedom
 
 
 def _usual(table: _Table) -> Floats:
     """By key: its mean without outliers, drawn toward its kernel's mean as far as chance explains the difference."""
     per_call = table.time / table.calls
     middle = median_along(per_call, 0)
-    scatter = 1.4826 * median_along(np.abs(per_call - middle), 0)
-    mean = mean_along(np.where(per_call <= middle + 5 * scatter, per_call, np.nan), 0)
-    keys = np.bincount(table.label)
-    pooled = (sum_by(table.label, mean, 0) / keys)[table.label]
-    chance, seen = (sum_by(table.label, each**2, 0) for each in (scatter / np.sqrt(len(per_call)), mean - pooled))
-    return (mean + np.minimum(1.5 * chance / np.maximum(seen, 1e-9), 1)[table.label] * (pooled - mean)) * table.calls
+    deviation = MAD_TO_DEVIATION * median_along(np.abs(per_call - middle), 0)
+    mean = mean_along(np.where(per_call <= middle + _OUTLIER_DEVIATIONS * deviation, per_call, np.nan), 0)
+
+    kernel_mean = (sum_by(table.label, mean, 0) / np.bincount(table.label))[table.label]
+    standard_error = deviation / np.sqrt(len(per_call))
+    chance_variance = sum_by(table.label, standard_error**2, 0)
+    seen_variance = sum_by(table.label, (mean - kernel_mean) ** 2, 0)
+    shrinkage = np.minimum(_ALIKE_BY_CHANCE * chance_variance / np.maximum(seen_variance, 1e-9), 1)
+    return (mean + shrinkage[table.label] * (kernel_mean - mean)) * table.calls
