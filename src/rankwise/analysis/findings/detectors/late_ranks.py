@@ -9,7 +9,7 @@ from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.savings import shared_out
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.results import Cause, Confidence, Difference, FindingKind
+from rankwise.analysis.results import Cause, Confidence, Difference, Evidence, FindingKind
 from rankwise.core.arrays import Mask, columns_of, median
 from rankwise.core.text import capitalised, duration, listing, numbered, percent, printable
 from rankwise.traces.vocabulary import is_built_in
@@ -20,10 +20,12 @@ _BEYOND_ITS_WORK = 1.25  # times as slow as its arithmetic explains, for its dev
 _MORE_CALLS = 1.25  # longer inputs take as many calls, so with this many times as many it runs more passes
 # On a virtual machine, one of two healthy ranks' cores ran the same arithmetic up to 1.32 times as slowly for seconds,
 # and half as slowly again for a step or two.
-CORES_WANDER, _CORES_WANDER_IN_A_STEP = 1.4, 1.6
-_FEW_OF_THE_PEERS = 0.25
+CORES_WANDER = 1.4
+_CORES_WANDER_IN_A_STEP = 1.6
+_FEW_OF_THE_PEERS = 0.25  # late ranks that are at most this share of their peers are not all waiting for another
 _MOSTLY_EXTRA = 0.6  # the share of its excess that is in work which its peers do not run
 _EVENLY_SLOWER = 1.5  # no kernel is slowed by more than this many times as much as all of them are
+_HOST_NAME_LENGTH = 60
 
 _SUBJECTS = {
     Cause.COMPUTE: "compute",
@@ -83,46 +85,83 @@ _EXTRA_PASSES = (
 def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, reference: Mask) -> Suspect:
     """`struck` has the cells in which the ranks are late, and `reference` those that they are set against."""
     job, matrix = ledger.job, ledger.matrix(cause)
-    rows, steps = np.flatnonzero(struck.any(1)).tolist(), columns_of(struck)
-    ranks, cells = ledger.ranks(rows), struck & ~np.isnan(matrix)
-    own_us, peers_us = (float(np.mean(matrix[each])) / 1000 for each in (cells, reference))
+    rows = np.flatnonzero(struck.any(1)).tolist()
+    ranks = ledger.ranks(rows)
+    steps = columns_of(struck)
+    cells = struck & ~np.isnan(matrix)
+    late_us = float(np.mean(matrix[cells])) / 1000
+    peers_us = float(np.mean(matrix[reference])) / 1000
+    slowdown = late_us / max(peers_us, 1e-9)
+
     found = differences(ledger, cause, cells, reference)
-    advice = _advice(ledger, rows, cause, found, own_us / max(peers_us, 1e-9))
-    caveats: list[Caveat] = []
-    detail = mostly_in(found, own_us - peers_us) if cause in (Cause.COMPUTE, Cause.HOST) else ""
-    evidence = worst_pieces(ledger, savings, 2) + worst_wait(ledger, ranks)
-    if cause is Cause.COMPUTE and (ratio := arithmetic_ratio(ledger, cells, reference)) > _MORE_WORK:
-        detail += f", with {percent(ratio - 1)} more arithmetic to do"
-        slower = own_us / max(peers_us, 1e-9)
-        if job.has_device and slower > _BEYOND_ITS_WORK * ratio:
+    advice = _advice(ledger, rows, cause, found, slowdown)
+    detail = mostly_in(found, late_us - peers_us) if cause in (Cause.COMPUTE, Cause.HOST) else ""
+    evidence = worst_pieces(ledger, savings, most=2) + worst_wait(ledger, ranks)
+    # More arithmetic has to be done somewhere, so fixing that moves it to the peers. Extra passes can be dropped.
+    work_ratio = arithmetic_ratio(ledger, cells, reference) if cause is Cause.COMPUTE else 1.0
+    if work_ratio > _MORE_WORK:
+        detail += f", with {percent(work_ratio - 1)} more arithmetic to do"
+        if job.has_device and slowdown > _BEYOND_ITS_WORK * work_ratio:
             detail += ", which explains only part of that"
-            savings = shared_out(ledger, savings, (ratio - 1) / (slower - 1))
+            savings = shared_out(ledger, savings, share=(work_ratio - 1) / (slowdown - 1))
         elif not steps.all() and _calls_ratio(ledger, cells, reference) > _MORE_CALLS:
             advice = _EXTRA_PASSES
         else:
-            savings, advice = shared_out(ledger, savings), _BALANCE_INPUTS
-    if cause is Cause.HOST:
-        caveats += host_caveats(ledger.study, Confidence.MEDIUM)
+            savings = shared_out(ledger, savings)
+            advice = _BALANCE_INPUTS
+
+    caveats: list[Caveat] = []
     if not steps.all():
         caveats.append(Caveat(Confidence.MEDIUM, "It is late in some steps only, and the gain is spread over all."))
-    peers = f"{duration(peers_us) if peers_us else 'none'} on {'its' if len(rows) == 1 else 'their'} peers"
-    return Suspect(
+    peers_time = duration(peers_us) if peers_us else "none"
+    whose = "its" if len(rows) == 1 else "their"
+    return late_suspect(
+        ledger,
         kind=FindingKind.STRAGGLER,
+        cause=cause,
+        struck=struck,
+        savings=savings,
+        claim=(
+            f"{subject_of(job, rows, cause)} holds the job back: it takes {duration(late_us)} {ledger.when(steps)}, "
+            f"against {peers_time} on {whose} peers{detail}."
+        ),
+        advice=advice,
+        evidence=evidence,
+        found=found,
+        caveats=caveats,
+    )
+
+
+def late_suspect(
+    ledger: Ledger,
+    *,
+    kind: FindingKind,
+    cause: Cause,
+    struck: Mask,
+    savings: Savings,
+    claim: str,
+    advice: str,
+    evidence: tuple[Evidence, ...],
+    found: tuple[Difference, ...],
+    caveats: list[Caveat],
+) -> Suspect:
+    """A suspect that blames the ranks of the struck cells, and explains the time that fixing them would save."""
+    ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), columns_of(struck)
+    overhead = host_caveats(ledger.study, Confidence.MEDIUM) if cause is Cause.HOST else ()
+    return Suspect(
+        kind=kind,
         ranks=ranks,
         cause=cause,
-        claim=(
-            f"{subject_of(job, rows, cause)} holds the job back: it takes {duration(own_us)} {ledger.when(steps)}, "
-            f"against {peers}{detail}."
-        ),
+        claim=claim,
         advice=advice,
         evidence=evidence,
         change=ledger.change(savings),
         blames=True,
         explains=savings,
         differences=found,
-        caveats=tuple(caveats),
-        fix=fix_for(job, cause, ranks),
-        steps=() if steps.all() else ledger.step_numbers(steps),
+        caveats=(*overhead, *caveats),
+        fix=fix_for(ledger.job, cause, ranks),
+        steps=ledger.steps_unless_all(steps),
         sporadic=not steps.all(),
     )
 
@@ -151,10 +190,10 @@ def _could_be_its_core(ledger: Ledger, late: Mask, reference: Mask) -> bool:
         return False
     wander = CORES_WANDER if late.any(0).all() else _CORES_WANDER_IN_A_STEP
     found = differences(ledger, Cause.COMPUTE, late, reference)
-    excess_us = np.array([each.own_us - each.peers_us for each in found])
-    is_alike = np.array([is_built_in(each.name) and each.own_us < wander**2 * each.peers_us for each in found], bool)
-    slower = matrix[late].mean() / max(matrix[reference].mean(), 1)
-    return bool(slower < wander and excess_us[is_alike].sum() > _MOSTLY_EXTRA * excess_us.sum())
+    excess_us = np.array([work.own_us - work.peers_us for work in found])
+    is_alike = np.array([is_built_in(work.name) and work.own_us < wander**2 * work.peers_us for work in found], bool)
+    slowdown = matrix[late].mean() / max(matrix[reference].mean(), 1)
+    return bool(slowdown < wander and excess_us[is_alike].sum() > _MOSTLY_EXTRA * excess_us.sum())
 
 
 def arithmetic_ratio(ledger: Ledger, cells: Mask, reference: Mask) -> float:
@@ -174,10 +213,11 @@ def subject_of(job: Job, rows: list[int], cause: Cause) -> str:
     ranks = numbered("rank", (job.ranks[row] for row in rows))
     if len(rows) == 1:
         return capitalised(f"{ranks}'s {_SUBJECTS[cause]}")
-    host = job.hosts[rows[0]]
-    whole_host = host and rows == [row for row, own in enumerate(job.hosts) if own == host]
     subject = "data loading" if cause is Cause.DATA_LOADING else _SUBJECTS[cause]
-    return capitalised(f"{subject} on {ranks}" + (f", all of host {printable(host or '')}," if whole_host else ""))
+    host = job.hosts[rows[0]]
+    if host and rows == [row for row, name in enumerate(job.hosts) if name == host]:
+        return capitalised(f"{subject} on {ranks}, all of host {printable(host)},")
+    return capitalised(f"{subject} on {ranks}")
 
 
 def extra_work_advice(ledger: Ledger, rank: int) -> str:
@@ -188,7 +228,7 @@ def extra_work_advice(ledger: Ledger, rank: int) -> str:
     )
 
 
-def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Difference, ...], ratio: float) -> str:
+def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Difference, ...], slowdown: float) -> str:
     job, study = ledger.job, ledger.study
     if cause is Cause.HOST:
         return host_advice(study, _HOST if study.has_stacks else f"{_HOST} {_NAME_THE_CODE}")
@@ -196,15 +236,14 @@ def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Differen
         return UNEVEN_GARBAGE
     if cause is not Cause.COMPUTE:
         return _BY_CAUSE[cause]
-    extra_us = sum(each.own_us for each in found if not each.peers_us)
-    if extra_us > _MOSTLY_EXTRA * sum(each.own_us - each.peers_us for each in found):
+    only_here_us = sum(work.own_us for work in found if not work.peers_us)
+    if only_here_us > _MOSTLY_EXTRA * sum(work.own_us - work.peers_us for work in found):
         return extra_work_advice(ledger, job.ranks[rows[0]])
-    names = sorted({printable(name[:60]) for row in rows if (name := job.hosts[row])})
+    names = sorted({printable(name[:_HOST_NAME_LENGTH]) for row in rows if (name := job.hosts[row])})
     host = listing(names) or f"the host of {numbered('rank', ledger.ranks(rows))}"
-    evenly = all(each.own_us - each.peers_us <= _EVENLY_SLOWER * (ratio - 1) * each.peers_us for each in found)
+    evenly = all(work.own_us - work.peers_us <= _EVENLY_SLOWER * (slowdown - 1) * work.peers_us for work in found)
     if job.has_device and evenly:
-        return _SLOW_DEVICE.format(
-            host=host, batches="" if job.steps.flops.any() else ", and whether it gets larger batches"
-        )
+        batches = "" if job.steps.flops.any() else ", and whether it gets larger batches"
+        return _SLOW_DEVICE.format(host=host, batches=batches)
     how = "`rankwise ops --rank N`" if study.has_shapes else "record with --shapes"
     return _COMPARE_INPUTS.format(how=how, host=host, hardware="device" if job.has_device else "cores")

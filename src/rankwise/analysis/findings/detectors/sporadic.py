@@ -1,36 +1,58 @@
-"""Delays that strike in some steps: on the same ranks each time, or on one rank after another."""
+"""Delays that strike in some steps: on the same ranks each time, or on one rank after another.
+
+For each cause, `find_strikes` marks the cells that are far above their peers in the same step. If the same ranks are
+struck nearly every time, they are an occasional straggler. Otherwise the delay rotates, as garbage collection does.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from rankwise.analysis.findings.confidence import host_advice, host_caveats
-from rankwise.analysis.findings.detectors.late_ranks import UNEVEN_GARBAGE, could_be_waiting, is_at_fault, straggler
+from rankwise.analysis.findings.confidence import LEAST_STEPS_FOR_HIGH, host_advice
+from rankwise.analysis.findings.detectors.late_ranks import (
+    UNEVEN_GARBAGE,
+    could_be_waiting,
+    is_at_fault,
+    late_suspect,
+    straggler,
+)
 from rankwise.analysis.findings.evidence import chief_label, differences, mostly_in, worst_pieces, worst_wait
-from rankwise.analysis.findings.fixes import collects_together, fix_for
+from rankwise.analysis.findings.fixes import collects_together
 from rankwise.analysis.findings.ledger import Ledger, Peers
 from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level, spikes
 from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Mask, columns_of, median, min_by, quantile, stacked
+from rankwise.core.arrays import Floats, Ints, Mask, columns_of, median, min_by, quantile, stacked
 from rankwise.core.text import count, duration, numbered, short_name
 
 # How far above its peers a cell must be where there are too few steps to show the noise. Like GPUs on like work differ
 # by up to 5%, and many peers show their spread. The time of hosts and cores can differ by a third.
-_DEVICE_GAP, _DEVICE_GAP_AMONG_MANY, _MANY_PEERS = 0.1, 0.06, 8
-_HOST_GAP, _LEAST_HOST_GAP_OF_THE_STEP = 0.5, 0.05
+_DEVICE_GAP = 0.1
+_DEVICE_GAP_AMONG_MANY = 0.06
+_MANY_PEERS = 8
+_HOST_GAP = 0.5
+_LEAST_HOST_GAP_OF_THE_STEP = 0.05
 # With more ranks than cores, the scheduler alone gave healthy gloo ranks unnamed delays of up to a fifth of a step, and
 # once in a while a longer one.
-_LEAST_CPU_SPIKE, _LEAST_SINGLE_CPU_SPIKE = 0.25, 0.75
+_LEAST_CPU_SPIKE = 0.25
+_LEAST_SINGLE_CPU_SPIKE = 0.75
 # Beside a far longer delay, a rank that has this share of it once has only the odd hiccup that any job has.
 _BESIDE_THE_WORST = 0.25
+_WORST_QUANTILE = 0.9  # of all the delays
 _COSTLY_FIRST_STEP = 0.05  # of all the steps together
 _AS_LONG = 0.5  # how far two delays may differ, as a share, and be taken for the same
 _SAME_RANKS = 0.75  # the share of the struck steps in which each of the ranks is struck
 # A pause on all ranks at once is worth a note from this share of the step.
-_COMMON_PAUSE, _COMMON_COLLECTION = 0.25, 0.05
+_COMMON_PAUSE = 0.25
+_COMMON_COLLECTION = 0.05
+# A delay that the trace does not name, and that spares at least half of the steps, must gain more to be reported.
+_LEAST_SHARE_IF_RARE = 1.5 * LEAST_SHARE
+_PAUSE_NAME_LENGTH = 120
+
+# In the first step of a run, the profiler sets itself up and a loader waits for its workers.
+_PART_OF_START_UP = (Cause.HOST, Cause.DATA_LOADING)
 
 _DELAYS = {
     Cause.COMPUTE: "extra compute",
@@ -71,20 +93,32 @@ def find_rotating_delays(ledger: Ledger) -> Iterator[Suspect]:
 def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
     for cause in _DELAYS:
         struck, excess = find_strikes(ledger, cause)
-        steps = columns_of(struck)
-        if not struck.any() or (struck[struck.any(1)][:, steps].mean(1) > _SAME_RANKS).all() != on_the_same_ranks:
+        if not struck.any() or _strikes_the_same_ranks(struck) != on_the_same_ranks:
             continue
         # Most ranks were just levelled to the middle of the rest, which leaves the slowest of those standing out.
-        if steps.all() and any(each.cause is cause and 2 * len(each.ranks) > len(struck) for each in ledger.suspects):
+        if columns_of(struck).all() and _most_ranks_are_blamed(ledger, cause):
             continue
-        calm, sets = ~struck & ~np.isnan(ledger.matrix(cause)), _struck_sets(ledger, cause, struck)
-        savings = stacked([take_off(ledger, cause, np.where(struck & own, excess, 0), calm & own) for own in sets])
-        reference = calm & np.any(sets, 0)
+        calm = ~struck & ~np.isnan(ledger.matrix(cause))
+        peer_cells = _struck_sets(ledger, cause, struck)
+        savings = stacked(
+            [take_off(ledger, cause, np.where(struck & cells, excess, 0), calm & cells) for cells in peer_cells]
+        )
+        reference = calm & np.any(peer_cells, 0)
         if not reference.any() or not is_at_fault(ledger, cause, struck, reference):
             continue
-        suspect = (straggler if on_the_same_ranks else _rotating)(ledger, cause, struck, savings, reference)
+        describe = straggler if on_the_same_ranks else _rotating
+        suspect = describe(ledger, cause, struck, savings, reference)
         caveats = (*suspect.caveats, *shared_core_caveats(ledger, cause))
         yield replace(suspect, caveats=caveats, sporadic=True, if_hidden=_note(ledger, cause, struck, excess))
+
+
+def _strikes_the_same_ranks(struck: Mask) -> bool:
+    struck_ranks_by_struck_steps = struck[struck.any(1)][:, columns_of(struck)]
+    return bool((struck_ranks_by_struck_steps.mean(1) > _SAME_RANKS).all())
+
+
+def _most_ranks_are_blamed(ledger: Ledger, cause: Cause) -> bool:
+    return any(suspect.cause is cause and 2 * len(suspect.ranks) > len(ledger.job.ranks) for suspect in ledger.suspects)
 
 
 def _first_step_pause(ledger: Ledger) -> str | None:
@@ -93,47 +127,65 @@ def _first_step_pause(ledger: Ledger) -> str | None:
         return None
     job, loads = ledger.job, ledger.pieces(Cause.DATA_LOADING)
     first_load = min_by(ledger.cell[loads], job.pieces.at[loads], ledger.present.size)
-    for cause in (Cause.HOST, Cause.DATA_LOADING):
-        own = ledger.pieces(cause)
-        is_skew = ledger.before_work[own] & (job.pieces.at[own] < first_load[ledger.cell[own]])
-        matrix = ledger.matrix(cause) - ledger.totals(own, ledger.left[own] * is_skew)
+    for cause in _PART_OF_START_UP:
+        pieces = ledger.pieces(cause)
+        # Time before both a rank's first work and its first batch shows only when its profiler started.
+        is_skew = ledger.before_work[pieces] & (job.pieces.at[pieces] < first_load[ledger.cell[pieces]])
+        matrix = ledger.matrix(cause) - ledger.left_in(pieces[is_skew])
         for peers in ledger.peers(cause):
             struck, excess = _spikes(ledger, cause, matrix[peers.rows], peers)
             excess = np.where(struck & ledger.opens, excess, 0)
             if excess.max() > _COSTLY_FIRST_STEP * ledger.steps.total_ns:
+                rank = job.ranks[peers.rows[excess.max(1).argmax()]]
                 return (
-                    f"rank {job.ranks[peers.rows[excess.max(1).argmax()]]} lost {duration(excess.max() / 1000)} to "
-                    f"{_DELAYS[cause]} in the first step, where the profiler also starts up. Record more steps to see "
-                    "whether it recurs"
+                    f"rank {rank} lost {duration(excess.max() / 1000)} to {_DELAYS[cause]} in the first step, where "
+                    "the profiler also starts up. Record more steps to see whether it recurs"
                 )
     return None
 
 
 def find_strikes(ledger: Ledger, cause: Cause) -> Spikes:
-    matrix, own = ledger.matrix(cause), ledger.pieces(cause)
-    start_up = ledger.totals(own, ledger.left[own] * ledger.start_up[own])
-    is_passed_over = cause in (Cause.HOST, Cause.DATA_LOADING) and not ledger.opens.all()
+    """The cells that this cause delays, leaving out start-up and the hiccups that any job has."""
+    matrix, pieces = ledger.matrix(cause), ledger.pieces(cause)
+    without_start_up = matrix - ledger.left_in(pieces[ledger.start_up[pieces]])
+    if cause in _PART_OF_START_UP and not ledger.opens.all():
+        without_start_up[:, ledger.opens] = np.nan
     struck, excess = np.zeros(ledger.shape, bool), np.zeros(ledger.shape)
     for peers in ledger.peers(cause):
-        rows = peers.rows
-        judged = np.where(ledger.opens & is_passed_over, np.nan, matrix - start_up)
-        struck[rows], excess[rows] = _spikes(ledger, cause, judged[rows], peers)
-        # A rank that has this delay in later steps has it at the start of the first too, and not from starting up.
-        # So has any rank, if some rank has it in most steps.
-        later = struck[rows] & ~ledger.opens
-        recurs = rows[later.any(1) | (2 * later.any(0).sum() > ledger.width)]
-        if len(recurs) and ledger.opens.any():
-            whole = _spikes(ledger, cause, matrix[rows], peers)
-            as_later = whole.high & (np.abs(whole.excess / median(excess[rows][later]) - 1) < _AS_LONG)
-            also = as_later & ledger.opens & np.isin(rows, recurs)[:, None]
-            struck[rows], excess[rows] = struck[rows] | also, np.where(also, whole.excess, excess[rows])
-    if could_be_waiting(ledger.job, cause) and not ledger.job.has_device and struck.any(0).sum() == 1:
-        struck &= excess > _LEAST_SINGLE_CPU_SPIKE * (ledger.job.steps.length[ledger.columns] - excess.max(0))
+        found = _spikes(ledger, cause, without_start_up[peers.rows], peers)
+        struck[peers.rows], excess[peers.rows] = _with_first_steps(ledger, cause, matrix[peers.rows], peers, found)
+    return Spikes(_without_hiccups(ledger, cause, struck, excess), excess)
+
+
+def _with_first_steps(ledger: Ledger, cause: Cause, matrix: Floats, peers: Peers, found: Spikes) -> Spikes:
+    """Adds the delays in the first step of a run that are like those found in later steps.
+
+    A rank that has this delay in later steps has it at the start of the first too, and not from starting up. So has any
+    rank, if some rank has it in most steps.
+    """
+    later = found.high & ~ledger.opens
+    in_most_steps = 2 * later.any(0).sum() > ledger.width
+    recurs = later.any(1) | in_most_steps  # by row
+    if not recurs.any() or not ledger.opens.any():
+        return found
+    with_start_up = _spikes(ledger, cause, matrix, peers)
+    as_long_as_later = np.abs(with_start_up.excess / median(found.excess[later]) - 1) < _AS_LONG
+    added = with_start_up.high & as_long_as_later & ledger.opens & recurs[:, None]
+    return Spikes(found.high | added, np.where(added, with_start_up.excess, found.excess))
+
+
+def _without_hiccups(ledger: Ledger, cause: Cause, struck: Mask, excess: Floats) -> Mask:
+    job = ledger.job
+    if could_be_waiting(job, cause) and not job.has_device and struck.any(0).sum() == 1:
+        undelayed_ns = job.steps.length[ledger.columns] - excess.max(0)
+        struck = struck & (excess > _LEAST_SINGLE_CPU_SPIKE * undelayed_ns)
     if cause in (Cause.HOST, Cause.DATA_LOADING) and 2 * struck.any(0).sum() < ledger.width:
-        struck &= excess > HICCUP_NS
+        struck = struck & (excess > HICCUP_NS)
     if cause is not Cause.GC:
-        struck &= (struck.sum(1, keepdims=True) > 1) | (excess > _BESIDE_THE_WORST * quantile(excess[struck], 0.9))
-    return Spikes(struck, excess)
+        struck_again = struck.sum(1, keepdims=True) > 1
+        worst_ns = quantile(excess[struck], _WORST_QUANTILE)
+        struck = struck & (struck_again | (excess > _BESIDE_THE_WORST * worst_ns))
+    return struck
 
 
 def rotating_advice(ledger: Ledger, cause: Cause) -> str:
@@ -156,6 +208,7 @@ def shared_core_caveats(ledger: Ledger, cause: Cause) -> tuple[Caveat, ...]:
 
 
 def _spikes(ledger: Ledger, cause: Cause, matrix: Floats, peers: Peers) -> Spikes:
+    """The spikes in these peers' rows that are large enough to matter to the step."""
     if cause is Cause.GC:  # the trace names it, so it needs no test
         excess = np.nan_to_num(matrix - np.fmin.reduce(matrix, 0))
         return Spikes(excess > ledger.least_ns, excess)
@@ -184,41 +237,43 @@ def _struck_sets(ledger: Ledger, cause: Cause, struck: Mask) -> list[Mask]:
 
 def _rotating(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, reference: Mask) -> Suspect:
     ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), columns_of(struck)
+    step_count = int(steps.sum())
     found = differences(ledger, cause, struck, reference)
     typical_us = float(ledger.totals(*savings)[struck].mean()) / 1000
-    evidence, gone = worst_pieces(ledger, savings) + worst_wait(ledger, ranks), ledger.change(savings)
-    if cause is Cause.COMPUTE:  # a long sequence has to be computed somewhere
+    evidence = worst_pieces(ledger, savings) + worst_wait(ledger, ranks)
+    at_best = None
+    if cause is Cause.COMPUTE:  # a long sequence has to be computed somewhere, though at best the extra work can go
+        at_best = ledger.change(savings)
         savings = shared_out(ledger, savings)
+
+    caveats = []
+    if step_count < LEAST_STEPS_FOR_HIGH:
+        text = f"It was seen in only {count(step_count, 'step')}, so its rate is rough."
+        caveats.append(Caveat(Confidence.MEDIUM, text))
     is_named = cause in (Cause.GC, Cause.DATA_LOADING)
-    caveats = list(host_caveats(ledger.study, Confidence.MEDIUM)) if cause is Cause.HOST else []
-    if steps.sum() < 4:
-        caveats.append(
-            Caveat(Confidence.MEDIUM, f"It was seen in only {count(int(steps.sum()), 'step')}, so its rate is rough.")
-        )
     when = "in every step" if steps.all() else ledger.when(steps)
-    return Suspect(
+    detail = "" if is_named else mostly_in(found, typical_us)
+    suspect = late_suspect(
+        ledger,
         kind=FindingKind.ROTATING_STRAGGLER,
-        ranks=ranks,
         cause=cause,
+        struck=struck,
+        savings=savings,
         claim=(
             f"A different rank is late each time, from {_DELAYS[cause]}: about {duration(typical_us)} {when}, on "
-            f"{numbered('rank', ranks)}{'' if is_named else mostly_in(found, typical_us)}."
+            f"{numbered('rank', ranks)}{detail}."
         ),
         advice=rotating_advice(ledger, cause),
         evidence=evidence,
-        change=ledger.change(savings),
-        blames=True,
-        explains=savings,
-        differences=found,
-        caveats=tuple(caveats),
-        fix=fix_for(ledger.job, cause, ranks),
-        steps=() if steps.all() else ledger.step_numbers(steps),
-        least_share=LEAST_SHARE if is_named or 2 * steps.sum() > ledger.width else 1.5 * LEAST_SHARE,
-        at_best=gone if cause is Cause.COMPUTE else None,
+        found=found,
+        caveats=caveats,
     )
+    least_share = LEAST_SHARE if is_named or 2 * step_count > ledger.width else _LEAST_SHARE_IF_RARE
+    return replace(suspect, least_share=least_share, at_best=at_best)
 
 
 def _note(ledger: Ledger, cause: Cause, struck: Mask, excess: Floats) -> str | None:
+    """What to say of these delays if they turn out to cost little. None if they are too small to mention."""
     steps = columns_of(struck)
     if not (steps & ~ledger.opens).any() or np.where(struck, excess, 0).max(0).mean() < ledger.least_ns:
         return None
@@ -231,20 +286,33 @@ def _note(ledger: Ledger, cause: Cause, struck: Mask, excess: Floats) -> str | N
 
 def _common_pauses(ledger: Ledger) -> Iterator[str]:
     """Steps in which every rank stops on the host, or to collect garbage."""
-    for cause, least_share in ((Cause.HOST, _COMMON_PAUSE), (Cause.GC, _COMMON_COLLECTION)):
-        own = ledger.pieces(cause)
-        own = own[ledger.job.having(lambda label: label.is_pause)[own]] if cause is Cause.HOST else own
-        spent = np.where(ledger.present, ledger.totals(own, ledger.left[own]), np.nan)
-        shortest = np.nan_to_num(np.fmin.reduce(spent, 0))
-        usual = quantile(shortest, 0.5) if cause is Cause.HOST else 0
-        long = ~ledger.opens & (shortest - usual > least_share * ledger.step_ns)
-        if not long.any():
-            continue
-        lost = f"In {numbered('step', ledger.step_numbers(long))}, every rank loses about "
-        lost += duration((shortest - usual)[long].mean() / 1000)
-        if cause is Cause.GC:
-            yield f"{lost} to garbage collection. Collect less often, as with rankwise.parallel.synchronize_gc."
-        else:
-            own = own[long[ledger.cell[own] % ledger.width]]
-            place = short_name(chief_label(ledger.job, Savings(own, ledger.left[own]))[0].name, 120)
-            yield f"{lost} to {place}." + ("" if ledger.study.has_stacks else " Record with --stacks to name the code.")
+    pieces = ledger.pieces(Cause.HOST)
+    pauses = pieces[ledger.job.having(lambda label: label.is_pause)[pieces]]
+    paused_ns = _on_every_rank(ledger, pauses)
+    beyond_usual_ns = paused_ns - quantile(paused_ns, 0.5)
+    steps = ~ledger.opens & (beyond_usual_ns > _COMMON_PAUSE * ledger.step_ns)
+    if steps.any():
+        in_steps = pauses[steps[ledger.cell[pauses] % ledger.width]]
+        label, _ = chief_label(ledger.job, Savings(in_steps, ledger.left[in_steps]))
+        hint = "" if ledger.study.has_stacks else " Record with --stacks to name the code."
+        place = short_name(label.name, _PAUSE_NAME_LENGTH)
+        yield f"{_every_rank_loses(ledger, steps, beyond_usual_ns)} to {place}.{hint}"
+
+    collecting_ns = _on_every_rank(ledger, ledger.pieces(Cause.GC))
+    steps = ~ledger.opens & (collecting_ns > _COMMON_COLLECTION * ledger.step_ns)
+    if steps.any():
+        yield (
+            f"{_every_rank_loses(ledger, steps, collecting_ns)} to garbage collection. Collect less often, as with "
+            "rankwise.parallel.synchronize_gc."
+        )
+
+
+def _on_every_rank(ledger: Ledger, pieces: Ints) -> Floats:
+    """By step: the least time that any rank has left in these pieces."""
+    spent_ns = np.where(ledger.present, ledger.left_in(pieces), np.nan)
+    return np.nan_to_num(np.fmin.reduce(spent_ns, 0))
+
+
+def _every_rank_loses(ledger: Ledger, steps: Mask, lost_ns: Floats) -> str:
+    lost = duration(lost_ns[steps].mean() / 1000)
+    return f"In {numbered('step', ledger.step_numbers(steps))}, every rank loses about {lost}"

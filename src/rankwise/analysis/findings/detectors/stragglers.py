@@ -27,35 +27,48 @@ _ON_A_LATE_HOST = 0.4
 # Between ranks with different jobs, host time is a fault only if this much of the excess is outside operators.
 _MOSTLY_PAUSES = 0.75
 # How far healthy ranks differ for good, as a share of their time. On the host it must also be this share of the step.
-_LIKE_DEVICES, _LIKE_HOSTS, _LEAST_HOST_GAP = 0.06, 0.35, 0.05
+_LIKE_DEVICES = 0.06
+_LIKE_HOSTS = 0.35
+_LEAST_HOST_GAP = 0.05
 _OTHER_JOB = 0.6  # a few ranks that compute this much less than the rest have another job, as a coordinator has
+# As multiples of the smallest gain that is reported: the least delay that counts, and that which gets a note if hidden.
+_LEAST_DELAY = 0.5
+_NOTEWORTHY_DELAY = 2
 
 _MOST_RANKS = Caveat(Confidence.MEDIUM, "These are most of the ranks. The gain assumes that they can match the rest.")
 
 
 def find_stragglers(ledger: Ledger) -> Iterator[Suspect]:
     for cause in _CAUSES:
-        matrix = ledger.matrix(cause)
-        high, effect = np.zeros(len(matrix), bool), np.zeros(len(matrix))
-        for peers in comparable_peers(ledger, cause):
-            high[peers.rows], effect[peers.rows] = _always_late(ledger, cause, matrix[peers.rows], peers)
-        high &= effect > ledger.least_ns / 2
-        high &= (effect > ledger.least_ns) | (effect > _BESIDE_THE_WORST * effect[high].max(initial=0))
-        late = _with_their_hosts(ledger, high, effect)
-        for peers in comparable_peers(ledger, cause):
-            late[peers.rows] &= _are_at_fault(ledger, cause, peers, late)
+        late, effect = _late_rows(ledger, cause)
         savings, reference = like_peers(ledger, cause, late)
         if not len(savings.pieces):
             continue
         suspect = straggler(ledger, cause, ledger.cells(np.flatnonzero(late)), savings, reference)
         if 2 * late.sum() > len(late):
             suspect = replace(suspect, caveats=(*suspect.caveats, _MOST_RANKS))
-        if effect[late].max() > 2 * ledger.least_ns:
+        if effect[late].max() > _NOTEWORTHY_DELAY * ledger.least_ns:
             more = f"more {cause.replace('_', ' ')} time on {numbered('rank', suspect.ranks)}"
             suspect = replace(
                 suspect, if_hidden=f"There is {more} than on like ranks, but it is hidden, and costs little."
             )
         yield suspect
+
+
+def _late_rows(ledger: Ledger, cause: Cause) -> Persistent:
+    """The rows that are late from this cause in nearly every step, by enough to matter and through their own fault."""
+    matrix = ledger.matrix(cause)
+    high, effect = np.zeros(len(matrix), bool), np.zeros(len(matrix))
+    for peers in comparable_peers(ledger, cause):
+        high[peers.rows], effect[peers.rows] = _always_late(ledger, cause, matrix[peers.rows], peers)
+    high &= effect > _LEAST_DELAY * ledger.least_ns
+    worst_ns = effect[high].max(initial=0)
+    high &= (effect > ledger.least_ns) | (effect > _BESIDE_THE_WORST * worst_ns)
+    late = _with_their_hosts(ledger, high, effect)
+    for peers in comparable_peers(ledger, cause):
+        if not _are_at_fault(ledger, cause, peers, late):
+            late[peers.rows] = False
+    return Persistent(late, effect)
 
 
 def _always_late(ledger: Ledger, cause: Cause, matrix: Floats, peers: Peers) -> Persistent:
@@ -72,7 +85,9 @@ def _always_late(ledger: Ledger, cause: Cause, matrix: Floats, peers: Peers) -> 
     are_most = 2 * behind.high.sum() > len(matrix)
     if are_most and cause is Cause.COMPUTE and median(behind.effect[behind.high]) > _OTHER_JOB * usual_ns:
         return outliers
-    return behind if are_most or (behind.high.any() and not outliers.high.any()) else outliers
+    if are_most or (behind.high.any() and not outliers.high.any()):
+        return behind
+    return outliers
 
 
 def comparable_peers(ledger: Ledger, cause: Cause) -> list[Peers]:
@@ -85,26 +100,28 @@ def like_peers(ledger: Ledger, cause: Cause, late: Mask) -> tuple[Savings, Mask]
     matrix = ledger.matrix(cause)
     savings, references = [NO_SAVINGS], np.zeros(ledger.shape, bool)
     for peers in comparable_peers(ledger, cause):
-        own, others = peers.rows[late[peers.rows]], peers.rows[~late[peers.rows]]
-        if len(own) and len(others):
-            excess = np.zeros(ledger.shape)
-            over = matrix[own] - median_along(matrix[others], 0)
-            excess[own] = np.nan_to_num(np.where(np.isnan(over), median_along(over, 1)[:, None], over))
-            reference = ledger.cells(others) & ~np.isnan(matrix)
-            savings.append(take_off(ledger, cause, excess, reference))
-            references |= reference
+        late_rows, others = peers.rows[late[peers.rows]], peers.rows[~late[peers.rows]]
+        if not len(late_rows) or not len(others):
+            continue
+        over = matrix[late_rows] - median_along(matrix[others], 0)
+        usually_over = median_along(over, 1)[:, None]  # stands in for the cells that are not usable
+        excess = np.zeros(ledger.shape)
+        excess[late_rows] = np.nan_to_num(np.where(np.isnan(over), usually_over, over))
+        reference = ledger.cells(others) & ~np.isnan(matrix)
+        savings.append(take_off(ledger, cause, excess, reference))
+        references |= reference
     return stacked(savings), references
 
 
 def _are_at_fault(ledger: Ledger, cause: Cause, peers: Peers, late: Mask) -> bool:
     """Whether those of these peers that take longer are the cause of any waiting, and not its victims."""
-    own = np.zeros(len(late), bool)
-    own[peers.rows] = late[peers.rows]
-    if not own.any() or not could_be_waiting(ledger.job, cause):
+    late_peers = np.zeros(len(late), bool)
+    late_peers[peers.rows] = late[peers.rows]
+    if not late_peers.any() or not could_be_waiting(ledger.job, cause):
         return True
-    savings, reference = like_peers(ledger, cause, own)
+    savings, reference = like_peers(ledger, cause, late_peers)
     if peers.alike:
-        return is_at_fault(ledger, cause, ledger.cells(np.flatnonzero(own)), reference)
+        return is_at_fault(ledger, cause, ledger.cells(np.flatnonzero(late_peers)), reference)
     outside_operators = ledger.job.having(lambda label: not label.is_event)[savings.pieces]
     return bool(savings.amount[outside_operators].sum() >= _MOSTLY_PAUSES * savings.amount.sum())
 
@@ -117,8 +134,8 @@ def _with_their_hosts(ledger: Ledger, high: Mask, effect: Floats) -> Mask:
             by_host[host].append(row)
     late = high.copy()
     for rows in by_host.values():
-        if 2 * high[rows].sum() >= len(rows) and effect[rows].min() > _ON_A_LATE_HOST * median(
-            effect[rows][high[rows]]
-        ):
+        host_effect, host_high = effect[rows], high[rows]
+        half_are_late = 2 * host_high.sum() >= len(rows)
+        if half_are_late and host_effect.min() > _ON_A_LATE_HOST * median(host_effect[host_high]):
             late[rows] = True
     return late

@@ -1,4 +1,8 @@
-"""Work that is dealt out unevenly in every step, so that a different rank is late each time."""
+"""Work that is dealt out unevenly in every step, so that a different rank is late each time.
+
+`level_out` says whether work is uneven, and what evening it out would save. This passes over the cases that single
+delays or the speeds of the cores explain better.
+"""
 
 from collections.abc import Iterator
 
@@ -6,19 +10,20 @@ import numpy as np
 
 from rankwise.analysis.findings.detectors.late_ranks import CORES_WANDER
 from rankwise.analysis.findings.detectors.sporadic import find_strikes, rotating_advice, shared_core_caveats
-from rankwise.analysis.findings.evidence import chief_label, worst_pieces, worst_wait
+from rankwise.analysis.findings.evidence import NAME_LENGTH, chief_label, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.levelling import level_out
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Savings, Suspect
 from rankwise.analysis.results import Cause, FindingKind
-from rankwise.core.arrays import Ints, median
+from rankwise.core.arrays import Floats, Ints, median
 from rankwise.core.statistics import spread
 from rankwise.core.text import duration, short_name
 
 _SUBJECTS = {Cause.COMPUTE: "Compute", Cause.DATA_LOADING: "Data loading"}
 # Single delays are another detector's if they hold this share of all the excess, and are this many times as large as
 # the movement of the floor that they stand on.
-_MOSTLY_SPIKES, _ABOVE_THE_FLOOR = 0.7, 3
+_MOSTLY_SPIKES = 0.7
+_ABOVE_THE_FLOOR = 3
 _LEAST_LOADER_SHARE = 0.03  # of the step. The loaders of a noisy but healthy job lose nearly that much
 
 
@@ -29,24 +34,27 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
         sets = [peers.rows for peers in ledger.peers(cause) if peers.alike]
         if cause is Cause.COMPUTE:  # a stage of one rank can still be compared from one micro-batch to the next
             sets += [rows for rows in ledger.study.layout.peer_sets if len(rows) == 1]
-        if (savings := level_out(ledger, cause, sets)) is None or _is_spikes(ledger, cause):
+        savings = level_out(ledger, cause, sets)
+        if savings is None or _is_spikes(ledger, cause):
             continue
         if cause is Cause.COMPUTE and not ledger.job.has_device and _is_within_core_speeds(ledger, sets):
             continue
         over = Savings(savings.pieces, np.maximum(savings.amount, 0))
         excess = ledger.totals(*over)
-        late = (excess > ledger.least_ns) | ((excess == excess.max(0)) & (excess > 0))
+        busiest_in_its_step = (excess == excess.max(0)) & (excess > 0)
+        late = (excess > ledger.least_ns) | busiest_in_its_step
         ranks = ledger.ranks(np.flatnonzero(late.any(1)))
         if len(ranks) < 2:
             continue
         busiest = duration(float(excess.max(0).mean()) / 1000)
+        chief = short_name(chief_label(ledger.job, over)[0].name, NAME_LENGTH)
         yield Suspect(
             kind=FindingKind.ROTATING_STRAGGLER,
             ranks=ranks,
             cause=cause,
             claim=(
                 f"{subject} is uneven, so a different rank is late each time: the busiest has about {busiest} more "
-                f"than usual {ledger.per_step}, led by {short_name(chief_label(ledger.job, over)[0].name, 45)}."
+                f"than usual {ledger.per_step}, led by {chief}."
             ),
             advice=rotating_advice(ledger, cause),
             evidence=worst_pieces(ledger, over) + worst_wait(ledger, ranks),
@@ -60,6 +68,7 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
 
 
 def _is_within_core_speeds(ledger: Ledger, sets: list[Ints]) -> bool:
+    """Whether the slowest rank of a step is usually no further behind the quickest than a healthy core can be."""
     matrix = ledger.matrix(Cause.COMPUTE)
     ratios = [np.fmax.reduce(matrix[rows], 0) / np.fmin.reduce(matrix[rows], 0).clip(1) for rows in sets]
     return all(median(ratio[~np.isnan(ratio)]) < CORES_WANDER for ratio in ratios)
@@ -67,8 +76,15 @@ def _is_within_core_speeds(ledger: Ledger, sets: list[Ints]) -> bool:
 
 def _is_spikes(ledger: Ledger, cause: Cause) -> bool:
     """Pauses stand on a steady floor. Where the floor moves as much, all the work is uneven."""
-    matrix, (struck, excess) = ledger.matrix(cause), find_strikes(ledger, cause)
-    parts = (matrix[peers.rows] for peers in ledger.peers(cause) if peers.alike)
-    wander = max((spread(np.fmin.reduce(part, 0)[(~np.isnan(part)).sum(0) > 1]) for part in parts), default=0.0)
-    mostly = excess[struck].sum() > _MOSTLY_SPIKES * np.maximum(excess, 0).sum()
-    return bool(mostly and median(excess[struck]) > _ABOVE_THE_FLOOR * wander)
+    matrix = ledger.matrix(cause)
+    struck, excess = find_strikes(ledger, cause)
+    movements = (_floor_movement(matrix[peers.rows]) for peers in ledger.peers(cause) if peers.alike)
+    movement_ns = max(movements, default=0.0)
+    mostly_spikes = excess[struck].sum() > _MOSTLY_SPIKES * np.maximum(excess, 0).sum()
+    return bool(mostly_spikes and median(excess[struck]) > _ABOVE_THE_FLOOR * movement_ns)
+
+
+def _floor_movement(matrix: Floats) -> float:
+    """How much the quickest rank's time varies from step to step."""
+    compared = (~np.isnan(matrix)).sum(0) > 1
+    return spread(np.fmin.reduce(matrix, 0)[compared])
