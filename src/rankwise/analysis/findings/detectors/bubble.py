@@ -25,7 +25,8 @@ _IN_SERVING = "Keep more batches in flight, so that every stage has one to work 
 def find_bubble(ledger: Ledger) -> Iterator[Suspect]:
     job, stage = ledger.job, ledger.study.layout.stage
     waits = np.where(job.of_kind(Kind.SEND)[job.parts.collective], job.parts.wait, 0)
-    if stage is None or (longest := longest_part(ledger, waits)) is None:
+    longest = longest_part(ledger, waits)
+    if stage is None or longest is None:
         return
     yield Suspect(
         kind=FindingKind.PIPELINE_BUBBLE,

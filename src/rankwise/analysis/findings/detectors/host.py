@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankwise.analysis.findings.confidence import host_advice, host_caveats
-from rankwise.analysis.findings.evidence import chief_label, largest_pieces
+from rankwise.analysis.findings.evidence import chief_label, largest_first, largest_pieces
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import NO_CHANGE, Change
@@ -18,6 +18,7 @@ _FEWEST_KERNELS = 10  # in a step of a trace that was not filtered
 _MOSTLY_DAMAGED = 0.4  # the share of the ranks' steps
 _ONE_THING = 0.4  # the share of the host's time from which one label is named
 _ATTAINABLE = 0.5  # graphs and fusion remove most launches, but not the rest of the host's work
+_LABEL_LENGTH = 100
 
 _GRAPHS = 'torch.compile(mode="reduce-overhead") or CUDA graphs'
 _FIND_THE_CODE = (
@@ -38,20 +39,20 @@ _NO_SYNCS = Change(dropped=frozenset({Dependency.SYNC}))
 
 def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
     job, study = ledger.job, ledger.study
-    savings = ledger.all_of(job.costing(Cost.HOST) if job.has_launches else job.having(IDLE_DEVICE.__eq__))
-    if not job.has_device or not savings.amount.any():
+    if not job.has_device:
         return
-    cells, kernels = int(ledger.present.sum()), ledger.all_of(job.costing(Cost.COMPUTE)).pieces
-    calls, device_ns = int(job.pieces.calls[kernels].sum()), int(job.pieces.time[kernels].sum())
-    caveats = list(host_caveats(study, Confidence.LOW))
-    if not job.has_launches:
-        text = "The traces hold no launches, so the host is blamed by elimination. Record CPU activity too."
-        caveats.append(Caveat(Confidence.LOW, text))
-    if calls < _FEWEST_KERNELS * cells:
-        caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
-    if (job.steps.lost_kernels | job.steps.lost_collectives)[:, ledger.steps.steady].mean() > _MOSTLY_DAMAGED:
-        caveats.append(Caveat(Confidence.LOW, "Kernels are missing from the traces, so the device may not be idle."))
+    on_the_host = job.costing(Cost.HOST) if job.has_launches else job.having(lambda label: label == IDLE_DEVICE)
+    savings = ledger.all_of(on_the_host)
+    if not savings.amount.any():
+        return
+    cells = int(ledger.present.sum())
+    kernels = ledger.all_of(job.costing(Cost.COMPUTE)).pieces
+    calls = int(job.pieces.calls[kernels].sum())
+    device_ns = int(job.pieces.time[kernels].sum())
     chief, share = chief_label(job, savings)
+    ending = "."
+    if share > _ONE_THING:
+        ending = f"; {percent(share)} of the host's time is {short_name(chief.name, _LABEL_LENGTH)}."
     yield Suspect(
         kind=FindingKind.LAUNCH_BOUND,
         ranks=job.ranks,
@@ -59,21 +60,30 @@ def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
         claim=(
             f"The device waits for the host, which takes {duration(savings.amount.sum() / cells / 1000)} "
             f"{ledger.per_step} to launch {count(calls // cells, 'kernel')} worth {duration(device_ns / cells / 1000)}"
-            + (
-                f"; {percent(share)} of the host's time is {short_name(chief.name, 100)}."
-                if share > _ONE_THING
-                else "."
-            )
+            f"{ending}"
         ),
         advice=host_advice(study, _launch_advice(ledger, savings)),
         evidence=largest_pieces(job, savings, "among the host's longest stretches"),
         change=ledger.change(savings) + Change(instant_launches=True),
         blames=False,
-        caveats=tuple(caveats),
+        caveats=_launch_caveats(ledger, has_few_kernels=calls < _FEWEST_KERNELS * cells),
         # Any host is on the critical path just after a sync. That is the sync's fault, unless one pause is most of it.
         worth_if=ledger.without_named_costs + (NO_CHANGE if chief.is_pause and share > _ONE_THING else _NO_SYNCS),
         attainable=_ATTAINABLE,
     )
+
+
+def _launch_caveats(ledger: Ledger, *, has_few_kernels: bool) -> tuple[Caveat, ...]:
+    job = ledger.job
+    caveats = list(host_caveats(ledger.study, Confidence.LOW))
+    if not job.has_launches:
+        text = "The traces hold no launches, so the host is blamed by elimination. Record CPU activity too."
+        caveats.append(Caveat(Confidence.LOW, text))
+    if has_few_kernels:
+        caveats.append(Caveat(Confidence.LOW, "So few kernels suggest a filtered trace."))
+    if (job.steps.lost_kernels | job.steps.lost_collectives)[:, ledger.steps.steady].mean() > _MOSTLY_DAMAGED:
+        caveats.append(Caveat(Confidence.LOW, "Kernels are missing from the traces, so the device may not be idle."))
+    return tuple(caveats)
 
 
 def _launch_advice(ledger: Ledger, savings: Savings) -> str:
@@ -83,7 +93,8 @@ def _launch_advice(ledger: Ledger, savings: Savings) -> str:
         return _MOVE_THE_CODE if ledger.study.has_stacks or chief.is_event else _FIND_THE_CODE
     if ledger.uses_graphs:
         return _BESIDE_GRAPHS
-    return f"Launch less per step: {_GRAPHS}, {'a fused optimiser, ' if ledger.trains else ''}or a larger batch."
+    optimiser = "a fused optimiser, " if ledger.trains else ""
+    return f"Launch less per step: {_GRAPHS}, {optimiser}or a larger batch."
 
 
 def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
@@ -91,10 +102,11 @@ def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
     syncs = np.flatnonzero((edges.link == Dependency.SYNC) & ledger.holds(job.nodes.step[edges.target]))
     if not len(syncs):
         return
+    # A sync is an edge from the device's work to the host's next node. It blocks from the end of the node before that.
     began = job.nodes.end[edges.target[syncs] - 1]
     blocked = np.maximum(job.nodes.end[edges.source[syncs]] - began, 0)
     evidence = []
-    for index in np.argsort(-blocked, kind="stable")[:2].tolist():
+    for index in largest_first(blocked, most=2):
         node = int(edges.target[syncs[index]])
         evidence.append(
             Evidence(
@@ -107,12 +119,13 @@ def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
             )
         )
     number = max(round(len(syncs) / int(ledger.present.sum())), 1)
+    how_often = "once" if number == 1 else f"{number:,} times"
     yield Suspect(
         kind=FindingKind.HOST_SYNC,
         ranks=ledger.ranks(np.unique(job.node_row[edges.target[syncs]])),
         cause=Cause.HOST,
         claim=(
-            f"The host stops for the device {'once' if number == 1 else f'{number:,} times'} {ledger.per_step}, "
+            f"The host stops for the device {how_often} {ledger.per_step}, "
             "and the device then runs dry until the host has launched more."
         ),
         advice=host_advice(ledger.study, _AVOID_SYNCS),

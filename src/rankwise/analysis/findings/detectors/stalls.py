@@ -21,6 +21,7 @@ from rankwise.core.arrays import Floats, Mask
 from rankwise.core.text import count, duration, numbered, short_name
 
 _STALLED = 0.1  # a rank stalls in a step if it has this share of the longest stall
+_LAST_WARM_UP_STEP = 1  # by the step's number: compiling up to here may be the first compilation
 
 _LOAD_AHEAD = (
     "Load ahead of the step: raise num_workers and prefetch_factor, set pin_memory=True and persistent_workers=True, "
@@ -44,9 +45,10 @@ _FIRST_COMPILATION = Caveat(Confidence.LOW, "This may be the first compilation. 
 
 
 class _Stall(NamedTuple):
+    cause: Cause
     savings: Savings
-    rows: list[int]
-    steps: Mask
+    rows: list[int]  # the ranks that stall
+    steps: Mask  # by the ledger's column: some rank stalls in it
     typical_us: float  # on a rank that stalls, in a step in which it does
 
 
@@ -58,7 +60,6 @@ def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
             ledger,
             stall,
             kind=FindingKind.INPUT_BOUND,
-            cause=Cause.DATA_LOADING,
             subject="Waiting for input takes",
             advice=_LOADER_RESTARTS if is_rare else _LOAD_AHEAD,
             caveats=[_HOW_OFTEN] if is_rare else [],
@@ -66,19 +67,35 @@ def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
         )
     if stall := _stall(ledger, Cause.COMPILE):
         caveats = [] if stall.steps.all() else [_HOW_OFTEN]
-        if job.steps.number[ledger.columns[stall.steps]].max() <= 1:
+        if job.steps.number[ledger.columns[stall.steps]].max() <= _LAST_WARM_UP_STEP:
             caveats.append(_FIRST_COMPILATION)
         yield _suspect(
-            ledger, stall, FindingKind.RECOMPILE, Cause.COMPILE, "Compiling takes", STOP_RECOMPILING, caveats
+            ledger,
+            stall,
+            kind=FindingKind.RECOMPILE,
+            subject="Compiling takes",
+            advice=STOP_RECOMPILING,
+            caveats=caveats,
         )
     if stall := _stall(ledger, Cause.CHECKPOINT):
-        kind, subject = FindingKind.CHECKPOINT_STALL, "Saving checkpoints takes"
-        yield _suspect(ledger, stall, kind, Cause.CHECKPOINT, subject, SAVE_IN_THE_BACKGROUND, [])
+        yield _suspect(
+            ledger,
+            stall,
+            kind=FindingKind.CHECKPOINT_STALL,
+            subject="Saving checkpoints takes",
+            advice=SAVE_IN_THE_BACKGROUND,
+            caveats=[],
+        )
     if stall := _stall(ledger, Cause.ALLOCATOR):
         stall, subject = _as_driver_calls(ledger, stall)
         caveats = [] if stall.steps.all() else [_HOW_OFTEN]
         yield _suspect(
-            ledger, stall, FindingKind.ALLOCATOR_STALL, Cause.ALLOCATOR, subject, _KEEP_MEMORY_CACHED, caveats
+            ledger,
+            stall,
+            kind=FindingKind.ALLOCATOR_STALL,
+            subject=subject,
+            advice=_KEEP_MEMORY_CACHED,
+            caveats=caveats,
         )
 
 
@@ -90,15 +107,23 @@ def _stall(ledger: Ledger, cause: Cause) -> _Stall | None:
     if spent.max() < 1:
         return None
     struck = spent > _STALLED * spent.max()
-    return _Stall(savings, np.flatnonzero(struck.any(1)).tolist(), struck.any(0), float(spent[struck].mean()) / 1000)
+    return _Stall(
+        cause=cause,
+        savings=savings,
+        rows=np.flatnonzero(struck.any(1)).tolist(),
+        steps=struck.any(0),
+        typical_us=float(spent[struck].mean()) / 1000,
+    )
 
 
 def _as_driver_calls(ledger: Ledger, stall: _Stall) -> tuple[_Stall, str]:
     """The stall in terms that can be checked against the trace: the calls of one function, and their whole time."""
     study, ranks = ledger.study, ledger.ranks(stall.rows)
-    totals: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
-    for recording in (each for window in study.windows for each in window.recordings if each.rank in ranks):
-        if allocator := recording.summary.allocator:
+    totals: dict[str, Floats] = defaultdict(lambda: np.zeros(2))  # by function: its time and its calls
+    recordings = (recording for window in study.windows for recording in window.recordings)
+    for recording in recordings:
+        allocator = recording.summary.allocator
+        if allocator and recording.rank in ranks:
             counted = np.isin(study.positions(recording), ledger.columns[stall.steps])
             totals[allocator.name] += (allocator.time[counted].sum(), allocator.calls[counted].sum())
     name = max(totals, key=lambda name: float(totals[name][0]))
@@ -112,34 +137,34 @@ def _as_driver_calls(ledger: Ledger, stall: _Stall) -> tuple[_Stall, str]:
 def _suspect(
     ledger: Ledger,
     stall: _Stall,
+    *,
     kind: FindingKind,
-    cause: Cause,
     subject: str,
     advice: str,
     caveats: list[Caveat],
     may_blame: bool = True,
 ) -> Suspect:
-    job, ranks = ledger.job, ledger.ranks(stall.rows)
+    job, cause, ranks = ledger.job, stall.cause, ledger.ranks(stall.rows)
     blames = may_blame and ledger.comparable and len(ranks) < len(job.ranks)
     who = "every rank" if len(ranks) == len(job.ranks) > 1 else numbered("rank", ranks)
     evidence = largest_pieces(job, stall.savings, "the main thread does nothing else meanwhile")
+    if blames:
+        evidence += worst_wait(ledger, ranks)
+    ending = ", which holds the job back." if blames else "."
     # Without the calls that free memory, the host would not wait for the device in them either.
     no_syncs = Change(dropped=frozenset({Dependency.ALLOCATOR} if cause is Cause.ALLOCATOR else ()))
     return Suspect(
         kind=kind,
         ranks=ranks,
         cause=cause,
-        claim=(
-            f"{subject} {duration(stall.typical_us)} {ledger.when(stall.steps)} on {who}"
-            + (", which holds the job back." if blames else ".")
-        ),
+        claim=f"{subject} {duration(stall.typical_us)} {ledger.when(stall.steps)} on {who}{ending}",
         advice=advice,
-        evidence=evidence + worst_wait(ledger, ranks) if blames else evidence,
+        evidence=evidence,
         change=ledger.change(stall.savings) + no_syncs,
         blames=blames,
         explains=stall.savings,
         caveats=tuple(caveats),
         fix=fix_for(job, cause, ranks),
-        steps=() if stall.steps.all() else ledger.step_numbers(stall.steps),
+        steps=ledger.steps_unless_all(stall.steps),
         sporadic=not stall.steps.all() and may_blame,
     )
