@@ -51,8 +51,8 @@ class Account(NamedTuple):
     jitter_excess: Floats
 
 
-class _Timeline(NamedTuple):
-    """The host's time or the device's. The two run side by side, so each is compared apart."""
+class _HostOrDevice(NamedTuple):
+    """One of a rank's two timelines. The host and the device run side by side, so each is compared apart."""
 
     nodes: Ints
     matrix: Floats  # with NaN in the cells that are not usable
@@ -127,11 +127,11 @@ def _outstanding_and_jitter(ledger: Ledger, node_ns: Floats, limits: _Limits) ->
     return outstanding, jitter
 
 
-def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_Timeline]:
-    def timeline(wanted: Mask, *, on_host: bool) -> _Timeline:
+def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_HostOrDevice]:
+    def timeline(wanted: Mask, *, on_host: bool) -> _HostOrDevice:
         nodes = np.flatnonzero(wanted)
         totals = sum_by(ledger.node_cell[nodes], node_ns[nodes], ledger.present.size).reshape(ledger.shape)
-        return _Timeline(
+        return _HostOrDevice(
             nodes=nodes,
             matrix=np.where(ledger.usable(totals, on_host), totals, np.nan),
             one_delay_ns=max(limits.one_delay * ledger.step_ns, HICCUP_NS if on_host else 0),
@@ -144,7 +144,7 @@ def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_Timeli
     return [timeline(compared & job.node_on_host, on_host=True), timeline(compared & ~job.node_on_host, on_host=False)]
 
 
-def _outstanding_in_steps(ledger: Ledger, node_ns: Floats, timeline: _Timeline) -> Floats:
+def _outstanding_in_steps(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> Floats:
     """By the timeline's node: its part of what its rank has over its peers in that step, if that is beyond noise."""
     excess = np.zeros(ledger.shape)
     for rows, alike in _compared(ledger):
@@ -170,7 +170,7 @@ def _compared(ledger: Ledger) -> list[Peers]:
     return [Peers(np.arange(ledger.shape[0]))]
 
 
-def _deviations(ledger: Ledger, node_ns: Floats, timeline: _Timeline) -> _Deviations:
+def _deviations(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> _Deviations:
     """A place is the stretch between two collectives. It is the same on peers that run equally many in the step."""
     cell = ledger.node_cell[timeline.nodes]
     slot = ledger.job.nodes.slot[timeline.nodes]

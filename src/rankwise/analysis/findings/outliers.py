@@ -48,7 +48,7 @@ _BEYOND_THE_LOW_ROWS = 5
 # A high row is late in a step if it has its usual excess divided by this. It must be late in this share of the steps.
 _LATE_DIVISOR = 3
 _NEARLY_EVERY_STEP = 0.8
-# With fewer rows than this, the quickest are no other measure than the middle.
+# With fewer rows than this, the quickest quarter is the same as the middle.
 _LEAST_ROWS_FOR_QUICKEST = 3
 # The quickest rows are partly quick by chance, so a gap to them must be this many times what chance allows.
 _CHANCE_AGAINST_THE_QUICKEST = 2

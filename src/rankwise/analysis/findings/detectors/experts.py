@@ -219,7 +219,8 @@ def _tokens(ledger: Ledger, passes: _Passes) -> Floats:
 def _tokens_from_shapes(ledger: Ledger, passes: _Passes) -> Floats:
     """A forward product has a row for each token.
 
-    Several experts on one rank each have a product of their own. So all that are as wide as the pass's first count.
+    Several experts on one rank each have a product of their own. So every product that is as wide as the first one of
+    its pass is counted.
     """
     products, pieces = ledger.job.tuning.products, ledger.job.tuning.product_pieces
     in_pass = passes.of_nodes(ledger, pieces.node.astype(np.int64))

@@ -219,7 +219,7 @@ def _note_lone_link(ledger: Ledger, collectives: Ints, members: Members, usual_n
         )
 
 
-class _Transfers(NamedTuple):
+class _TransferTimes(NamedTuple):
     """Like collectives, in a matrix with a row for each group and a column for each step."""
 
     collectives: Ints
@@ -230,7 +230,7 @@ class _Transfers(NamedTuple):
     mean_ns: Floats  # by row and column, and NaN where there is no collective
 
 
-def _tabulated(ledger: Ledger, like: Ints) -> _Transfers:
+def _tabulated(ledger: Ledger, like: Ints) -> _TransferTimes:
     collectives = ledger.job.collectives
     distinct_groups, row = np.unique(collectives.group[like], return_inverse=True)
     column = np.searchsorted(ledger.columns, collectives.step[like])
@@ -243,7 +243,7 @@ def _tabulated(ledger: Ledger, like: Ints) -> _Transfers:
     cell = row * len(opens) + column
     counts = np.bincount(cell, minlength=shape[0] * shape[1]).reshape(shape)
     total_ns = sum_by(cell, collectives.transfer[like], counts.size).reshape(shape)
-    return _Transfers(
+    return _TransferTimes(
         collectives=like,
         row=row,
         column=column,
@@ -286,7 +286,7 @@ def _slower(ledger: Ledger, like: Ints) -> Iterator[_Slow]:
             yield _slow_in_steps(table, row, slow_steps, usual_ns)
 
 
-def _slow_in_steps(table: _Transfers, row: int, steps: Mask, usual_ns: float) -> _Slow:
+def _slow_in_steps(table: _TransferTimes, row: int, steps: Mask, usual_ns: float) -> _Slow:
     return _Slow(
         group=table.groups[row],
         collectives=table.collectives[(table.row == row) & steps[table.column]],
