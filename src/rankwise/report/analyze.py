@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, StepKind
+from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, Load, StepKind
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, listing, percent, short_name
 from rankwise.report.tables import fabric_table, tables
 
-_IN_FULL, _IN_BRIEF, _WARNINGS = 1, 2, 3
+# How much is shown without --verbose, so that the answer stays short.
+_FINDINGS_IN_FULL = 1
+_FINDINGS_IN_BRIEF = 2
+_MOST_WARNINGS = 3
+_MOST_FABRIC_ROWS = 5
+
 _MOST_LOADS = 16
-_MOSTLY_LAST = 0.6
+_MOST_PATH_KINDS = 3
+_MOST_PATH_RANKS = 2
+_MOSTLY_LAST = 0.6  # a rank is named as the last to come if it is last at over this share of the collectives
+LEAST_SHOWN_SHARE = 0.0005  # less would round to 0.0%
 
 
 def render(result: AnalysisData, verbose: bool) -> Iterator[Block]:
@@ -20,29 +28,41 @@ def render(result: AnalysisData, verbose: bool) -> Iterator[Block]:
     if result.fabric:
         yield Text(result.fabric.verdict, "Fabric:        ")
         if result.fabric.transfers:
-            yield fabric_table(result, None if verbose else 5)
+            yield fabric_table(result, None if verbose else _MOST_FABRIC_ROWS)
         yield from warning_blocks(result.fabric.warnings, None)
     unsaid = [warning for warning in result.warnings if warning not in result.verdict]
-    yield from warning_blocks(unsaid, None if verbose else _WARNINGS)
+    yield from warning_blocks(unsaid, None if verbose else _MOST_WARNINGS)
     if verbose:
         yield from tables(result)
 
 
 def _findings(result: AnalysisData, verbose: bool) -> Iterator[Block]:
-    findings = result.findings
-    shown = [each for at, each in enumerate(findings) if verbose or at < _IN_FULL + _IN_BRIEF or each.remedy]
+    shown = [
+        finding
+        for index, finding in enumerate(result.findings)
+        if verbose or index < _FINDINGS_IN_FULL + _FINDINGS_IN_BRIEF or finding.remedy
+    ]
     for index, finding in enumerate(shown):
-        if index or finding.summary not in result.verdict:
-            if verbose or index <= _IN_FULL:
+        is_first = index == 0
+        if not (is_first and finding.summary in result.verdict):
+            if verbose or index <= _FINDINGS_IN_FULL:
                 yield Text()
             yield Text(finding.summary, f"{index + 1}. ")
-        if verbose or index < _IN_FULL or finding.remedy:  # its line alone could be written where it does nothing
-            yield from _details(finding, verbose, with_evidence=verbose or not index)
-    if rest := len(findings) - len(shown):
-        yield Text(f"{count(rest, 'more finding')} with --verbose.")
-    combined = [each for each in findings if _is_predicted(each) and each.step_kind == result.step_kind]
-    numbers = [str(at) for at, each in enumerate(shown, 1) if each in combined]
-    if result.combined_gain_us and len(numbers) == len(combined) > 1:
+        # A remedy always comes with its advice: its line alone could be written where it does nothing.
+        if verbose or index < _FINDINGS_IN_FULL or finding.remedy:
+            yield from _details(finding, verbose, with_evidence=verbose or is_first)
+    if hidden := len(result.findings) - len(shown):
+        yield Text(f"{count(hidden, 'more finding')} with --verbose.")
+    yield from _combined_gain(result, shown)
+
+
+def _combined_gain(result: AnalysisData, shown: list[Finding]) -> Iterator[Block]:
+    """It refers to the findings by number, so it is given only if all that it covers are shown."""
+    covered = [
+        finding for finding in result.findings if _is_predicted(finding) and finding.step_kind == result.step_kind
+    ]
+    numbers = [str(number) for number, finding in enumerate(shown, 1) if finding in covered]
+    if result.combined_gain_us and len(covered) > 1 and len(numbers) == len(covered):
         per_step = f" {a_step(result.step_kind)}" if result.steps else ""
         yield Text(
             f"Fixing {listing(numbers)} together would save about {duration(result.combined_gain_us)}{per_step}."
@@ -50,39 +70,51 @@ def _findings(result: AnalysisData, verbose: bool) -> Iterator[Block]:
 
 
 def _is_predicted(finding: Finding) -> bool:
+    """Whether its gain, or its remedy's, is a prediction and not just a bound."""
     return not finding.upper_bound or bool(finding.remedy and not finding.remedy.upper_bound)
 
 
 def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[Block]:
     if with_evidence:
-        shown = finding.evidence if verbose else finding.evidence[:1] + finding.evidence[1:][-1:]
+        shown = finding.evidence
+        if not verbose and len(shown) > 2:
+            shown = (shown[0], shown[-1])
+        label = "   Evidence:   "
         for index, evidence in enumerate(shown):
-            yield Text(_evidence(evidence), "   Evidence:   " if not index else " " * 15)
+            yield Text(_evidence(evidence), label if index == 0 else " " * len(label))
     yield Text(finding.advice, "   Do:         ")
     yield from remedy_blocks(finding)
     yield Text(" ".join([f"{finding.confidence}.", *finding.caveats]), "   Confidence: ")
     if verbose and finding.loads:
-        busiest = sorted(finding.loads, key=lambda load: -load.share)[:_MOST_LOADS]
         rows = [
             (str(load.rank), "?" if load.tokens is None else f"{load.tokens:,}", percent(load.share))
-            for load in busiest
+            for load in largest_loads(finding)
         ]
         yield TextTable("   Received in a dispatch", ("Rank", "Tokens", "Of its group's"), rows)
     if verbose and finding.differences:
         rows = [
-            (short_name(each.name, 100), duration(each.own_us), duration(each.peers_us)) for each in finding.differences
+            (short_name(difference.name, 100), duration(difference.own_us), duration(difference.peers_us))
+            for difference in finding.differences
         ]
         yield TextTable("   Where it differs", ("<Work", "Here", "Peers"), rows)
 
 
+def largest_loads(finding: Finding) -> list[Load]:
+    return sorted(finding.loads, key=lambda load: -load.share)[:_MOST_LOADS]
+
+
 def remedy_blocks(finding: Finding) -> Iterator[Block]:
     if remedy := finding.remedy:
-        needs = f"  # needs the extra {remedy.extra!r}" * (remedy.extra != "torch")
-        yield Text(remedy.code + needs, "   Write:      ")
+        line = remedy.code
+        if remedy.extra != "torch":
+            line += f"  # needs the extra {remedy.extra!r}"
+        yield Text(line, "   Write:      ")
 
 
 def _evidence(evidence: Evidence) -> str:
-    place = f"rank {evidence.rank}" + ("" if evidence.step is None else f", step {evidence.step}")
+    place = f"rank {evidence.rank}"
+    if evidence.step is not None:
+        place += f", step {evidence.step}"
     event = f"{short_name(evidence.event, 90)} for {duration(evidence.duration_us)}"
     return f"{place}, ts {evidence.time_us:.0f}: {event}; {evidence.note}"
 
@@ -112,51 +144,75 @@ def _imbalance(imbalance: Imbalance, step_us: float | None, per_step: str) -> st
         "unexplained": imbalance.unexplained_us,
     }
     present = {name: time for name, time in parts.items() if time}
+    text = f"{duration(imbalance.total_us)} {per_step}{share}"
     if len(present) == 1:
-        split = f", all {next(iter(present))}"
-    else:
-        split = ": " + listing([f"{duration(time)} {name}" for name, time in present.items()]) if present else ""
-    return f"{duration(imbalance.total_us)} {per_step}{share}{split}"
+        text += f", all {next(iter(present))}"
+    elif present:
+        text += ": " + listing([f"{duration(time)} {name}" for name, time in present.items()])
+    return text
 
 
 def _overview(result: AnalysisData) -> Iterator[Block]:
-    ranks = (
-        count(result.world_size, "rank")
-        if not result.missing_ranks
-        else f"{len(result.ranks):,} of {result.world_size:,} ranks"
-    )
-    steps = step_summary(result.steps, result.step_us, result.step_kinds)
-    matched, unmatched = result.collectives.matched, result.collectives.unmatched
-    traffic = (
-        f"{matched:,} of {count(matched + unmatched, 'collective')} matched"
-        if matched + unmatched
-        else "no collectives"
-    )
-    if result.unprofiled_step_us:
-        steps += f" ({duration(result.unprofiled_step_us)} unprofiled)"
-    basis = f"replay error {percent(result.replay_error)}" if result.source == "traces" else "from collective records"
-    yield Text(f"{ranks}, {steps}, {traffic}; {basis}", "Job:           ")
+    yield Text(_job_summary(result), "Job:           ")
     if imbalance := imbalance_summary(result):
         yield Text(imbalance, "Imbalance:     ")
-        latest = max(result.ranks, key=lambda rank: rank.last_arrivals)
-        if latest.last_arrivals > _MOSTLY_LAST * matched and len(result.ranks) > 2 and latest.stage is None:
-            yield Text(
-                f"rank {latest.rank}, at {latest.last_arrivals:,} of {count(matched, 'collective')}", "Last to come:  "
-            )
+        yield from _last_to_come(result)
+    yield from _time_breakdown(result)
+    yield from _critical_path(result)
+
+
+def _job_summary(result: AnalysisData) -> str:
+    if result.missing_ranks:
+        ranks = f"{len(result.ranks):,} of {result.world_size:,} ranks"
+    else:
+        ranks = count(result.world_size, "rank")
+    steps = step_summary(result.steps, result.step_us, result.step_kinds)
+    if result.unprofiled_step_us:
+        steps += f" ({duration(result.unprofiled_step_us)} unprofiled)"
+    matched = result.collectives.matched
+    total = matched + result.collectives.unmatched
+    collectives = f"{matched:,} of {count(total, 'collective')} matched" if total else "no collectives"
+    basis = f"replay error {percent(result.replay_error)}" if result.source == "traces" else "from collective records"
+    return f"{ranks}, {steps}, {collectives}; {basis}"
+
+
+def _last_to_come(result: AnalysisData) -> Iterator[Block]:
+    matched = result.collectives.matched
+    latest = max(result.ranks, key=lambda rank: rank.last_arrivals)
+    if latest.last_arrivals > _MOSTLY_LAST * matched and len(result.ranks) > 2 and latest.stage is None:
+        text = f"rank {latest.rank}, at {latest.last_arrivals:,} of {count(matched, 'collective')}"
+        yield Text(text, "Last to come:  ")
+
+
+def _time_breakdown(result: AnalysisData) -> Iterator[Block]:
     on_device = any(rank.device for rank in result.ranks)
-    splits = [split for rank in result.ranks if (split := rank.device if on_device else rank.cpu)]
-    if span := sum(split.span_us for split in splits):
-        parts = {
-            "compute": sum(split.compute_us for split in splits),
-            "exposed communication": sum(split.exposed_comm_us for split in splits),
-            "exposed memory operations": sum(split.exposed_memory_us for split in splits),
-            "idle" if on_device else "outside operators": sum(split.idle_us for split in splits),
-        }
-        text = ", ".join(f"{percent(time / span)} {name}" for name, time in parts.items() if time >= 0.0005 * span)
-        yield Text(text, "Device time:   " if on_device else "CPU time:      ")
-    path = result.critical_path
-    kinds = ", ".join(f"{percent(share)} {kind.replace('_', ' ')}" for kind, share in list(path.by_kind.items())[:3])
-    on = ", ".join(f"{percent(share)} on rank {rank}" for rank, share in list(path.by_rank.items())[:2])
-    if kinds:
-        where = f"in {result.step_kind} steps, " if len(result.step_kinds) > 1 else ""
-        yield Text(f"{where}{kinds}; {on}" if result.conclusive else where + kinds, "Critical path: ")
+    by_rank = [rank.device if on_device else rank.cpu for rank in result.ranks]
+    breakdowns = [breakdown for breakdown in by_rank if breakdown]
+    span_us = sum(breakdown.span_us for breakdown in breakdowns)
+    if not span_us:
+        return
+    times_us = {
+        "compute": sum(breakdown.compute_us for breakdown in breakdowns),
+        "exposed communication": sum(breakdown.exposed_comm_us for breakdown in breakdowns),
+        "exposed memory operations": sum(breakdown.exposed_memory_us for breakdown in breakdowns),
+        "idle" if on_device else "outside operators": sum(breakdown.idle_us for breakdown in breakdowns),
+    }
+    shares = [
+        f"{percent(time_us / span_us)} {name}"
+        for name, time_us in times_us.items()
+        if time_us >= LEAST_SHOWN_SHARE * span_us
+    ]
+    yield Text(", ".join(shares), "Device time:   " if on_device else "CPU time:      ")
+
+
+def _critical_path(result: AnalysisData) -> Iterator[Block]:
+    top_kinds = list(result.critical_path.by_kind.items())[:_MOST_PATH_KINDS]
+    top_ranks = list(result.critical_path.by_rank.items())[:_MOST_PATH_RANKS]
+    if not top_kinds:
+        return
+    text = ", ".join(f"{percent(share)} {kind.replace('_', ' ')}" for kind, share in top_kinds)
+    if len(result.step_kinds) > 1:
+        text = f"in {result.step_kind} steps, {text}"
+    if result.conclusive:
+        text += "; " + ", ".join(f"{percent(share)} on rank {rank}" for rank, share in top_ranks)
+    yield Text(text, "Critical path: ")

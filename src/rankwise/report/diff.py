@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Delta, DiffData
+from rankwise.analysis.results import Delta, DiffData, Run
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, short_name
 from rankwise.report.analyze import step_summary
 
+# How much is shown without --verbose, so that the answer stays short.
+_LEAST_CHANGE = 0.003  # as a share of the earlier run's step
+_MOST_CHANGED = 3
+_MOST_NEW_OR_GONE = 2
+_MOST_WARNINGS = 2
+
+_MOST_WHEN_VERBOSE = 40  # changed rows, and as many again that are new or gone
+
 
 def render(result: DiffData, verbose: bool) -> Iterator[Block]:
     yield Text(result.verdict, bold=True)
-    runs = (
-        f"{step_summary(run.steps, run.step_us if run.steps else None, run.step_kinds)} on {count(run.ranks, 'rank')}"
-        for run in (result.before, result.after)
-    )
     yield Text(
-        f"From {' against '.join(runs)}. The tables give time in {a_step(result.step_kind)} on the average rank."
+        f"From {_run_summary(result.before)} against {_run_summary(result.after)}. "
+        f"The tables give time in {a_step(result.step_kind)} on the average rank."
     )
-    least_us = 0 if verbose else 0.003 * result.before.step_us
     sections = (
         ("Kind of work", result.kinds),
         ("Kernel", result.kernels),
@@ -26,33 +30,50 @@ def render(result: DiffData, verbose: bool) -> Iterator[Block]:
         ("Rank's own work", result.ranks if len(result.ranks) > 1 else ()),
     )
     for name, deltas in sections:
-        changed = [delta for delta in deltas if abs(delta.change_us) > least_us]
-        shown = changed[: 40 if verbose else 3]
-        shown += [delta for delta in deltas if delta.status != "both" and delta not in shown][: 40 if verbose else 2]
-        if shown:
-            title = f"By {name.lower()}" + "".join(
-                f", {number:,} {status}"
-                for status in ("new", "gone")
-                if (number := sum(each.status == status for each in deltas))
-            )
-            yield TextTable(
-                title, (f"<{name}", "Before", "After", "Change", "<Calls"), [_row(delta) for delta in shown]
-            )
-    yield from warning_blocks(result.warnings, None if verbose else 2)
+        if shown := _worth_showing(deltas, result.before.step_us, verbose):
+            headings = (f"<{name}", "Before", "After", "Change", "<Calls")
+            yield TextTable(_title(name, deltas), headings, [_row(delta) for delta in shown])
+    yield from warning_blocks(result.warnings, None if verbose else _MOST_WARNINGS)
+
+
+def _run_summary(run: Run) -> str:
+    steps = step_summary(run.steps, run.step_us if run.steps else None, run.step_kinds)
+    return f"{steps} on {count(run.ranks, 'rank')}"
+
+
+def _worth_showing(deltas: tuple[Delta, ...], step_us: float, verbose: bool) -> list[Delta]:
+    """The largest changes, and then what only one run has, however small."""
+    if verbose:
+        least_us, most_changed, most_new_or_gone = 0.0, _MOST_WHEN_VERBOSE, _MOST_WHEN_VERBOSE
+    else:
+        least_us, most_changed, most_new_or_gone = _LEAST_CHANGE * step_us, _MOST_CHANGED, _MOST_NEW_OR_GONE
+    changed = [delta for delta in deltas if abs(delta.change_us) > least_us][:most_changed]
+    new_or_gone = [delta for delta in deltas if delta.status != "both" and delta not in changed]
+    return changed + new_or_gone[:most_new_or_gone]
+
+
+def _title(name: str, deltas: tuple[Delta, ...]) -> str:
+    title = f"By {name.lower()}"
+    for status in ("new", "gone"):
+        if number := sum(delta.status == status for delta in deltas):
+            title += f", {number:,} {status}"
+    return title
 
 
 def _row(delta: Delta) -> tuple[str, ...]:
     before = "new" if delta.status == "new" else duration(delta.before_us)
     after = "gone" if delta.status == "gone" else duration(delta.after_us)
-    calls = [
-        f"{number:,.{0 if number >= 10 else 1}f}".removesuffix(".0")
-        for number in (delta.before_count, delta.after_count)
-    ]
-    change = "+" * (delta.change_us > 0) + duration(delta.change_us)
-    return (
-        short_name(delta.name, 80),
-        before,
-        after,
-        change,
-        "" if calls == ["0", "0"] else " -> ".join(dict.fromkeys(calls)),
-    )
+    sign = "+" if delta.change_us > 0 else ""
+    return short_name(delta.name, 80), before, after, sign + duration(delta.change_us), _calls(delta)
+
+
+def _calls(delta: Delta) -> str:
+    before, after = _call_count(delta.before_count), _call_count(delta.after_count)
+    if before != after:
+        return f"{before} -> {after}"
+    return "" if before == "0" else before
+
+
+def _call_count(number: float) -> str:
+    """It is an average, so a small one keeps a decimal."""
+    return f"{number:,.0f}" if number >= 10 else f"{number:,.1f}".removesuffix(".0")

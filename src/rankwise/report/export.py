@@ -16,6 +16,7 @@ from rankwise.core.text import inert
 
 
 def _missing(column: NDArray[Any]) -> NDArray[np.bool_]:
+    """A column marks a missing value with NaN or, if it holds integers, with a negative number."""
     return np.isnan(column) if column.dtype.kind == "f" else column < 0
 
 
@@ -28,7 +29,8 @@ def _arrow_batch(arrow: Any, batch: Columns) -> Any:
     def convert(column: NDArray[Any] | Words) -> Any:
         if isinstance(column, Words):
             return arrow.array(column.words, arrow.large_string()).take(convert(column.codes))
-        return arrow.array(column.astype(np.int64) if column.dtype.kind == "i" else column, mask=_missing(column))
+        values = column.astype(np.int64) if column.dtype.kind == "i" else column
+        return arrow.array(values, mask=_missing(column))
 
     return arrow.table({name: convert(column) for name, column in batch.items()})
 
@@ -43,7 +45,8 @@ def writer_for(format: str) -> Callable[[Iterable[Columns], BinaryIO], None]:
 
 
 def _write_parquet(batches: Iterable[Columns], file: BinaryIO) -> None:
-    arrow, parquet = (require(name, "tables", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    arrow = require("pyarrow", "tables", "Parquet")
+    parquet = require("pyarrow.parquet", "tables", "Parquet")
     tables = (_arrow_batch(arrow, batch) for batch in batches)
     first = next(tables)
     with parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
@@ -55,14 +58,17 @@ def _write_csv(batches: Iterable[Columns], file: BinaryIO) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     writer = csv.writer(text)
     for index, batch in enumerate(batches):
-        writer.writerows([list(batch)] * (index == 0))
-        writer.writerows(zip(*map(_cells, batch.values()), strict=True))
-    text.detach()
+        if index == 0:
+            writer.writerow(batch.keys())
+        columns = [_cells(column) for column in batch.values()]
+        writer.writerows(zip(*columns, strict=True))
+    text.detach()  # or the wrapper would close the caller's file
 
 
 def _cells(column: NDArray[Any] | Words) -> list[Any]:
     if isinstance(column, Words):
-        return np.array([*map(inert, column.words), ""], object)[column.codes].tolist()
+        words = np.array([*map(inert, column.words), ""], object)  # a missing word has the code -1, so it gets the last
+        return words[column.codes].tolist()
     cells = column.astype(object)
     cells[_missing(column)] = ""
     return cells.tolist()

@@ -6,9 +6,21 @@ from dataclasses import replace
 from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, dimensions, duration, percent, short_name
-from rankwise.report.analyze import remedy_blocks, step_summary
+from rankwise.report.analyze import LEAST_SHOWN_SHARE, remedy_blocks, step_summary
 
-_IDLE = {"host": "the host being late", "host_sync": "after syncs", "unknown": "behind unrecorded work"}
+_IDLE_REASONS = {"host": "the host being late", "host_sync": "after syncs", "unknown": "behind unrecorded work"}
+
+# How much is shown without --verbose, so that the answer stays short.
+_MOST_ROWS = 3
+_MOST_FINDINGS = 3
+_MOST_WARNINGS = 4
+
+_MOST_ROWS_WHEN_VERBOSE = 15
+_MODULE_DEPTH = 3  # the innermost classes that name a module
+# Smaller shares are left out of the overview's lines.
+_LEAST_WORK_SHARE = 0.005
+_LEAST_IDLE_SHARE = 0.01
+_FULLY_COUNTED = 0.95  # with the FLOPs of less than this share of the work known, the rate is only a lower bound
 
 
 def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
@@ -16,120 +28,156 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
     steps = step_summary(result.steps, result.step_us, result.step_kinds)
     yield Text(f"Rank {result.rank} works for {duration(result.device_us)} {where}; {steps}.", bold=True)
     yield from _overview(result)
-    shown = result.operators[:top]
-    if shown:
-        headings = ("<Operator", "<Shapes", "<Dtype", "Calls", "Time", "Share", "TFLOP/s", "GB/s", "<Roof")
-        title = "Operators" + (
-            f" ({top} of {len(result.operators):,}; see --top)" if len(result.operators) > top else ""
-        )
-        yield TextTable(title, headings, [_row(each, result) for each in shown])
-    else:
-        yield from (Text(), Text("No operator fits. Loosen --match, --family or --phase."))
-    most = 15 if verbose else 3
-    yield from _shares("By module", "Module", _by_last_classes(result.modules)[:most])
+    yield from _operator_table(result, top)
+    most = _MOST_ROWS_WHEN_VERBOSE if verbose else _MOST_ROWS
+    yield from _share_table("By module", "Module", _by_innermost_classes(result.modules)[:most])
     if verbose:
-        yield from _shares(
-            "By source line", "Function", [replace(each, name=_path_end(each.name)) for each in result.sources[:most]]
-        )
-        yield from _shares("By annotation", "Annotation", result.annotations[:most])
-        yield from _shares("Backward work", "Forward operator", result.backward_by_forward_operator[:most])
-    if result.host and (syncs := [each for each in result.host.syncs[:most] if verbose or each.idle_after_us]):
-        rows = [
-            (
-                each.operator,
-                _path_end(each.source or "-"),
-                f"{each.count:,}",
-                duration(each.blocked_us),
-                duration(each.idle_after_us),
-            )
-            for each in syncs
-        ]
-        yield TextTable("Syncs", ("<Operator", "<Source", "Calls", "Host blocked", "Device idle after"), rows)
-    for index, finding in enumerate(result.findings if verbose else result.findings[:3], 1):
-        yield from (Text(), Text(f"{finding.summary} Confidence: {finding.confidence}.", f"{index}. "))
+        sources = [replace(source, name=_folder_and_file(source.name)) for source in result.sources[:most]]
+        yield from _share_table("By source line", "Function", sources)
+        yield from _share_table("By annotation", "Annotation", result.annotations[:most])
+        yield from _share_table("Backward work", "Forward operator", result.backward_by_forward_operator[:most])
+    if result.host:
+        yield from _sync_table(result.host, most, verbose)
+    findings = result.findings if verbose else result.findings[:_MOST_FINDINGS]
+    for number, finding in enumerate(findings, 1):
+        yield Text()
+        yield Text(f"{finding.summary} Confidence: {finding.confidence}.", f"{number}. ")
         yield Text(finding.advice, "   Do:         ")
         yield from remedy_blocks(finding)
-    yield from warning_blocks(result.warnings, None if verbose else 4)
+    yield from warning_blocks(result.warnings, None if verbose else _MOST_WARNINGS)
 
 
 def _overview(result: OperatorProfile) -> Iterator[Block]:
-    families = sorted(result.families, key=lambda each: -(each.compute_share or 0))
-    compute = [(each.name, each.compute_share or 0) for each in families]
-    for label, shares in (
-        ("Compute:      ", compute),
-        ("Phases:       ", [(each.name, each.share) for each in result.phases]),
-    ):
-        if text := ", ".join(f"{percent(share)} {name.replace('_', ' ')}" for name, share in shares if share >= 0.005):
-            yield Text(text.replace("gemm", "GEMM"), label)
+    families = [(family.name, family.compute_share or 0) for family in result.families]
+    families.sort(key=lambda name_and_share: -name_and_share[1])
+    yield from _share_line("Compute:      ", families)
+    yield from _share_line("Phases:       ", [(phase.name, phase.share) for phase in result.phases])
     if result.device_us and result.has_device:
-        parts = (("has no operator", result.unattributed_us), ("is in graph launches", result.graph_us))
-        gaps = [
-            f"{percent(time / result.device_us)} {what}" for what, time in parts if time > 0.0005 * result.device_us
-        ]
-        yield Text(", ".join(gaps) or "all work is tied to an operator", "Attribution:  ")
-    if used := result.utilization:
-        span = "step" if result.steps else "trace"
-        text = f"{'at least ' * (used.counted < 0.95)}{_rate(used.tflops)} TFLOP/s over the {span}"
-        if used.share and result.peaks:
-            text += f", {percent(used.share)} of the peak of {result.peaks.device}"
-        if used.share_without_recompute and used.share_without_recompute != used.share:
-            text += f" ({percent(used.share_without_recompute)} without recomputation)"
-        yield Text(text, "Utilisation:  ")
+        yield Text(_attribution(result), "Attribution:  ")
+    yield from _utilisation(result)
     if result.host:
         yield from _host(result.host)
+
+
+def _share_line(label: str, shares: list[tuple[str, float]]) -> Iterator[Block]:
+    shown = [f"{percent(share)} {name.replace('_', ' ')}" for name, share in shares if share >= _LEAST_WORK_SHARE]
+    if shown:
+        yield Text(", ".join(shown).replace("gemm", "GEMM"), label)
+
+
+def _attribution(result: OperatorProfile) -> str:
+    times_us = {"has no operator": result.unattributed_us, "is in graph launches": result.graph_us}
+    gaps = [
+        f"{percent(time_us / result.device_us)} {what}"
+        for what, time_us in times_us.items()
+        if time_us > LEAST_SHOWN_SHARE * result.device_us
+    ]
+    return ", ".join(gaps) or "all work is tied to an operator"
+
+
+def _utilisation(result: OperatorProfile) -> Iterator[Block]:
+    used = result.utilization
+    if not used:
+        return
+    text = f"{_rate(used.tflops)} TFLOP/s over the {'step' if result.steps else 'trace'}"
+    if used.counted < _FULLY_COUNTED:
+        text = f"at least {text}"
+    if used.share and result.peaks:
+        text += f", {percent(used.share)} of the peak of {result.peaks.device}"
+    if used.share_without_recompute and used.share_without_recompute != used.share:
+        text += f" ({percent(used.share_without_recompute)} without recomputation)"
+    yield Text(text, "Utilisation:  ")
 
 
 def _host(host: HostSide) -> Iterator[Block]:
     delay = f"{duration(host.launch_delay_median_us)} (p90 {duration(host.launch_delay_p90_us)})"
     queue = f"{host.queue_depth_median:,.0f} queued (at most {host.queue_depth_max:,})"
     yield Text(f"{count(host.launches, 'piece')} of work, with a median delay of {delay} and {queue}", "Launches:     ")
-    total = sum(host.idle_us.values())
+    total_us = sum(host.idle_us.values())
     reasons = [
-        f"{duration(time)} {_IDLE.get(why, why.replace('_', ' '))}"
-        for why, time in host.idle_us.items()
-        if time > 0.01 * total
+        f"{duration(time_us)} {_IDLE_REASONS.get(reason, reason.replace('_', ' '))}"
+        for reason, time_us in host.idle_us.items()
+        if time_us > _LEAST_IDLE_SHARE * total_us
     ]
     if reasons:
         yield Text(", ".join(reasons), "Device idle:  ")
 
 
-def _path_end(source: str) -> str:
-    return "/".join(source.split("/")[-2:])
+def _operator_table(result: OperatorProfile, top: int) -> Iterator[Block]:
+    shown = result.operators[:top]
+    if not shown:
+        yield Text()
+        yield Text("No operator fits. Loosen --match, --family or --phase.")
+        return
+    title = "Operators"
+    if len(result.operators) > top:
+        title += f" ({top} of {len(result.operators):,}; see --top)"
+    headings = ("<Operator", "<Shapes", "<Dtype", "Calls", "Time", "Share", "TFLOP/s", "GB/s", "<Roof")
+    yield TextTable(title, headings, [_operator_row(operator, result) for operator in shown])
 
 
-def _rate(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if value >= 10 else f"{value:.2g}" if value >= 0.01 else "<0.01"
-
-
-def _row(operator: Operator, result: OperatorProfile) -> list[str]:
-    tags = [operator.origin] * (operator.origin != "operator") + [str(operator.step_kind)] * (
-        len(result.step_kinds) > 1 and bool(operator.step_kind)
-    )
+def _operator_row(operator: Operator, result: OperatorProfile) -> list[str]:
+    tags = []
+    if operator.origin != "operator":
+        tags.append(operator.origin)
+    if operator.step_kind and len(result.step_kinds) > 1:
+        tags.append(operator.step_kind)
     shapes = " ".join(dimensions(shape) for shape in operator.shapes if shape)
-    roof = " ".join(filter(None, (operator.bound, percent(operator.peak_share) if operator.peak_share else None)))
+    if tags:
+        shapes = f"({', '.join(tags)}) {shapes}"
+    peak_share = percent(operator.peak_share) if operator.peak_share else None
     return [
         short_name(operator.name, 44),
-        " ".join([f"({', '.join(tags)})"] * bool(tags) + [shapes]).strip(),
+        shapes.strip(),
         operator.dtype or "",
         f"{operator.count:,}",
         duration(operator.device_us),
         percent(operator.device_us / result.device_us),
         _rate(operator.tflops),
         _rate(operator.gb_per_s),
-        roof,
+        " ".join(filter(None, (operator.bound, peak_share))),
     ]
 
 
-def _by_last_classes(modules: tuple[Share, ...]) -> list[Share]:
+def _sync_table(host: HostSide, most: int, verbose: bool) -> Iterator[Block]:
+    rows = [
+        (
+            sync.operator,
+            _folder_and_file(sync.source or "-"),
+            f"{sync.count:,}",
+            duration(sync.blocked_us),
+            duration(sync.idle_after_us),
+        )
+        for sync in host.syncs[:most]
+        if verbose or sync.idle_after_us
+    ]
+    if rows:
+        yield TextTable("Syncs", ("<Operator", "<Source", "Calls", "Host blocked", "Device idle after"), rows)
+
+
+def _share_table(title: str, heading: str, shares: Sequence[Share]) -> Iterator[Block]:
+    if shares:
+        rows = [(row.name, duration(row.device_us), percent(row.share)) for row in shares]
+        yield TextTable(title, (f"<{heading}", "Time", "Share"), rows)
+
+
+def _by_innermost_classes(modules: tuple[Share, ...]) -> list[Share]:
+    """Shortens the modules' paths, and adds up those that then have the same name."""
     merged: dict[str, Share] = {}
     for module in modules:
-        name = "/".join(module.name.split("/")[-3:])
-        known = merged.get(name, Share(name, 0, 0))
-        merged[name] = Share(name, known.device_us + module.device_us, known.share + module.share)
-    return sorted(merged.values(), key=lambda each: -each.device_us)
+        name = "/".join(module.name.split("/")[-_MODULE_DEPTH:])
+        so_far = merged.get(name, Share(name, device_us=0, share=0))
+        merged[name] = Share(name, device_us=so_far.device_us + module.device_us, share=so_far.share + module.share)
+    return sorted(merged.values(), key=lambda module: -module.device_us)
 
 
-def _shares(title: str, heading: str, shares: Sequence[Share]) -> Iterator[Block]:
-    if shares:
-        rows = [(each.name, duration(each.device_us), percent(each.share)) for each in shares]
-        yield TextTable(title, (f"<{heading}", "Time", "Share"), rows)
+def _folder_and_file(source: str) -> str:
+    return "/".join(source.split("/")[-2:])
+
+
+def _rate(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if value >= 10:
+        return f"{value:,.0f}"
+    return f"{value:.2g}" if value >= 0.01 else "<0.01"

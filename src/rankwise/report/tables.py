@@ -9,21 +9,20 @@ from rankwise.core.terminal import TextTable
 from rankwise.core.text import duration, numbered, percent, rate, short_name, size
 
 _MOST_ROWS = 32
-_SPLIT = ("Compute", "Exposed comm", "Exposed memory", "Idle", "Overlap")
+_TOP = 10  # rows in a table of the longest waits, kernels or operators
+_BREAKDOWN_HEADINGS = ("Compute", "Exposed comm", "Exposed memory", "Idle", "Overlap")
 
 
 def tables(result: AnalysisData) -> Iterator[TextTable]:
+    kernels = [total for rank in result.ranks for total in rank.top_kernels]
+    operators = [total for rank in result.ranks for total in rank.top_operators]
     everything = (
         _ranks(result),
         _steps(result),
         _bandwidth(result),
         _waits(result),
-        _totals("Top kernels", [total for rank in result.ranks for total in rank.top_kernels], len(result.ranks)),
-        _totals(
-            "Top operators on the host",
-            [total for rank in result.ranks for total in rank.top_operators],
-            len(result.ranks),
-        ),
+        _totals("Top kernels", kernels, len(result.ranks)),
+        _totals("Top operators on the host", operators, len(result.ranks)),
         _path(result),
     )
     for table in everything:
@@ -34,30 +33,39 @@ def tables(result: AnalysisData) -> Iterator[TextTable]:
             yield table
 
 
-def _split(splits: list[Breakdown]) -> list[str]:
-    span, comm = max(sum(each.span_us for each in splits), 1e-9), sum(each.comm_us for each in splits)
-    columns = zip(
-        *((each.compute_us, each.exposed_comm_us, each.exposed_memory_us, each.idle_us) for each in splits), strict=True
-    )
-    times = [sum(column) for column in columns]
-    return [*(percent(time / span) for time in times), percent(1 - times[1] / comm) if comm else "-"]
+def _breakdown_cells(breakdowns: list[Breakdown]) -> list[str]:
+    """The cells under `_BREAKDOWN_HEADINGS`, for these breakdowns taken together."""
+    span_us = max(sum(breakdown.span_us for breakdown in breakdowns), 1e-9)  # never 0, since it divides
+    compute_us = sum(breakdown.compute_us for breakdown in breakdowns)
+    comm_us = sum(breakdown.comm_us for breakdown in breakdowns)
+    exposed_comm_us = sum(breakdown.exposed_comm_us for breakdown in breakdowns)
+    exposed_memory_us = sum(breakdown.exposed_memory_us for breakdown in breakdowns)
+    idle_us = sum(breakdown.idle_us for breakdown in breakdowns)
+    shares = [percent(time_us / span_us) for time_us in (compute_us, exposed_comm_us, exposed_memory_us, idle_us)]
+    overlap = percent(1 - exposed_comm_us / comm_us) if comm_us else "-"
+    return [*shares, overlap]
 
 
 def _ranks(result: AnalysisData) -> TextTable:
-    def row(rank: Rank) -> list[str]:
-        split = [each for each in (rank.device, rank.cpu) if each]
-        clock = duration(rank.clock_offset_us) if rank.clock_aligned else "?"
-        stage = [] if not staged else ["-" if rank.stage is None else str(rank.stage)]
-        spans = [duration(split[0].span_us), *_split(split)] if split else ["-"] * (1 + len(_SPLIT))
-        waits = [duration(rank.wait_us), duration(rank.caused_wait_us)]
-        return [str(rank.rank), *stage, clock, *spans, *waits]
+    has_stages = any(rank.stage is not None for rank in result.ranks)
+    ranks = list(result.ranks)
+    if len(ranks) > _MOST_ROWS:  # the table will be cut short, so those that matter go first
+        ranks.sort(key=lambda rank: -rank.caused_wait_us)
+    headings = ["Rank", "Stage"] if has_stages else ["Rank"]
+    headings += ["Clock", "Span", *_BREAKDOWN_HEADINGS, "Waited", "Made others wait"]
+    return TextTable("Ranks", headings, [_rank_row(rank, has_stages) for rank in ranks])
 
-    staged = any(rank.stage is not None for rank in result.ranks)
-    ranks = (
-        result.ranks if len(result.ranks) <= _MOST_ROWS else sorted(result.ranks, key=lambda rank: -rank.caused_wait_us)
-    )
-    headings = ("Rank", *["Stage"] * staged, "Clock", "Span", *_SPLIT, "Waited", "Made others wait")
-    return TextTable("Ranks", headings, [row(rank) for rank in ranks])
+
+def _rank_row(rank: Rank, has_stages: bool) -> list[str]:
+    cells = [str(rank.rank)]
+    if has_stages:
+        cells.append("-" if rank.stage is None else str(rank.stage))
+    cells.append(duration(rank.clock_offset_us) if rank.clock_aligned else "?")
+    if breakdowns := [breakdown for breakdown in (rank.device, rank.cpu) if breakdown]:
+        cells += [duration(breakdowns[0].span_us), *_breakdown_cells(breakdowns)]
+    else:
+        cells += ["-"] * (1 + len(_BREAKDOWN_HEADINGS))
+    return [*cells, duration(rank.wait_us), duration(rank.caused_wait_us)]
 
 
 def _steps(result: AnalysisData) -> TextTable:
@@ -67,11 +75,11 @@ def _steps(result: AnalysisData) -> TextTable:
             by_number[step.number].append((rank.rank, step))
     rows = []
     for number, steps in sorted(by_number.items()):
-        culprit, worst = max(steps, key=lambda each: each[1].caused_wait_us)
+        culprit, worst = max(steps, key=lambda rank_and_step: rank_and_step[1].caused_wait_us)
         blame = f"rank {culprit}, {duration(worst.caused_wait_us)}" if worst.caused_wait_us else "-"
         length = duration(fmean(step.duration_us for _, step in steps))
-        rows.append([str(number), length, *_split([step.breakdown for _, step in steps]), blame])
-    return TextTable("Steps, over all ranks", ("Step", "Length", *_SPLIT, "<Made others wait most"), rows)
+        rows.append([str(number), length, *_breakdown_cells([step.breakdown for _, step in steps]), blame])
+    return TextTable("Steps, over all ranks", ("Step", "Length", *_BREAKDOWN_HEADINGS, "<Made others wait most"), rows)
 
 
 def group_title(group: Group) -> str:
@@ -80,44 +88,49 @@ def group_title(group: Group) -> str:
 
 
 def _bandwidth(result: AnalysisData) -> TextTable:
-    rows = []
-    for row in result.collectives.bandwidth:
-        rates = (
-            "-" if each is None else ">= " * row.lower_bound + rate(each)
-            for each in (row.algorithm_gb_per_s, row.bus_gb_per_s)
-        )
-        what = (
+    rows = [
+        [
             row.kind,
             group_title(result.collectives.groups[row.group]),
             "?" if row.size_bytes is None else size(row.size_bytes),
-        )
-        rows.append([*what, f"{row.count:,}", duration(row.wait_us), duration(row.transfer_us), *rates])
-    return TextTable(
-        "Collectives (medians)",
-        ("<Kind", "<Group", "Size", "Count", "Wait", "Transfer", "Algorithm GB/s", "Bus GB/s"),
-        rows,
-    )
+            f"{row.count:,}",
+            duration(row.wait_us),
+            duration(row.transfer_us),
+            _rate_cell(row.algorithm_gb_per_s, row.lower_bound),
+            _rate_cell(row.bus_gb_per_s, row.lower_bound),
+        ]
+        for row in result.collectives.bandwidth
+    ]
+    headings = ("<Kind", "<Group", "Size", "Count", "Wait", "Transfer", "Algorithm GB/s", "Bus GB/s")
+    return TextTable("Collectives (medians)", headings, rows)
+
+
+def _rate_cell(gb_per_s: float | None, lower_bound: bool) -> str:
+    if gb_per_s is None:
+        return "-"
+    return f">= {rate(gb_per_s)}" if lower_bound else rate(gb_per_s)
 
 
 def _waits(result: AnalysisData) -> TextTable:
-    waits = result.collectives.longest_waits
-    least = min(sorted((each.wait_us for each in waits), reverse=True)[:10], default=0)
+    """The longest waits, kept in order of time."""
+    collectives = result.collectives.longest_waits
+    longest_us = sorted((collective.wait_us for collective in collectives), reverse=True)[:_TOP]
+    least_us = min(longest_us, default=0)
     rows = [
         [
-            "-" if each.step is None else str(each.step),
-            each.kind,
-            group_title(result.collectives.groups[each.group]),
-            duration(each.wait_us),
-            duration(each.transfer_us),
-            f"rank {each.last_rank}",
-            "no trace" if each.blamed_rank is None else f"rank {each.blamed_rank}",
+            "-" if collective.step is None else str(collective.step),
+            collective.kind,
+            group_title(result.collectives.groups[collective.group]),
+            duration(collective.wait_us),
+            duration(collective.transfer_us),
+            f"rank {collective.last_rank}",
+            "no trace" if collective.blamed_rank is None else f"rank {collective.blamed_rank}",
         ]
-        for each in waits
-        if each.wait_us >= least
+        for collective in collectives
+        if collective.wait_us >= least_us
     ]
-    return TextTable(
-        "Longest waits", ("Step", "<Kind", "<Group", "Wait", "Transfer", "Last to arrive", "Leads back to"), rows[:10]
-    )
+    headings = ("Step", "<Kind", "<Group", "Wait", "Transfer", "Last to arrive", "Leads back to")
+    return TextTable("Longest waits", headings, rows[:_TOP])
 
 
 def _totals(title: str, totals: list[Total], ranks: int) -> TextTable:
@@ -126,30 +139,35 @@ def _totals(title: str, totals: list[Total], ranks: int) -> TextTable:
     for total in totals:
         times[total.name] += total.total_us
         calls[total.name] += total.count
-    top = sorted(times, key=lambda name: -times[name])[:10]
+    top = sorted(times, key=lambda name: -times[name])[:_TOP]
     rows = [(short_name(name, 100), f"{calls[name] / ranks:,.0f}", duration(times[name] / ranks)) for name in top]
     return TextTable(f"{title}, on the average rank", ("<Name", "Calls", "Time"), rows)
 
 
 def _path(result: AnalysisData) -> TextTable:
     path = result.critical_path
-    rows = [(str(each.rank), duration(each.duration_us), each.mostly.replace("_", " ")) for each in path.segments]
+    rows = [
+        (str(segment.rank), duration(segment.duration_us), segment.mostly.replace("_", " "))
+        for segment in path.segments
+    ]
     title = "Critical path" + ("" if path.step is None else f" through step {path.step}")
     return TextTable(title, ("Rank", "Time", "<Mostly"), rows if len(rows) > 1 else [])
 
 
 def fabric_table(result: AnalysisData, most: int | None) -> TextTable:
+    shortfalls = result.fabric.transfers[:most] if result.fabric else ()
     rows = [
         [
-            each.kind,
-            group_title(result.collectives.groups[each.group]),
-            size(each.size_bytes),
-            f"{each.count:,}",
-            *map(rate, (each.bus_gb_per_s, each.fabric_bus_gb_per_s)),
-            percent(each.share),
-            "rough" * bool(each.caveats),
+            shortfall.kind,
+            group_title(result.collectives.groups[shortfall.group]),
+            size(shortfall.size_bytes),
+            f"{shortfall.count:,}",
+            rate(shortfall.bus_gb_per_s),
+            rate(shortfall.fabric_bus_gb_per_s),
+            percent(shortfall.share),
+            "rough" if shortfall.caveats else "",
         ]
-        for each in (result.fabric.transfers[:most] if result.fabric else ())
+        for shortfall in shortfalls
     ]
     headings = ("<Kind", "<Group", "Size", "Count", "Bus GB/s", "Benchmark", "Share", "<")
     return TextTable("Transfers against the benchmark, by time lost", headings, rows)

@@ -1,4 +1,12 @@
-"""All ranks in one file of Chrome's Trace Event Format, for Perfetto."""
+"""All ranks in one file of Chrome's Trace Event Format, for Perfetto.
+
+Each rank becomes a process, and each of its threads and streams a track. Its events become slices, moved onto the job's
+clock. Arrows ("flows") join a launch to its kernel, and the members of a collective in the order that they arrived.
+Each piece of a finding's evidence gets a track of its own. Events are written in batches, one trace at a time.
+
+In the format, "ph" is an event's type: "X" is a slice, "M" names a process or thread, and "s" and "f" are the start and
+finish of a flow. Times in the file are in microseconds.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -23,6 +31,9 @@ Event = dict[str, Any]
 
 _EVENTS_AT_ONCE = 20_000
 _MOST_OVERFLOW_TRACKS = 64
+_TRACK_KINDS = ("thread", "stream", "Python, thread")
+_STREAM, _PYTHON = 1, 2  # positions in `_TRACK_KINDS`
+_EARLIEST_EVIDENCE_NS = -1000  # from the start of a trace; anything earlier belongs to another trace of the rank
 
 
 class _Slice(NamedTuple):
@@ -40,13 +51,14 @@ def write_timeline(
     file: BinaryIO,
 ) -> int:
     """Returns the number of slices written."""
-    merger, encode = _Merger(study, result, steps), msgspec.json.Encoder().encode
+    merger = _Merger(study, result, steps)
+    encoder = msgspec.json.Encoder()
     events = merger.events(traces)
     file.write(b'{"displayTimeUnit":"ms",' + MERGED_MARK + b',"traceEvents":[')
-    for index in count():
-        if not (batch := list(islice(events, _EVENTS_AT_ONCE))):
-            break
-        file.write(b",\n" * bool(index) + encode(batch)[1:-1])
+    separator = b""
+    while batch := list(islice(events, _EVENTS_AT_ONCE)):
+        file.write(separator + encoder.encode(batch)[1:-1])  # without its brackets, so that the batches form one list
+        separator = b",\n"
     file.write(b"]}\n")
     return merger.slices
 
@@ -56,24 +68,22 @@ def _metadata(name: str, pid: int, tid: int, /, **args: object) -> Event:
 
 
 class _Merger:
+    """Turns traces into events, and remembers what spans traces: the ids given out, and each collective's slices."""
+
     def __init__(self, study: Study, result: AnalysisData, steps: set[int] | None) -> None:
-        self._study, self._result, self._steps = study, result, steps
+        self._study = study
+        self._result = result
+        self._steps = steps  # the numbers of those to keep, or None for all
         self._placement = Placement(study)
         self._threads: dict[tuple[int, str, int], int] = {}
-        self._members: dict[int, list[_Slice]] = defaultdict(list)
+        self._members: dict[int, list[_Slice]] = defaultdict(list)  # by collective
         self._flow_ids = count(1)
         self.slices = 0
 
     def events(self, traces: Iterable[tuple[Recording, Trace]]) -> Iterator[Event]:
         for recording, trace in traces:
-            rank, host = recording.rank, trace.header.host
-            kinds = [str(each.kind) for each in self._result.findings if not each.upper_bound and rank in each.ranks]
-            name = (
-                f"rank {rank}"
-                + (f" on {host}" if host else "")
-                + (f" ({', '.join(dict.fromkeys(kinds))})" if kinds else "")
-            )
-            yield _metadata("process_name", self._pid(rank), 0, name=name)
+            rank = recording.rank
+            yield _metadata("process_name", self._pid(rank), 0, name=self._process_name(rank, trace.header.host))
             yield _metadata("process_sort_index", self._pid(rank), 0, sort_index=rank)
             placed = self._placement.place(recording, trace)
             yield from self._trace(recording, trace, placed)
@@ -86,75 +96,120 @@ class _Merger:
     def _pid(rank: int) -> int:
         return rank + 1  # Perfetto keeps 0 for the kernel's idle task
 
+    def _process_name(self, rank: int, host: str | None) -> str:
+        name = f"rank {rank} on {host}" if host else f"rank {rank}"
+        blamed_for = [
+            str(finding.kind) for finding in self._result.findings if not finding.upper_bound and rank in finding.ranks
+        ]
+        if blamed_for:
+            name += f" ({', '.join(dict.fromkeys(blamed_for))})"
+        return name
+
     def _thread(self, rank: int, name: str, overflow: int) -> tuple[int, list[Event]]:
-        """Thread ids are unique in the file, and apart from every process id."""
-        if (key := (rank, name, overflow)) in self._threads:
+        """A track's thread id and, if it is new, the event that names it.
+
+        Thread ids are unique in the file, and apart from every process id.
+        """
+        key = (rank, name, overflow)
+        if key in self._threads:
             return self._threads[key], []
-        tid = self._threads[key] = self._study.job.world_size + 1 + len(self._threads)
-        return tid, [_metadata("thread_name", self._pid(rank), tid, name=name + " (overlapping)" * bool(overflow))]
+        tid = self._study.job.world_size + 1 + len(self._threads)
+        self._threads[key] = tid
+        title = f"{name} (overlapping)" if overflow else name
+        return tid, [_metadata("thread_name", self._pid(rank), tid, name=title)]
+
+    def _assign_threads(self, rank: int, trace: Trace, rows: Ints) -> tuple[Ints, list[Event]]:
+        """A thread id for each event of the trace, set for these rows, and the events that name the new threads."""
+        events = trace.events
+        tids = np.zeros(len(events.start), np.int64)
+        namings: list[Event] = []
+        # One number for each pair of a lane and a kind of track.
+        tracks = events.lane[rows] * len(_TRACK_KINDS)
+        tracks[events.has_role(*DEVICE_ROLES)[rows]] += _STREAM
+        tracks[events.role[rows] == Role.PYTHON] += _PYTHON
+        for track, positions in groups(tracks):
+            lane, kind = divmod(track, len(_TRACK_KINDS))
+            name = f"{_TRACK_KINDS[kind]} {events.lanes[lane][1]}"
+            track_rows = rows[positions]
+            for overflow, members in groups(_nesting_tracks(events.start[track_rows], events.end[track_rows])):
+                tid, naming = self._thread(rank, name, overflow)
+                tids[track_rows[members]] = tid
+                namings += naming
+        return tids, namings
 
     def _trace(self, recording: Recording, trace: Trace, placed: Placed) -> Iterator[Event]:
-        events, rank, pid = trace.events, recording.rank, self._pid(recording.rank)
-        kept = np.ones(len(events.start), bool)
-        if self._steps is not None:
+        events, pid = trace.events, self._pid(recording.rank)
+        if self._steps is None:
+            kept = np.ones(len(events.start), bool)
+        else:
             kept = np.isin(event_steps(recording, trace), list(self._steps))
-        on_device, rows = events.has_role(*DEVICE_ROLES), np.flatnonzero(kept)
-        described = self._describe(placed)
-        tids = np.zeros(len(kept), np.int64)
-        for track, positions in groups(
-            events.lane[rows] * 3 + on_device[rows] + 2 * (events.role[rows] == Role.PYTHON)
-        ):
-            own = rows[positions]
-            name = f"{('thread', 'stream', 'Python, thread')[track % 3]} {events.lanes[track // 3][1]}"
-            for overflow, members in groups(_nesting_tracks(events.start[own], events.end[own])):
-                tids[own[members]], naming = self._thread(rank, name, overflow)
-                yield from naming
+        rows = np.flatnonzero(kept)
+        tids, namings = self._assign_threads(recording.rank, trace, rows)
+        yield from namings
+        yield from self._slices(trace, placed, rows, pid, tids)
+        self.slices += len(rows)
 
         def slice_of(row: int) -> _Slice:
-            return _Slice(
-                int(events.start[row]) + placed.shift_ns, int(events.end[row]) + placed.shift_ns, pid, int(tids[row])
-            )
+            start, end = int(events.start[row]) + placed.shift_ns, int(events.end[row]) + placed.shift_ns
+            return _Slice(start, end, pid, int(tids[row]))
 
-        for row, name_id, role, start, end, tid, inputs in _rows(
-            rows, events.name, events.role, events.start, events.end, tids, events.inputs
-        ):
-            event: Event = {"ph": "X", "cat": CATEGORIES[role], "name": events.names[name_id], "pid": pid, "tid": tid}
-            event["ts"], event["dur"] = (start + placed.shift_ns) / 1000, (end - start) / 1000
-            if row in described:
-                event["args"] = described[row]
+        for row in _launched(events.launch, kept).tolist():
+            yield from self._flow("launch", "launch", slice_of(int(events.launch[row])), slice_of(row))
+        for row, part in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
+            if kept[row]:
+                self._members[int(self._study.job.parts.collective[part])].append(slice_of(row))
+
+    def _slices(self, trace: Trace, placed: Placed, rows: Ints, pid: int, tids: Ints) -> Iterator[Event]:
+        events = trace.events
+        collective_args = self._collective_args(placed)
+        columns = (events.name, events.role, events.start, events.end, tids, events.inputs)
+        for row, name_id, role, start, end, tid, inputs in _rows(rows, *columns):
+            event: Event = {
+                "ph": "X",
+                "cat": CATEGORIES[role],
+                "name": events.names[name_id],
+                "pid": pid,
+                "tid": tid,
+                "ts": (start + placed.shift_ns) / 1000,
+                "dur": (end - start) / 1000,
+            }
+            if row in collective_args:
+                event["args"] = collective_args[row]
             elif inputs:
                 event["args"] = {
                     "Input Dims": str(trace.inputs[inputs].shapes),
                     "Input type": str(trace.inputs[inputs].types),
                 }
             yield event
-        self.slices += len(rows)
-        for row in _launched(events.launch, kept).tolist():
-            yield from self._flow("launch", "launch", slice_of(int(events.launch[row])), slice_of(row))
-        for row, share in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
-            if kept[row]:
-                self._members[int(self._study.job.parts.collective[share])].append(slice_of(row))
 
-    def _describe(self, placed: Placed) -> dict[int, Event]:
-        job, parts, collectives = self._study.job, self._study.job.parts, self._study.job.collectives
-        described: dict[int, Event] = {}
-        for row, share in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
-            own = int(parts.collective[share])
-            if row in described:  # a batch of sends and recvs
-                described[row].setdefault("other_collective_ids", []).append(own)
+    def _collective_args(self, placed: Placed) -> dict[int, Event]:
+        """By row of the trace: what the analysis knows about each event that is a part of a collective."""
+        job = self._study.job
+        parts, collectives = job.parts, job.collectives
+        by_row: dict[int, Event] = {}
+        for row, part in zip(placed.rows.tolist(), placed.parts.tolist(), strict=True):
+            collective = int(parts.collective[part])
+            if row in by_row:  # a batch of sends and recvs
+                by_row[row].setdefault("other_collective_ids", []).append(collective)
                 continue
-            args = described[row] = {"collective_id": own, "collective": str(KINDS[parts.kind[share]])}
-            args |= {"wait_us": int(parts.wait[share]) / 1000, "transfer_us": int(parts.transfer[share]) / 1000}
-            if not np.isnan(collectives.size_bytes[own]):
-                args["size_bytes"] = round(float(collectives.size_bytes[own]))
-            if collectives.matched[own]:
-                args["last_rank"] = job.ranks[parts.row[collectives.last[own]]]
-                args["blamed_rank"] = self._study.blame.rank_of(own)
-        return described
+            args: Event = {
+                "collective_id": collective,
+                "collective": str(KINDS[parts.kind[part]]),
+                "wait_us": int(parts.wait[part]) / 1000,
+                "transfer_us": int(parts.transfer[part]) / 1000,
+            }
+            if not np.isnan(collectives.size_bytes[collective]):
+                args["size_bytes"] = round(float(collectives.size_bytes[collective]))
+            if collectives.matched[collective]:
+                args["last_rank"] = job.ranks[parts.row[collectives.last[collective]]]
+                args["blamed_rank"] = self._study.blame.rank_of(collective)
+            by_row[row] = args
+        return by_row
 
     def _flow(self, name: str, category: str, source: _Slice, target: _Slice) -> Iterator[Event]:
         """Each end binds to the slice that is open at its time, and the viewer must meet the start first."""
-        arrival = min(max(target.start, source.start) + 1, max(target.end - 1, target.start))
+        last_inside_target = max(target.end - 1, target.start)
+        arrival = min(max(target.start, source.start) + 1, last_inside_target)
         if arrival > source.start:
             shared = {"name": name, "cat": category, "id": next(self._flow_ids)}
             yield shared | {"ph": "s", "pid": source.pid, "tid": source.tid, "ts": source.start / 1000}
@@ -164,32 +219,37 @@ class _Merger:
         for number, finding in enumerate(self._result.findings, 1):
             for index, evidence in enumerate(finding.evidence):
                 start = round(evidence.time_us * 1000) - recording.summary.origin_ns
-                here = evidence.rank == recording.rank and -1000 <= start <= recording.summary.length_ns
-                if here and (self._steps is None or evidence.step in self._steps):
-                    tid, naming = self._thread(recording.rank, f"finding {number}, evidence {index + 1}", 0)
-                    yield from naming
-                    args = {
+                if evidence.rank != recording.rank or not _EARLIEST_EVIDENCE_NS <= start <= recording.summary.length_ns:
+                    continue
+                if self._steps is not None and evidence.step not in self._steps:
+                    continue
+                tid, naming = self._thread(recording.rank, f"finding {number}, evidence {index + 1}", overflow=0)
+                yield from naming
+                yield {
+                    "ph": "X",
+                    "cat": "finding",
+                    "name": f"finding: {finding.kind}",
+                    "dur": evidence.duration_us,
+                    "args": {
                         "summary": finding.summary,
                         "evidence": f"{evidence.event}: {evidence.note}",
                         "advice": finding.advice,
-                    }
-                    place = {"pid": self._pid(recording.rank), "tid": tid, "ts": max(start + placed.shift_ns, 0) / 1000}
-                    yield {
-                        "ph": "X",
-                        "cat": "finding",
-                        "name": f"finding: {finding.kind}",
-                        "dur": evidence.duration_us,
-                        "args": args,
-                    } | place
+                    },
+                    "pid": self._pid(recording.rank),
+                    "tid": tid,
+                    "ts": max(start + placed.shift_ns, 0) / 1000,
+                }
 
 
 def _rows(rows: Ints, *columns: Ints) -> Iterator[tuple[int, ...]]:
+    """Each row's number and values as Python integers, converted in batches to bound the memory."""
     for first in range(0, len(rows), _EVENTS_AT_ONCE):
-        own = rows[first : first + _EVENTS_AT_ONCE]
-        yield from zip(own.tolist(), *(column[own].tolist() for column in columns), strict=True)
+        batch = rows[first : first + _EVENTS_AT_ONCE]
+        yield from zip(batch.tolist(), *(column[batch].tolist() for column in columns), strict=True)
 
 
 def _launched(launch: Ints, kept: Mask) -> Ints:
+    """The rows that are kept, and whose launches are kept too."""
     return np.flatnonzero(kept & (launch >= 0) & kept[launch])
 
 

@@ -6,6 +6,8 @@ from rankwise.analysis.results import KindPrediction, Prediction
 from rankwise.core.terminal import Block, Text, warning_blocks
 from rankwise.core.text import a_step, capitalised, duration, listing, percent, short_name
 
+_MOST_MATCHED = 4
+
 
 def render(result: Prediction) -> Iterator[Block]:
     yield Text(f"With {result.question}, {_outcome(result.step_kind, result)}.", bold=True)
@@ -13,7 +15,7 @@ def render(result: Prediction) -> Iterator[Block]:
         if other.name != result.step_kind:
             yield Text(capitalised(f"{_outcome(other.name, other)}."))
     if result.matched:
-        yield Text(listing([short_name(name) for name in result.matched], 4), "Matched:    ")
+        yield Text(listing([short_name(name) for name in result.matched], _MOST_MATCHED), "Matched:    ")
     yield Text(" ".join([f"{result.confidence}.", *result.caveats]), "Confidence: ")
     yield from warning_blocks(result.warnings, None)
 

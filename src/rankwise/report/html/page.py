@@ -40,18 +40,26 @@ def _asset(name: str | Traversable) -> str:
     return (files(__package__).joinpath(name) if isinstance(name, str) else name).read_text("utf-8")
 
 
+def _headline_and_lead(verdict: str) -> tuple[str, str]:
+    """Splits the verdict at its first colon or full stop."""
+    breaks = [verdict.find(mark) for mark in (": ", ". ")]
+    end = min((position for position in breaks if position > 0), default=len(verdict))
+    headline = printable(verdict[:end].rstrip("."))
+    lead = re.sub(r"(?<=\d) us\b", " µs", printable(verdict[end + 2 :]))
+    return headline, lead[:1].upper() + lead[1:]
+
+
 def page(verdict: str, data: object, scripts: tuple[str | Traversable, ...], loads_data: bool = False) -> bytes:
     """Text from traces reaches the page only escaped or as JSON, which the scripts insert as text."""
     script = "\n".join(['"use strict";', *map(_asset, ("common.js", "table.js", *scripts))])
-    cut = min((at for mark in (": ", ". ") if (at := verdict.find(mark)) > 0), default=len(verdict))
-    headline, lead = printable(verdict[:cut].rstrip(".")), re.sub(r"(?<=\d) us\b", " µs", printable(verdict[cut + 2 :]))
+    headline, lead = _headline_and_lead(verdict)
     return _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        trust=" 'strict-dynamic'" * loads_data,
+        trust=" 'strict-dynamic'" if loads_data else "",  # lets the script load further ones, which hold the data
         title=escape(f"rankwise: {headline}"),
         style=_asset("page.css"),
         headline=escape(headline),
-        lead=escape(lead[:1].upper() + lead[1:]),
-        data=to_json(data, compact=True).replace("<", "\\u003c"),
+        lead=escape(lead),
+        data=to_json(data, compact=True).replace("<", "\\u003c"),  # so that no text can close the element
         script=script,
     ).encode()
