@@ -90,8 +90,8 @@ class Story:
         for at, change in enumerate(self._changes):
             (_, before), (start, after) = self.levels[at : at + 2]
             if (after - before) * (before - reference) <= 0:
-                since, chance = start, change.chance
-            since, chance = since or start, min(chance, change.chance)
+                since, chance = start, change.p_value
+            since, chance = since or start, min(chance, change.p_value)
             confidence = judge.confidence(max(chance, judge.chance_of_strays(*self._lengths[at : at + 2])))
             span = (self._numeric[start], self._numeric[since - 1], confidence)
             sizes: dict[str, Any] = {"before": reference, "after": after, "now": self.levels[-1][1]}
