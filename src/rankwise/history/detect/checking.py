@@ -1,18 +1,21 @@
-"""Judges every series of a branch, and keeps what has been accepted."""
+"""Judges every series of a branch, and keeps what has been accepted.
+
+`events` finds what happened within each series. This module adds what takes several series to see, such as one that
+stopped or went on under another `arch`, and sorts all the events into the lists of a `Check`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 import numpy as np
 
-from rankwise.core.arrays import median
+from rankwise.core.arrays import Ints, Mask, median
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, count, listing
 from rankwise.history.detect.changes import SHORTEST
-from rankwise.history.detect.events import Judge, Story
+from rankwise.history.detect.events import FalseAlarmModel, SeriesHistory
 from rankwise.history.detect.points import Points
 from rankwise.history.detect.policy import Policy
 from rankwise.history.importers.record import params_of
@@ -29,93 +32,154 @@ _LISTS = {
     EventKind.MACHINE: "machine_changes",
     EventKind.CHANGE: "other_changes",
 }
+_RECENT_POINTS = 20  # whose gaps tell how often a series usually runs
+_STOPPED_AFTER_GAPS = 2  # it has stopped once it misses over this many times its longest recent gap
+_SURELY_STOPPED_GAPS, _SURELY_STOPPED_POINTS = 5, 5  # and surely so after this many, if it had this many points
+_SUCCESSOR_POINTS = 10  # the first ones, which give the level on a new `arch`
+_FAILURE_METRIC = "FAILURE_REPORT"  # ExecuTorch's
+
 Acceptances = dict[tuple[str, str], dict[str, str]]  # reasons by commit, by series and kind
 
 
 def acceptances(store: Store) -> Acceptances:
     found: Acceptances = defaultdict(dict)
     for note in store.notes("accepted").values():
-        for each in note["events"]:
-            found[each["series"], each["kind"]][each["commit"]] = note["reason"]
+        for event in note["events"]:
+            found[event["series"], event["kind"]][event["commit"]] = note["reason"]
     return found
 
 
 def store_acceptance(store: Store, events: list[Event], reason: str) -> None:
-    own = [{"series": each.series.id, "kind": each.kind, "commit": each.commit} for each in events]
-    store.note("accepted", digest(own, 24), {"events": own, "reason": reason, "time": datetime.now(UTC).isoformat()})
+    entries = [{"series": event.series.id, "kind": event.kind, "commit": event.commit} for event in events]
+    note = {"events": entries, "reason": reason, "time": datetime.now(UTC).isoformat()}
+    store.note("accepted", digest(entries, 24), note)
 
 
-def tell(points: Points, branch: str | None, policy: Policy) -> list[Story]:
-    """The story of each series that has points on the branch."""
-    on_branch = np.array([branch in each.branches for each in points.commits])[points.commit]
-    own = [points.starts[index] + np.flatnonzero(on_branch[points.of(index)]) for index in range(len(points.series))]
-    # A failure that was followed by a pass within two commits, or beside one, is a flake and not a breakage.
-    flakes = 0
-    for at in (each for each in own if points.failed[each].any()):
-        passed, failed = points.passed[at] > 0, points.failed[at] > 0
-        recovers = passed | np.append(passed[1:], False) | np.append(passed[2:], [False, False])[: len(at)]
-        flakes += int((failed & recovers).sum())
-    stories = [Story(points, policy, index, at) for index, at in enumerate(own) if len(at)]
-    strays = np.array([each.stray_rate for each in stories if each.stray_rate])
-    judge = Judge(sum(len(each) > 1 for each in own), flakes / max(int(on_branch.sum()), 1), strays)
-    for story in stories:
-        story.find_events(judge)
-    _report_failed_models(points, stories)
-    return stories
+def tell(points: Points, branch: str | None, policy: Policy) -> list[SeriesHistory]:
+    """The history, with its events, of each series that has points on the branch."""
+    on_branch = _commits_on(points, branch)[points.commit]
+    histories = []
+    for index in range(len(points.series)):
+        at = points.starts[index] + np.flatnonzero(on_branch[points.of(index)])
+        if len(at):
+            histories.append(SeriesHistory(points, policy, index, at))
+    false_alarms = FalseAlarmModel(
+        tested=sum(len(history.at) > 1 for history in histories),
+        flakiness=sum(_flakes(points, history.at) for history in histories) / max(int(on_branch.sum()), 1),
+        outlier_rates=np.array([history.outlier_rate for history in histories if history.outlier_rate]),
+    )
+    for history in histories:
+        history.find_events(false_alarms)
+    _report_failed_models(points, histories)
+    return histories
 
 
-def _report_failed_models(points: Points, stories: list[Story]) -> None:
-    """ExecuTorch reports a failure as a metric of its own, which has no passes to set it against."""
-    passes: dict[tuple[str, ...], int] = {}
-    models = [(each.series.suite, each.series.model, each.series.backend, each.series.device) for each in stories]
-    for model, story in zip(models, stories, strict=True):
-        for point in story.at[points.passed[story.at] > 0][-1:]:
-            passes[model] = max(passes.get(model, point), point, key=lambda each: points.commit[each])
-    for model, story in zip(models, stories, strict=True):
-        if story.series.metric == "FAILURE_REPORT" and model in passes:
-            since = story.at[points.commit[story.at] > points.commit[passes[model]]]
-            if len(since):
-                confidence = Confidence.MEDIUM if len(since) > (len(since) < len(story.at)) * 2 else Confidence.LOW
-                note = points.texts.get((story.index, points.commit[since[-1]]), "")
-                story.open.append(story.event(EventKind.FAILURE, since[0], passes[model], confidence, note=note))
+def _commits_on(points: Points, branch: str | None) -> Mask:
+    return np.array([branch in commit.branches for commit in points.commits])
+
+
+def _flakes(points: Points, at: Ints) -> int:
+    """A failure that was followed by a pass within two commits, or beside one, is a flake and not a breakage."""
+    failed = points.failed[at] > 0
+    if not failed.any():
+        return 0
+    passed = np.append(points.passed[at] > 0, [False, False])
+    passes_soon = passed[:-2] | passed[1:-1] | passed[2:]
+    return int((failed & passes_soon).sum())
+
+
+def _report_failed_models(points: Points, histories: list[SeriesHistory]) -> None:
+    """ExecuTorch reports a failure as a metric of its own, which has no passes to set it against.
+
+    So it is set against the latest pass in any series of the same model.
+    """
+
+    def model_of(history: SeriesHistory) -> tuple[str, ...]:
+        return history.series.suite, history.series.model, history.series.backend, history.series.device
+
+    latest_pass: dict[tuple[str, ...], int] = {}
+    for history in histories:
+        passes, model = history.at[points.passed[history.at] > 0], model_of(history)
+        if len(passes) and (model not in latest_pass or points.commit[passes[-1]] > points.commit[latest_pass[model]]):
+            latest_pass[model] = passes[-1]
+    for history in histories:
+        last_pass = latest_pass.get(model_of(history))
+        if history.series.metric != _FAILURE_METRIC or last_pass is None:
+            continue
+        failures = history.at[history.commits > points.commit[last_pass]]
+        if not len(failures):
+            continue
+        recovered_before = len(failures) < len(history.at)
+        may_be_a_flake = recovered_before and len(failures) < SHORTEST
+        history.open.append(
+            history.event(
+                EventKind.FAILURE,
+                point=failures[0],
+                point_before=last_pass,
+                confidence=Confidence.LOW if may_be_a_flake else Confidence.MEDIUM,
+                note=points.texts.get((history.index, points.commit[failures[-1]]), ""),
+            )
+        )
 
 
 def check(
-    points: Points, stories: list[Story], branch: str | None, accepted: Acceptances, warnings: list[str]
+    points: Points, histories: list[SeriesHistory], branch: str | None, accepted: Acceptances, warnings: list[str]
 ) -> Check:
-    lists: dict[str, Any] = {name: [] for name in (*_LISTS.values(), "suspects", "fixed", "accepted")}
-    commits = [each.id for each in points.commits if branch in each.branches]
-    places = {each: at for at, each in enumerate(commits)}
-    along = np.cumsum([branch in each.branches for each in points.commits]) - 1
-    endings = dict(_endings(points, stories, along))
-    for story in stories:
-        lists["fixed"] += story.fixed
-        for event in (*story.open, *filter(None, [endings.get(story.series.id)])):
-            reason = _reason_accepted(event, accepted, places, along[points.commit[story.at]])
-            doubted = event.confidence is Confidence.LOW and _LISTS[event.kind] == "regressions"
-            name = "accepted" if reason is not None else "suspects" if doubted else _LISTS[event.kind]
-            lists[name].append(replace(event, note=reason) if reason else event)
-    for name, events in lists.items():
-        lists[name] = tuple(sorted(events, key=lambda each: (-places[each.commit], -abs(each.change_share or np.inf))))
-    too_short = sum(0 < len(story.values) < 2 * SHORTEST for story in stories)
-    unsure = sorted({each.series.metric for each in lists["other_changes"]})
-    if unsure:
+    commits = [commit.id for commit in points.commits if branch in commit.branches]
+    # A commit's place is its number along the branch. These give it by id, and by position in `points.commits`.
+    place_by_id = {commit: place for place, commit in enumerate(commits)}
+    places = np.cumsum(_commits_on(points, branch)) - 1
+    endings = {event.series.id: event for event in _endings(histories, places)}
+
+    lists: dict[str, list[Event]] = {name: [] for name in (*_LISTS.values(), "suspects", "fixed", "accepted")}
+    for history in histories:
+        lists["fixed"] += history.fixed
+        events = list(history.open)
+        if history.series.id in endings:
+            events.append(endings[history.series.id])
+        for event in events:
+            reason = _reason_accepted(event, accepted, place_by_id, places[history.commits])
+            if reason is None:
+                lists[_list_for(event)].append(event)
+            else:
+                lists["accepted"].append(replace(event, note=reason or event.note))
+    for events in lists.values():  # the latest first, and then the largest
+        events.sort(key=lambda event: (-place_by_id[event.commit], -abs(event.change_share or np.inf)))
+
+    too_short = sum(0 < len(history.values) < 2 * SHORTEST for history in histories)
+    if undirected := sorted({event.series.metric for event in lists["other_changes"]}):
         warnings.append(
-            f"It is not known which way is better for {listing(unsure)}. Say so with --better METRIC=lower."
+            f"It is not known which way is better for {listing(undirected)}. Say so with --better METRIC=lower."
         )
-    warnings += _restless_parameters(stories)
-    verdict = _verdict(lists, len(stories), too_short, commits, branch)
-    return Check(SCHEMA, verdict, branch, commits[-1], len(stories), too_short, **lists, warnings=tuple(warnings))
+    warnings += _ever_changing_parameters(histories)
+    return Check(
+        schema=SCHEMA,
+        verdict=_verdict(lists, series=len(histories), too_short=too_short, commit=commits[-1], branch=branch),
+        branch=branch,
+        commit=commits[-1],
+        series=len(histories),
+        too_short=too_short,
+        warnings=tuple(warnings),
+        **{name: tuple(events) for name, events in lists.items()},
+    )
 
 
-def _restless_parameters(stories: list[Story]) -> list[str]:
-    """One that is new in each run keeps its series too short to judge for ever."""
+def _list_for(event: Event) -> str:
+    """The field of `Check` for an event that has not been accepted."""
+    name = _LISTS[event.kind]
+    return "suspects" if name == "regressions" and event.confidence is Confidence.LOW else name
+
+
+def _ever_changing_parameters(histories: list[SeriesHistory]) -> list[str]:
+    """Warnings. A parameter that is new in each run keeps its series too short to judge for ever."""
     values: dict[tuple[str, ...], set[str]] = defaultdict(set)
     commits: dict[tuple[str, ...], set[int]] = defaultdict(set)
-    for story in (story for story in stories if len(story.at) == 1):
-        for name, value in params_of(story.series.params).items():
-            values[key := (name, story.series.suite, story.series.model)].add(value)
-            commits[key].add(story.latest_commit)
+    for history in histories:
+        if len(history.at) == 1:
+            for name, value in params_of(history.series.params).items():
+                key = (name, history.series.suite, history.series.model)
+                values[key].add(value)
+                commits[key].add(history.latest_commit)
     names = sorted({key[0] for key in values if min(len(values[key]), len(commits[key])) >= 2 * SHORTEST})
     return [
         f"The parameter {name} is new at each commit, so its results are never compared. Leave it out of the files."
@@ -123,67 +187,79 @@ def _restless_parameters(stories: list[Story]) -> list[str]:
     ]
 
 
-def _reason_accepted(event: Event, accepted: Acceptances, places: dict[str, int], own: np.ndarray) -> str | None:
+def _reason_accepted(
+    event: Event, accepted: Acceptances, place_by_id: dict[str, int], series_places: Ints
+) -> str | None:
     """More results can move a change by a point or two, and no other change can be that near."""
-    slack = SHORTEST - 1 if event.kind not in (EventKind.FAILURE, EventKind.STOPPED) else 0
+    slack = 0 if event.kind in (EventKind.FAILURE, EventKind.STOPPED) else SHORTEST - 1
     for commit, reason in accepted.get((event.series.id, event.kind), {}).items():
-        if commit in places and abs(np.diff(np.searchsorted(own, [places[commit], places[event.commit]]))[0]) <= slack:
-            return reason
+        if commit in place_by_id:
+            accepted_at, found_at = np.searchsorted(series_places, [place_by_id[commit], place_by_id[event.commit]])
+            if abs(found_at - accepted_at) <= slack:
+                return reason
     return None
 
 
-def _endings(points: Points, stories: list[Story], along: np.ndarray) -> Iterator[tuple[str, Event]]:
-    """A series has stopped when it misses more commits than is its habit. It may go on under another `arch`."""
-    kin: dict[tuple[str, ...], list[Story]] = defaultdict(list)
-    for story in stories:
-        kin[tuple(getattr(story.series, name) for name in KEY if name != "arch")].append(story)
-    for family in kin.values():
-        for story in family:
-            own = along[points.commit[story.at]]
-            missed, habit = int(along[-1] - own[-1]), int(np.diff(own[-20:]).max(initial=1))
-            if len(own) < 2 or missed <= 2 * habit:
+def _endings(histories: list[SeriesHistory], places: Ints) -> Iterator[Event]:
+    """A series has stopped when it misses more commits than usual. It may go on under another `arch`."""
+    apart_from_arch: dict[tuple[str, ...], list[SeriesHistory]] = defaultdict(list)
+    for history in histories:
+        apart_from_arch[tuple(getattr(history.series, name) for name in KEY if name != "arch")].append(history)
+    for family in apart_from_arch.values():
+        for history in family:
+            series_places = places[history.commits]
+            missed = int(places[-1] - series_places[-1])
+            longest_gap = int(np.diff(series_places[-_RECENT_POINTS:]).max(initial=1))
+            if len(series_places) < 2 or missed <= _STOPPED_AFTER_GAPS * longest_gap:
                 continue
-            heirs = [each for each in family if along[points.commit[each.at[0]]] >= own[-1] and each is not story]
-            if heirs:
-                heir = min(heirs, key=lambda each: points.commit[each.at[0]])
-                sizes: dict[str, Any] = {}
-                if story.levels and heir.levels and story.series.unit == heir.series.unit:
-                    sizes = {"before": story.levels[-1][1], "after": median(heir.values[:10])}
-                note = f"{story.series.arch or 'unknown'} -> {heir.series.arch or 'unknown'}"
-                span = (heir.at[0], story.at[-1], Confidence.HIGH)
-                yield (
-                    story.series.id,
-                    story.event(EventKind.MACHINE, *span, note=note, results_since=len(heir.at), **sizes),
-                )
-            else:
-                confidence = Confidence.HIGH if len(own) >= 5 and missed >= 5 * habit else Confidence.MEDIUM
-                note = f"no result in {count(missed, 'commit')}"
-                yield (
-                    story.series.id,
-                    story.event(EventKind.STOPPED, story.at[-1], None, confidence, note=note, results_since=0),
-                )
+            successors = [
+                other for other in family if other is not history and places[other.first_commit] >= series_places[-1]
+            ]
+            if successors:
+                yield _change_of_arch(history, min(successors, key=lambda successor: successor.first_commit))
+                continue
+            is_sure = len(series_places) >= _SURELY_STOPPED_POINTS and missed >= _SURELY_STOPPED_GAPS * longest_gap
+            yield history.event(
+                EventKind.STOPPED,
+                point=history.at[-1],
+                point_before=None,
+                confidence=Confidence.HIGH if is_sure else Confidence.MEDIUM,
+                note=f"no result in {count(missed, 'commit')}",
+                results_since=0,
+            )
 
 
-def _verdict(lists: dict[str, Any], series: int, too_short: int, commits: list[str], branch: str | None) -> str:
-    scope = f"{series:,} series{f' on {branch}' * bool(branch)}, up to {short(commits[-1])}"
-    if found := lists["regressions"]:
-        sentences = [f"{count(len(found), 'open regression')} in {scope}."]
+def _change_of_arch(history: SeriesHistory, successor: SeriesHistory) -> Event:
+    before = after = None
+    if history.levels and successor.levels and history.series.unit == successor.series.unit:
+        before, after = history.levels[-1][1], median(successor.values[:_SUCCESSOR_POINTS])
+    return history.event(
+        EventKind.MACHINE,
+        point=successor.at[0],
+        point_before=history.at[-1],
+        confidence=Confidence.HIGH,
+        before=before,
+        after=after,
+        note=f"{history.series.arch or 'unknown'} -> {successor.series.arch or 'unknown'}",
+        results_since=len(successor.at),
+    )
+
+
+def _verdict(lists: dict[str, list[Event]], *, series: int, too_short: int, commit: str, branch: str | None) -> str:
+    on_branch = f" on {branch}" if branch else ""
+    scope = f"{series:,} series{on_branch}, up to {short(commit)}"
+    if regressions := lists["regressions"]:
+        sentences = [f"{count(len(regressions), 'open regression')} in {scope}."]
     elif too_short == series:
         sentences = [f"Too little history to tell: a series needs results at {2 * SHORTEST} commits."]
     else:
         sentences = [f"No open regression in {scope}."]
-    others = [
-        count(len(lists[name]), noun)
-        for name, noun in (
-            ("suspects", "suspect"),
-            ("improvements", "improvement"),
-            ("machine_changes", "machine change"),
-        )
-        if lists[name]
-    ]
-    others += [f"{len(lists['stopped']):,} series that stopped"] * bool(lists["stopped"])
-    sentences += [f"{capitalised(listing(others))}."] * bool(others)
-    sentences += [f"{too_short:,} series {'is' if too_short == 1 else 'are'} too short to judge."] * (
-        0 < too_short < series
-    )
+    nouns = {"suspects": "suspect", "improvements": "improvement", "machine_changes": "machine change"}
+    others = [count(len(lists[name]), noun) for name, noun in nouns.items() if lists[name]]
+    if lists["stopped"]:
+        others.append(f"{len(lists['stopped']):,} series that stopped")
+    if others:
+        sentences.append(f"{capitalised(listing(others))}.")
+    if 0 < too_short < series:
+        sentences.append(f"{too_short:,} series {'is' if too_short == 1 else 'are'} too short to judge.")
     return " ".join(sentences)

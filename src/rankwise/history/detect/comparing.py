@@ -1,94 +1,106 @@
-"""Sets two commits, or two configurations, side by side."""
+"""Sets two commits, or two configurations, side by side.
+
+The series on each side are grouped into models, and paired up within the models that both sides ran. `differences`
+judges each pair of values, and `models` judges failures and gives the figures over all models.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import count, listing
-from rankwise.history.detect.differences import SideResults, judge, parts
-from rankwise.history.detect.models import Model, failure_kind, models_at, relative_speed, speedups
+from rankwise.history.detect.base_and_head import resolve_base_and_head
+from rankwise.history.detect.differences import Readings, judge, largest_time_changes
+from rankwise.history.detect.models import (
+    Model,
+    ModelKey,
+    PointPair,
+    SeriesPoint,
+    failure_kind,
+    models_at,
+    relative_speed,
+    speedups,
+)
 from rankwise.history.detect.points import Points, load_commits, load_points, withheld
 from rankwise.history.detect.policy import Policy
-from rankwise.history.detect.sides import choose_sides
 from rankwise.history.importers.metrics import is_scatter, unit_factor
 from rankwise.history.render.naming import machine_difference, share_of, short, telling_labels, title
-from rankwise.history.results import SCHEMA, Both, Comparison, EventKind, ModelFailure, SeriesDifference
+from rankwise.history.results import SCHEMA, Both, Comparison, EventKind, ModelFailure, Series, SeriesDifference
 from rankwise.history.storage.database import Connection
+
+_ROUNDING_ERROR = 1e-12  # a smaller relative change never counts, even with a threshold of 0
+_RECENT_POINTS = 10  # a machine that ran any of these, up to the base, is already part of the series' noise
+
+_Models = dict[ModelKey, Model]
+_Differences = dict[EventKind, list[SeriesDifference]]
+
+
+class _StoredReadings(NamedTuple):
+    attempts: list[float]
+    samples: list[float]
+    details: str | None  # JSON
+    unit: str
+
+
+_ReadingsAt = dict[tuple[int, int], _StoredReadings]  # by series and commit
 
 
 def compare(connection: Connection, base: str, head: str, at: str | None, policy: Policy) -> Comparison:
-    sides = choose_sides(load_commits(connection), base, head, at)
-    points = load_points(connection, sides.commits)
-    numbers = {each.id: number for number, each in enumerate(points.commits)}
-    varied = sides.base.selector.keys() | sides.head.selector.keys()
-    bases = _bases(points, numbers[sides.base.commit], numbers[sides.head.commit])
-    old = models_at(points, sides.base, varied, bases)
-    new = models_at(points, sides.head, varied, {each.suite: numbers[sides.head.commit] for each in points.series})
+    targets = resolve_base_and_head(load_commits(connection), base, head, at)
+    points = load_points(connection, targets.commits)
+    commit_ids = [commit.id for commit in points.commits]
+    base_commit, head_commit = commit_ids.index(targets.base.commit), commit_ids.index(targets.head.commit)
+    varied = targets.base.selector.keys() | targets.head.selector.keys()  # empty where two commits are compared
+
+    base_by_suite = _base_by_suite(points, base_commit, head_commit)
+    old = models_at(points, targets.base, varied, base_by_suite)
+    new = models_at(points, targets.head, varied, {series.suite: head_commit for series in points.series})
     labels = [name for name in telling_labels(points.series) if name not in varied]
-    names = {
-        key: title(points.series[next(iter(own.points.values()))[0]], labels, False) for key, own in (old | new).items()
-    }
+    names = {key: _model_name(points, model, labels) for key, model in (old | new).items()}
     common = [key for key in new if key in old]
-    pairs = {
-        model: [(old[model].points[key], own) for key, own in new[model].points.items() if key in old[model].points]
-        for model in common
-    }
-    readings = _readings(connection, points, {*bases.values(), numbers[sides.head.commit]})
-    numeric = [(a, b) for own in pairs.values() for a, b in own if not np.isnan(points.value[[a[1], b[1]]]).any()]
-    differences: dict[EventKind, list[SeriesDifference]] = defaultdict(list)
-    for one, other in numeric:
-        if found := _difference(points, readings, one, other, policy, len(numeric), bool(varied)):
-            differences[found.kind].append(found)
-    for own in differences.values():
-        own.sort(key=lambda each: (each.confidence is Confidence.LOW, -abs(each.change_share or np.inf)))
+    pairs_by_model = {key: _pairs(old[key], new[key]) for key in common}
+    pairs = [pair for model_pairs in pairs_by_model.values() for pair in model_pairs]
+    passing = [pairs_by_model[key] for key in common if not old[key].fails and not new[key].fails]
+
+    readings = _load_readings(connection, {*base_by_suite.values(), head_commit})
+    differences = _differences(points, readings, pairs, policy, of_configurations=bool(varied))
     failures: dict[str, list[ModelFailure]] = defaultdict(list)
     for key, model in new.items():
         if kind := failure_kind(points, old.get(key), model):
             failures[kind].append(ModelFailure(names[key], model.text))
-    passing = [pairs[key] for key in common if not old[key].fails and not new[key].fails]
-    rates = [sum(not side[key].fails for key in common) / max(len(common), 1) for side in (old, new)]
-    warnings = [*sides.warnings, *withheld(connection), *policy.unused(points.series)]
+
+    warnings = [*targets.warnings, *withheld(connection), *policy.unused(points.series)]
     warnings += [
-        f"The suite {suite} did not run at the base, so its base is {short(points.commits[commit].id)}."
-        for suite, commit in bases.items()
-        if commit != numbers[sides.base.commit]
+        f"The suite {suite} did not run at the base, so its base is {short(commit_ids[commit])}."
+        for suite, commit in base_by_suite.items()
+        if commit != base_commit
     ]
-
-    def only(own: dict[Any, Model], other: dict[Any, Model]) -> tuple[str, ...]:
-        """Whole models, and then single series of the others. A failure stands in for what it kept from running."""
-        singles = [
-            points.series[index]
-            for key in common
-            for series, (index, point) in own[key].points.items()
-            if series not in other[key].points and points.passed[point] and not other[key].fails
-        ]
-        return (
-            *(names[key] for key in own if key not in other),
-            *(f"{title(each, labels)}: {each.metric}" for each in singles),
-        )
-
-    # A model's key ends with its arch.
-    left, joined = ({key[:-1] for key in own.keys() - other.keys()} for own, other in ((old, new), (new, old)))
-    if left & joined and "arch" not in varied:
+    if "arch" not in varied and _some_differ_only_in_arch(old, new):
         warnings.append(
             "Some models ran on other hardware on each side, and are not compared. --label arch=NAME joins them."
         )
-    sure = [each for each in differences[EventKind.REGRESSION] if each.confidence is not Confidence.LOW]
+
+    def only_in(models: _Models, others: _Models) -> tuple[str, ...]:
+        """Whole models, and then single series of the others."""
+        whole = [names[key] for key in models if key not in others]
+        single = [series for key in common for series in _unpaired_series(points, models[key], others[key])]
+        return (*whole, *(f"{title(series, labels)}: {series.metric}" for series in single))
+
     return Comparison(
         schema=SCHEMA,
-        verdict=_verdict(differences, failures["new"], sum(map(len, pairs.values()))),
-        base=sides.base.name if varied else sides.base.commit,
-        head=f"{sides.head.name} at {short(sides.head.commit)}" if varied else sides.head.commit,
-        worse=bool(sure or failures["new"]),
-        series=sum(map(len, pairs.values())),
+        verdict=_verdict(differences, failures["new"], tested=len(pairs)),
+        base=targets.base.name if varied else targets.base.commit,
+        head=f"{targets.head.name} at {short(targets.head.commit)}" if varied else targets.head.commit,
+        worse=bool(_number_sure(differences[EventKind.REGRESSION]) or failures["new"]),
+        series=len(pairs),
         models=len(common),
         relative_speed=relative_speed(points, passing),
         geomean_speedup=speedups(points, passing),
-        pass_rate=Both(round(rates[0], 4), round(rates[1], 4), len(common)) if common else None,
+        pass_rate=Both(_pass_rate(old, common), _pass_rate(new, common), len(common)) if common else None,
         regressions=tuple(differences[EventKind.REGRESSION]),
         improvements=tuple(differences[EventKind.IMPROVEMENT]),
         other_changes=(*differences[EventKind.MACHINE], *differences[EventKind.CHANGE]),
@@ -96,87 +108,157 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         flaky_failures=tuple(failures["flaky"]),
         existing_failures=tuple(failures["existing"]),
         fixed_failures=tuple(failures["fixed"]),
-        only_base=only(old, new),
-        only_head=only(new, old),
+        only_base=only_in(old, new),
+        only_head=only_in(new, old),
         warnings=tuple(warnings),
     )
 
 
-def _bases(points: Points, base: int, head: int) -> dict[str, int]:
-    """By suite. One that ran at the head and not at the base, as a nightly one may, goes back to its latest run."""
-    latest: dict[str, int] = {}
-    at_head = set()
+def _base_by_suite(points: Points, base: int, head: int) -> dict[str, int]:
+    """A suite that ran at the head and not at the base, as a nightly one may, goes back to its latest run."""
+    latest: dict[str, int] = {}  # up to the base, or -1
+    ran_at_head = set()
     for index, series in enumerate(points.series):
-        own = points.commit[points.of(index)]
-        latest[series.suite] = max(latest.get(series.suite, -1), int(own[own <= base].max(initial=-1)))
-        at_head |= {series.suite} if own[-1] == head else set()
-    return {suite: commit for suite, commit in latest.items() if commit == base or (commit >= 0 and suite in at_head)}
+        commits = points.commit[points.of(index)]
+        latest[series.suite] = max(latest.get(series.suite, -1), int(commits[commits <= base].max(initial=-1)))
+        if commits[-1] == head:
+            ran_at_head.add(series.suite)
+    return {
+        suite: commit for suite, commit in latest.items() if commit == base or (commit >= 0 and suite in ran_at_head)
+    }
 
 
-def _readings(connection: Connection, points: Points, commits: Iterable[int]) -> dict[tuple[int, int], Any]:
-    """The attempts, samples and details of each series at these commits."""
+def _model_name(points: Points, model: Model, labels: list[str]) -> str:
+    first = next(iter(model.points.values()))
+    return title(points.series[first.series], labels, params=False)
+
+
+def _pairs(old: Model, new: Model) -> list[PointPair]:
+    return [PointPair(old.points[key], head) for key, head in new.points.items() if key in old.points]
+
+
+def _unpaired_series(points: Points, model: Model, other: Model) -> list[Series]:
+    """Those that passed in `model` and are not in `other`. A failure there stands in for what it kept from running."""
+    if other.fails:
+        return []
+    return [
+        points.series[index]
+        for key, (index, point) in model.points.items()
+        if key not in other.points and points.passed[point]
+    ]
+
+
+def _some_differ_only_in_arch(old: _Models, new: _Models) -> bool:
+    # A model's key ends with its arch.
+    only_old = {key[:-1] for key in old.keys() - new.keys()}
+    only_new = {key[:-1] for key in new.keys() - old.keys()}
+    return bool(only_old & only_new)
+
+
+def _pass_rate(models: _Models, keys: list[ModelKey]) -> float:
+    return round(sum(not models[key].fails for key in keys) / len(keys), 4)
+
+
+def _load_readings(connection: Connection, commits: Iterable[int]) -> _ReadingsAt:
+    """From the views `taken` and `known`, which `load_points` leaves behind."""
     rows = connection.execute(f"""
         SELECT known.number, commit_number, list(value), flatten(list(samples)),
             arg_max(details, added), any_value(unit)
         FROM taken JOIN known ON series = known.name
         WHERE commit_number IN ({", ".join(map(str, commits))}) AND value IS NOT NULL GROUP BY ALL
     """).fetchall()
-    return {(row[0], row[1]): row[2:] for row in rows}
+    return {(series, commit): _StoredReadings(*readings) for series, commit, *readings in rows}
+
+
+def _differences(
+    points: Points, readings: _ReadingsAt, pairs: list[PointPair], policy: Policy, *, of_configurations: bool
+) -> _Differences:
+    """By kind. The sure ones come first, and then the largest."""
+    numeric = [pair for pair in pairs if not np.isnan(points.value[[pair.base.point, pair.head.point]]).any()]
+    by_kind: _Differences = defaultdict(list)
+    for pair in numeric:
+        found = _difference(points, readings, pair, policy, tested=len(numeric), of_configurations=of_configurations)
+        if found:
+            by_kind[found.kind].append(found)
+    for differences in by_kind.values():
+        differences.sort(
+            key=lambda difference: (difference.confidence is Confidence.LOW, -abs(difference.change_share or np.inf))
+        )
+    return by_kind
 
 
 def _difference(
-    points: Points,
-    readings: dict[tuple[int, int], Any],
-    one: tuple[int, int],
-    other: tuple[int, int],
-    policy: Policy,
-    tested: int,
-    configurations: bool,
+    points: Points, readings: _ReadingsAt, pair: PointPair, policy: Policy, *, tested: int, of_configurations: bool
 ) -> SeriesDifference | None:
-    series = points.series[other[0]]
-    scale = unit_factor(points.series[one[0]].unit, series.unit)
-    values = float(points.value[one[1]]) * scale, float(points.value[other[1]])
-    if abs(values[1] - values[0]) <= max(policy.threshold(series), 1e-12) * abs(values[0]):
+    series = points.series[pair.head.series]
+    to_head_unit = unit_factor(points.series[pair.base.series].unit, series.unit)
+    base_value, head_value = float(points.value[pair.base.point]) * to_head_unit, float(points.value[pair.head.point])
+    if abs(head_value - base_value) <= max(policy.threshold(series), _ROUNDING_ERROR) * abs(base_value):
         return None
-    both = []
-    for (index, point), value in zip((one, other), values, strict=True):
-        attempts, samples, details, unit = readings[index, points.commit[point]]
-        numbers = (np.array(each) * unit_factor(unit, series.unit) for each in (attempts, samples))
-        both.append(SideResults(value, next(numbers), next(numbers), json.loads(details or "{}")))
-    history = points.value[points.starts[one[0]] : one[1] + 1] * scale
-    history = history[~np.isnan(history)]
-    found = judge(both[0], both[1], history, policy.own_threshold(series), tested, is_scatter(series.metric))
-    if found is None:
+
+    def readings_at(side: SeriesPoint, value: float) -> Readings:
+        stored = readings[side.series, points.commit[side.point]]
+        factor = unit_factor(stored.unit, series.unit)
+        attempts, samples = np.array(stored.attempts) * factor, np.array(stored.samples) * factor
+        return Readings(value, attempts, samples, json.loads(stored.details or "{}"))
+
+    base, head = readings_at(pair.base, base_value), readings_at(pair.head, head_value)
+    history = points.value[points.up_to(pair.base.series, pair.base.point)] * to_head_unit
+    judgement = judge(
+        base,
+        head,
+        history[~np.isnan(history)],
+        threshold=policy.explicit_threshold(series),
+        tested=tested,
+        is_scatter=is_scatter(series.metric),
+    )
+    if judgement is None:
         return None
-    worse = policy.worse_sign(series) * (values[1] - values[0])
-    kind = EventKind.REGRESSION if worse > 0 else EventKind.IMPROVEMENT if worse < 0 else EventKind.CHANGE
-    machines = [points.machines[points.machine[point]] for _, point in (one, other)]
-    # A machine that the base's history has seen is already part of its noise.
-    familiar = points.machine[other[1]] in points.machine[points.starts[one[0]] : one[1] + 1][-10:]
-    moved = "" if configurations or familiar else machine_difference(*machines)
-    note = f"the machine changed: {moved}" if moved else found[1]
+    confidence, note = judgement
+    kind = _kind_of(worse_by=policy.worse_sign(series) * (head_value - base_value))
+    if not of_configurations and (machine_change := _machine_change(points, pair)):
+        kind, note = EventKind.MACHINE, f"the machine changed: {machine_change}"
     return SeriesDifference(
-        EventKind.MACHINE if moved else kind, series, *values, share_of(*values), found[0], note, parts(*both)
+        kind=kind,
+        series=series,
+        base=base_value,
+        head=head_value,
+        change_share=share_of(base_value, head_value),
+        confidence=confidence,
+        note=note,
+        parts=largest_time_changes(base, head),
     )
 
 
-def _verdict(differences: dict[EventKind, list[SeriesDifference]], failures: list[ModelFailure], tested: int) -> str:
-    sure, doubted = (
-        {kind: sum((each.confidence is Confidence.LOW) == low for each in own) for kind, own in differences.items()}
-        for low in (False, True)
-    )
-    counts = {
-        "regression": sure.get(EventKind.REGRESSION),
-        "new failure": len(failures),
-        "improvement": sure.get(EventKind.IMPROVEMENT),
-    }
-    found = [count(number, noun) for noun, number in counts.items() if number]
-    unsure = doubted.get(EventKind.REGRESSION, 0) + doubted.get(EventKind.IMPROVEMENT, 0)
-    sentences = [f"{listing(found)}."] * bool(found)
-    if unsure:
+def _kind_of(worse_by: float) -> EventKind:
+    if worse_by > 0:
+        return EventKind.REGRESSION
+    return EventKind.IMPROVEMENT if worse_by < 0 else EventKind.CHANGE
+
+
+def _machine_change(points: Points, pair: PointPair) -> str:
+    """How the head's machine differs from the base's, unless the series has lately run on it."""
+    base_machine, head_machine = points.machine[pair.base.point], points.machine[pair.head.point]
+    if head_machine in points.machine[points.up_to(pair.base.series, pair.base.point)][-_RECENT_POINTS:]:
+        return ""
+    return machine_difference(points.machines[base_machine], points.machines[head_machine])
+
+
+def _number_sure(differences: list[SeriesDifference]) -> int:
+    return sum(difference.confidence is not Confidence.LOW for difference in differences)
+
+
+def _verdict(differences: _Differences, new_failures: list[ModelFailure], tested: int) -> str:
+    worse, better = differences[EventKind.REGRESSION], differences[EventKind.IMPROVEMENT]
+    counts = {"regression": _number_sure(worse), "new failure": len(new_failures), "improvement": _number_sure(better)}
+    sentences = []
+    if found := [count(number, noun) for noun, number in counts.items() if number]:
+        sentences.append(f"{listing(found)}.")
+    maybe_worse, maybe_better = len(worse) - _number_sure(worse), len(better) - _number_sure(better)
+    if maybe_worse or maybe_better:
         sentences.append(
-            f"{doubted.get(EventKind.REGRESSION, 0):,} series got worse and {doubted.get(EventKind.IMPROVEMENT, 0):,} "
-            "better, with too little history to tell that from noise. Run each side 3 times."
+            f"{maybe_worse:,} series got worse and {maybe_better:,} better, with too little history to tell that from "
+            "noise. Run each side 3 times."
         )
     if moved := len(differences[EventKind.MACHINE]):
         sentences.append(f"{moved:,} series moved on a changed machine, so the code cannot be judged by those.")

@@ -7,6 +7,7 @@ that the failure is size 64's, and that the result goes on the series of size 8.
 
 import json
 from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
 from rankwise.history.importers.metrics import without_unit
@@ -23,20 +24,23 @@ class FiledResults(NamedTuple):
     machine: str
 
 
-def fuller_series(series: list[Series]) -> dict[str, list[Series]]:
+def fuller_series(all_series: list[Series]) -> dict[str, list[Series]]:
     """By a series' id: those of the same metric and model that have its parameters and more."""
+    # By labels and metric, and then by the names of the parameters.
     families: dict[tuple[str, ...], dict[frozenset[str], list[Series]]] = defaultdict(lambda: defaultdict(list))
-    for own in series:
-        family = (*(getattr(own, label) for label in LABELS), without_unit(own.metric))
-        families[family][frozenset(params_of(own.params))].append(own)
+    for series in all_series:
+        family = (*(getattr(series, label) for label in LABELS), without_unit(series.metric))
+        families[family][frozenset(params_of(series.params))].append(series)
     found: dict[str, list[Series]] = defaultdict(list)
     for by_names in families.values():
-        for names, others in ((names, others) for names in by_names for others in by_names if names < others):
-            by_params = {frozenset(params_of(own.params).items()): own.id for own in by_names[names]}
-            for fuller in by_names[others]:
-                shared = frozenset(pair for pair in params_of(fuller.params).items() if pair[0] in names)
-                if shared in by_params:
-                    found[by_params[shared]].append(fuller)
+        for names, more_names in product(by_names, repeat=2):
+            if not names < more_names:
+                continue
+            id_by_params = {frozenset(params_of(series.params).items()): series.id for series in by_names[names]}
+            for fuller in by_names[more_names]:
+                shared = frozenset((name, value) for name, value in params_of(fuller.params).items() if name in names)
+                if shared in id_by_params:
+                    found[id_by_params[shared]].append(fuller)
     return found
 
 
@@ -45,20 +49,22 @@ def moves(bare: str, fuller: list[Series], entries: list[FiledResults]) -> list[
     by_commit: dict[int, list[FiledResults]] = defaultdict(list)
     for entry in entries:
         by_commit[entry.commit_number].append(entry)
-    by_params = {own.params: own for own in fuller}
-    found, ran_before = [], set[str]()
-    for _, here in sorted(by_commit.items()):
-        ran = {entry.series for entry in here if entry.series != bare}
-        own_entries = [entry for entry in here if entry.series == bare]
-        for entry in (entry for entry in own_entries if entry.status != FAILED):
+    by_params = {series.params: series for series in fuller}
+    found = []
+    ran_before: set[str] = set()  # the ids of the series that ran at the previous commit
+    for _, at_commit in sorted(by_commit.items()):
+        ran = {entry.series for entry in at_commit if entry.series != bare}
+        results = [entry for entry in at_commit if entry.series == bare and entry.status != FAILED]
+        failures = [entry for entry in at_commit if entry.series == bare and entry.status == FAILED]
+        for entry in results:  # a batch size that is no parameter is kept with the machine's description
             target = by_params.get(f"batch_size={json.loads(entry.machine).get('batch_size')}")
             ran.add(target.id if target else bare)
             if target:
                 found.append((entry, target))
-        # If it ran as a series of its own last time, the failure is its own.
-        absent = [own for own in fuller if own.id in ran_before - ran] if bare not in ran_before else []
-        for entry in (entry for entry in own_entries if entry.status == FAILED):
-            found += [(entry, target) for target in absent]
-            ran |= {target.id for target in absent} or {bare}
+        # A failure belongs to the series that have gone missing, unless it ran as a series of its own last time.
+        missing = [] if bare in ran_before else [series for series in fuller if series.id in ran_before - ran]
+        for entry in failures:
+            found += [(entry, target) for target in missing]
+            ran |= {target.id for target in missing} or {bare}
         ran_before = ran
     return found

@@ -27,27 +27,34 @@ class Policy:
             if word not in ("lower", "higher"):
                 raise RankwiseError(f"Better for {metric} is lower or higher, not {word!r}.")
 
-    def own_threshold(self, series: Series) -> float | None:
+    def explicit_threshold(self, series: Series) -> float | None:
+        """The one that the user set, or else the one that came with the results."""
         given = _last_match(self.thresholds, series.metric)
         return series.tolerance if given is None else given
 
     def threshold(self, series: Series) -> float:
-        own = self.own_threshold(series)
-        return DEFAULT_THRESHOLD if own is None else own
+        explicit = self.explicit_threshold(series)
+        return DEFAULT_THRESHOLD if explicit is None else explicit
 
     def worse_sign(self, series: Series) -> int:
         """1 if more is worse, -1 if less is, and 0 if that is unknown."""
-        return {"lower": 1, "higher": -1, None: 0}[_last_match(self.better, series.metric) or series.better]
+        better = _last_match(self.better, series.metric) or series.better
+        return {"lower": 1, "higher": -1, None: 0}[better]
 
-    def unused(self, series: Iterable[Series]) -> list[str]:
-        metrics = {each.metric for each in series}
+    def unused(self, all_series: Iterable[Series]) -> list[str]:
+        """A warning for each pattern that matches no metric."""
+        metrics = {series.metric for series in all_series}
         return [
             f"No metric is named {pattern}, so its setting has no effect."
             for pattern in {**self.thresholds, **self.better}
-            if not any(_last_match({pattern: True}, metric) for metric in metrics)
+            if not any(_matches(pattern, metric) for metric in metrics)
         ]
 
 
+def _matches(pattern: str, metric: str) -> bool:
+    return fnmatch.fnmatchcase(metric.lower(), pattern.lower().replace("[", "[[]"))  # a bracket is not special
+
+
 def _last_match(settings: Mapping[str, _Value], metric: str) -> _Value | None:
-    patterns = [each for each in settings if fnmatch.fnmatchcase(metric.lower(), each.lower().replace("[", "[[]"))]
+    patterns = [pattern for pattern in settings if _matches(pattern, metric)]
     return settings[patterns[-1]] if patterns else None
