@@ -5,24 +5,44 @@ from collections.abc import Iterator, Sequence
 
 from rankwise.core.text import count, duration, listing, percent, printable, short_name
 from rankwise.history.render.naming import amount, short, signed, telling_labels, title
-from rankwise.history.results import Comparison, ModelFailure, SeriesDifference
+from rankwise.history.results import Comparison, ModelFailure, SeriesDifference, TimeChange
 
-_MOST_ROWS, _LONGEST = 10, 120
+_MOST_ROWS = 10
+_LONGEST_TEXT = 120
 
 
 def _code(text: str) -> str:
-    text = printable(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{f' {text} ' if '`' in text else text}{fence}" if text.strip() else ""
+    """A code span, with more backticks around it than any run of them within."""
+    if len(text) > _LONGEST_TEXT:
+        text = text[: _LONGEST_TEXT - len("...")] + "..."
+    text = printable(text)
+    if not text.strip():
+        return ""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
+    return f"{fence} {text} {fence}" if longest_run else f"{fence}{text}{fence}"
 
 
 def _plain(text: str) -> str:
-    return printable(text) if re.fullmatch(r"[\w ,.%+/-]*", text) and not re.search(r"www\.|\b_", text) else _code(text)
+    """As it is, unless Markdown could make something of it."""
+    harmless_characters = re.fullmatch(r"[\w ,.%+/-]*", text)
+    link_or_emphasis = re.search(r"www\.|\b_", text)
+    return printable(text) if harmless_characters and not link_or_emphasis else _code(text)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>@#&])", r"\\\1", printable(text))
+
+
+def _table_row(cells: Sequence[str]) -> str:
+    """A bar would end its cell even within code, so each gets exactly one backslash."""
+    return "| " + " | ".join(re.sub(r"\\*\|", r"\\|", cell) for cell in cells) + " |"
 
 
 def render(result: Comparison, verbose: bool) -> str:
     most = None if verbose else _MOST_ROWS
-    labels = telling_labels(each.series for each in (*result.regressions, *result.improvements, *result.other_changes))
+    all_differences = (*result.regressions, *result.improvements, *result.other_changes)
+    labels = telling_labels(difference.series for difference in all_differences)
     lines = [f"**{result.verdict}**", "", *_summary(result)]
     for heading, differences in (
         ("Worse", result.regressions),
@@ -38,9 +58,10 @@ def render(result: Comparison, verbose: bool) -> str:
     ):
         lines += _failures(heading, failures, most)
     for heading, names in (("Only on the base", result.only_base), ("Only on the head", result.only_head)):
-        lines += ["", f"{heading}: {listing([*map(_code, names)], most or len(names))}."] * bool(names)
+        if names:
+            lines += ["", f"{heading}: {listing([_code(name) for name in names], most or len(names))}."]
     for warning in result.warnings:
-        lines += ["", "> " + re.sub(r"([\\`*_\[\]<>@#&])", r"\\\1", printable(warning))]
+        lines += ["", f"> {_escaped(warning)}"]
     return "\n".join(lines)
 
 
@@ -64,29 +85,40 @@ def _table(
     if not differences:
         return
     yield from ("", f"| {heading} | Metric | Base | Head | Change | Confidence |", "|---|---|--:|--:|--:|---|")
-    for each in differences[:most]:
-        values = (_plain(amount(value, each.series.unit)) for value in (each.base, each.head))
-        confidence = ", ".join(filter(None, (each.confidence, _plain(each.note))))
-        cells = [
-            _code(title(each.series, labels)),
-            _code(each.series.metric),
-            *values,
-            signed(each.change_share),
-            confidence,
-        ]
-        yield "| " + " | ".join(re.sub(r"\\*\|", r"\\|", cell) for cell in cells) + " |"
-    if most and len(differences) > most:
-        yield from ("", f"And {len(differences) - most:,} more.")
-    for each in (each for each in differences[:most] if each.parts):
-        yield from ("", f"What changed in {_code(title(each.series, labels))}, per step and rank:", "")
-        for part in each.parts:
-            absent = "none" if part.kind in ("finding", "collective") else "not among the largest"
-            sides = [absent if us is None else duration(us) for us in (part.base_us, part.head_us)]
-            yield f"- {part.kind} {_code(short_name(part.name))}: {sides[0]} to {sides[1]}"
+    shown = differences[:most]
+    for difference in shown:
+        series = difference.series
+        yield _table_row(
+            [
+                _code(title(series, labels)),
+                _code(series.metric),
+                _plain(amount(difference.base, series.unit)),
+                _plain(amount(difference.head, series.unit)),
+                signed(difference.change_share),
+                ", ".join(filter(None, (difference.confidence, _plain(difference.note)))),
+            ]
+        )
+    if hidden := len(differences) - len(shown):
+        yield from ("", f"And {hidden:,} more.")
+    for difference in shown:
+        if difference.parts:
+            yield from ("", f"What changed in {_code(title(difference.series, labels))}, per step and rank:", "")
+            yield from map(_time_change, difference.parts)
+
+
+def _time_change(change: TimeChange) -> str:
+    absent = "none" if change.kind in ("finding", "collective") else "not among the largest"
+    base = absent if change.base_us is None else duration(change.base_us)
+    head = absent if change.head_us is None else duration(change.head_us)
+    return f"- {change.kind} {_code(short_name(change.name))}: {base} to {head}"
 
 
 def _failures(heading: str, failures: Sequence[ModelFailure], most: int | None) -> Iterator[str]:
-    if failures:
-        yield from ("", f"{heading}:", "")
-        yield from (f"- {': '.join(filter(None, map(_code, (each.model, each.text))))}" for each in failures[:most])
-        yield from [f"- and {len(failures) - (most or 0):,} more"] * bool(most and len(failures) > most)
+    if not failures:
+        return
+    yield from ("", f"{heading}:", "")
+    shown = failures[:most]
+    for failure in shown:
+        yield "- " + ": ".join(filter(None, (_code(failure.model), _code(failure.text))))
+    if hidden := len(failures) - len(shown):
+        yield f"- and {hidden:,} more"
