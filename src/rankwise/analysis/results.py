@@ -9,6 +9,8 @@ SCHEMA = 1
 
 
 class FindingKind(StrEnum):
+    """The kind of problem that a finding names."""
+
     STRAGGLER = "straggler"
     ROTATING_STRAGGLER = "rotating_straggler"
     SLOW_STAGE = "slow_stage"
@@ -34,6 +36,8 @@ class FindingKind(StrEnum):
 
 
 class Cause(StrEnum):
+    """What a late rank spends its extra time on."""
+
     COMPUTE = "compute"
     DATA_LOADING = "data_loading"
     GC = "gc"
@@ -45,6 +49,8 @@ class Cause(StrEnum):
 
 
 class GroupPurpose(StrEnum):
+    """The kind of parallelism that a process group serves."""
+
     DATA = "data"
     TENSOR = "tensor"
     PIPELINE = "pipeline"
@@ -116,7 +122,10 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Finding:
-    """`gain_us` is what this fix alone saves in a step of its kind, or over the whole trace if it has no steps."""
+    """A claim about what holds the job back, with its ranks, cause, gain, confidence, evidence and advice.
+
+    `gain_us` is what this fix alone saves in a step of its kind, or over the whole trace if it has no steps.
+    """
 
     kind: FindingKind
     ranks: tuple[int, ...]
@@ -126,7 +135,7 @@ class Finding:
     summary: str
     advice: str
     gain_share: float
-    upper_bound: bool  # it blames no particular rank, and its gain is the whole of the cost that it names
+    upper_bound: bool  # it singles out no rank, and its gain is the whole of the cost that it names
     gain_after_others_us: float | None  # set where other findings hide part of this one
     evidence: tuple[Evidence, ...]
     differences: tuple[Difference, ...]
@@ -142,7 +151,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Compute, exposed communication, exposed memory operations and idle time add up to the span."""
+    """Where a rank's time went. Compute, exposed communication, exposed memory operations and idle add up to the span.
+
+    "Exposed" means not hidden behind compute.
+    """
 
     span_us: float
     compute_us: float
@@ -165,6 +177,8 @@ class StepKind:
 
 @dataclass(frozen=True)
 class Step:
+    """One step on one rank: its length, where its time went, and the waiting that the rank did and caused."""
+
     number: int
     kind: str | None
     duration_us: float
@@ -184,6 +198,8 @@ class Total:
 
 @dataclass(frozen=True)
 class Rank:
+    """One process of the job, by its global number: where its time went, its steps, and its largest kernels."""
+
     rank: int
     clock_offset_us: float
     device: Breakdown | None
@@ -204,6 +220,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, with the number of its collectives. `ranks` is None where its members are unknown."""
+
     ranks: tuple[int, ...] | None
     name: str | None
     purpose: GroupPurpose
@@ -213,7 +231,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """Collectives of one kind, group and size. Times are medians."""
+    """The speed of the collectives of one kind, group and size. Times are medians."""
 
     kind: str
     group: int  # position in `Collectives.groups`
@@ -228,6 +246,8 @@ class Bandwidth:
 
 @dataclass(frozen=True)
 class Collective:
+    """One communication operation across a group: how long its members waited, and for whom."""
+
     kind: str
     group: int
     step: int | None
@@ -240,6 +260,8 @@ class Collective:
 
 @dataclass(frozen=True)
 class Collectives:
+    """The job's communication: its groups, their bandwidth, and the collectives with the longest waits."""
+
     matched: int
     unmatched: int
     groups: tuple[Group, ...]
@@ -258,6 +280,8 @@ class PathSegment:
 
 @dataclass(frozen=True)
 class CriticalPath:
+    """The chain of work that sets the step time, as shares by rank and by kind of work."""
+
     by_rank: dict[int, float]
     by_kind: dict[str, float]
     step: int | None
@@ -283,6 +307,8 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class Fabric:
+    """The job's transfers against a benchmark of the interconnect, with those that lose most time first."""
+
     verdict: str
     transfers: tuple[Shortfall, ...]
     warnings: tuple[str, ...]
@@ -290,6 +316,8 @@ class Fabric:
 
 @dataclass(frozen=True)
 class AnalysisData:
+    """What `analyze` found: the verdict, the findings behind it, and the figures for the job and for each rank."""
+
     schema: int
     world_size: int
     steps: int
@@ -315,6 +343,8 @@ class AnalysisData:
 
 @dataclass(frozen=True)
 class KindPrediction:
+    """The predicted time and gain for one kind of step."""
+
     name: str
     steps: int
     step_us: float
@@ -325,7 +355,7 @@ class KindPrediction:
 
 @dataclass(frozen=True)
 class Prediction:
-    """With no steps in the traces, a step is the whole trace."""
+    """The step time that `what_if` predicts for a change. With no steps in the traces, a step is the whole trace."""
 
     schema: int
     question: str
@@ -343,7 +373,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Delta:
-    """Time and calls per step on the average rank."""
+    """One kernel, operator or other row of a diff: its time and calls per step on the average rank, in both runs."""
 
     name: str
     before_us: float
@@ -356,6 +386,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Run:
+    """One of the two recordings that `diff` compares. `ranks` is the number that have a usable trace."""
+
     world_size: int
     ranks: int
     steps: int
@@ -366,7 +398,7 @@ class Run:
 
 @dataclass(frozen=True)
 class KindChange:
-    """One kind of step in two runs."""
+    """The length of one kind of step in two runs, and whether the change is beyond the steps' own noise."""
 
     name: str | None
     before_us: float
@@ -379,7 +411,10 @@ class KindChange:
 
 @dataclass(frozen=True)
 class DiffData:
-    """Its figures are of one kind of step: the one that clearly slowed most or, if none did, the earlier run's main."""
+    """How the step time changed between two recordings, and where.
+
+    Its figures are of one kind of step: the one that clearly slowed most or, if none did, the earlier run's main kind.
+    """
 
     schema: int
     verdict: str
