@@ -1,4 +1,9 @@
-"""Sets two runs side by side."""
+"""Sets two runs side by side.
+
+Each kind of step is paired with the same kind in the other run, and the change in its length is set against the
+scatter of the steps. For one of those kinds, the time is then totalled by kind of work, kernel, operator, collective
+and rank, and the two runs' totals are subtracted.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +26,10 @@ from rankwise.core.statistics import t_quantile
 from rankwise.core.text import a_step, capitalised, count, duration, listing, percent, size
 
 _Table = dict[str, Floats]  # by name: microseconds and calls, per step on the average rank
-_MOST_SIZES = 24
+_MOST_SIZES = 24  # a kind of collective that comes in more sizes gets one row, and not a row for each
+_NO_SIZE = -1
+_NOISE_TAIL = 0.025  # for an interval of 95%
+_CAP_TAIL = 0.01  # for the interval from the earlier run alone
 
 
 class _Tables(NamedTuple):
@@ -47,9 +55,9 @@ def compare(before: Study, after: Study) -> DiffData:
     pairs = _pairs(before, after)
     slower = [pair for pair in pairs if pair.change.significant and pair.change.change_us > 0]
     shown = max(slower, key=lambda pair: pair.change.change_share, default=pairs[0])
-    sized = not any(np.isnan(study.job.collectives.size_bytes).all() for study in (before, after))
-    tables = (_tables(before, shown.before, sized), _tables(after, shown.after, sized))
-    kinds, kernels, operators, collectives, ranks = map(_deltas, *tables)
+    both_have_sizes = not any(np.isnan(study.job.collectives.size_bytes).all() for study in (before, after))
+    old = _tables(before.job, shown.before, by_size=both_have_sizes)
+    new = _tables(after.job, shown.after, by_size=both_have_sizes)
     in_order = [shown, *(pair for pair in pairs if pair is not shown)]
     return DiffData(
         schema=SCHEMA,
@@ -60,11 +68,11 @@ def compare(before: Study, after: Study) -> DiffData:
         change_share=shown.change.change_share,
         noise_us=shown.change.noise_us,
         significant=shown.change.significant,
-        kinds=kinds,
-        kernels=kernels,
-        operators=operators,
-        collectives=collectives,
-        ranks=tuple(delta for delta in ranks if delta.status == "both"),
+        kinds=_deltas(old.kinds, new.kinds),
+        kernels=_deltas(old.kernels, new.kernels),
+        operators=_deltas(old.operators, new.operators),
+        collectives=_deltas(old.collectives, new.collectives),
+        ranks=tuple(delta for delta in _deltas(old.ranks, new.ranks) if delta.status == "both"),
         warnings=tuple(_warnings(before, after, pairs)),
         step_kind=shown.change.name,
         step_kinds=tuple(pair.change for pair in pairs),
@@ -77,37 +85,41 @@ def _pairs(before: Study, after: Study) -> list[_Pair]:
     for old in sorted(before.step_sets, key=lambda steps: steps is not before.main_steps):
         pairs += [_Pair(old, new, _change(old, new)) for new in after.step_sets if _alike(old, before, new, after)]
     if not pairs:
-        old_kinds, new_kinds = (
-            listing([str(steps.kind or _passes(run, steps)) for steps in run.step_sets]) for run in (before, after)
-        )
         raise RankwiseError(
-            f"The run before has {old_kinds} steps and the run after has {new_kinds} steps, so the two cannot be "
-            "compared. Record the same kind of step in both."
+            f"The run before has {_kind_names(before)} steps and the run after has {_kind_names(after)} steps, so the "
+            "two cannot be compared. Record the same kind of step in both."
         )
     return pairs
+
+
+def _kind_names(study: Study) -> str:
+    return listing([str(steps.kind or _training_or_evaluation(study, steps)) for steps in study.step_sets])
 
 
 def _alike(old: StepSet, before: Study, new: StepSet, after: Study) -> bool:
     """A run whose steps are all alike has no name for them. They are taken to be of the other run's main kind."""
     if old.kind is None or new.kind is None:
-        only_one_trains = {_passes(before, old), _passes(after, new)} == {TRAINING, EVALUATION}
+        modes = {_training_or_evaluation(before, old), _training_or_evaluation(after, new)}
+        only_one_trains = modes == {TRAINING, EVALUATION}
         return old is before.main_steps and new is after.main_steps and not only_one_trains
     return old.kind == new.kind
 
 
-def _passes(study: Study, steps: StepSet) -> str | None:
+def _training_or_evaluation(study: Study, steps: StepSet) -> str | None:
     """Whether these steps train or only run forward passes. None where that could be hidden, as inside a graph."""
-    own = study.job.steps
-    if own.backward[:, steps.all].any() and own.updates[:, steps.all].any():
+    job = study.job
+    has_backward = job.steps.backward[:, steps.all].any()
+    has_updates = job.steps.updates[:, steps.all].any()
+    if has_backward and has_updates:
         return TRAINING
-    shows_operators = (study.job.has_launches or not study.job.has_device) and not own.in_graphs[:, steps.all].any()
-    is_forward = not own.backward[:, steps.all].any() and not own.updates[:, steps.all].any()
-    return EVALUATION if shows_operators and is_forward else None
+    shows_operators = (job.has_launches or not job.has_device) and not job.steps.in_graphs[:, steps.all].any()
+    return EVALUATION if shows_operators and not has_backward and not has_updates else None
 
 
 def _change(before: StepSet, after: StepSet) -> KindChange:
     before_us, after_us = round(before.step_ns) / 1000, round(after.step_ns) / 1000
-    change_us, noise_us = after_us - before_us, _noise(before.lengths_ns / 1000, after.lengths_ns / 1000)
+    change_us = after_us - before_us
+    noise_us = _noise(before.lengths_ns / 1000, after.lengths_ns / 1000)
     return KindChange(
         name=before.kind or after.kind,
         before_us=before_us,
@@ -154,12 +166,17 @@ def _noise(before: Floats, after: Floats) -> float | None:
     """
     if min(len(before), len(after)) < 2:
         return None
-    errors = [float(times.var(ddof=1)) / len(times) for times in (before, after)]
-    if not sum(errors):
+    # The variances of the two means.
+    before_variance = float(before.var(ddof=1)) / len(before)
+    after_variance = float(after.var(ddof=1)) / len(after)
+    variance = before_variance + after_variance
+    if not variance:
         return 0.0
-    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(before) - 1) + errors[1] ** 2 / (len(after) - 1))
-    as_before = t_quantile(0.01, len(before) - 1) * float(np.sqrt(errors[0] * (1 + len(before) / len(after))))
-    return min(t_quantile(0.025, freedom) * float(np.sqrt(sum(errors))), as_before)
+    freedom = variance**2 / (before_variance**2 / (len(before) - 1) + after_variance**2 / (len(after) - 1))
+    welch = t_quantile(_NOISE_TAIL, freedom) * float(np.sqrt(variance))
+    variance_if_as_before = before_variance * (1 + len(before) / len(after))
+    cap = t_quantile(_CAP_TAIL, len(before) - 1) * float(np.sqrt(variance_if_as_before))
+    return min(welch, cap)
 
 
 def _verdict(change: KindChange, marked: bool) -> str:
@@ -176,58 +193,97 @@ def _verdict(change: KindChange, marked: bool) -> str:
     return f"{subject} is {moved}: {times}, beyond the steps' own noise of {duration(change.noise_us)}."
 
 
-def _tables(study: Study, steps: StepSet, sized: bool) -> _Tables:
-    job, pieces, parts = study.job, study.job.pieces, study.job.parts
-    empty: list[_Table] = [defaultdict(lambda: np.zeros(2)) for _ in _Tables._fields]
-    tables = _Tables(*empty)
-    present = job.steps.present[:, steps.whole]
-    scale = np.array([1e-3, 1]) / present.sum()
-    inside = steps.holds(job.nodes.step[pieces.node])
-    totals = np.stack(
-        [sum_by(pieces.label[inside], column[inside], len(job.labels)) for column in (pieces.time, pieces.calls)], 1
-    )
-    for (cost, name, is_event, *_), total in zip(job.labels, totals * scale, strict=True):
-        if total[0]:
-            tables.kinds[cost.name.lower()] += total
-            if is_event:
-                (tables.kernels if job.has_device and cost in WORK_COSTS else tables.operators)[name] += total
+def _tables(job: Job, steps: StepSet, by_size: bool) -> _Tables:
+    def table() -> _Table:
+        return defaultdict(lambda: np.zeros(2))
 
-    counted, waits = np.flatnonzero(steps.holds(parts.step)), _own_waits(job, steps)
-    sizes = np.nan_to_num(job.collectives.size_bytes[parts.collective[counted]], nan=-1).astype(np.int64)
-    for kind, own in groups(parts.kind[counted]):
-        by_size = sized and len(set(sizes[own].tolist())) <= _MOST_SIZES
-        for size_bytes, alike in groups(sizes[own] if by_size else np.full(len(own), -1)):
-            chosen = counted[own[alike]]
-            transfer, wait = (
-                np.array([column[chosen].sum(), len(chosen)]) * scale for column in (parts.transfer, waits)
-            )
-            tables.collectives[f"{KINDS[kind]} of {size(size_bytes)}" if size_bytes >= 0 else str(KINDS[kind])] += (
-                transfer
-            )
-            tables.kinds["communication"] += transfer
-            tables.kinds["wait"] += wait
-
-    own_work = inside & ~job.costing(Cost.LATENCY, Cost.UNKNOWN)
-    by_row = sum_by(job.node_row[pieces.node[own_work]], pieces.time[own_work], len(job.ranks))
-    for rank, time_ns, number in zip(job.ranks, by_row, present.sum(1), strict=True):
-        if number:
-            tables.ranks[f"rank {rank}"] = np.array([time_ns / number / 1000, 0])
+    tables = _Tables(kinds=table(), kernels=table(), operators=table(), collectives=table(), ranks=_by_rank(job, steps))
+    # Turns a total of nanoseconds and calls into the units of a table.
+    scale = np.array([1e-3, 1]) / job.steps.present[:, steps.whole].sum()
+    _add_work(tables, job, steps, scale)
+    _add_collectives(tables, job, steps, scale=scale, by_size=by_size)
     return tables
 
 
-def _own_waits(job: Job, steps: StepSet) -> Floats:
-    """By share. A delay at the end of a step is waited for in the next, so those after another kind do not count."""
+def _add_work(tables: _Tables, job: Job, steps: StepSet, scale: Floats) -> None:
+    pieces = job.pieces
+    in_steps = steps.holds(job.nodes.step[pieces.node])
+    time_ns = sum_by(pieces.label[in_steps], pieces.time[in_steps], len(job.labels))
+    calls = sum_by(pieces.label[in_steps], pieces.calls[in_steps], len(job.labels))
+    for (cost, name, is_event, *_), total in zip(job.labels, np.stack([time_ns, calls], 1) * scale, strict=True):
+        if not total[0]:
+            continue
+        tables.kinds[cost.name.lower()] += total
+        if is_event:
+            table = tables.kernels if job.has_device and cost in WORK_COSTS else tables.operators
+            table[name] += total
+
+
+def _add_collectives(tables: _Tables, job: Job, steps: StepSet, *, scale: Floats, by_size: bool) -> None:
+    parts = job.parts
+    waits = _counted_waits(job, steps)
+    in_steps = np.flatnonzero(steps.holds(parts.step))
+    for kind, positions in groups(parts.kind[in_steps]):
+        of_kind = in_steps[positions]
+        sizes = np.nan_to_num(job.collectives.size_bytes[parts.collective[of_kind]], nan=_NO_SIZE).astype(np.int64)
+        if not by_size or len(set(sizes.tolist())) > _MOST_SIZES:
+            sizes[:] = _NO_SIZE
+        for size_bytes, of_size in groups(sizes):
+            chosen = of_kind[of_size]
+            transfer = np.array([parts.transfer[chosen].sum(), len(chosen)]) * scale
+            wait = np.array([waits[chosen].sum(), len(chosen)]) * scale
+            name = f"{KINDS[kind]} of {size(size_bytes)}" if size_bytes >= 0 else str(KINDS[kind])
+            tables.collectives[name] += transfer
+            tables.kinds["communication"] += transfer
+            tables.kinds["wait"] += wait
+
+
+def _counted_waits(job: Job, steps: StepSet) -> Floats:
+    """By part. A delay at the end of a step is waited for in the next, so those after another kind do not count.
+
+    The waits in the remaining steps are scaled up to stand for all.
+    """
     after_its_kind = steps.whole & (np.roll(steps.all, 1) | job.steps.opens)
-    weight = after_its_kind * steps.whole.sum() / after_its_kind.sum() if after_its_kind.any() else steps.whole
+    weight = steps.whole.astype(np.float64)
+    if after_its_kind.any():
+        weight = np.where(after_its_kind, steps.whole.sum() / after_its_kind.sum(), 0.0)
     return np.asarray(separate_waits(job.parts) * weight[job.parts.step], np.float64)
 
 
+def _by_rank(job: Job, steps: StepSet) -> _Table:
+    """Each rank's own work in a step. It has no count of calls."""
+    pieces = job.pieces
+    is_work = steps.holds(job.nodes.step[pieces.node]) & ~job.costing(Cost.LATENCY, Cost.UNKNOWN)
+    times_ns = sum_by(job.node_row[pieces.node[is_work]], pieces.time[is_work], len(job.ranks))
+    step_counts = job.steps.present[:, steps.whole].sum(1)
+    return {
+        f"rank {rank}": np.array([time_ns / recorded_steps / 1000, 0])
+        for rank, time_ns, recorded_steps in zip(job.ranks, times_ns, step_counts, strict=True)
+        if recorded_steps
+    }
+
+
 def _deltas(before: _Table, after: _Table) -> tuple[Delta, ...]:
+    """The largest change first."""
     deltas = []
     for name in before.keys() | after.keys():
-        (old_us, old_count), (new_us, new_count) = (
-            side.get(name, np.zeros(2)).round(3).tolist() for side in (before, after)
+        before_us, before_count = before.get(name, np.zeros(2)).round(3).tolist()
+        after_us, after_count = after.get(name, np.zeros(2)).round(3).tolist()
+        if name not in before:
+            status = "new"
+        elif name not in after:
+            status = "gone"
+        else:
+            status = "both"
+        deltas.append(
+            Delta(
+                name=name,
+                before_us=before_us,
+                after_us=after_us,
+                change_us=round(after_us - before_us, 3),
+                before_count=before_count,
+                after_count=after_count,
+                status=status,
+            )
         )
-        status = "new" if name not in before else "gone" if name not in after else "both"
-        deltas.append(Delta(name, old_us, new_us, round(new_us - old_us, 3), old_count, new_count, status))
     return tuple(sorted(deltas, key=lambda delta: (-abs(delta.change_us), delta.name)))

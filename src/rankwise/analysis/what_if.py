@@ -1,4 +1,8 @@
-"""Answers a user's own question with the replay."""
+"""Answers a user's own question with the replay.
+
+Each part of the question becomes a `Change`, which says how much time each node of the job's graph would save. The
+changes are added up, and the job is replayed with them once for each kind of step.
+"""
 
 import math
 from dataclasses import dataclass
@@ -21,34 +25,42 @@ from rankwise.core.arrays import Mask, median_along, sum_by
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing, name_matcher, numbered, short_name
 
+_LEAST_SPEEDUP = 0.001
+_SPORADIC = 4  # a change is sporadic if it saves over this many times more in one step than in another
+_MOST_KERNELS_NAMED, _MOST_GROUPS_NAMED = 3, 6  # in an error's hint
+
 
 @dataclass(frozen=True)
 class Question:
+    """What if these ranks were like their peers, and these kernels and this group's transfers were faster?"""
+
     like_peers: tuple[int, ...]
-    kernels: tuple[str, ...]
-    group: str | tuple[int, ...] | None
-    speedup: float
+    kernels: tuple[str, ...]  # patterns
+    group: str | tuple[int, ...] | None  # its name, its purpose, "all", or its ranks
+    speedup: float  # of the kernels and transfers
 
     def __post_init__(self) -> None:
         if not (self.like_peers or self.kernels or self.group):
             raise RankwiseError("Nothing was asked. Give ranks to make like their peers, a kernel pattern, or a group.")
-        if math.isnan(self.speedup) or self.speedup < 0.001:
-            raise RankwiseError(f"The speed-up must be 0.001 or more, such as 2 for twice as fast, not {self.speedup}.")
+        if math.isnan(self.speedup) or self.speedup < _LEAST_SPEEDUP:
+            raise RankwiseError(
+                f"The speed-up must be {_LEAST_SPEEDUP} or more, such as 2 for twice as fast, not {self.speedup}."
+            )
 
 
 def predict(study: Study, question: Question) -> Prediction:
-    job, replay = study.job, study.replay
-    caveats, asked = replay_caveats(study, study.main_steps), []
+    job = study.job
+    caveats = replay_caveats(study, study.main_steps)
+    asked: list[str] = []
     matched: list[str] = []
-    saved_share, faster = (
-        1 - 1 / question.speedup,
-        "taking no time" if math.isinf(question.speedup) else f"{question.speedup:g} times as fast",
-    )
+    saved_share = 1 - 1 / question.speedup
+    faster = "taking no time" if math.isinf(question.speedup) else f"{question.speedup:g} times as fast"
     if len(job.ranks) > 1 and (obstacle := why_not_comparable(study)):
         caveats.append(Caveat(Confidence.LOW, f"Too little evidence: {obstacle}."))
     change = Change()
     if question.like_peers:
-        change = sum((_like_peers(Ledger(study, steps), question.like_peers) for steps in study.step_sets), change)
+        for steps in study.step_sets:
+            change += _like_peers(Ledger(study, steps), question.like_peers)
         caveats += comparison_caveats(study, study.main_steps)
         asked.append(f"{numbered('rank', question.like_peers)} like the peers")
     if question.kernels:
@@ -58,19 +70,13 @@ def predict(study: Study, question: Question) -> Prediction:
     if question.group:
         chosen = _collectives(study, question.group)
         transfers = job.transfers(chosen)
-        change += Change((transfers - np.minimum(study.baseline.saved, transfers)) * saved_share)
+        beyond_baseline = transfers - np.minimum(study.baseline.saved, transfers)  # so that none is saved twice
+        change += Change(beyond_baseline * saved_share)
         if not job.collectives.complete[chosen].all():
             text = "Without every member's trace, some of that transfer time may be waiting."
             caveats.append(Caveat(Confidence.MEDIUM, text))
-        name = question.group
-        name = "every group" if name == "all" else f"group {name}" if isinstance(name, str) else numbered("rank", name)
-        asked.append(f"the transfers of {name} {faster}")
-    by_kind = {
-        steps: _kind_prediction(
-            steps, replay.gain_ns(steps, change, study.baseline, sporadic=_is_sporadic(study, steps, change))
-        )
-        for steps in study.step_sets
-    }
+        asked.append(f"the transfers of {_group_phrase(question.group)} {faster}")
+    by_kind = {steps: _kind_prediction(study, steps, change) for steps in study.step_sets}
     main = by_kind[study.main_steps]
     return Prediction(
         schema=SCHEMA,
@@ -88,7 +94,14 @@ def predict(study: Study, question: Question) -> Prediction:
     )
 
 
-def _kind_prediction(steps: StepSet, gain_ns: float) -> KindPrediction:
+def _group_phrase(group: str | tuple[int, ...]) -> str:
+    if not isinstance(group, str):
+        return numbered("rank", group)
+    return "every group" if group == "all" else f"group {group}"
+
+
+def _kind_prediction(study: Study, steps: StepSet, change: Change) -> KindPrediction:
+    gain_ns = study.replay.gain_ns(steps, change, study.baseline, sporadic=_is_sporadic(study, steps, change))
     return KindPrediction(
         name=steps.kind or "",
         steps=int(steps.all.sum()),
@@ -100,6 +113,7 @@ def _kind_prediction(steps: StepSet, gain_ns: float) -> KindPrediction:
 
 
 def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
+    """What these ranks would save if each cause took them no longer than it takes their peers."""
     job = ledger.job
     if absent := set(ranks) - set(job.ranks):
         raise RankwiseError(
@@ -125,7 +139,7 @@ def _is_sporadic(study: Study, steps: StepSet, change: Change) -> bool:
     inside = study.job.nodes.step >= 0
     saved = np.abs(np.broadcast_to(change.saved, inside.shape))
     by_step = sum_by(study.job.nodes.step[inside], saved[inside], len(steps.all))
-    return bool(by_step[steps.steady].min() < by_step[steps.whole].max() / 4)
+    return bool(by_step[steps.steady].min() < by_step[steps.whole].max() / _SPORADIC)
 
 
 def _matching(job: Job, patterns: tuple[str, ...]) -> tuple[Mask, list[str]]:
@@ -135,28 +149,37 @@ def _matching(job: Job, patterns: tuple[str, ...]) -> tuple[Mask, list[str]]:
     wanted = is_work & np.array([matches(name) for _, name, *_ in job.labels], bool)
     by_time = np.argsort(-sum_by(job.pieces.label, job.pieces.time, len(job.labels)), kind="stable")
     if not wanted.any():
-        top = [short_name(job.labels[label][1], 40) for label in by_time[is_work[by_time]][:3].tolist()]
+        largest = by_time[is_work[by_time]][:_MOST_KERNELS_NAMED]
+        top = [short_name(job.labels[label][1], 40) for label in largest.tolist()]
         hint = f"The largest are {listing(top)}." if top else "The traces hold none."
         raise RankwiseError(
             f"No compute kernel or operator matches {listing(patterns)}. {hint} For collectives, name a group."
         )
-    return wanted[job.pieces.label], [job.labels[label][1] for label in by_time[wanted[by_time]].tolist()]
+    names = [job.labels[label][1] for label in by_time[wanted[by_time]].tolist()]
+    return wanted[job.pieces.label], names
 
 
 def _collectives(study: Study, wanted: str | tuple[int, ...]) -> Mask:
+    """The collectives of the groups that `wanted` names."""
     job, purposes = study.job, study.layout.purposes
     if isinstance(wanted, str):
         fits = [wanted in ("all", group.name, purpose) for group, purpose in zip(job.groups, purposes, strict=True)]
     else:
         fits = [set(group.members or ()) == set(wanted) for group in job.groups]
     if not any(fits):
-        known = [
-            numbered("rank", group.members or ()) + (f" (named {group.name})" if group.name else "")
-            for group in job.groups
-            if group.members
-        ]
-        choices = listing([*sorted(set(map(str, purposes))), "all"])
-        hint = f"Give its ranks, its name, or one of {choices}. Groups here: {'; '.join(known[:6]) or 'none known'}."
         name = wanted if isinstance(wanted, str) else numbered("rank", wanted)
-        raise RankwiseError(f"No group matches {name}. {hint if job.groups else 'The traces hold no collectives.'}")
+        raise RankwiseError(f"No group matches {name}. {_groups_hint(study)}")
     return np.array(fits, bool)[job.collectives.group]
+
+
+def _groups_hint(study: Study) -> str:
+    if not study.job.groups:
+        return "The traces hold no collectives."
+    known = []
+    for group in study.job.groups:
+        if group.members:
+            ranks = numbered("rank", group.members)
+            known.append(f"{ranks} (named {group.name})" if group.name else ranks)
+    choices = listing([*sorted(set(map(str, study.layout.purposes))), "all"])
+    here = "; ".join(known[:_MOST_GROUPS_NAMED]) or "none known"
+    return f"Give its ranks, its name, or one of {choices}. Groups here: {here}."

@@ -20,7 +20,7 @@ _MODULE_DEPTH = 3  # the innermost classes that name a module
 # Smaller shares are left out of the overview's lines.
 _LEAST_WORK_SHARE = 0.005
 _LEAST_IDLE_SHARE = 0.01
-_FULLY_COUNTED = 0.95  # with the FLOPs of less than this share of the work known, the rate is only a lower bound
+_FULLY_COUNTED = 0.95  # of the time in GEMMs and the like; with fewer FLOPs counted, the rate is only a lower bound
 
 
 def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
