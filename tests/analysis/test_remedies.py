@@ -75,7 +75,7 @@ def test_real_layers_are_recognised_and_their_likes_are_not(tmp_path, monkeypatc
     result = profiled(layer, tmp_path)
     found = [each.summary[: len(words or "")] for each in result.findings if each.kind.startswith("unfused")]
     assert found == [words] * bool(words)
-    parts = [part.event for part in result._loaded.study.job.idioms.parts]
+    parts = [part.event for part in result._loaded.study.job.idioms.labels]
     assert any(event.startswith(NODE) for event in parts) == bool(words)
 
 
@@ -93,7 +93,7 @@ def test_an_optimisers_arithmetic_is_no_norm(tmp_path):
             weight.sum().backward()
             optimizer.step()
             profile.step()
-    assert rankwise.analyze(tmp_path)._loaded.study.job.idioms.parts == []
+    assert rankwise.analyze(tmp_path)._loaded.study.job.idioms.labels == []
 
 
 def in_steps(names, length_us=1000, on_device=False):
@@ -185,7 +185,7 @@ def reduce_and_add(_, folder):
 
 def test_only_a_sum_of_floats_can_be_fused(tmp_path):
     run_ranks(reduce_and_add, 2, tmp_path)
-    assert [name for name in REDUCTIONS if rankwise.analyze(tmp_path / name)._loaded.study.job.idioms.parts] == ["sum"]
+    assert [name for name in REDUCTIONS if rankwise.analyze(tmp_path / name)._loaded.study.job.idioms.labels] == ["sum"]
 
 
 REAL = {

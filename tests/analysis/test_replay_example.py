@@ -43,7 +43,7 @@ def study(tmp_path):
 
 
 def faster_compute(job, rank, by_ms):
-    computes = job.node_totals(np.where(job.costing(Cost.COMPUTE), job.pieces.time, 0)) > 0
+    computes = job.node_totals(np.where(job.pieces_with_cost(Cost.COMPUTE), job.pieces.time, 0)) > 0
     return Change(saved=np.where(computes & (job.node_row == rank), by_ms * MS, 0.0))
 
 

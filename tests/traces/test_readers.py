@@ -61,7 +61,7 @@ class RowsReader:
         )
         spans = table.sort(keep_sequence=every_input)
         names = spans.events.names
-        columns = ("row", "last_row", "call", "spec", "seq", "channel", "absorbed", "lost_calls", "no_float_sums")
+        columns = ("row", "last_row", "call", "spec", "seq", "channel", "absorbed", "lost_calls", "other_reductions")
         return Trace(
             header=Header(),
             origin_ns=spans.origin_ns,

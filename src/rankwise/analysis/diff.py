@@ -253,7 +253,7 @@ def _counted_waits(job: Job, steps: StepSet) -> Floats:
 def _by_rank(job: Job, steps: StepSet) -> _Table:
     """Each rank's own work in a step. It has no count of calls."""
     pieces = job.pieces
-    is_work = steps.holds(job.nodes.step[pieces.node]) & ~job.costing(Cost.LATENCY, Cost.UNKNOWN)
+    is_work = steps.holds(job.nodes.step[pieces.node]) & ~job.pieces_with_cost(Cost.LATENCY, Cost.UNKNOWN)
     times_ns = sum_by(job.node_row[pieces.node[is_work]], pieces.time[is_work], len(job.ranks))
     step_counts = job.steps.present[:, steps.whole].sum(1)
     return {

@@ -50,7 +50,7 @@ def run_bounds(values: NDArray[Any]) -> list[int]:
     return [*np.flatnonzero(changes(values)).tolist(), len(values)]
 
 
-def columns_of(cells: Mask) -> Mask:
+def any_by_column(cells: Mask) -> Mask:
     """By column: whether it holds any of the cells."""
     return np.asarray(cells.any(0))
 

@@ -7,6 +7,9 @@ import numpy as np
 
 from rankwise.core.arrays import Floats, median
 
+# Times a median absolute deviation, this gives the standard deviation of normal noise.
+MAD_TO_DEVIATION = 1.4826
+
 
 def t_quantile(tail: float, freedom: float) -> float:
     """The value that Student's t exceeds with probability `tail`. Exact below 3 degrees, within 5% from there."""
@@ -24,7 +27,7 @@ def t_quantile(tail: float, freedom: float) -> float:
 
 def spread(values: Floats) -> float:
     """A standard deviation that outliers do not move."""
-    return 1.4826 * median(np.abs(values - median(values)))
+    return MAD_TO_DEVIATION * median(np.abs(values - median(values)))
 
 
 def mean_along(matrix: Floats, axis: int) -> Floats:

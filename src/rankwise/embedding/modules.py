@@ -196,6 +196,8 @@ class KVEmbedding(nn.Module):
 
 
 class KVEmbeddingBag(KVEmbedding):
+    """Like `nn.EmbeddingBag`, with its rows in a `Table` on disk."""
+
     def __init__(
         self,
         table: Table,

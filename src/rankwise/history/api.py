@@ -84,9 +84,9 @@ def check(
         )
 
     points, chosen, warnings = reading(opened, private, load)
-    stories = checking.tell(points, chosen, policy)
+    histories = checking.series_histories(points, chosen, policy)
     return checking.check(
-        points, stories, chosen, checking.acceptances(opened), warnings + policy.unused(points.series)
+        points, histories, chosen, checking.acceptances(opened), warnings + policy.unused(points.series)
     )
 
 

@@ -128,7 +128,7 @@ class ModelFailure:
 
 
 @dataclass(frozen=True)
-class Both:
+class BaseAndHeadValue:
     base: float
     head: float
     models: int
@@ -146,8 +146,8 @@ class Comparison:
     series: int
     models: int
     relative_speed: float | None  # of head to base: the geomean over the models that pass on both
-    geomean_speedup: Both | None  # of the metric `speedup`, over the same models
-    pass_rate: Both | None
+    geomean_speedup: BaseAndHeadValue | None  # of the metric `speedup`, over the same models
+    pass_rate: BaseAndHeadValue | None
     regressions: tuple[SeriesDifference, ...]
     improvements: tuple[SeriesDifference, ...]
     other_changes: tuple[SeriesDifference, ...]

@@ -25,6 +25,8 @@ class Swap:
 
 @dataclass(frozen=True)
 class PatchReport:
+    """What `patch` changed in a model, and what it left alone and why."""
+
     changed: tuple[Swap, ...]
     skipped: tuple[Swap, ...]
 

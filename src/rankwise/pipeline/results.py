@@ -29,7 +29,10 @@ class Timeline(NamedTuple):
 
 
 class Analysis(results.AnalysisData):
-    """Methods that need single events read the traces again, so those must still be in place."""
+    """What `rankwise.analyze` returns: the verdict, the findings and the tables behind them.
+
+    Methods that need single events read the traces again, so those must still be in place.
+    """
 
     _traces: LoadedJob | None
 
@@ -140,6 +143,8 @@ class Analysis(results.AnalysisData):
 
 
 class Diff(results.DiffData):
+    """What `rankwise.diff` returns: whether the step time changed between two runs, and where."""
+
     def write_html(self, path: Target) -> None:
         """Writes the comparison as one page that needs no network."""
         from rankwise.report.html.diff import diff_page

@@ -113,7 +113,7 @@ class TraceParts:
     specs: list[CommSpec]
     absorbed: Ints  # rows that belong to another row's part: its later kernels, and copies of its batch
     lost_calls: Ints  # rows of calls whose collective is not in the trace
-    no_float_sums: Ints  # the calls of all-reduces that are known to be of another operation or dtype
+    other_reductions: Ints  # the calls of all-reduces that are known to be of another operation or dtype
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ _PATTERN = re.compile(
 # or probabilities for its targets.
 MUST_HOLD = {"q": "aten::pow", "c": "aten::nll_loss", "n": "aten::nll_loss"}
 # A trace with none of these has no idiom.
-TELLTALES = frozenset({"aten::mean", "aten::nll_loss", "_c10d_functional::wait_tensor", "c10d::allreduce_"})
+REQUIRED_OPERATORS = frozenset({"aten::mean", "aten::nll_loss", "_c10d_functional::wait_tensor", "c10d::allreduce_"})
 
 DTENSOR_DISPATCH = "PythonSubclass"
 MOMENTS = frozenset({"aten::std", "aten::var"})

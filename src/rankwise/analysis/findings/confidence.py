@@ -47,7 +47,7 @@ def why_not_comparable(study: Study) -> str | None:
         return f"only rank {job.ranks[0]} has a trace fit to compare. Record every rank over the same steps"
     if not len(collectives.kind):
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
-    if any(summary.adrift for summary in study.summaries):
+    if any(summary.device_ignores_steps for summary in study.summaries):
         return "the device lags behind the steps, and no launches tie the two. Record both CPU and device activity"
     if _has_nameless_sends(study):
         return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"

@@ -23,7 +23,9 @@ def collects_together(job: Job) -> bool:
 def fix_for(job: Job, cause: Cause, ranks: list[int]) -> Fix | None:
     """The remedy for a pause with this cause, unless the job uses it already."""
     if cause is Cause.GC and not collects_together(job):
-        full_ns = int(job.pieces.longest[job.costing(Cost.GC)].max(initial=0))  # it still comes, on all ranks at once
+        full_ns = int(
+            job.pieces.longest[job.pieces_with_cost(Cost.GC)].max(initial=0)
+        )  # it still comes, on all ranks at once
         return Fix(f"{SYNCHRONIZED_GC}(optimizer, every={_GC_EVERY})", "torch", cost_ns=full_ns / _GC_EVERY)
     if cause is Cause.CHECKPOINT and not any(label.name.startswith(_OUR_SAVE) for label in job.labels):
         alone = ", alone=True" if len(ranks) < job.world_size else ""  # or it would wait for ranks that never call it

@@ -15,13 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger, Peers
-from rankwise.analysis.findings.outliers import HICCUP_NS, MAD_TO_DEVIATION, on_one_level, persistent, spikes
+from rankwise.analysis.findings.outliers import HICCUP_NS, on_one_level, persistent, spikes
 from rankwise.analysis.findings.worth import Worth, combined_gain_ns, upheld
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Cause, Imbalance
 from rankwise.core.arrays import Floats, Ints, Mask, max_by, quantile_by, row_numbers, sum_by
 from rankwise.core.collectives import Kind
+from rankwise.core.statistics import MAD_TO_DEVIATION
 
 
 class _Limits(NamedTuple):

@@ -93,7 +93,9 @@ class Ledger:
         )
         self.cell = self.node_cell[job.pieces.node]
         self.left = job.pieces.time.astype(np.float64)  # by piece: the time that no suspect explains yet
-        self._pieces = {cause: np.flatnonzero(job.costing(*costs) & (self.cell >= 0)) for cause, costs in COSTS.items()}
+        self._pieces = {
+            cause: np.flatnonzero(job.pieces_with_cost(*costs) & (self.cell >= 0)) for cause, costs in COSTS.items()
+        }
 
         self.suspects: list[Suspect] = []
         self.notes: list[str] = []  # on what was seen but is no finding
@@ -180,8 +182,8 @@ class Ledger:
         """By piece: time before a rank's first work in a run. Ranks start their profilers at different moments."""
         job = self.job
         row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
-        early = job.costing(Cost.HOST) & (job.pieces.at < job.steps.work_begins[row, step])
-        return (early | job.costing(Cost.UNKNOWN)) & job.steps.opens[step] & (step >= 0)
+        early = job.pieces_with_cost(Cost.HOST) & (job.pieces.at < job.steps.work_begins[row, step])
+        return (early | job.pieces_with_cost(Cost.UNKNOWN)) & job.steps.opens[step] & (step >= 0)
 
     @cached_property
     def start_up(self) -> Mask:
@@ -193,7 +195,7 @@ class Ledger:
         if self.opens.all():
             return self.before_work
         step = self.job.nodes.step[self.job.pieces.node]
-        return self.before_work | (self.job.costing(Cost.HOST, Cost.DATA_LOADING) & self.job.steps.opens[step])
+        return self.before_work | (self.job.pieces_with_cost(Cost.HOST, Cost.DATA_LOADING) & self.job.steps.opens[step])
 
     # Matrices, and who is compared with whom.
 
@@ -298,7 +300,7 @@ class Ledger:
     def without_named_costs(self) -> Change:
         """The job once its faults are fixed, and it no longer stalls for anything that the trace names."""
         explained = sum((suspect.change for suspect in self.suspects if len(suspect.explains.pieces)), NO_CHANGE)
-        no_garbage_collection = self.change(self.all_of(self.job.costing(Cost.GC)))
+        no_garbage_collection = self.change(self.all_of(self.job.pieces_with_cost(Cost.GC)))
         # Some faults, such as a slow link, explain none of a rank's own time.
         other_faults = (
             suspect.change for suspect in self.suspects if suspect.blames and not len(suspect.explains.pieces)

@@ -17,12 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger
-from rankwise.analysis.findings.outliers import MAD_TO_DEVIATION
 from rankwise.analysis.findings.savings import work_keys
 from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.results import Cause
 from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, stacked, sum_by
-from rankwise.core.statistics import mean_along
+from rankwise.core.statistics import MAD_TO_DEVIATION, mean_along
 
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
 # cores differed by up to 20%, and loaders vary as much.

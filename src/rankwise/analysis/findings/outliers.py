@@ -26,8 +26,6 @@ from rankwise.core.statistics import mean_along, t_quantile
 
 # Any host is held up this long now and then: it is about one time slice of the operating system's scheduler.
 HICCUP_NS = 5_000_000
-# Times a median absolute deviation, this gives the standard deviation of normal noise.
-MAD_TO_DEVIATION = 1.4826
 
 # The chance that noise alone marks some row of one matrix.
 _FALSE_ALARM = 0.002

@@ -32,7 +32,7 @@ class AbsentWaits(NamedTuple):
     wait: Floats
     held_up: Floats  # that, less the waiting that the layout calls for, such as a pipeline's bubble
     late: Floats  # that, less what may be only a late start
-    has_no_like: Mask  # no other group shows its usual time, so that the rest of its transfer may be waiting too
+    has_no_reference: Mask  # no other group shows its usual time, so that the rest of its transfer may be waiting too
     unchecked: Mask  # nor does any group that has all its traces
 
     def removed(self, job: Job) -> Change:
@@ -46,7 +46,7 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
     lacks_members = usable & ~complete
     if not 1 < len(job.ranks) < job.world_size or not lacks_members.any():
         zeros, nowhere = np.zeros(len(usable)), np.zeros(len(usable), bool)
-        return AbsentWaits(wait=zeros, held_up=zeros, late=zeros, has_no_like=nowhere, unchecked=nowhere)
+        return AbsentWaits(wait=zeros, held_up=zeros, late=zeros, has_no_reference=nowhere, unchecked=nowhere)
 
     group, ordinal = collectives.group[parts.collective], part_ordinals(job)
     place, shape = part_places(job, layout, ordinal), _shapes(job, ordinal)
@@ -80,7 +80,7 @@ def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:
         wait=wait,
         held_up=held_up,
         late=np.where(is_first, 0, held_up),
-        has_no_like=lacks_members & np.isnan(in_other_groups) & ~in_pipeline,
+        has_no_reference=lacks_members & np.isnan(in_other_groups) & ~in_pipeline,
         unchecked=unchecked,
     )
 

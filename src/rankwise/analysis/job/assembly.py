@@ -17,7 +17,7 @@ from rankwise.analysis.job.window import Window
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges, Nodes, Pieces, edges
 from rankwise.analysis.rank.idioms import IdiomPiece, Idioms
-from rankwise.analysis.rank.kernel_shapes import Product, Tuning
+from rankwise.analysis.rank.kernel_shapes import KernelShapes, Product
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.summary import RankSummary
@@ -133,7 +133,7 @@ class _JobBuilder:
         self.node_count = 1
         self.edges: list[Edges] = []
         self.pieces: list[Pieces] = []
-        self.tunings: list[Tuning] = []
+        self.kernel_shapes: list[KernelShapes] = []
         self.idioms: list[list[Pieces]] = []
         self.parts: list[JobParts] = []
         self.collectives: list[MatchedCollectives] = []
@@ -171,7 +171,7 @@ class _JobBuilder:
 
     def _add_trace(self, summary: RankSummary, *, row: int, steps: Ints, shift: int) -> None:
         """`steps` has the job's index for each of the trace's steps, and `shift` moves its times to the job's clock."""
-        graph, tuning, first = summary.graph, summary.tuning, self.node_count
+        graph, kernel_shapes, first = summary.graph, summary.kernel_shapes, self.node_count
         self.hosts[row] = summary.header.host
         self.steps.add(summary, row=row, steps=steps, shift=shift)
         self.nodes.append(
@@ -186,17 +186,17 @@ class _JobBuilder:
 
         label_numbers = _numbered(summary.labels, self.labels)
         self.pieces.append(moved(graph.pieces, label_numbers))
-        saved_nodes, saved_ns = tuning.tiny_saved
-        self.tunings.append(
-            Tuning(
+        saved_nodes, saved_ns = kernel_shapes.tiny_saved
+        self.kernel_shapes.append(
+            KernelShapes(
                 products=[],
-                product_pieces=moved(tuning.product_pieces, _numbered(tuning.products, self.products)),
-                tiny_runs=moved(tuning.tiny_runs, label_numbers),
+                product_pieces=moved(kernel_shapes.product_pieces, _numbered(kernel_shapes.products, self.products)),
+                tiny_runs=moved(kernel_shapes.tiny_runs, label_numbers),
                 tiny_saved=(saved_nodes + first, saved_ns),
             )
         )
         idioms = summary.idioms
-        idiom_numbers = _numbered(idioms.parts, self.idiom_pieces)
+        idiom_numbers = _numbered(idioms.labels, self.idiom_pieces)
         self.idioms.append([moved(pieces, idiom_numbers) for pieces in (idioms.host, idioms.device, idioms.transfers)])
         nodes = len(graph.nodes.end)
         self.blocks.append(
@@ -253,19 +253,19 @@ class _JobBuilder:
             edges=stacked([*self.edges, *join_edges]),
             pieces=pieces,
             labels=list(self.labels),
-            tuning=self._stacked_tuning(),
+            kernel_shapes=self._stacked_kernel_shapes(),
             idioms=self._stacked_idioms(),
             groups=list(self.groups),
             parts=parts,
             collectives=collectives,
         )
 
-    def _stacked_tuning(self) -> Tuning:
-        saved = [tuning.tiny_saved for tuning in self.tunings]
-        return Tuning(
+    def _stacked_kernel_shapes(self) -> KernelShapes:
+        saved = [kernel_shapes.tiny_saved for kernel_shapes in self.kernel_shapes]
+        return KernelShapes(
             products=list(self.products),
-            product_pieces=stacked([tuning.product_pieces for tuning in self.tunings]),
-            tiny_runs=stacked([tuning.tiny_runs for tuning in self.tunings]),
+            product_pieces=stacked([kernel_shapes.product_pieces for kernel_shapes in self.kernel_shapes]),
+            tiny_runs=stacked([kernel_shapes.tiny_runs for kernel_shapes in self.kernel_shapes]),
             tiny_saved=(np.concatenate([nodes for nodes, _ in saved]), np.concatenate([time for _, time in saved])),
         )
 

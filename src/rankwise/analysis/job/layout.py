@@ -143,7 +143,7 @@ def _roles(job: Job, positions: list[object], usual_calls: list[_UsualCalls]) ->
 def _kernel_calls_per_step(job: Job) -> Floats:
     """By row and label."""
     shape = (len(job.ranks), len(job.labels))
-    compute = np.flatnonzero(job.costing(Cost.COMPUTE))
+    compute = np.flatnonzero(job.pieces_with_cost(Cost.COMPUTE))
     cell = job.node_row[job.pieces.node[compute]] * len(job.labels) + job.pieces.label[compute]
     calls = sum_by(cell, job.pieces.calls[compute], shape[0] * shape[1]).reshape(shape)
     calls /= job.steps.present.sum(1, keepdims=True)

@@ -14,7 +14,7 @@ from rankwise.analysis.job.channels import JobGroup
 from rankwise.analysis.job.collectives import KINDS, JobParts, MatchedCollectives
 from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
 from rankwise.analysis.rank.idioms import Idioms
-from rankwise.analysis.rank.kernel_shapes import Tuning
+from rankwise.analysis.rank.kernel_shapes import KernelShapes
 from rankwise.analysis.rank.labels import Cost, Label
 from rankwise.core.arrays import Floats, Ints, Mask, sum_by
 from rankwise.core.collectives import Kind
@@ -67,7 +67,7 @@ class Job:
     edges: Edges
     pieces: Pieces
     labels: list[Label]
-    tuning: Tuning
+    kernel_shapes: KernelShapes
     idioms: Idioms
     groups: list[JobGroup]
     parts: JobParts
@@ -77,7 +77,7 @@ class Job:
     def piece_cost(self) -> Ints:
         return np.array([label.cost for label in self.labels], np.int8)[self.pieces.label]
 
-    def costing(self, *costs: Cost) -> Mask:
+    def pieces_with_cost(self, *costs: Cost) -> Mask:
         """By piece: whether it has one of these costs."""
         wanted = np.zeros(len(Cost), bool)
         wanted[list(costs)] = True
@@ -91,7 +91,7 @@ class Job:
     def trains(self) -> bool:
         return bool(self.steps.backward.any() or self.steps.updates.any())
 
-    def having(self, test: Callable[[Label], object]) -> Mask:
+    def pieces_where(self, test: Callable[[Label], object]) -> Mask:
         """By piece: whether its label passes."""
         return np.array([bool(test(label)) for label in self.labels], bool)[self.pieces.label]
 

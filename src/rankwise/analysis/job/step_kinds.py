@@ -31,7 +31,7 @@ def name_step_kinds(job: Job) -> list[str | None]:
     steps = job.steps
     if any(steps.annotated_kinds) or not steps.marked or len(steps.number) == 1:
         return steps.annotated_kinds
-    work = job.costing(*WORK_COSTS)
+    work = job.pieces_with_cost(*WORK_COSTS)
     # The 1 added to calls and times keeps their logarithms finite.
     collectives = job.by_row_and_step(job.parts.row, job.parts.step, np.ones(len(job.parts.row)))
     amounts = [
@@ -65,7 +65,7 @@ def _by_passes(job: Job) -> list[str]:
     """An empty name stands for a step of a job that shows no training."""
     steps = job.steps
     backward, updates = steps.backward.any(0), steps.updates.any(0)
-    saving_ns = job.piece_totals(job.costing(Cost.CHECKPOINT), job.pieces.time).max(0)
+    saving_ns = job.piece_totals(job.pieces_with_cost(Cost.CHECKPOINT), job.pieces.time).max(0)
     saves = saving_ns > _LEAST_SAVING_SHARE * steps.length
     if not backward.any():
         names = np.full(len(saves), "")
@@ -118,6 +118,6 @@ def _by_amount(job: Job, base: str, clusters: list[Ints]) -> list[tuple[Ints, st
 
 
 def _adds_forward_passes(job: Job, cluster: Ints, usual: Ints, usual_backward: float) -> bool:
-    calls = job.piece_totals(job.costing(*WORK_COSTS), job.pieces.calls).sum(0)
+    calls = job.piece_totals(job.pieces_with_cost(*WORK_COSTS), job.pieces.calls).sum(0)
     same_backward = median(job.steps.backward.sum(0)[cluster]) == usual_backward
     return same_backward and median(calls[cluster]) > _CALLS_APART * median(calls[usual])

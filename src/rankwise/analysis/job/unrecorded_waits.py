@@ -94,7 +94,7 @@ class _Landmarks:
     def _events_by_row_and_step(self) -> dict[int, Ints]:
         job = self._job
         row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
-        is_event = job.having(lambda label: label.is_event) & (step >= 0)
+        is_event = job.pieces_where(lambda label: label.is_event) & (step >= 0)
         return dict(groups(np.where(is_event, row * len(job.steps.number) + step, -1)))
 
 
@@ -119,11 +119,11 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
 def _may_be_waits(job: Job, on_host: Mask) -> Mask:
     """By piece: the long pauses that nothing else explains."""
     step = job.nodes.step[job.pieces.node]
-    is_gap = job.having(lambda label: label.is_pause) & (step >= 0)
+    is_gap = job.pieces_where(lambda label: label.is_pause) & (step >= 0)
     is_gap &= job.pieces.longest > _LEAST_SHARE * job.steps.length[step]
-    is_gap &= ~(job.costing(Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the recording
+    is_gap &= ~(job.pieces_with_cost(Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the recording
     # Where the stacks show some ranks in a call that waits, a pause in other code is that rank's own.
-    is_wait = is_gap & job.having(lambda label: label.is_wait)
+    is_wait = is_gap & job.pieces_where(lambda label: label.is_wait)
     is_gap &= is_wait | ~on_host | ~np.isin(step, step[is_wait])
     return is_gap
 
@@ -262,7 +262,7 @@ def _awaited_nodes(job: Job, waits: UnrecordedWaits, on_host: Mask) -> Ints:
 
     A wait on the host is for the other rank's host, and one on the device is for its device.
     """
-    working = np.unique(job.pieces.node[job.costing(Cost.COMPUTE) | job.node_on_host[job.pieces.node]])
+    working = np.unique(job.pieces.node[job.pieces_with_cost(Cost.COMPUTE) | job.node_on_host[job.pieces.node]])
     working = working[job.nodes.step[working] >= 0]
     by_lane = dict(groups(job.node_row[working] * 2 + job.node_on_host[working]))  # two lanes for each rank
     awaited = np.full(len(waits.piece), -1)

@@ -146,8 +146,16 @@ def _bandwidth(groups: list[Arrivals]) -> Iterator[Bandwidth]:
             for alike in by_size(of_kind, sizes[of_kind]):
                 before_thinning = round(len(alike) * group.count / len(sizes))
                 inexact = waits_unknown or not group.calls.exact_end[:, alike].all()
-                columns = (sizes[alike], wait[alike], transfer[alike])
-                yield bandwidth_row(KINDS[kind], index, group_size, before_thinning, *columns, inexact)
+                yield bandwidth_row(
+                    kind=KINDS[kind],
+                    group=index,
+                    group_size=group_size,
+                    count=before_thinning,
+                    sizes=sizes[alike],
+                    waits=wait[alike],
+                    transfers=transfer[alike],
+                    lower_bound=inexact,
+                )
 
 
 def _longest_waits(groups: list[Arrivals], has_steps: bool) -> tuple[Collective, ...]:

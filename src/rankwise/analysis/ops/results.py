@@ -78,6 +78,8 @@ class HostSide:
 
 @dataclass(frozen=True)
 class OperatorProfile:
+    """What `rankwise.ops` returns: one rank's time by operator, shape, phase and module."""
+
     schema: int
     rank: int
     world_size: int

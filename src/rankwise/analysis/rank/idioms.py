@@ -38,9 +38,9 @@ class IdiomPiece(NamedTuple):
 
 
 class Idioms(NamedTuple):
-    """Pieces are labelled by position in `parts`. `calls` counts the events that begin an idiom."""
+    """Pieces are labelled by position in `labels`. `calls` counts the events that begin an idiom."""
 
-    parts: list[IdiomPiece]
+    labels: list[IdiomPiece]
     host: Pieces
     device: Pieces
     transfers: Pieces  # for their nodes alone, since only matching gives their time
@@ -63,7 +63,7 @@ class _SpanColumns(NamedTuple):
 def find_idioms(trace: Trace, work: Work, *, waits: Waits, graph: Graph, node: Ints) -> Idioms:
     """`node` is each queued operation's."""
     found = []
-    if not idioms.TELLTALES.isdisjoint(trace.events.names):
+    if not idioms.REQUIRED_OPERATORS.isdisjoint(trace.events.names):
         found = sorted([*_operator_patterns(trace), *_dtensor_redistributions(trace)])
     labels: dict[IdiomPiece, int] = {}
     rows = [(span.start, span.end, labels.setdefault(span.piece, len(labels)), span.opens) for span in found]
@@ -84,7 +84,7 @@ def find_idioms(trace: Trace, work: Work, *, waits: Waits, graph: Graph, node: I
         return summed([pieces], len(labels))
 
     return Idioms(
-        parts=list(labels),
+        labels=list(labels),
         host=summed([_host_pieces(spans, graph, waits)], len(labels)),
         device=queued_pieces(~work.is_comm),
         transfers=queued_pieces(work.is_comm),
@@ -162,7 +162,7 @@ def _could_fuse_a_bias(trace: Trace) -> Mask:
     )
     could_fuse = np.zeros(len(trace.events.start), bool)
     could_fuse[parts.call[size_fits[parts.spec] & (parts.call >= 0)]] = True
-    could_fuse[parts.no_float_sums] = False
+    could_fuse[parts.other_reductions] = False
     return could_fuse
 
 

@@ -26,18 +26,18 @@ class Product(NamedTuple):
     arithmetic: Arithmetic
 
 
-class Tuning(NamedTuple):
+class KernelShapes(NamedTuple):
     products: list[Product]
     product_pieces: Pieces  # labelled by position in `products`; `calls` counts operators
     tiny_runs: Pieces  # one piece a run: `label` is its first kernel's, `longest` its whole span
     tiny_saved: tuple[Ints, Ints]  # nodes, and what one kernel for each run would take off them
 
 
-def find_tuning(trace: Trace, work: Work, *, starts: Starts, node: Ints, labels: Labels) -> Tuning:
+def find_kernel_shapes(trace: Trace, work: Work, *, starts: Starts, node: Ints, labels: Labels) -> KernelShapes:
     """`node` is each queued operation's."""
     products, product_pieces = _products(trace, work, node)
     tiny_runs, tiny_saved = _tiny_runs(trace, work, starts=starts, node=node, labels=labels)
-    return Tuning(products, product_pieces, tiny_runs, tiny_saved)
+    return KernelShapes(products, product_pieces, tiny_runs, tiny_saved)
 
 
 def _products(trace: Trace, work: Work, node: Ints) -> tuple[list[Product], Pieces]:
@@ -89,7 +89,7 @@ def _is_tiny(trace: Trace, work: Work) -> Mask:
 def _tiny_runs(
     trace: Trace, work: Work, *, starts: Starts, node: Ints, labels: Labels
 ) -> tuple[Pieces, tuple[Ints, Ints]]:
-    """`Tuning.tiny_runs` and `Tuning.tiny_saved`."""
+    """`KernelShapes.tiny_runs` and `KernelShapes.tiny_saved`."""
     events = trace.events
     tiny = _is_tiny(trace, work)
     opens_run = changes(tiny) | changes(work.stream) | changes(work.step)

@@ -15,7 +15,7 @@ from rankwise.analysis.rank.breakdown import Split, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
 from rankwise.analysis.rank.host import HostTimeline, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
-from rankwise.analysis.rank.kernel_shapes import Tuning, find_tuning
+from rankwise.analysis.rank.kernel_shapes import KernelShapes, find_kernel_shapes
 from rankwise.analysis.rank.labels import Cost, Label, Labels
 from rankwise.analysis.rank.passes import Passes, count_passes
 from rankwise.analysis.rank.step_times import StepTimes, time_steps
@@ -75,14 +75,14 @@ class RankSummary:
     has_launches: bool
     has_stacks: bool
     has_shapes: bool
-    adrift: bool  # with no launches to go by, its device work cannot be given to its steps
+    device_ignores_steps: bool  # with no launches to go by, its device work cannot be given to its steps
     clipped: int
     trivial_operator_ns: float | None
     peak_memory: PeakMemory | None
     split: Split
     labels: list[Label]
     graph: Graph
-    tuning: Tuning
+    kernel_shapes: KernelShapes
     idioms: Idioms
     specs: list[CommSpec]
     parts: RankParts
@@ -114,7 +114,7 @@ def summarise(trace: Trace) -> RankSummary:
     step_times = time_steps(steps, work, graph.nodes)
     work_begins = _work_begins(work, host, labels, steps)
     del host  # it is large, and nothing below needs it
-    tuning = find_tuning(trace, work, starts=starts, node=builder.node, labels=labels)
+    kernel_shapes = find_kernel_shapes(trace, work, starts=starts, node=builder.node, labels=labels)
     rank_parts = RankParts(
         spec=parts.spec,
         seq=parts.seq,
@@ -146,14 +146,14 @@ def summarise(trace: Trace) -> RankSummary:
         has_launches=_has_launches(work),
         has_stacks=_has_stacks(events),
         has_shapes=any(inputs.shapes for inputs in trace.inputs),
-        adrift=steps.marked and not _has_launches(work) and _device_ignores_steps(work, steps),
+        device_ignores_steps=steps.marked and not _has_launches(work) and _device_ignores_steps(work, steps),
         clipped=work.clipped,
         trivial_operator_ns=_trivial_operator_ns(events),
         peak_memory=trace.peak_memory,
         split=device_split(work, step_times) if has_device else host_split(stretches, work, step_times, labels),
         labels=list(labels),
         graph=graph,
-        tuning=tuning,
+        kernel_shapes=kernel_shapes,
         idioms=find_idioms(trace, work, waits=blocking.waits, graph=graph, node=builder.node),
         specs=parts.specs,
         parts=rank_parts,

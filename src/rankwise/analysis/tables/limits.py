@@ -76,7 +76,7 @@ def _lost_events(study: Study) -> Iterator[str]:
 
 def _unrecorded_work(study: Study) -> Iterator[str]:
     job, steps = study.job, study.job.steps
-    unknown = np.flatnonzero(job.costing(Cost.UNKNOWN))
+    unknown = np.flatnonzero(job.pieces_with_cost(Cost.UNKNOWN))
     node = job.pieces.node[unknown]
 
     def worst_rank_ns(counted: Mask) -> float:

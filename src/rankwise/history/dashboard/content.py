@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwise.core.terminal import to_json
 from rankwise.history.dashboard.trends import Trends
-from rankwise.history.detect.checking import acceptances, check, tell
+from rankwise.history.detect.checking import acceptances, check, series_histories
 from rankwise.history.detect.differences import margins
 from rankwise.history.detect.points import Points, choose_branch, load_commits, load_points
 from rankwise.history.detect.policy import Policy
@@ -56,9 +56,9 @@ class Content:
 
         self._points = points = reading(store, private, load)
         self._policy, self._branch = policy, choose_branch(points.commits, branch)
-        stories = tell(points, self._branch, policy)
-        self._stories = {story.series.id: story for story in stories}
-        self.check = check(points, stories, self._branch, acceptances(store), [])
+        histories = series_histories(points, self._branch, policy)
+        self._histories = {history.series.id: history for history in histories}
+        self.check = check(points, histories, self._branch, acceptances(store), [])
         self._trends = Trends(points, self._branch)
         self._commit_files = {digest(each.id, 12): at for at, each in enumerate(points.commits)}
         self._model_files = {each.model: digest(each.model, 2) for each in points.series}
@@ -66,7 +66,7 @@ class Content:
         self._index = self._script("index", self._overview(private))
 
     def names(self) -> Iterator[str]:
-        yield from sorted({f"series/{each[:2]}" for each in self._stories})
+        yield from sorted({f"series/{each[:2]}" for each in self._histories})
         yield from sorted({f"models/{each}" for each in self._model_files.values()})
         yield from (f"commits/{each}" for each in list(self._commit_files)[-_MOST_COMPARED:])
         yield "index"
@@ -74,7 +74,7 @@ class Content:
     def file(self, name: str) -> bytes | None:
         kind, _, key = name.partition("/")
         if kind == "series":
-            return self._script(name, {each: self.series(each) for each in self._stories if each[:2] == key})
+            return self._script(name, {each: self.series(each) for each in self._histories if each[:2] == key})
         if kind == "models":
             return self._script(
                 name, self._trends.grouped((*_FILTERS, "model"), lambda model: self._model_files[model] == key)
@@ -87,15 +87,15 @@ class Content:
         return script(name, {"stamp": self._stamp, "content": content})
 
     def series(self, identity: str) -> dict[str, Any]:
-        story, points = self._stories[identity], self._points
-        commits, failed = points.commit[story.at], points.failed[story.at] > 0
-        numeric = np.flatnonzero(~np.isnan(points.value[story.at]))
+        history, points = self._histories[identity], self._points
+        commits, failed = points.commit[history.at], points.failed[history.at] > 0
+        numeric = np.flatnonzero(~np.isnan(points.value[history.at]))
         return {
             "commits": commits.tolist(),
-            "values": _numbers(points.value[story.at]),
-            "passed": points.passed[story.at].tolist(),
-            "failures": {int(each): points.texts[story.index, each] for each in commits[failed]},
-            "levels": [(int(numeric[start]), level) for start, level in story.levels],
+            "values": _numbers(points.value[history.at]),
+            "passed": points.passed[history.at].tolist(),
+            "failures": {int(each): points.texts[history.index, each] for each in commits[failed]},
+            "levels": [(int(numeric[start]), level) for start, level in history.levels],
         }
 
     def _commit(self, commit: int) -> dict[str, Any]:
@@ -110,19 +110,19 @@ class Content:
         numbers = {each.id: at for at, each in enumerate(points.series)}
 
         def row(series: Series) -> tuple[object, ...]:
-            story = self._stories.get(series.id)
-            latest = float(story.values[-1]) if story and len(story.values) else None
+            history = self._histories.get(series.id)
+            latest = float(history.values[-1]) if history and len(history.values) else None
             judged = (
                 policy.worse_sign(series),
                 policy.threshold(series),
-                story and margins(story.residuals, len(numbers)),
+                history and margins(history.residuals, len(numbers)),
             )
             return (
                 *astuple(series),
                 role_of(series.metric, series.unit),
                 *judged,
                 latest,
-                len(story.at) if story else 0,
+                len(history.at) if history else 0,
             )
 
         def event(each: Event) -> dict[str, Any]:

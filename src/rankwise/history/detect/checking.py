@@ -55,7 +55,7 @@ def store_acceptance(store: Store, events: list[Event], reason: str) -> None:
     store.note("accepted", digest(entries, 24), note)
 
 
-def tell(points: Points, branch: str | None, policy: Policy) -> list[SeriesHistory]:
+def series_histories(points: Points, branch: str | None, policy: Policy) -> list[SeriesHistory]:
     """The history, with its events, of each series that has points on the branch."""
     on_branch = _commits_on(points, branch)[points.commit]
     histories = []

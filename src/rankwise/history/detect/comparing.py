@@ -28,8 +28,16 @@ from rankwise.history.detect.models import (
 from rankwise.history.detect.points import Points, load_commits, load_points, withheld
 from rankwise.history.detect.policy import Policy
 from rankwise.history.importers.metrics import is_scatter, unit_factor
-from rankwise.history.render.naming import machine_difference, share_of, short, telling_labels, title
-from rankwise.history.results import SCHEMA, Both, Comparison, EventKind, ModelFailure, Series, SeriesDifference
+from rankwise.history.render.naming import distinguishing_labels, machine_difference, share_of, short, title
+from rankwise.history.results import (
+    SCHEMA,
+    BaseAndHeadValue,
+    Comparison,
+    EventKind,
+    ModelFailure,
+    Series,
+    SeriesDifference,
+)
 from rankwise.history.storage.database import Connection
 
 _ROUNDING_ERROR = 1e-12  # a smaller relative change never counts, even with a threshold of 0
@@ -59,7 +67,7 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
     base_by_suite = _base_by_suite(points, base_commit, head_commit)
     old = models_at(points, targets.base, varied, base_by_suite)
     new = models_at(points, targets.head, varied, {series.suite: head_commit for series in points.series})
-    labels = [name for name in telling_labels(points.series) if name not in varied]
+    labels = [name for name in distinguishing_labels(points.series) if name not in varied]
     names = {key: _model_name(points, model, labels) for key, model in (old | new).items()}
     common = [key for key in new if key in old]
     pairs_by_model = {key: _pairs(old[key], new[key]) for key in common}
@@ -100,7 +108,7 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
         models=len(common),
         relative_speed=relative_speed(points, passing),
         geomean_speedup=speedups(points, passing),
-        pass_rate=Both(_pass_rate(old, common), _pass_rate(new, common), len(common)) if common else None,
+        pass_rate=BaseAndHeadValue(_pass_rate(old, common), _pass_rate(new, common), len(common)) if common else None,
         regressions=tuple(differences[EventKind.REGRESSION]),
         improvements=tuple(differences[EventKind.IMPROVEMENT]),
         other_changes=(*differences[EventKind.MACHINE], *differences[EventKind.CHANGE]),

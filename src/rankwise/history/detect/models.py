@@ -14,7 +14,7 @@ from rankwise.history.detect.points import Points
 from rankwise.history.importers.metrics import SECONDS, role_of, unit_factor, without_unit
 from rankwise.history.importers.record import LABELS
 from rankwise.history.render.naming import short
-from rankwise.history.results import Both, Series
+from rankwise.history.results import BaseAndHeadValue, Series
 
 ModelKey = tuple[str | None, ...]  # a value for each of `LABELS`, or None for those that the comparison varies
 _SeriesKey = tuple[object, ...]  # the metric, labels and parameters, without those that the comparison varies
@@ -139,7 +139,7 @@ def relative_speed(points: Points, models: list[list[PointPair]]) -> float | Non
     return round(geometric_mean(speeds), 4) if speeds else None
 
 
-def speedups(points: Points, models: list[list[PointPair]]) -> Both | None:
+def speedups(points: Points, models: list[list[PointPair]]) -> BaseAndHeadValue | None:
     """The geometric mean of the metric `speedup` on each side. Each model counts once."""
     on_base, on_head = [], []
     for pairs in models:
@@ -149,4 +149,6 @@ def speedups(points: Points, models: list[list[PointPair]]) -> Both | None:
             on_head.append(geometric_mean([pair.head for pair in values]))
     if not on_base:
         return None
-    return Both(base=round(geometric_mean(on_base), 4), head=round(geometric_mean(on_head), 4), models=len(on_base))
+    return BaseAndHeadValue(
+        base=round(geometric_mean(on_base), 4), head=round(geometric_mean(on_head), 4), models=len(on_base)
+    )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rankwise.core.text import count, duration, listing, percent, printable, short_name
-from rankwise.history.render.naming import amount, short, signed, telling_labels, title
+from rankwise.history.render.naming import amount, distinguishing_labels, short, signed, title
 from rankwise.history.results import Comparison, ModelFailure, SeriesDifference, TimeChange
 
 _MOST_ROWS = 10
@@ -42,7 +42,7 @@ def _table_row(cells: Sequence[str]) -> str:
 def render(result: Comparison, verbose: bool) -> str:
     most = None if verbose else _MOST_ROWS
     all_differences = (*result.regressions, *result.improvements, *result.other_changes)
-    labels = telling_labels(difference.series for difference in all_differences)
+    labels = distinguishing_labels(difference.series for difference in all_differences)
     lines = [f"**{result.verdict}**", "", *_summary(result)]
     for heading, differences in (
         ("Worse", result.regressions),

@@ -19,7 +19,7 @@ def short(commit: str) -> str:
     return commit[:8] if re.fullmatch("[0-9a-f]{20,}", commit) else commit
 
 
-def telling_labels(all_series: Iterable[Series]) -> tuple[str, ...]:
+def distinguishing_labels(all_series: Iterable[Series]) -> tuple[str, ...]:
     """The labels that a name needs: those on which series of one model differ."""
     seen: dict[tuple[str, str], set[str]] = {}
     for series in all_series:

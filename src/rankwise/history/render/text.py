@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, listing
-from rankwise.history.render.naming import amount, short, signed, telling_labels, title
+from rankwise.history.render.naming import amount, distinguishing_labels, short, signed, title
 from rankwise.history.results import Added, AddedFile, Check, Event, EventKind
 
 # How much is shown without --verbose, so that the answer stays short.
@@ -46,7 +46,7 @@ def _file_summary(file: AddedFile) -> str:
 
 def render_check(result: Check, verbose: bool) -> list[Block]:
     titles = _TITLES | _VERBOSE_TITLES if verbose else _TITLES
-    labels = telling_labels(event.series for name in titles for event in getattr(result, name))
+    labels = distinguishing_labels(event.series for name in titles for event in getattr(result, name))
     blocks: list[Block] = [Text(result.verdict, bold=True)]
     for name, heading in titles.items():
         if events := getattr(result, name):

@@ -17,6 +17,8 @@ _OPPOSITE = {"max": "min", "min": "max"}
 
 
 class Category(StrEnum):
+    """An operator's algebra, which says which partial values can pass through it without being reduced."""
+
     LINEAR = "linear"  # in its operands together, whatever its other arguments are
     ADDITIVE = "additive"  # a + b
     MULTIPLICATIVE = "multiplicative"  # a * b

@@ -164,7 +164,7 @@ def _kernels(study: Study) -> Iterator[dict[str, Any]]:
     """The time in the largest kernels: on the average rank, and on the rank that spends longest in each."""
     job, pieces = study.job, study.job.pieces
     ranks = len(job.ranks)
-    work = np.flatnonzero(job.costing(Cost.COMPUTE, Cost.MEMORY))
+    work = np.flatnonzero(job.pieces_with_cost(Cost.COMPUTE, Cost.MEMORY))
     time_ns = sum_by(pieces.label[work], pieces.time[work], len(job.labels))
     calls = sum_by(pieces.label[work], pieces.calls[work], len(job.labels))
     top = np.argsort(-time_ns, kind="stable")[: min(_MOST_ROWS, np.count_nonzero(time_ns))]

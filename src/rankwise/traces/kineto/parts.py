@@ -26,7 +26,7 @@ def find_parts(events: Events, args: dict[int, CommArgs], header: Header, *, is_
     spec_ids: dict[CommSpec, int] = {}
     spec = [spec_ids.setdefault(part.spec, len(spec_ids)) for part in parts]
     all_reduces = (part for part in parts if part.spec.kind is Kind.ALL_REDUCE and part.call >= 0)
-    no_float_sums = [part.call for part in all_reduces if is_no_float_sum(args.get(part.row, NO_COMM_ARGS))]
+    other_reductions = [part.call for part in all_reduces if is_no_float_sum(args.get(part.row, NO_COMM_ARGS))]
     return TraceParts(
         row=np.array([part.row for part in parts], np.int64),
         last_row=np.array([last_kernels.get(part.row, part.row) for part in parts], np.int64),
@@ -37,7 +37,7 @@ def find_parts(events: Events, args: dict[int, CommArgs], header: Header, *, is_
         specs=list(spec_ids),
         absorbed=np.array([*batch_copies, *first_kernels], np.int64),
         lost_calls=np.array(lost_calls, np.int64),
-        no_float_sums=np.array(no_float_sums, np.int64),
+        other_reductions=np.array(other_reductions, np.int64),
     )
 
 

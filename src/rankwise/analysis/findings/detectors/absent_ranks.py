@@ -99,7 +99,7 @@ def _late_absent_ranks(ledger: Ledger) -> Iterator[Suspect]:
         steps=ledger.step_numbers(steps) if sporadic else (),
         sporadic=sporadic,
         baseline=study.start_together,
-        at_best=Change(job.by_node(np.where(study.absent_waits.has_no_like & in_chief, parts.transfer, late))),
+        at_best=Change(job.by_node(np.where(study.absent_waits.has_no_reference & in_chief, parts.transfer, late))),
         hides_others=False,  # the study's baseline has these waits out already
     )
 

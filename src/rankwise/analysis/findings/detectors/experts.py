@@ -135,7 +135,7 @@ def _routing(ledger: Ledger, passes: _Passes) -> _Routing:
     in_pass = passes.of_nodes(ledger, job.pieces.node[pieces])
     time = passes.total(in_pass, ledger.left[pieces])
     # The stretch from a combine to the next dispatch is a pass too. It runs attention, and no experts.
-    is_attention = job.having(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
+    is_attention = job.pieces_where(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
     is_dense = passes.mean(passes.total(in_pass, is_attention.astype(float))) > 0
     outside_experts = pieces[(in_pass < 0) | is_dense[in_pass]]
     load, by_time = _relative_load(ledger, passes, time, outside_experts)
@@ -222,7 +222,7 @@ def _tokens_from_shapes(ledger: Ledger, passes: _Passes) -> Floats:
     Several experts on one rank each have a product of their own. So every product that is as wide as the first one of
     its pass is counted.
     """
-    products, pieces = ledger.job.tuning.products, ledger.job.tuning.product_pieces
+    products, pieces = ledger.job.kernel_shapes.products, ledger.job.kernel_shapes.product_pieces
     in_pass = passes.of_nodes(ledger, pieces.node.astype(np.int64))
     inside = in_pass >= 0
     operands = [product.shapes for product in products]
@@ -237,13 +237,16 @@ def _tokens_from_shapes(ledger: Ledger, passes: _Passes) -> Floats:
 
 def _relative_load(ledger: Ledger, passes: _Passes, time: Floats, outside_experts: Ints) -> tuple[Floats, bool]:
     """By pass, from the best measure that the traces have, and whether that is only its time."""
-    job, pieces = ledger.job, ledger.job.tuning.product_pieces
+    job, pieces = ledger.job, ledger.job.kernel_shapes.product_pieces
     sent_bytes = job.parts.input_bytes[passes.combine]
     by_sizes = passes.relative(np.nan_to_num(sent_bytes))
     if by_sizes.any():
         return by_sizes, False
     in_pass = passes.of_nodes(ledger, pieces.node.astype(np.int64))
-    flops = np.array([product.arithmetic.flops for product in job.tuning.products], float)[pieces.label] * pieces.calls
+    flops = (
+        np.array([product.arithmetic.flops for product in job.kernel_shapes.products], float)[pieces.label]
+        * pieces.calls
+    )
     by_shapes = passes.relative(passes.total(in_pass, flops))
     if by_shapes.any():
         return by_shapes, False
@@ -251,7 +254,7 @@ def _relative_load(ledger: Ledger, passes: _Passes, time: Floats, outside_expert
     if has_shapes_or_sizes or not job.has_device:
         return np.zeros(len(time)), False
     # A slow device is as slow in the products outside its experts.
-    gemms = outside_experts[job.having(lambda label: family_of(label.name) is Family.GEMM)[outside_experts]]
+    gemms = outside_experts[job.pieces_where(lambda label: family_of(label.name) is Family.GEMM)[outside_experts]]
     gauge = gemms if len(gemms) else outside_experts
     slowness = 1 + passes.relative(ledger.left_in(gauge).ravel()[passes.cell])
     return passes.relative(time / slowness.clip(_LEAST_SLOWNESS)), True

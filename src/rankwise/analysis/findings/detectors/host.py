@@ -41,12 +41,14 @@ def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
     job, study = ledger.job, ledger.study
     if not job.has_device:
         return
-    on_the_host = job.costing(Cost.HOST) if job.has_launches else job.having(lambda label: label == IDLE_DEVICE)
+    on_the_host = (
+        job.pieces_with_cost(Cost.HOST) if job.has_launches else job.pieces_where(lambda label: label == IDLE_DEVICE)
+    )
     savings = ledger.all_of(on_the_host)
     if not savings.amount.any():
         return
     cells = int(ledger.present.sum())
-    kernels = ledger.all_of(job.costing(Cost.COMPUTE)).pieces
+    kernels = ledger.all_of(job.pieces_with_cost(Cost.COMPUTE)).pieces
     calls = int(job.pieces.calls[kernels].sum())
     device_ns = int(job.pieces.time[kernels].sum())
     chief, share = chief_label(job, savings)

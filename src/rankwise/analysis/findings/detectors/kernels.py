@@ -70,7 +70,9 @@ def find_kernel_costs(ledger: Ledger) -> Iterator[Suspect]:
     job = ledger.job
     if not job.has_device:
         return
-    compute_ns = max(float(job.pieces.time[job.costing(Cost.COMPUTE) & _in_steps(ledger, job.pieces)].sum()), 1)
+    compute_ns = max(
+        float(job.pieces.time[job.pieces_with_cost(Cost.COMPUTE) & _in_steps(ledger, job.pieces)].sum()), 1
+    )
     rates = _rates(ledger)
     yield from _slow_gemms(ledger, rates, compute_ns)
     yield from _stray_fp32(ledger, rates, compute_ns)
@@ -79,7 +81,7 @@ def find_kernel_costs(ledger: Ledger) -> Iterator[Suspect]:
 
 
 def _rates(ledger: Ledger) -> _Rates:
-    job, products, pieces = ledger.job, ledger.job.tuning.products, ledger.job.tuning.product_pieces
+    job, products, pieces = ledger.job, ledger.job.kernel_shapes.products, ledger.job.kernel_shapes.product_pieces
     # A slow device would make the shapes that only it runs look slow.
     stragglers = [
         rank for suspect in ledger.suspects if suspect.kind is FindingKind.STRAGGLER for rank in suspect.ranks
@@ -133,20 +135,20 @@ def _describe(product: Product) -> str:
 
 def _sped_up(ledger: Ledger, share: Floats) -> Change:
     """Takes a share off each product's time in the ledger's steps."""
-    job, pieces = ledger.job, ledger.job.tuning.product_pieces
+    job, pieces = ledger.job, ledger.job.kernel_shapes.product_pieces
     saved_ns = np.where(_in_steps(ledger, pieces), pieces.time * share[pieces.label], 0)
     return Change(sum_by(pieces.node, saved_ns, len(job.work)))
 
 
 def _example(ledger: Ledger, product: int, note: str) -> tuple[Evidence, ...]:
-    job, pieces = ledger.job, ledger.job.tuning.product_pieces
+    job, pieces = ledger.job, ledger.job.kernel_shapes.product_pieces
     found = np.flatnonzero((pieces.label == product) & _in_steps(ledger, pieces))
-    name = f"the kernel of {_describe(job.tuning.products[product])}"
+    name = f"the kernel of {_describe(job.kernel_shapes.products[product])}"
     return (piece_evidence(job, int(found[len(found) // 2]), note, pieces=pieces, event=name),)
 
 
 def _slow_gemms(ledger: Ledger, rates: _Rates, compute_ns: float) -> Iterator[Suspect]:
-    job, products = ledger.job, ledger.job.tuning.products
+    job, products = ledger.job, ledger.job.kernel_shapes.products
     gemms = [
         product
         for product in largest_first(rates.time, _MOST_COMPARED)
@@ -203,7 +205,7 @@ def _rate_text(tflops: float) -> str:
 def _stray_fp32(ledger: Ledger, rates: _Rates, compute_ns: float) -> Iterator[Suspect]:
     """Products in fp32, in a job that does most of its arithmetic in a narrower dtype."""
     job = ledger.job
-    dtypes = np.array([str(product.arithmetic.dtype) for product in job.tuning.products], str)
+    dtypes = np.array([str(product.arithmetic.dtype) for product in job.kernel_shapes.products], str)
     narrow = np.isin(dtypes, ("bf16", "fp16", "fp8"))
     wide = (dtypes == "fp32") & (rates.time > 0)
     arithmetic = rates.tflops * rates.time
@@ -221,7 +223,7 @@ def _stray_fp32(ledger: Ledger, rates: _Rates, compute_ns: float) -> Iterator[Su
         change=_sped_up(ledger, np.where(wide, share, 0)),
         claim=(
             f"Products in fp32 take {percent(rates.time[wide].sum() / compute_ns)} of compute while the rest run in "
-            f"{usual_dtype}, led by {_describe(job.tuning.products[worst])}."
+            f"{usual_dtype}, led by {_describe(job.kernel_shapes.products[worst])}."
         ),
         advice=_AUTOCAST,
         evidence=_example(ledger, worst, note),
@@ -254,12 +256,12 @@ def _layout_changes(ledger: Ledger, compute_ns: float) -> Iterator[Suspect]:
 
 def _tiny_kernels(ledger: Ledger) -> Iterator[Suspect]:
     job = ledger.job
-    in_steps = _in_steps(ledger, job.tuning.tiny_runs)
-    runs = Pieces(*(column[in_steps] for column in job.tuning.tiny_runs))
+    in_steps = _in_steps(ledger, job.kernel_shapes.tiny_runs)
+    runs = Pieces(*(column[in_steps] for column in job.kernel_shapes.tiny_runs))
     if not len(runs.node):
         return
     calls_per_step = max(int(runs.calls.sum()) // int(ledger.present.sum()), 1)
-    saved_ns = sum_by(*job.tuning.tiny_saved, len(job.work))
+    saved_ns = sum_by(*job.kernel_shapes.tiny_saved, len(job.work))
     longest = int(runs.calls.argmax())
     evidence = piece_evidence(
         job,

@@ -10,7 +10,7 @@ from rankwise.analysis.findings.savings import shared_out
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.results import Cause, Confidence, Difference, Evidence, FindingKind
-from rankwise.core.arrays import Mask, columns_of, median
+from rankwise.core.arrays import Mask, any_by_column, median
 from rankwise.core.text import capitalised, duration, listing, numbered, percent, printable
 from rankwise.traces.vocabulary import is_built_in
 
@@ -87,7 +87,7 @@ def straggler(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, refe
     job, matrix = ledger.job, ledger.matrix(cause)
     rows = np.flatnonzero(struck.any(1)).tolist()
     ranks = ledger.ranks(rows)
-    steps = columns_of(struck)
+    steps = any_by_column(struck)
     cells = struck & ~np.isnan(matrix)
     late_us = float(np.mean(matrix[cells])) / 1000
     peers_us = float(np.mean(matrix[reference])) / 1000
@@ -146,7 +146,7 @@ def late_suspect(
     caveats: list[Caveat],
 ) -> Suspect:
     """A suspect that blames the ranks of the struck cells, and explains the time that fixing them would save."""
-    ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), columns_of(struck)
+    ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), any_by_column(struck)
     overhead = host_caveats(ledger.study, Confidence.MEDIUM) if cause is Cause.HOST else ()
     return Suspect(
         kind=kind,

@@ -71,7 +71,7 @@ class _FoundIdiom:
     """Every occurrence of some idioms within the steps."""
 
     ledger: Ledger
-    wanted: Mask  # by item of `job.idioms.parts`
+    wanted: Mask  # by item of `job.idioms.labels`
 
     @property
     def job(self) -> Job:
@@ -88,7 +88,7 @@ class _FoundIdiom:
 
     @cached_property
     def calls(self) -> Ints:
-        """By item of `job.idioms.parts`."""
+        """By item of `job.idioms.labels`."""
         host = self.job.idioms.host
         chosen = self.within(host)
         return sum_by(host.label[chosen], host.calls[chosen], len(self.wanted)).astype(np.int64)
@@ -137,7 +137,7 @@ class _FoundIdiom:
             return ()
         opens = self.job.steps.opens[self.job.nodes.step[self.work.node]]
         piece = int((self.work.longest * prefer_later_steps(opens)).argmax())
-        event = short_name(self.job.idioms.parts[self.work.label[piece]].event)
+        event = short_name(self.job.idioms.labels[self.work.label[piece]].event)
         return (piece_evidence(self.job, piece, note, pieces=self.work, event=event),)
 
 
@@ -147,7 +147,7 @@ def find_replaceable(ledger: Ledger) -> Iterator[Suspect]:
         return
 
     def occurrences(idiom: Idiom) -> _FoundIdiom:
-        return _FoundIdiom(ledger, np.array([part.idiom == idiom for part in job.idioms.parts], bool))
+        return _FoundIdiom(ledger, np.array([part.idiom == idiom for part in job.idioms.labels], bool))
 
     rms_norms = occurrences(Idiom.RMS_NORM)
     if len(rms_norms.work.node):
@@ -208,7 +208,7 @@ def _spent(found: _FoundIdiom) -> str:
 
 
 def _norms(found: _FoundIdiom, name: str, fix: Fix, advice: str) -> Suspect:
-    forward = np.array([not is_autograd_node(part.event) for part in found.job.idioms.parts], bool)
+    forward = np.array([not is_autograd_node(part.event) for part in found.job.idioms.labels], bool)
     number = max(round(found.per_step(int(found.calls[forward].sum()))), 1)
     verb = "runs" if number == 1 else "run"
     claim = f"{count(number, name)} {verb} unfused, in {_spent(found)}."
@@ -228,7 +228,7 @@ def _losses(found: _FoundIdiom) -> Suspect:
     """Each of PyTorch's three passes pays for a fresh tensor, and one does nothing else. That cost is mostly page
     faults, which the fused kernel avoids, and it varies tenfold with the allocator."""
     total = float(found.work.time.sum())
-    allocates = np.array([only_allocates(part.event) for part in found.job.idioms.parts], bool)
+    allocates = np.array([only_allocates(part.event) for part in found.job.idioms.labels], bool)
     arithmetic = total - _LOSS_PASSES * float(found.work.time[allocates[found.work.label]].sum())
     left_ns = max(_LOSS_LEFT * arithmetic, _LEAST_LOSS_LEFT * total) + _KERNEL_CALL_NS * found.calls.sum()
     claim = f"Cross-entropy runs unfused, in {_spent(found)}."
@@ -295,6 +295,6 @@ def _early_reductions(found: _FoundIdiom) -> Suspect:
 
 
 def _how_often_and_where(found: _FoundIdiom) -> str:
-    operators = [found.job.idioms.parts[index].event for index in largest_first(found.calls) if found.calls[index]]
+    operators = [found.job.idioms.labels[index].event for index in largest_first(found.calls) if found.calls[index]]
     times = count(max(round(found.per_step(int(found.parts.sum()))), 1), "time")
     return f"{times} {found.ledger.per_step}, in {listing(operators, 3)}"

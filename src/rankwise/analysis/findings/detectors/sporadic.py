@@ -24,7 +24,7 @@ from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level,
 from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Ints, Mask, columns_of, median, min_by, quantile, stacked
+from rankwise.core.arrays import Floats, Ints, Mask, any_by_column, median, min_by, quantile, stacked
 from rankwise.core.text import count, duration, numbered, short_name
 
 # How far above its peers a cell must be where there are too few steps to show the noise. Like GPUs on like work differ
@@ -96,7 +96,7 @@ def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
         if not struck.any() or _strikes_the_same_ranks(struck) != on_the_same_ranks:
             continue
         # Most ranks were just levelled to the middle of the rest, which leaves the slowest of those standing out.
-        if columns_of(struck).all() and _most_ranks_are_blamed(ledger, cause):
+        if any_by_column(struck).all() and _most_ranks_are_blamed(ledger, cause):
             continue
         calm = ~struck & ~np.isnan(ledger.matrix(cause))
         peer_cells = _struck_sets(ledger, cause, struck)
@@ -113,7 +113,7 @@ def _delays(ledger: Ledger, on_the_same_ranks: bool) -> Iterator[Suspect]:
 
 
 def _strikes_the_same_ranks(struck: Mask) -> bool:
-    struck_ranks_by_struck_steps = struck[struck.any(1)][:, columns_of(struck)]
+    struck_ranks_by_struck_steps = struck[struck.any(1)][:, any_by_column(struck)]
     return bool((struck_ranks_by_struck_steps.mean(1) > _SAME_RANKS).all())
 
 
@@ -236,7 +236,7 @@ def _struck_sets(ledger: Ledger, cause: Cause, struck: Mask) -> list[Mask]:
 
 
 def _rotating(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, reference: Mask) -> Suspect:
-    ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), columns_of(struck)
+    ranks, steps = ledger.ranks(np.flatnonzero(struck.any(1))), any_by_column(struck)
     step_count = int(steps.sum())
     found = differences(ledger, cause, struck, reference)
     typical_us = float(ledger.totals(*savings)[struck].mean()) / 1000
@@ -274,7 +274,7 @@ def _rotating(ledger: Ledger, cause: Cause, struck: Mask, savings: Savings, refe
 
 def _note(ledger: Ledger, cause: Cause, struck: Mask, excess: Floats) -> str | None:
     """What to say of these delays if they turn out to cost little. None if they are too small to mention."""
-    steps = columns_of(struck)
+    steps = any_by_column(struck)
     if not (steps & ~ledger.opens).any() or np.where(struck, excess, 0).max(0).mean() < ledger.least_ns:
         return None
     ranks = numbered("rank", ledger.ranks(np.flatnonzero(struck.any(1))))
@@ -287,7 +287,7 @@ def _note(ledger: Ledger, cause: Cause, struck: Mask, excess: Floats) -> str | N
 def _common_pauses(ledger: Ledger) -> Iterator[str]:
     """Steps in which every rank stops on the host, or to collect garbage."""
     pieces = ledger.pieces(Cause.HOST)
-    pauses = pieces[ledger.job.having(lambda label: label.is_pause)[pieces]]
+    pauses = pieces[ledger.job.pieces_where(lambda label: label.is_pause)[pieces]]
     paused_ns = _on_every_rank(ledger, pauses)
     beyond_usual_ns = paused_ns - quantile(paused_ns, 0.5)
     steps = ~ledger.opens & (beyond_usual_ns > _COMMON_PAUSE * ledger.step_ns)

@@ -101,7 +101,7 @@ def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
 
 def _stall(ledger: Ledger, cause: Cause) -> _Stall | None:
     job = ledger.job
-    savings = ledger.all_of(job.costing(*COSTS[cause]))
+    savings = ledger.all_of(job.pieces_with_cost(*COSTS[cause]))
     node = job.pieces.node[savings.pieces]
     spent: Floats = job.by_row_and_step(job.node_row[node], job.nodes.step[node], savings.amount)[:, ledger.columns]
     if spent.max() < 1:

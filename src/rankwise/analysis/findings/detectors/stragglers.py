@@ -122,7 +122,7 @@ def _are_at_fault(ledger: Ledger, cause: Cause, peers: Peers, late: Mask) -> boo
     savings, reference = like_peers(ledger, cause, late_peers)
     if peers.alike:
         return is_at_fault(ledger, cause, ledger.cells(np.flatnonzero(late_peers)), reference)
-    outside_operators = ledger.job.having(lambda label: not label.is_event)[savings.pieces]
+    outside_operators = ledger.job.pieces_where(lambda label: not label.is_event)[savings.pieces]
     return bool(savings.amount[outside_operators].sum() >= _MOSTLY_PAUSES * savings.amount.sum())
 
 
