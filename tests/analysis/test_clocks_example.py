@@ -12,7 +12,7 @@ Rank 1's clock is ahead of rank 0's by the median, 300 us, so the one stray end 
 behind rank 1's, which puts it 200 us ahead of rank 0's.
 """
 
-from rankwise.pipeline.load import load
+from rankwise.pipeline.load import find_files, load
 from rankwise.pipeline.workers import ReadSettings
 from tests.handmade import collective, save_ranks, step
 
@@ -23,7 +23,7 @@ def all_reduces(ends_us, members, length_us=500):
 
 def clocks_of(folder, collectives_by_rank):
     ranks = [[step(1, 0, 7000), *collectives] for collectives in collectives_by_rank]
-    return load(save_ranks(folder, ranks), None, ReadSettings()).study.matchings[0].clocks
+    return load(find_files(save_ranks(folder, ranks)), None, ReadSettings()).study.matchings[0].clocks
 
 
 def test_offsets_are_median_differences_added_up_along_the_links(tmp_path):

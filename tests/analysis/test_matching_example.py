@@ -13,7 +13,7 @@ B. Rank 1 has fewer parts there, so they are matched by time.
 
 import pytest
 
-from rankwise.pipeline.load import load
+from rankwise.pipeline.load import find_files, load
 from rankwise.pipeline.workers import ReadSettings
 from tests.handmade import collective, save_ranks, step
 
@@ -33,7 +33,7 @@ def steps_with(names_by_step, length_us):
 @pytest.fixture
 def study(tmp_path):
     ranks = [steps_with(["ABC", "ABC"], length_us=1000), steps_with(["ABC", "AC"], length_us=400)]
-    return load(save_ranks(tmp_path, ranks), None, ReadSettings()).study
+    return load(find_files(save_ranks(tmp_path, ranks)), None, ReadSettings()).study
 
 
 def test_parts_are_matched_in_order_and_around_a_dropped_kernel_by_time(study):

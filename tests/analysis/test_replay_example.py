@@ -20,7 +20,7 @@ import pytest
 
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.labels import Cost
-from rankwise.pipeline.load import load
+from rankwise.pipeline.load import find_files, load
 from rankwise.pipeline.workers import ReadSettings
 from tests.handmade import collective, kernel, save_ranks, step
 
@@ -39,7 +39,7 @@ def three_steps(compute_us):
 
 @pytest.fixture
 def study(tmp_path):
-    return load(save_ranks(tmp_path, [three_steps(4000), three_steps(8000)]), None, ReadSettings()).study
+    return load(find_files(save_ranks(tmp_path, [three_steps(4000), three_steps(8000)])), None, ReadSettings()).study
 
 
 def faster_compute(job, rank, by_ms):
