@@ -137,9 +137,10 @@ def _transcoded(chunks: Iterator[bytes]) -> Iterator[bytes]:
         first += chunk
         if len(first) >= 4:
             break
-    # PowerShell's `>` and Notepad's "Unicode" write UTF-16. A log that was rotated in place starts with zero bytes.
-    encoding = json.detect_encoding(first) if any(first[:4]) else "utf-8"
-    if encoding.startswith("utf-8"):
+    encoding = json.detect_encoding(first)  # PowerShell's `>` and Notepad's "Unicode" write UTF-16
+    # With no byte-order mark its answer holds only for JSON. A log may start with zero bytes for other reasons.
+    is_unfounded = encoding.endswith(("-le", "-be")) and first[:2].strip(b"\0") not in (b"{", b"[")
+    if encoding.startswith("utf-8") or is_unfounded:
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from chunks
     else:
