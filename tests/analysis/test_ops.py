@@ -4,6 +4,7 @@ from itertools import count
 import pytest
 
 import rankwise
+from rankwise.analysis.ops.peaks import choose_peaks
 from tests.handmade import finding, kernel, launch, save, span, trace
 
 H100 = [{"name": "NVIDIA H100 80GB HBM3"}]
@@ -178,3 +179,33 @@ def test_prefill_and_decode_are_kept_apart(tmp_path, prefill, decode, marker):
 def test_bad_options_say_what_would_do(cli, healthy, option, message):
     result = cli("ops", healthy, *option.split())
     assert (result.returncode, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes", "bf16", "gb_per_s"),
+    [
+        ("NVIDIA A800-SXM4-80GB", 79, 312, 2039),
+        ("NVIDIA H800", 79, 989.5, 3350),
+        ("NVIDIA H800 PCIe", 79, 756.5, 2048),
+        ("NVIDIA H20", 95, 148, 4000),
+        ("NVIDIA H20-3e", 140, 148, 4800),
+        ("NVIDIA H200", 140, 989.5, 4800),
+        ("NVIDIA GH200 480GB", 95, 989.5, 4000),
+        ("NVIDIA GH200 144G HBM3e", 142, 989.5, 4900),
+        ("NVIDIA GB200", 184, 2500, 8000),
+        ("NVIDIA B200", 178, 2250, 8000),
+        ("NVIDIA L40S", 44, 362, 864),
+        ("AMD Instinct MI250X", 64, 191.5, 1600),
+        ("AMD Instinct MI325X", 256, 1307.4, 6000),
+        ("AMD Instinct MI355X", 288, 2500, 8000),
+    ],
+)
+def test_a_device_gets_its_own_peaks(name, gibibytes, bf16, gb_per_s):
+    peaks = choose_peaks(name, gibibytes << 30, device=None, tflops=None, gb_per_s=None)
+    assert (peaks.tflops["bf16"], peaks.gb_per_s) == (bf16, gb_per_s)
+    assert "fp64" not in peaks.tflops or "H800" not in name
+
+
+@pytest.mark.parametrize("name", ["NVIDIA L40", "NVIDIA H100 NVL", "AMD Instinct MI250X/MI250", "AMD Instinct MI250"])
+def test_a_variant_with_other_peaks_gets_none(name):
+    assert choose_peaks(name, 64 << 30, device=None, tflops=None, gb_per_s=None) is None
