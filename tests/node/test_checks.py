@@ -120,6 +120,8 @@ FAULTS = [
     ("gpu_health", "fail", lambda tree: tree.edit(QUERY, "Occurred        : No", "Occurred : Yes")),
     ("gpu_count", "fail", lambda tree: setattr(tree, "expected_gpus", 8)),
     ("xid_errors", "fail", lambda tree: tree.edit("dmesg", "13", "79")),
+    ("xid_errors", "ok", lambda tree: tree.edit("dmesg", "13", "63")),
+    ("xid_errors", "warn", lambda tree: tree.edit("dmesg", "13", "94")),
     ("xid_errors", "unknown", lambda tree: tree.tool("dmesg", "echo not permitted; exit 1")),
     (
         "throttling",

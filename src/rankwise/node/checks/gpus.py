@@ -14,7 +14,9 @@ from rankwise.node.results import Status
 from rankwise.node.software import numbers
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
-FATAL_XIDS = frozenset({48, 62, 63, 64, 74, 79, 94, 95, 119, 120, 140, 143})  # as in the log rule `xid_hardware`
+# Xid 63 only tells of a row that was marked for remapping, and `gpu_health` sees whether that is still pending.
+FATAL_XIDS = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140, 143})
+_CONTAINED_ERROR = 94  # it ends the job that met it, and leaves the GPU usable
 _SLOWDOWNS = {
     "hwpowerbrakeslowdown": (FAIL, "the power brake is on"),
     "hwthermalslowdown": (FAIL, "a hardware thermal slowdown is on"),
@@ -162,7 +164,8 @@ def gpu_count(node: Node) -> Seen:
 
 @check(
     "These Xids mean faulty memory or firmware, a faulty link or a lost GPU.",
-    "Drain the node and reset the GPU. To check this without root, run: sudo dmesg | rankwise logs -",
+    "Drain the node and restart it: a reset of the GPU leaves the Xid in the kernel's log. To check this without root, "
+    "run: sudo dmesg | rankwise logs -",
 )
 def xid_errors(node: Node) -> Seen:
     if not node.has_nvidia:
@@ -173,6 +176,8 @@ def xid_errors(node: Node) -> Seen:
         xids = dict.fromkeys(re.findall(r"NVRM: Xid \((?:PCI:)?([^)]{1,40})\): (\d{1,4})\b", output.text))
         fatal = [f"Xid {xid} at {address}" for address, xid in xids if int(xid) in FATAL_XIDS]
         yield (FAIL, f"since the node started: {listing(fatal)}") if fatal else (OK, "no fatal Xid in the kernel's log")
+        if contained := [address for address, xid in xids if int(xid) == _CONTAINED_ERROR]:
+            yield WARN, f"since the node started: a contained memory error (Xid 94) at {listing(contained)}"
 
 
 @check(
