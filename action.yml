@@ -32,10 +32,18 @@ outputs:
 runs:
   using: composite
   steps:
+    - name: Find Python
+      id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: "3.12" # the runner's own may be too old for rankwise
+        update-environment: false # the benchmarks keep the Python that the workflow chose
     - name: Install
       shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
-        python3 -m venv "$RUNNER_TEMP/rankwise"
+        "$PYTHON" -m venv "$RUNNER_TEMP/rankwise"
         "$RUNNER_TEMP/rankwise/bin/pip" install --quiet "${GITHUB_ACTION_PATH}[history,remote]"
     - name: Record
       shell: bash

@@ -132,7 +132,7 @@ def test_the_workflow_and_the_action_pass_actionlint():
         Path(folder).mkdir(parents=True)
         shutil.copy(ROOT / source, folder)
     steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
-    scripts = [write(f"step{at}.sh", each["run"]) for at, each in enumerate(steps)]
+    scripts = [write(f"step{at}.sh", each["run"]) for at, each in enumerate(steps) if "run" in each]
     for command in ([program("actionlint")], [program("shellcheck"), "--shell=bash", *scripts]):
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
