@@ -52,7 +52,8 @@ def all_reduce(
     with torch.no_grad():
         bias = None if bias is None else _apart(bias, tensor)
         if path := paths.on_device(tensor):
-            return _observed(lambda: path.reduce(tensor, bias), tensor, group)
+            with torch.cuda.device(tensor.device):  # these kernels launch on the current device, whatever the tensor's
+                return _observed(lambda: path.reduce(tensor, bias), tensor, group)
         return _through_backend(tensor, bias if paths.rank == 0 else None, group)
 
 
