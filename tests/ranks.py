@@ -27,7 +27,7 @@ def _rank(function, rank, world_size, rendezvous, timeout_s, pipe, arguments):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=world_size)
     dist.barrier()
-    dist.group.WORLD.set_timeout(timedelta(seconds=timeout_s))
+    dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=timeout_s))
     try:
         pipe.send((True, function(rank, *arguments)))
     except BaseException:

@@ -155,7 +155,8 @@ def training(_, folder, resumes):
     checkpoints = Checkpoints(folder, keep=2)
     first = checkpoints.load_latest(state) if resumes else 0
     for step in range(first + 1, 7):
-        model(torch.full((2, 5), step / 5)).square().sum().backward()
+        loss = model(torch.full((2, 5), step / 5)).square().sum()
+        (loss if torch.__version__ >= "2.9" else loss / dist.get_world_size()).backward()  # on gloo, 2.8 only sums
         optimizer.step(), optimizer.zero_grad(), state["schedule"].step()
         if step <= 4 and not resumes:
             checkpoints.save(state, step, background=True)

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import checkpoint
 from rankwise.embedding import KVEmbedding, SparseSGD, Table, TableError
-from rankwise.parallel import apply_replicate, clip_grad_norm_
 from tests.ranks import run_ranks
 
 IDS = torch.arange(12)
@@ -131,12 +130,16 @@ def on_two_ranks(rank, folder):
         Trainer(KVEmbedding(table("outside"))).backward(IDS)
     Trainer(KVEmbedding(table("alone"), alone=True)).backward(IDS[: 1 + rank])
 
+
+def beside_fsdp(rank, folder):
+    from rankwise.parallel import apply_replicate, clip_grad_norm_
+
     mesh = dist.init_device_mesh("cpu", (2,))
     for name, wrap in (
         ("sharded", lambda model: fully_shard(model, mesh=mesh)),
         ("replicated", lambda model: apply_replicate(model, mesh)),
     ):
-        stock = Trainer(stock_embedding(own := table(name)))
+        stock = Trainer(stock_embedding(own := Table(folder / f"{name}{rank}", 4)))
         ours = Trainer(KVEmbedding(own, group=dist.group.WORLD), wrap)
         ours.backward(IDS.chunk(2)[rank]), stock.backward(IDS)
         torch.testing.assert_close(clip_grad_norm_(ours.model.parameters(), 0.5), stock.clip(IDS))
@@ -146,6 +149,11 @@ def on_two_ranks(rank, folder):
 
 def test_copies_and_shards_train_as_one_table(tmp_path):
     run_ranks(on_two_ranks, 2, tmp_path)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs rankwise.parallel")
+def test_a_table_trains_beside_sharded_and_replicated_layers(tmp_path):
+    run_ranks(beside_fsdp, 2, tmp_path)
 
 
 def test_the_weight_can_be_set_and_frozen_and_autograd_grad_leaves_nothing(tmp_path):

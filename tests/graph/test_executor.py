@@ -89,7 +89,9 @@ def test_other_arguments_shapes_and_modes_get_their_own_graph():
         batch = {"a": torch.randn(rows, 4), "b": torch.randn(rows, 4)}
         keywords = {"scale": scale} if scale > 1 else {}
         torch.testing.assert_close(model.train(training)(batch, scale), executor(batch, **keywords))
-    assert executor._exports == 7  # 5 rows share the graph of 4
+    assert executor._exports == (
+        7 if torch.__version__ >= "2.9" else 8
+    )  # 5 rows share the graph of 4, if it has guards
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         executor({"a": same, "b": same.T})
 

@@ -41,7 +41,8 @@ def test_every_operator_in_the_table_and_every_variant():
     ids=str,
 )
 def test_pytorchs_wrong_rules_are_caught(op, words):
-    assert words in str(check_rules(op, suggest=False))
+    if torch.__version__ >= "2.12" or words.startswith("P(sum)"):  # the other wrong rules came with that release
+        assert words in str(check_rules(op, suggest=False))
     with sharding_rules():
         assert check_rules(op, suggest=False).ok
 

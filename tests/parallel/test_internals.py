@@ -17,7 +17,7 @@ USED = {
     ),
     FSDPParamGroup: "post_backward finalize_backward _register_post_backward_hook wait_for_unshard all_reduce_grads",
     FSDPParam: "accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed init_unsharded_param",
-    FSDPState: "_get_state_for_module _state_ctx _fsdp_param_groups _register_root_post_backward_final_callback",
+    FSDPState: "_get_state_for_module _state_ctx _fsdp_param_group _register_root_post_backward_final_callback",
 }
 
 

@@ -75,6 +75,8 @@ def outcomes(mesh, table, second=None):
                     result = eval(expression, globals(), given)
                 right = torch.allclose(result.full_tensor(), expected, equal_nan=True)
                 found[kind, expression] = (right, seen.get_total_counts())
+            except NotImplementedError:
+                assert torch.__version__ < "2.12", expression  # it has fewer rules, and says so
             except RuntimeError as error:
                 assert "in-place" in str(error), (expression, error)
                 found[kind, expression] = ("refused", 0)

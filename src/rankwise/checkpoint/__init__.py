@@ -1,8 +1,9 @@
 """Checkpoints in PyTorch's distributed format, with uneven shards, atomic commits and checksums."""
 
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH, require
 
-for _module in ("torch", "fsspec", "xxhash"):
+require("torch", "checkpoint", "rankwise.checkpoint", OLDEST_TORCH)
+for _module in ("fsspec", "xxhash"):
     require(_module, "checkpoint", "rankwise.checkpoint")
 
 from rankwise.checkpoint.errors import CheckpointError, CorruptCheckpointError, UnverifiedWarning  # noqa: E402

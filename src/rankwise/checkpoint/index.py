@@ -20,6 +20,7 @@ from rankwise.checkpoint.folder import Folder
 
 NAME, VERSION, MOST_BYTES = ".metadata", 1, 4 << 30
 # The first is inside the pickle too, so that losing the end does not make it pass for PyTorch's own.
+_DCP_VERSION = "1.0.0"  # of the layout that is written here, whatever PyTorch is installed
 _OURS, _END = "rankwise-checkpoint-with-checksums", b"rankwise"
 _DCP = "torch.distributed.checkpoint."
 _RECORDS = (
@@ -109,7 +110,8 @@ def encode(items: dict[str, Item]) -> bytes:
             )
             vars(info)["seal"] = place.seal
     paths = {name: tuple(str(key) if type(key) is DictKey else key for key in own.path) for name, own in items.items()}
-    metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS), internals.metadata_version())
+    metadata = dcp.Metadata(described, paths, places, dcp.StorageMeta(save_id=_OURS))
+    vars(metadata)["version"] = _DCP_VERSION  # a field only from torch 2.9
     vars(metadata)["original_keys"] = {
         (name, depth): key.original
         for name, item in items.items()

@@ -11,12 +11,6 @@ def storage_info(path: str, offset: int, length: int) -> Any:
     return _StorageInfo(path, offset, length)
 
 
-def metadata_version() -> str:
-    from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-
-    return CURRENT_DCP_VERSION
-
-
 def is_sharded_tensor(value: object) -> bool:
     """The older kind that FSDP1 saves. There can be none unless its module has been imported."""
     module = sys.modules.get("torch.distributed._shard.sharded_tensor")

@@ -12,7 +12,7 @@ from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import wrote
 from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.errors import RankwiseError
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH, require
 from rankwise.core.files import atomic
 
 _RANKS = "Start this many local ranks. Default: torchrun's, else one for each GPU, else 2."
@@ -63,7 +63,7 @@ def bench(
     if plot is not None:
         plot_format(plot)
     job = None if replay is None else rankwise.analyze(replay)
-    require("torch", "torch", "rankwise bench")
+    require("torch", "torch", "rankwise bench", OLDEST_TORCH)
     from rankwise.bench.ranks import launch, run
 
     launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdecimal()

@@ -1,8 +1,8 @@
 """Faster collectives. They need torch, and Numba for the shared-memory path."""
 
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH, require
 
-require("torch", "torch", "rankwise.comms")
+require("torch", "torch", "rankwise.comms", OLDEST_TORCH)
 
 from rankwise.comms.fused.agreement import AllReduceError  # noqa: E402
 from rankwise.comms.fused.api import all_reduce  # noqa: E402

@@ -1,8 +1,9 @@
 """Embeddings on disk, keyed by any 64-bit id."""
 
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH, require
 
-for _module in ("torch", "numba", "fsspec", "xxhash"):
+require("torch", "embedding", "rankwise.embedding", OLDEST_TORCH)
+for _module in ("numba", "fsspec", "xxhash"):
     require(_module, "embedding", "rankwise.embedding")
 
 from rankwise.embedding.errors import TableError  # noqa: E402

@@ -1,8 +1,8 @@
 """Fused kernels. They need torch, with Numba for the CPU and Triton for a GPU."""
 
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH, require
 
-require("torch", "kernels", "rankwise.kernels")
+require("torch", "kernels", "rankwise.kernels", OLDEST_TORCH)
 
 from rankwise.kernels.common import KernelError  # noqa: E402
 from rankwise.kernels.entropy.api import cross_entropy, linear_cross_entropy  # noqa: E402

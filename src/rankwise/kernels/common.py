@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rankwise.core.errors import RankwiseError
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TRITON, require
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REQUIRED = ("target", "linear_weight", "weights")  # any other tensor may be None
@@ -78,7 +78,7 @@ def _loaded(operation: str, kind: str) -> ModuleType:
     if kind == "cpu":
         require("numba", "kernels", "A kernel on the CPU")
     else:
-        require("triton", "triton", "A kernel on a GPU")
+        require("triton", "triton", "A kernel on a GPU", OLDEST_TRITON)
     return import_module(f"rankwise.kernels.{operation}.{kind}")
 
 

@@ -1,8 +1,8 @@
 """Sharding rules, replication and synchronised garbage collection. Importing it lets our kernels take DTensors."""
 
-from rankwise.core.extras import require
+from rankwise.core.extras import OLDEST_TORCH_FOR_PARALLEL, require
 
-require("torch", "torch", "rankwise.parallel")
+require("torch", "torch", "rankwise.parallel", OLDEST_TORCH_FOR_PARALLEL)
 
 from rankwise.parallel.clipping import clip_grad_norm_  # noqa: E402
 from rankwise.parallel.errors import ParallelError  # noqa: E402

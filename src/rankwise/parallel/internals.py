@@ -5,8 +5,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache, partial
 from numbers import Number
 from typing import Any
 from unittest import mock
@@ -18,8 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
-from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo
+from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops import single_dim_strategy
+from torch.distributed.tensor._ops import utils as strategy_utils
 from torch.distributed.tensor._ops._math_ops import _NormPartial as NormPartial
 from torch.distributed.tensor._sharding_prop import LocalLRUCache
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -44,7 +45,10 @@ AnyShard: Any = single_dim_strategy._ShardingPlaceholder  # of a dimension, in w
 # dimension, and then the inputs'.
 Rules = Callable[[Op, Sequence[Any], dict[str, Any]], list[list[Any]]]
 Decider = Callable[[OpSchema], Any]
+all_gather: Any = getattr(collectives, "all_gather_single", None) or collectives.all_gather_tensor  # renamed in 2.13
 ITEM = torch.ops.aten._local_scalar_dense.default  # what `tensor.item()` calls
+_IS_2_11 = not hasattr(single_dim_strategy._SingleDimStrategyInfo, "allow_uneven_sharding")
+_ALLOWED: dict[str, Any] = {"allow_unbacked_sharding": True} | ({} if _IS_2_11 else {"allow_uneven_sharding": True})
 _dispatcher: Any = DTensor._op_dispatcher
 _propagator: Any = _dispatcher.sharding_propagator
 forget_decisions: Callable[[], None] = _clear_sharding_prop_cache
@@ -124,8 +128,38 @@ def run_as(function: Callable[..., Any], decision: Any, inputs: OpSchema) -> Any
 
 def decide_by(rules: Rules, schema: OpSchema) -> Any:
     own = copy.copy(_propagator)
-    own.op_single_dim_strategy_funcs = {schema.op: single_dim_strategy._SingleDimStrategyInfo(rules, True, True)}
-    return type(own).propagate_op_sharding_non_cached(own, schema)
+    own.op_single_dim_strategy_funcs = {schema.op: single_dim_strategy._SingleDimStrategyInfo(rules, **_ALLOWED)}
+    if _IS_2_11 and name_of(schema.op).startswith("_foreach_"):
+        own.op_single_dim_strategy_funcs, own.op_strategy_funcs = {}, {schema.op: partial(_for_each_tensor, rules)}
+    with _allowing_empty_shards(schema) if _IS_2_11 else nullcontext():
+        return type(own).propagate_op_sharding_non_cached(own, schema)
+
+
+def _for_each_tensor(rules: Rules, schema: OpSchema) -> TupleStrategy:
+    """torch 2.11 cannot apply such rules to a foreach operator that writes in place, or to some of the others."""
+
+    def with_an_output(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[list[Any]]:
+        return [rule if op._schema.returns else [rule[0], *rule] for rule in rules(op, args, kwargs)]
+
+    info, strategies = single_dim_strategy._SingleDimStrategyInfo(with_an_output, **_ALLOWED), []
+    lists: Any = schema.args_schema
+    for at, first in enumerate(lists[0].children):
+        args = tuple(value.children[at] if isinstance(value, TupleStrategy) else value for value in lists)
+        one = OpSchema(torch.ops.aten.add.Tensor, args, schema.kwargs_schema)  # any operator on single tensors will do
+        expand = single_dim_strategy._expand_single_dim_strategy_to_mesh(first.mesh, one, info, first.tensor_meta)
+        strategies.append(expand(schema.op, one.args_meta, one.kwargs_meta))
+    return TupleStrategy(strategies)
+
+
+def _allowing_empty_shards(schema: OpSchema) -> AbstractContextManager[Any]:
+    """As later versions can, it lets an input stay as it is, though a dimension is shorter than the ranks are many."""
+    is_shardable, given = strategy_utils.is_tensor_shardable, specs_in(schema)
+
+    def or_given(shape: Any, spec: Spec, **options: Any) -> bool:
+        stays = any(other.placements == spec.placements and other.shape == shape for other in given)
+        return stays or is_shardable(shape, spec, **options)
+
+    return mock.patch.object(strategy_utils, "is_tensor_shardable", or_given)
 
 
 def has_rule(op: Op) -> bool:
@@ -141,7 +175,7 @@ def key_of(op: Op, sees_scalars: bool) -> RuntimeSchemaInfo:
 
 def register_for_good(op: Op, rules: Rules) -> None:
     register: Any = single_dim_strategy.register_single_dim_strategy
-    register(op, key_of(op, True), allow_unbacked_sharding=True, allow_uneven_sharding=True)(rules)
+    register(op, key_of(op, True), **_ALLOWED)(rules)
 
 
 def _seeing_numbers(decider: Decider, keys: dict[Op, Any]) -> Callable[..., Any]:
@@ -156,19 +190,29 @@ def _seeing_numbers(decider: Decider, keys: dict[Op, Any]) -> Callable[..., Any]
         writes_a_norm = op._schema.is_mutable and any(
             isinstance(each, NormPartial) for each in getattr(args[0], "placements", ())
         )
-        if not numbers and not writes_a_norm:
-            return original(op, args, kwargs, info, *rest, **more)
-        types = tuple(map(type, args))
-        info.output_sharding = decider(info.schema) if _are_we_tracing() else remembered(info.schema, types)
-        runs = info.output_sharding.redistribute_schema and info.output_sharding.redistribute_schema.op
-        if writes_a_norm and hasattr(runs, "needs_whole_operand") and _made_whole(args[0]):
+        if numbers or writes_a_norm:
+            types = tuple(map(type, args))
+            decision = decider(info.schema) if _are_we_tracing() else remembered(info.schema, types)
+        else:
+            decision = original(op, args, kwargs, info, *rest, **more)
+            if not _IS_2_11 or _substitute_in(decision) is None:  # that one would run the operator all the same
+                return decision
+        info.output_sharding, substitute = decision, _substitute_in(decision)
+        if writes_a_norm and hasattr(substitute, "needs_whole_operand") and _made_whole(args[0]):
             return op(*args, **kwargs)
-        local = _dispatcher._dispatch_get_local_results_slow_path(op, args, info)
+        runs_it_here = substitute and _IS_2_11 and info.compute_mesh.get_coordinate() is not None
+        local = _dispatcher._dispatch_get_local_results_slow_path(substitute if runs_it_here else op, args, info)
         if op._schema.is_mutable:  # no rule lets it change the placements of what it writes to
-            return kwargs.get("out", args[0])
+            return kwargs.get("out", args[0]) if op._schema.returns else None
         return _dispatcher.wrap(local, info.output_sharding.output_spec)
 
     return on_a_miss
+
+
+def _substitute_in(decision: Any) -> Any:
+    """The function that `run_as` has put in the operator's place, or None."""
+    inputs = getattr(decision, "redistribute_schema", None)
+    return None if inputs is None or isinstance(inputs.op, Op) else inputs.op
 
 
 def _made_whole(tensor: DTensor) -> bool:

@@ -31,9 +31,21 @@ def _explained(rank: int) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _keeping_stdout_clear() -> Iterator[None]:
+    """NCCL's debug lines, and gloo's greetings in some releases, would stand amid the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def in_launched_rank(plan: BenchPlan) -> Benchmark | None:
     rank = int(os.environ["RANK"])
-    with _explained(rank):
+    with _explained(rank), _keeping_stdout_clear():
         return run_rank(plan, rank, int(os.environ.get("LOCAL_RANK", 0)), "env://")
 
 
@@ -84,7 +96,7 @@ def _outcome(pipe: Any, rank: int) -> Benchmark | None:
 def _local_rank(plan: BenchPlan, rank: int, rendezvous: str, pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent alone reports Ctrl-C
     try:
-        with _explained(rank):
+        with _explained(rank), _keeping_stdout_clear():
             pipe.send(run_rank(plan, rank, rank, rendezvous))
     except RankwiseError as error:
         pipe.send(RankwiseError(str(error)))

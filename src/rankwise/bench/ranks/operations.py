@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from rankwise.bench.ranks.internals import all_gather_single, reduce_scatter_single
 from rankwise.comms.fused.api import all_reduce
 from rankwise.comms.fused.paths import all_reduce_path
 
@@ -92,13 +93,13 @@ class Trials:
             self._tiled(terms.sum(0), part, self._rank * part % _PERIOD),
         )
         return self._trial(
-            lambda output: dist.reduce_scatter_single(output, whole, group=self._group), None, expected, len(whole)
+            lambda output: reduce_scatter_single(output, whole, group=self._group), None, expected, len(whole)
         )
 
     def all_gather(self) -> Trial:
         own, expected = self._data(self._rank, self._part), self._from_all()
         return self._trial(
-            lambda output: dist.all_gather_single(output, own, group=self._group), None, expected, len(expected)
+            lambda output: all_gather_single(output, own, group=self._group), None, expected, len(expected)
         )
 
     def _from_all(self) -> torch.Tensor:

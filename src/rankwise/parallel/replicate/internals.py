@@ -148,7 +148,8 @@ class ReplicatedGroup(FSDPParamGroup):
     def _in_order(self) -> tuple[list["ReplicatedGroup"], int]:
         context = self.state._state_ctx  # all the model's states share it, once it has run
         if "rankwise_groups" not in vars(context):
-            groups = [group for state in reversed(context.all_states) for group in state._fsdp_param_groups]
+            states = dict.fromkeys(context.all_states)  # torch 2.11 lists a state once for each of its modules
+            groups = [group for state in reversed(states) for group in _groups_of(state)]
             context.rankwise_groups = [each for each in groups if isinstance(each, ReplicatedGroup)], len(groups)
         return context.rankwise_groups
 
@@ -247,9 +248,15 @@ def replicate_unit(unit: list[nn.Module], mesh: DeviceMesh, policy: MixedPrecisi
     state = _replicate.state(unit[0])
     # So that fully_shard's modules are under this root too, or a pipeline would never reduce their gradients.
     state._get_state_for_module = _get_module_fsdp_state
-    for group in state._fsdp_param_groups:
+    for group in _groups_of(state):
         group.__class__, group.state = ReplicatedGroup, state
-    return list(state._fsdp_param_groups)
+    return _groups_of(state)
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
 
 
 def watch_for_backward(model: nn.Module, outputs: Any) -> None:

@@ -77,6 +77,8 @@ def _is_sound(schema: OpSchema, decision: Any) -> bool:
     if _rounds_parts(schema, given):
         return False
     wanted = internals.specs_in(decision.redistribute_schema) if decision.needs_redistribute else given
+    if name_of(schema.op) == "copy_" and _partials(wanted[0]) != _partials(wanted[-1]):
+        return False  # torch 2.11 would copy the whole value into each of the parts
     written = written_specs(schema)
     for old, new in zip(given, wanted, strict=False):
         if old.placements != new.placements and any(old is each for each in written):  # it would write to a copy
@@ -87,6 +89,10 @@ def _is_sound(schema: OpSchema, decision: Any) -> bool:
             if one != other and other.is_partial() and (one.is_partial() or (is_integer and kind_of(other) == "sum")):
                 return False
     return True
+
+
+def _partials(spec: Spec) -> list[Any]:
+    return [placement if placement.is_partial() else None for placement in spec.placements]
 
 
 def _rounds_parts(schema: OpSchema, given: list[Spec]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from rankwise.parallel.internals import NormPartial, Op, StridedShard, collectives, local_as, name_of, wrap
+from rankwise.parallel.internals import NormPartial, Op, StridedShard, all_gather, collectives, local_as, name_of, wrap
 from rankwise.parallel.rules.algebra import OpCall
 
 _BLOCK = 1 << 16  # elements; what is made from them stays in a CPU's cache
@@ -87,7 +87,7 @@ def variance(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     else:
         moments = _moments(own.local, own.dims)
         for at in own.across:
-            gathered = collectives.all_gather_single(moments[None], 0, (tensor.device_mesh, at))
+            gathered = all_gather(moments[None], 0, (tensor.device_mesh, at))
             counts, means, squares = collectives.wait_tensor(gathered).unbind(1)
             count = counts.sum(0)
             mean = (counts * means).sum(0) / count.clamp(min=1)
