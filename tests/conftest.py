@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 
@@ -36,6 +37,12 @@ def slow_loader(tmp_path_factory):
 @pytest.fixture(scope="session")
 def healthy(tmp_path_factory):
     return write_traces(Job(), tmp_path_factory.mktemp("healthy"))
+
+
+@pytest.fixture
+def job_python():
+    """The Python of a job that is recorded. `make test-oldest` sets another, which has torch and nothing of ours."""
+    return os.environ.get("RANKWISE_TEST_JOB_PYTHON", sys.executable)
 
 
 @pytest.fixture

@@ -1,7 +1,19 @@
-"""Reads what the recorder wrote, with nothing of rankwise's."""
+"""Records a rank, and reads what the recorder wrote with nothing of rankwise's."""
 
 import gzip
 import json
+import multiprocessing.util
+
+
+def recorded(rank, loop, folder, options):
+    """For `run_ranks`: runs `loop(rank)` under the code that `rankwise record` injects, and waits for its files."""
+    from rankwise.capture.injected import Injected
+    from rankwise.records.plan import RecordingPlan
+
+    Injected(RecordingPlan(str(folder), **options))._on_world()
+    result = loop(rank)
+    multiprocessing.util._run_finalizers(100)
+    return result
 
 
 def log_lines(folder, rank, kind="call"):

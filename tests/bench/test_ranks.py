@@ -8,6 +8,7 @@ from rankwise.bench.plan import OPERATIONS, Case
 from rankwise.bench.ranks import figures, pairwise
 from rankwise.bench.ranks.operations import Trials
 from rankwise.bench.ranks.runners import Eager, GraphRunner, Stopwatch, Timings, measure
+from tests.gpus import needs_two_ranks, take_gpu
 from tests.ranks import run_ranks
 
 
@@ -94,7 +95,7 @@ def test_a_link_far_slower_than_its_ranks_others_is_named_as_a_link(world_size, 
 
 
 def on_gpus(rank):
-    torch.cuda.set_device(device := torch.device("cuda", rank))
+    device = take_gpu(rank)
     trials = Trials(dist.new_group(backend="nccl"), torch.float32, device, 1 << 20)
     names = [name for name in OPERATIONS if name != "barrier"]
     runs = [
@@ -106,6 +107,6 @@ def on_gpus(rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_ranks
 def test_both_runners_on_gpus():
     assert run_ranks(on_gpus, 2) == [{(0, True)}] * 2

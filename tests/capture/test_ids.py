@@ -11,10 +11,17 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import rankwise
+from rankwise.bench.ranks.internals import all_gather_single, reduce_scatter_single
 from tests.ranks import run_ranks
 from tests.recorded import log_lines, named, trace
 
 WORLD = 4
+NOT_THE_OLDEST = torch.__version__ >= "2.7"  # on a CPU, 2.6 has no FSDP2 and no reduce-scatter of a list
+
+
+def functional_collective(name):
+    """torch 2.13 renamed them."""
+    return getattr(functional, f"{name}_single", None) or getattr(functional, f"{name}_tensor")
 
 
 def plain_calls(rank, pair, odd):
@@ -22,9 +29,10 @@ def plain_calls(rank, pair, odd):
     dist.all_reduce(ones(3))
     dist.all_reduce(ones(5), group=pair)
     dist.all_gather([ones(2) for _ in range(WORLD)], ones(2))
-    dist.all_gather_single(ones(7 * WORLD), ones(7))
-    dist.reduce_scatter_single(ones(9), ones(9 * WORLD))
-    dist.reduce_scatter(ones(3), [ones(3) for _ in range(WORLD)])
+    all_gather_single(ones(7 * WORLD), ones(7))
+    reduce_scatter_single(ones(9), ones(9 * WORLD))
+    if NOT_THE_OLDEST:
+        dist.reduce_scatter(ones(3), [ones(3) for _ in range(WORLD)])
     dist.all_to_all_single(ones(WORLD), ones(WORLD))
     dist.broadcast(ones(11), 2)
     dist.reduce(ones(13), 1)
@@ -72,11 +80,13 @@ def every_way(rank, folder):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     odd = dist.new_group([0, 1, 3])
     ddp = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 3)), bucket_cap_mb=0.001)
-    fsdp = fully_shard(nn.Linear(6, 6), mesh=mesh["dp"])
+    fsdp = nn.Linear(6, 6)
+    if NOT_THE_OLDEST:
+        fully_shard(fsdp, mesh=mesh["dp"])
 
     def traced(values):
         summed = functional.all_reduce(values * 2, "sum", mesh["tp"])
-        return functional.reduce_scatter_single(summed, "sum", 0, mesh["dp"]) + 1
+        return functional_collective("reduce_scatter")(summed, "sum", 0, mesh["dp"]) + 1
 
     compiled = torch.compile(traced, backend="aot_eager", fullgraph=True)
     with rankwise.record_collectives(folder), rankwise.profile(folder, skip=1, steps=3, shapes=True) as profile:
@@ -85,7 +95,7 @@ def every_way(rank, folder):
             messages(rank)
             ddp(torch.ones(2, 64)).sum().backward()
             fsdp(torch.ones(2, 6)).sum().backward()
-            assert functional.all_gather_single(torch.ones(61), 0, mesh["dp"]).sum() == 122
+            assert functional_collective("all_gather")(torch.ones(61), 0, mesh["dp"]).sum() == 122
             # Only one rank compiles, and tracing must not count as calling.
             assert (compiled if rank == 0 or step > 1 else traced)(torch.ones(62)).tolist() == [9] * 31
             profile.step()
@@ -117,7 +127,8 @@ def test_each_id_is_on_every_member_and_nowhere_else(folder):
             assert len({call["kind"] for call in parts.values()}) == 1
     sizes = {(call["kind"], call["size_bytes"] // 4) for parts in by_id.values() for call in parts.values()}
     assert sizes >= {("all_reduce", 19), ("all_reduce", 23), ("all_gather", 122), ("reduce_scatter", 62), ("recv", 50)}
-    assert sizes >= {("all_gather", 42), ("reduce_scatter", 42), ("all_reduce", 67 * 65), ("gather", 8)}
+    assert sizes >= {("all_reduce", 67 * 65), ("gather", 8)}
+    assert sizes >= {("all_gather", 42), ("reduce_scatter", 42)} or not NOT_THE_OLDEST
 
 
 def test_the_trace_has_the_ids_on_calls_and_on_the_right_transfers(folder):
@@ -131,7 +142,7 @@ def test_the_trace_has_the_ids_on_calls_and_on_the_right_transfers(folder):
         checked = [
             args for args in checked if len(args["Input Dims"]) == 1 and args["comms_size_bytes"] not in (0, 23 * 4)
         ]
-        assert len(checked) > 50
+        assert len(checked) > (50 if NOT_THE_OLDEST else 40)
         # The shapes are the profiler's own account, and the sizes come with the stamp.
         assert [torch.Size(args["Input Dims"][0]).numel() * 4 for args in checked] == [
             args["comms_size_bytes"] for args in checked

@@ -1,6 +1,6 @@
 """The private APIs that recording leans on. When PyTorch changes one, its test here says which."""
 
-import importlib
+import inspect
 from functools import partial
 from operator import attrgetter
 
@@ -17,7 +17,7 @@ from tests.ranks import run_ranks
 
 def test_every_c10d_operator_is_known():
     later = {"gather_into_tensor_"} if torch.__version__ < "2.14" else set()
-    assert internals.operator_names("c10d") == (OPERATORS.keys() | NOT_COLLECTIVES) - later
+    assert internals.operator_names("c10d") - NOT_COLLECTIVES == OPERATORS.keys() - later
 
 
 @pytest.mark.parametrize("name", sorted(OPERATORS.keys() & internals.operator_names("c10d")))
@@ -38,7 +38,6 @@ def test_an_operator_has_the_arguments_that_are_read(name):
         (dist.distributed_c10d, "_update_default_pg _get_default_store _world"),
         (torch.autograd.profiler.profile, "_prepare_trace"),
         (torch.nn.Module, "_call_impl"),
-        (torch.optim.Optimizer, "profile_hook_step"),
         (torch._C._autograd, "_enable_record_function"),
     ],
 )
@@ -70,10 +69,13 @@ def test_a_kernel_sees_a_call_until_it_is_removed():
 @pytest.mark.parametrize("event", [each for each in PAUSES if "lightning" not in each and "transformers" not in each])
 def test_a_pause_is_wrapped_until_undone_and_its_name_gives_its_cause(event):
     module, path = PAUSES[event]
-    find = partial(attrgetter(path), importlib.import_module(module))
+    if module.startswith("rankwise") and torch.__version__ < "2.8":
+        pytest.skip("rankwise.checkpoint needs a later torch")
+    find = partial(attrgetter(path), pytest.importorskip(module))
     before, patches = find(), internals.Patches()
     name_pauses(patches)
-    assert find().__wrapped__ is before
+    assert find() is not before
+    assert inspect.unwrap(find()) is inspect.unwrap(before)
     patches.undo()
     assert find() is before
     assert activity_of(role_of("cpu_op", event), event) == ("data_loading" if "Loader" in event else "checkpoint")

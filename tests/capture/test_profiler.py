@@ -4,9 +4,9 @@ import logging
 import os
 import resource
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise
-from rankwise.capture.boundaries import Boundaries
-from rankwise.capture.launch import request_window
+from rankwise.capture.asking import request_window
+from rankwise.records.plan import WindowRequest
+from tests.programs import wait_until
 from tests.ranks import run_ranks, started
-from tests.recorded import named, step_numbers, trace
+from tests.recorded import named, recorded, step_numbers, trace
 
 
 def listen():
@@ -114,6 +115,8 @@ def with_helper(_, folder, options):
 
 @pytest.mark.parametrize("option", ["", "shapes", "stacks", "memory", "threads"])
 def test_each_option_adds_its_detail_alone(tmp_path, option):
+    if option == "threads" and torch.__version__ < "2.7":
+        pytest.skip("this PyTorch profiles one thread")
     run_ranks(with_helper, 1, tmp_path, {option: True} if option else {})
     events = (loaded := trace(tmp_path, 0))["traceEvents"]
     present = {
@@ -175,35 +178,48 @@ def until_traced(rank, folder):
 
 def test_a_request_starts_the_same_steps_on_all_ranks(tmp_path):
     with started(until_traced, 3, tmp_path) as (_, pipes):
-        windows = [request_window(tmp_path, steps, 60) for steps in (3, 2)]
+        windows = [request_window(tmp_path, WindowRequest(steps), 60) for steps in (3, 2)]
         assert [pipe.poll(60) and pipe.recv() for pipe in pipes] == [(True, None)] * 3
     assert [len(window) for window in windows] == [3, 2]
     for window in windows:
         assert [step_numbers(trace(tmp_path, rank, window.start)) for rank in range(3)] == [list(window)] * 3
 
 
-def count_steps(_, style):
-    steps = []
-    Boundaries(steps.clear, lambda: steps.append(threading.get_ident()))
-    model, other = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2)
-    model(torch.ones(2))
-    optimisers = [
-        torch.optim.SGD(each.parameters()) for each in (model, other) if style not in ("by hand", "inference")
-    ]
-    schedulers = [torch.optim.lr_scheduler.StepLR(each, 1) for each in optimisers]
-    if style == "compiled":
-        model = torch.compile(model, backend="eager", fullgraph=True)
-        optimisers[0].step = torch.compile(optimisers[0].step, backend="eager")
-    for _ in range(5):
-        for _ in range(3 if style == "accumulating" else 1):
-            loss = nn.MSELoss()(other(model(torch.ones(2))), torch.ones(2))
-            if style != "inference":
-                loss.backward()
-        for each in [*optimisers, *schedulers[1:]]:
-            each.step()
-    return len(steps)
+def test_a_request_on_a_job_that_has_ended_is_refused_at_once(tmp_path):
+    run_ranks(loop, 1, tmp_path / "idle", 4, {"on_request": True})
+    run_ranks(loop, 1, tmp_path / "traced", 4, {"skip": 1, "steps": 2})
+    (killed := tmp_path / "killed").mkdir()
+    (killed / ".running").touch()
+    os.utime(killed / ".running", (time.time() - 60,) * 2)
+    for name in ("idle", "traced", "killed"):
+        with pytest.raises(rankwise.RankwiseError, match="it has ended"):
+            request_window(tmp_path / name, WindowRequest(), timeout_s=0)
 
 
-@pytest.mark.parametrize("style", ["two optimisers", "accumulating", "compiled", "by hand", "inference"])
-def test_steps_are_found_in_each_style_of_loop(style):
-    assert run_ranks(count_steps, 1, style) == [6 if style == "inference" else 5]
+def repeats_until_stacks(rank, folder):
+    model = nn.Linear(2, 2)
+    optimiser, done = torch.optim.SGD(model.parameters()), torch.zeros(1)
+    while not done:
+        time.sleep(0.02)
+        model(torch.ones(2)).sum().backward()
+        dist.all_reduce(done.fill_((folder / "enough").exists()))
+        optimiser.step()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"every": 30, "threads": torch.__version__ >= "2.7"}, {"collectives_only": True}]
+)
+def test_any_recorded_job_takes_a_request_for_more_detail(tmp_path, options):
+    with started(recorded, 2, partial(repeats_until_stacks, folder=tmp_path), tmp_path, options) as (_, pipes):
+        wait_until((tmp_path / ".running").exists)
+        window = request_window(tmp_path, WindowRequest(3, shapes=True, stacks=True, memory=True), 60)
+        wait_until(lambda: len(list(tmp_path.glob(f"iteration_{window.start}/rank*.gz"))) == 2)
+        (tmp_path / "enough").touch()
+        assert [pipe.poll(60) and pipe.recv() for pipe in pipes] == [(True, None)] * 2
+    for rank in range(2):
+        events = (loaded := trace(tmp_path, rank, window.start))["traceEvents"]
+        assert step_numbers(loaded) == list(window)
+        assert any("Input Dims" in event.get("args", {}) for event in events)
+        assert any(event.get("cat") == "python_function" and "module.py" in event["name"] for event in events)
+        assert any(event["name"] == "[memory]" for event in events)
+    assert rankwise.analyze(tmp_path).collectives.unmatched == 0

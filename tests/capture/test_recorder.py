@@ -24,7 +24,9 @@ def train(rank):
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
-    models = [nn.parallel.DistributedDataParallel(nn.Linear(32, 32)), fully_shard(nn.Linear(32, 32))]
+    models = [nn.parallel.DistributedDataParallel(nn.Linear(32, 32))]
+    if torch.__version__ >= "2.7":  # before that, it cannot run on a CPU
+        models.append(fully_shard(nn.Linear(32, 32)))
     torch.manual_seed(rank)
     results = []
     for model in models:
@@ -44,7 +46,11 @@ def with_and_without(rank, folder):
         recorded = train(rank)
     counted = sum(each.count for each in recorder.statistics())
     dist.all_reduce(torch.ones(1))
-    return plain == recorded, counted == len(log_lines(folder, rank)) > 10, dist.Work.wait == original_wait
+    return (
+        plain == recorded,
+        counted == len(log_lines(folder, rank)) > (10 if torch.__version__ >= "2.7" else 4),
+        dist.Work.wait == original_wait,
+    )
 
 
 def test_results_and_gradients_are_bit_identical_and_the_hooks_go_afterwards(tmp_path):

@@ -59,10 +59,10 @@ def assert_recorded(out):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn", "fork"])
-def test_an_unmodified_script_is_recorded_and_analysed(cli, script, launcher):
+def test_an_unmodified_script_is_recorded_and_analysed(cli, script, job_python, launcher):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", *free_ports(1), "train.py"]
     job = torchrun if launcher == "torchrun" else ["train.py", launcher, f"file://{script}.rendezvous"]
-    result = cli("record", "-o", "out", *WINDOW, "--", sys.executable, *job)
+    result = cli("record", "-o", "out", *WINDOW, "--", job_python, *job)
     assert (result.returncode, "rankwise:" in result.stderr) == (0, False)
     assert result.stdout.strip().startswith("Rank 1's")
     assert_recorded(script)
@@ -78,10 +78,10 @@ def test_with_one_launch_for_each_task_none_analyses_half_a_job(script):
     assert_recorded(script)
 
 
-def test_collectives_alone_name_the_late_rank_and_its_first_step(cli, script, monkeypatch):
+def test_collectives_alone_name_the_late_rank_and_its_first_step(cli, script, job_python, monkeypatch):
     monkeypatch.setenv("STEPS", "60")
     monkeypatch.setenv("LATE_FROM", "35")
-    job = [sys.executable, "train.py", "fork", f"file://{script}.rendezvous"]
+    job = [job_python, "train.py", "fork", f"file://{script}.rendezvous"]
     assert "Rank 1 holds" in cli("record", "-o", "out", "--collectives-only", "--prometheus", "prom", *job).stdout
     assert [path.name for path in script.iterdir()] == ["collectives"]
     assert sorted(path.name for path in Path("prom").iterdir()) == ["rankwise_rank0.prom", "rankwise_rank1.prom"]
@@ -120,6 +120,7 @@ def test_signals_reach_the_job(tmp_path, number, status):
         ("record --collectives-only --shapes -- true", "runs no profiler", 2),
         ("record -- true", "Nothing was recorded", 0),
         ("request . --timeout 0.1", "--on-request", 2),
+        ("record --step-function train:step -- true", "no process called train:step", 0),
     ],
 )
 def test_mistakes_are_explained(cli, script, arguments, words, status):
@@ -155,7 +156,7 @@ if __name__ == "__main__":
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     with torch.profiler.profile(with_stack=True) as own:
         model(torch.ones(2))
-    assert "nn.Module: Linear_0" in [event.name for event in own.events()]
+    assert "nn.Module: Linear_0" in [event.name for event in own.events()] or torch.__version__ < "2.7"
     for _ in range(20):
         model(torch.ones(2))
 """

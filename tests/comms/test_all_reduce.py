@@ -14,6 +14,7 @@ from torch import nn
 import rankwise
 from rankwise.comms import AllReduceError, RowParallelLinear, all_reduce, all_reduce_path
 from rankwise.comms.fused import devices
+from tests.gpus import needs_two_ranks, take_gpu
 from tests.ranks import run_ranks, started
 from tests.recorded import log_lines, named, trace
 
@@ -312,7 +313,7 @@ def test_a_gpu_path_is_chosen_only_if_it_is_right_on_every_rank():
 
 def on_gpus(rank, path):
     os.environ["RANKWISE_ALL_REDUCE"] = path
-    torch.cuda.set_device(rank)
+    take_gpu(rank)
     group = dist.new_group(backend="nccl")
     for dtype in DTYPES:
         for shape, bias_shape in SHAPES:
@@ -324,7 +325,7 @@ def on_gpus(rank, path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_ranks
 @pytest.mark.parametrize("path", ["", "fused"])
 def test_on_gpus(path):
     run_ranks(on_gpus, 2, path)

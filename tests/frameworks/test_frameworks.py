@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 import rankwise
 from tests.programs import free_ports
 from tests.ranks import LOOPBACK
@@ -37,3 +39,11 @@ def test_lightning_whose_optimiser_runs_the_whole_step(cli, tmp_path):
     _, phases = recorded(cli, tmp_path, HERE / "lightning_job.py")
     assert {"forward", "backward", "optimizer"} <= phases
     assert all(named(trace(tmp_path, 0), name) for name in ("lightning.save_checkpoint", "DataLoader.__iter__"))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_whose_optimiser_steps_each_group_by_itself(cli, tmp_path, stage):
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", *free_ports(1))
+    recorded(cli, tmp_path, *torchrun, HERE / "deepspeed_job.py", stage)
+    names = ("enumerate(DataLoader)", "Optimizer.step")
+    assert [len(named(trace(tmp_path, 0), name)) for name in names] == [7 * 2, 7 * 2]  # micro-batches, and groups

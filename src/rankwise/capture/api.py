@@ -38,14 +38,18 @@ def profile(
 
 
 def record_collectives(
-    folder: str | os.PathLike[str] | None = None, *, prometheus: str | os.PathLike[str] | None = None
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    prometheus: str | os.PathLike[str] | None = None,
+    device_times: bool = False,
 ) -> "CollectiveRecorder":
     """Time every collective, with no profiler: `with rankwise.record_collectives(folder) as recorder: ...`.
 
     Enter the block on every rank at the same place in the program. The records go to `folder`, if one is given, for
     `analyze` and `hang`. `recorder.statistics()` gives live figures, which also go to the folder `prometheus`.
+    Collectives on a GPU are only counted, unless `device_times` switches on the timing events, which can slow a job.
     """
     require("torch", "torch", "Recording")
     from rankwise.capture.recorder import CollectiveRecorder
 
-    return CollectiveRecorder(folder, prometheus=prometheus)
+    return CollectiveRecorder(folder, prometheus=prometheus, device_times=device_times)

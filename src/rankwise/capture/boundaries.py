@@ -5,15 +5,22 @@ import weakref
 from collections.abc import Callable
 from enum import IntEnum
 from functools import wraps
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from rankwise.capture import internals
 from rankwise.capture.internals import transparent, uncompiled
+from rankwise.capture.iterations import Iteration, IterationFinder
+from rankwise.capture.notices import optional
+from rankwise.capture.passes import mark_generation
+from rankwise.capture.tracker import tracker
 
-# A GAN steps its critic 5 times for each step of its generator. After this many, the leader has been retired.
+# After this many calls of others in a row, the leader has been retired.
 _MOST_PASSED_OVER = 16
+# ZeRO steps its optimiser once for each group of parameters, or for each billion of them on a rank.
+_MOST_CALLS_IN_AN_UPDATE = 256
+_ROLLOUT = "rollout"
 
 
 class Sign(IntEnum):
@@ -23,70 +30,145 @@ class Sign(IntEnum):
     FORWARD = 1  # a call of the outermost module returns
     BACKWARD = 2
     OPTIMIZER = 3
+    FUNCTION = 4  # the one that the user named
+
+
+class StepListener(Protocol):
+    def on_sign(self) -> None:
+        """Steps are counted afresh, since those so far were not the job's."""
+
+    def on_iteration(self, number: int, iteration: Iteration) -> None:
+        """From now on a step is several updates, and that many such steps have passed."""
+
+    def on_step(self) -> None: ...
 
 
 class Boundaries:
     """Of several optimisers or models, the first to finish a call leads. The others' calls fall within its steps."""
 
-    def __init__(self, on_sign: Callable[[], None], on_step: Callable[[], None]) -> None:
-        self._on_sign, self._on_step = on_sign, on_step
-        self._sign = Sign.NONE
+    def __init__(self, listener: StepListener) -> None:
+        self._listener = listener
+        self.reset()
+
+    def reset(self) -> None:
+        self._sign, self._depth = Sign.NONE, 0
+        self._rolled_out = False  # before the first update
+        self._count_afresh()
+
+    def _count_afresh(self) -> None:
         self._leader: Callable[[], Any] = lambda: None
-        self._passed_over = self._depth = 0
         self._thread: int | None = None
-        self._watch_modules()
+        self._passed_over = self._updates = 0
+        self._updates_in_a_step = 1
+        self._finder = IterationFinder()
+        self._updated: set[int] = set()  # the parameters that the leader has stepped since the last backward pass
+
+    def watch_training(self) -> None:
+        with optional("steps that only call a model, unless you give --step-function"):
+            self._watch_modules()
         self._watch_backward()
         self._watch_optimizers()
 
-    def reset(self) -> None:
-        self._sign, self._leader, self._thread, self._depth = Sign.NONE, lambda: None, None, 0
+    def as_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Each call of the result is a step."""
+        return self._ending(function, Sign.FUNCTION)
 
     @uncompiled
     def _saw(self, sign: Sign) -> None:
-        if sign > self._sign:
-            self._sign, self._leader, self._thread = sign, lambda: None, None
-            self._on_sign()
+        if sign > self._sign and not tracker.is_capturing():
+            self._sign = sign
+            self._count_afresh()
+            self._listener.on_sign()
 
     @uncompiled
     def _ended(self, sign: Sign, source: Any) -> None:
-        if self._depth or internals.in_backward():  # an optimiser inside another, or one for each parameter
+        # An optimiser inside another, or one for each parameter. And what a graph captures does not run.
+        if self._depth or internals.in_backward() or tracker.is_capturing():
             return
         self._saw(sign)
+        if sign < self._sign:
+            return
         # The profiler belongs to the thread that starts it.
         self._thread = self._thread or threading.get_ident()
-        if sign < self._sign or self._thread != threading.get_ident():
+        if self._thread != threading.get_ident() or not self._leads(sign, source):
             return
+        if sign is Sign.OPTIMIZER:
+            self._end_update(source)
+        else:
+            self._listener.on_step()
+
+    def _leads(self, sign: Sign, source: Any) -> bool:
         leader = self._leader()
         self._passed_over = 0 if leader is source else self._passed_over + 1
-        if leader is None or leader is source or self._passed_over > _MOST_PASSED_OVER:
+        if leader is None or self._passed_over > _MOST_PASSED_OVER:
             self._leader, self._passed_over = weakref.ref(source), 0
-            self._on_step()
+        elif leader is not source and sign is Sign.OPTIMIZER:
+            self._finder.saw(id(source), self._updates)
+        return self._leader() is source
+
+    def _end_update(self, optimizer: Any) -> None:
+        """Calls on different parameters, with no backward pass between them, are one update. It ends with the first."""
+        parameter = id(next((group["params"][0] for group in optimizer.param_groups if group["params"]), None))
+        if 0 < len(self._updated) < _MOST_CALLS_IN_AN_UPDATE and parameter not in self._updated:
+            self._updated.add(parameter)
+            return
+        self._updated = {parameter}
+        if self._rolled_out and not self._updates:
+            self._finder.saw(_ROLLOUT, 0)
+        self._updates += 1
+        iteration = self._finder.agreed
+        if iteration and iteration.updates != self._updates_in_a_step and not self._updates % iteration.updates:
+            self._updates_in_a_step = iteration.updates
+            self._listener.on_iteration(self._updates // iteration.updates, iteration)
+        elif not self._updates % self._updates_in_a_step:
+            self._listener.on_step()
+
+    @uncompiled
+    def _model_returned(self, module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if next(module.parameters(), None) is None:  # a transform or a loss
+            return
+        # A model that is evaluated has been put into evaluation mode. One that acts or samples usually has not.
+        if module.training and not torch.is_grad_enabled() and not internals.in_backward():
+            if self._updates:
+                self._finder.saw(_ROLLOUT, self._updates)
+            else:
+                self._rolled_out = True
+        if self._sign <= Sign.FORWARD:
+            mark_generation(arguments, options)
+            self._ended(Sign.FORWARD, module)
+
+    @uncompiled
+    def _needs_model_calls(self) -> bool:
+        if self._sign is Sign.BACKWARD:
+            return False
+        return not self._updates or self._finder.is_following(_ROLLOUT, self._updates)
 
     def _watch_modules(self) -> None:
         """The wrapper takes itself away while it runs, so inner modules cost nothing and compilers never meet it.
 
-        It cannot wrap `__call__`, whose code the profiler's stack tracer takes for a module's.
+        It cannot wrap `__call__`, whose code the profiler's stack tracer takes for a module's. It leaves for good once
+        the job trains with no rollouts.
         """
         original = internals.module_call()
+        module_call, set_module_call = transparent(internals.module_call), transparent(internals.set_module_call)
 
         @transparent
         @wraps(original)
         def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or internals.module_call() is not call:
+            if torch.compiler.is_compiling() or module_call() is not call:
                 return original(module, *arguments, **options)
-            internals.set_module_call(original)
-            if self._sign > Sign.FORWARD:
+            set_module_call(original)
+            if not self._needs_model_calls():
                 return original(module, *arguments, **options)
             try:
                 result = original(module, *arguments, **options)
             finally:
-                if internals.module_call() is original:
-                    internals.set_module_call(call)
-            if next(module.parameters(), None) is not None:  # not a transform or a loss
-                self._ended(Sign.FORWARD, module)
+                if module_call() is original:
+                    set_module_call(call)
+            self._model_returned(module, arguments, options)
             return result
 
-        internals.set_module_call(call)
+        set_module_call(call)
 
     def _watch_backward(self) -> None:
         original = torch.autograd.backward
@@ -96,41 +178,48 @@ class Boundaries:
         def backward(*arguments: Any, **options: Any) -> None:
             original(*arguments, **options)
             if not torch.compiler.is_compiling():
+                self._updated.clear()
                 self._ended(Sign.BACKWARD, original)
 
         torch.autograd.backward = backward
 
     def _watch_optimizers(self) -> None:
         """PyTorch's own step hooks run inside its annotation of the step, where a profiler cannot start or stop."""
-        optimizer_class: Any = torch.optim.Optimizer
-        annotate = optimizer_class.profile_hook_step
+
+        def made(_: None, optimizer: Any, *__: Any) -> None:
+            kind = type(optimizer)
+            if not hasattr(kind.step, "rankwise_ends_steps"):
+                kind.step = self._ending(kind.step, Sign.OPTIMIZER)
+                kind.step.rankwise_ends_steps = True
+            self._saw(Sign.OPTIMIZER)
+
+        for name in ("__init__", "__setstate__"):
+            internals.Patches().around(torch.optim.Optimizer, name, after=made)
+
+    def _ending(self, function: Callable[..., Any], sign: Sign) -> Any:
+        """Wraps a step function, or an optimiser's `step`. Only the outermost call counts, and only if it returns."""
 
         @uncompiled
         def enter() -> None:
+            self._saw(sign)
             self._depth += 1
 
         @uncompiled
-        def leave(optimizer: Any, finished: bool) -> None:
+        def leave(arguments: tuple[Any, ...] | None) -> None:
             self._depth -= 1
-            if finished:
-                self._ended(Sign.OPTIMIZER, optimizer)
+            if arguments is not None:
+                self._ended(sign, arguments[0] if sign is Sign.OPTIMIZER else function)
 
-        def watched(function: Callable[..., Any]) -> Callable[..., Any]:
-            annotated = annotate(function)
+        @transparent
+        @wraps(function)
+        def ending(*arguments: Any, **options: Any) -> Any:
+            enter()
+            try:
+                result = function(*arguments, **options)
+            except BaseException:
+                leave(None)
+                raise
+            leave(arguments)
+            return result
 
-            @transparent
-            @wraps(annotated)
-            def step(optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
-                enter()
-                try:
-                    result = annotated(optimizer, *arguments, **options)
-                except BaseException:
-                    leave(optimizer, False)
-                    raise
-                leave(optimizer, True)
-                return result
-
-            return step
-
-        optimizer_class.profile_hook_step = staticmethod(watched)
-        internals.Patches().around(optimizer_class, "__init__", after=lambda *_: self._saw(Sign.OPTIMIZER))
+        return ending

@@ -2,12 +2,12 @@
 
 import json
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind
-from rankwise.records.log_writer import CALLED, call_prefix, line
+from rankwise.records.log_writer import CALLED, Clock, call_prefix, line
 
 
 class GroupCounter:
@@ -18,7 +18,8 @@ class GroupCounter:
         self.key = blake2b(json.dumps([session, name, ranks]).encode(), digest_size=16).hexdigest()
         self.issued = 0
         self.forms: dict[tuple[Any, ...], Form] = {}
-        self.last_end_ns = 0
+        self.can_be_timed = True  # on its device; false once that has failed
+        self.shares_one_stream = False  # its sends and recvs queue behind its collectives
         self._messages: dict[int, int] = {}  # by channel
         self._unsettled: dict[int, deque[Call]] = {}  # by tag
 
@@ -62,19 +63,19 @@ class Form:
     peer: int | None
     tag: int
     is_async: bool
-    device: Any  # None where the host's clock times it
+    device: Any  # None where the host carries it out
     transfers: int = 1  # how many events gloo shows for one call
     ends_at_wait: bool = False  # it runs in the background, and nothing tells of its end before the wait for it does
     even: bool = False  # an all-to-all of equal parts
     reduction: str | None = None  # an all-reduce's, while a profiler runs
     error: str | None = None
+    clock: str = Clock.HOST
 
     def __post_init__(self) -> None:
         self.is_message = self.kind in POINT_TO_POINT
-        self.clock = "host" if self.device is None else "device"
         ends = (self.group.own_rank, self.peer) if self.kind is Kind.SEND else (self.peer, self.group.own_rank)
         channel = f"{self.group.key} {ends} {self.tag}" if self.is_message else self.group.key
-        self.id_base = int.from_bytes(blake2b(channel.encode(), digest_size=8).digest())
+        self.id_base = int.from_bytes(blake2b(channel.encode(), digest_size=8).digest(), "big")
         self.prefix = call_prefix(
             kind=self.kind,
             group=self.group.name,
@@ -89,6 +90,11 @@ class Form:
             error=self.error,
         )
         self.prefix_bytes = self.prefix.encode()
+        self._variants: dict[str, Form] = {}
+
+    def with_clock(self, clock: str) -> "Form":
+        """For a call of which less is known than was hoped."""
+        return self._variants.get(clock) or self._variants.setdefault(clock, replace(self, clock=clock))
 
 
 class Call:

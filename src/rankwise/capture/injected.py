@@ -1,17 +1,21 @@
 """What `rankwise record` sets up in each of a job's processes, once that has imported torch."""
 
 import os
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
+from rankwise.capture import process
 from rankwise.capture.boundaries import Boundaries
 from rankwise.capture.internals import Patches
-from rankwise.capture.notices import reason, warn
+from rankwise.capture.iterations import Iteration
+from rankwise.capture.notices import absent, optional, reason, warn
 from rankwise.capture.profiler import Profile
 from rankwise.capture.recorder import CollectiveRecorder
+from rankwise.capture.step_function import StepFunction
 from rankwise.capture.tracker import tracker
-from rankwise.records.plan import VARIABLE, RecordingPlan
+from rankwise.records.plan import DEFAULT_STEPS, VARIABLE, RecordingPlan
 
 
 class Injected:
@@ -21,37 +25,58 @@ class Injected:
         self._plan = plan
         self._is_rank = self._is_helper = False
         self._profile: Profile | None = None
-        self._boundaries = Boundaries(self._on_sign, self._on_step)
-        Patches().on_world_made(self._on_world)
+        self._step_function: StepFunction | None = None
+        self._boundaries = Boundaries(self)
+        with optional("the collectives before the first step"):
+            Patches().on_world_made(self._on_world)
         os.register_at_fork(after_in_child=self._after_fork)
+        if plan.step_function:
+            self._step_function = StepFunction(plan.step_function, self._boundaries.as_step)
+        else:
+            self._boundaries.watch_training()
 
     def _on_world(self) -> None:
         if self._is_rank or self._is_helper:
             return
         self._is_rank = True
         os.environ.pop(VARIABLE, None)  # whatever a rank starts is no rank
+        plan = self._plan
         try:
-            CollectiveRecorder(self._plan.folder, prometheus=self._plan.prometheus, _launch=self._plan.launch).start()
+            CollectiveRecorder(
+                plan.folder, prometheus=plan.prometheus, device_times=plan.device_times, _launch=plan.launch
+            ).start()
+            process.at_exit(self._explain_no_steps)
             if self._profile:
-                self._on_sign()
+                self.on_sign()
         except Exception as error:
             warn(f"Cannot record this rank: {reason(error)}. The job goes on.")
 
-    def _on_sign(self) -> None:
-        """Steps are counted afresh, since those so far were not the job's."""
-        if self._profile:
-            self._profile.stop(quietly=True)
-        self._profile, tracker.step = None, 0
-        self._is_helper |= torch.utils.data.get_worker_info() is not None
-        if not (self._is_helper or self._plan.collectives_only):
-            self._profile = Profile(self._plan).start()
+    def _explain_no_steps(self) -> None:
+        if self._step_function and self._step_function.problem:
+            absent["steps"] = f"--step-function {self._plan.step_function}: {self._step_function.problem}"
 
-    def _on_step(self) -> None:
+    def on_sign(self) -> None:
+        tracker.step = 0
+        self._is_helper |= torch.utils.data.get_worker_info() is not None
+        if self._profile:
+            self._profile.count_from(0, self._plan)
+        elif not self._is_helper:
+            self._profile = Profile(self._plan, listens=True).start()
+
+    def on_iteration(self, number: int, iteration: Iteration) -> None:
+        # The ranks may learn of their agreement an iteration apart, so the window starts no sooner than the fifth.
+        plan = replace(self._plan, skip=max(self._plan.skip, 4))
+        if plan.steps == DEFAULT_STEPS:
+            plan = replace(plan, steps=min(plan.steps, iteration.most_in_a_window))
+        if self._profile:
+            self._profile.count_from(number, plan)
+
+    def on_step(self) -> None:
         tracker.steps_are_found = True
+        if not self._is_rank and dist.is_initialized():  # where nothing told of the group's making
+            self._on_world()
         if self._profile:
             self._profile.step()
-        else:
-            tracker.step += 1
 
     def _after_fork(self) -> None:
         self._is_helper |= self._is_rank or dist.is_initialized()
@@ -60,4 +85,7 @@ class Injected:
 
 
 def activate() -> None:
-    Injected(RecordingPlan.from_environment())
+    plan = RecordingPlan.from_environment()
+    if not plan.collectives_only and not torch.profiler.kineto_available():
+        raise RuntimeError("its torch was built without Kineto, the profiler that writes traces")
+    Injected(plan)

@@ -1,12 +1,13 @@
-"""The private PyTorch APIs that recording uses.
+"""The private PyTorch APIs that recording uses, and all that differs between its versions.
 
-tests/capture/test_internals.py fails when any of them changes.
+Importing this module uses none of them, so that a missing one costs only the part that needs it: see
+`notices.optional`. tests/capture/test_internals.py fails when any of them changes.
 """
 
 import ctypes
 from collections.abc import Callable
-from functools import wraps
-from types import FunctionType
+from contextlib import AbstractContextManager, suppress
+from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,11 +16,17 @@ import torch.distributed as dist
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 _c10d: Any = dist.distributed_c10d
-_BELOW_HOOK = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
-Work: Any = _C._distributed_c10d.Work
+Work: Any = dist.Work
 ProcessGroup: Any = dist.ProcessGroup
-marker = _C._profiler._RecordFunctionFast
+
+
+def _public_marker(name: str, _inputs: Any = None) -> AbstractContextManager[Any]:
+    return torch.profiler.record_function(name)
+
+
+# Puts a named event in the trace. The private one costs a tenth as much.
+marker: Any = getattr(getattr(_C, "_profiler", None), "_RecordFunctionFast", _public_marker)
 
 
 class Route(NamedTuple):
@@ -29,7 +36,7 @@ class Route(NamedTuple):
 
 
 def route_of(keys: Any) -> Route:
-    below = keys & _BELOW_HOOK
+    below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
     real = not below.has(_C.DispatchKey.Meta)
     return Route(below, real, below.has(_C.DispatchKey.CPU) or below.has(_C.DispatchKey.SparseCPU))
 
@@ -40,26 +47,84 @@ def operator(namespace: str, name: str) -> tuple[list[str], Callable[..., Any]]:
     return [argument.name for argument in overload._schema.arguments], overload._handle.redispatch_boxed
 
 
+@cache
+def check_kernels() -> None:
+    """Raises unless a kernel of ours can pass a call on. In a real collective, that failure would reach the job."""
+    library = torch.library.Library("rankwise_probe", "FRAGMENT")
+    library.define("echo(Tensor tensor) -> int")
+    library.impl("echo", lambda tensor: 1, "CPU")
+    try:
+        redispatch = operator("rankwise_probe", "echo")[1]
+
+        def hook(keys: Any, tensor: Any) -> int:
+            hash(keys.raw_repr())
+            return 1 + redispatch(route_of(keys).keys, tensor)
+
+        library.impl("echo", hook, "BackendSelect", with_keyset=True)
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+            if torch.ops.rankwise_probe.echo(torch.empty(0, device="cpu")) != 2:
+                raise RuntimeError("the dispatcher passed a kernel over")
+    finally:
+        library._destroy()
+
+
+def reduction_of(boxed: Any) -> int | None:
+    """The number of a ReduceOp, in the form that the dispatcher passes. Before torch 2.10 it cannot be read."""
+    try:
+        return boxed.op()
+    except AttributeError:
+        return None
+
+
 def operator_names(namespace: str) -> set[str]:
     return {name.partition("::")[2] for name in _C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")}
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Keeps torch.compile out of a function and all that it calls, at no cost per call."""
-    frames = _C._dynamo.eval_frame
-    assert isinstance(function, FunctionType)
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    """Keeps torch.compile out of a function and all that it calls. From torch 2.7 this costs nothing per call."""
+    try:
+        _skip_frames(function, inner_too=True)
+    except (AttributeError, TypeError):
+        return _without_compiler(function)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 
 
 def transparent(function: _Function) -> _Function:
     """For a wrapper of the job's own code, which torch.compile must still see."""
-    frames = _C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    try:
+        _skip_frames(function, inner_too=False)
+    except (AttributeError, TypeError):
+        with suppress(AttributeError, TypeError):  # a wrapper that is compiled along with the job still works
+            _C._dynamo.eval_frame.skip_code(function.__code__)
     return function
+
+
+def _skip_frames(function: Callable[..., Any], inner_too: bool) -> None:
+    frames = _C._dynamo.eval_frame
+    inner = frames._FrameAction.SKIP if inner_too else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner))
+
+
+def _without_compiler(function: Any) -> Any:
+    """For torch 2.6. The public way comes last, since it imports the compiler, which takes seconds."""
+    try:
+        set_compiler = _C._dynamo.eval_frame.set_eval_frame
+        set_compiler(set_compiler(None))
+    except (AttributeError, TypeError):
+        return torch.compiler.disable(function)
+
+    @transparent
+    @wraps(function)
+    def without(*arguments: Any, **options: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            set_compiler(compiler)
+
+    without._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return without
 
 
 class Patches:
@@ -157,6 +222,11 @@ def host_timeout_s(group: Any) -> float:
         return dist.default_pg_timeout.total_seconds()
 
 
+def shares_one_stream(group: Any) -> bool:
+    """Whether NCCL puts its single sends and recvs on the group's stream, as it does when made with `device_id`."""
+    return getattr(group, "bound_device_id", None) is not None and torch.__version__ >= "2.8"
+
+
 def enable_timing(group: Any) -> None:
     group._enable_collectives_timing()
 
@@ -170,6 +240,9 @@ def source_rank(work: Any) -> int:
 
 
 def mesh_groups(mesh: Any) -> list[str]:
+    """The name of each dimension's group."""
+    if hasattr(mesh, "_dim_group_infos"):  # before torch 2.8
+        return [name for *_, name in mesh._dim_group_infos]
     return list(getattr(mesh, "_dim_group_names", ()))
 
 
@@ -181,15 +254,19 @@ def keep_thread_state() -> bool:
 
 
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return getattr(_C, "_current_graph_task_id", lambda: -1)() != -1
 
 
 def profiler_running() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
 
 def profiler_config(every_thread: bool, stacks: bool) -> Any:
-    return _C._profiler._ExperimentalConfig(profile_all_threads=every_thread, trace_only=not stacks)
+    """None where the default will do. `trace_only`, from torch 2.13, only shortens the pause at a window's end."""
+    wanted = {"profile_all_threads": True} if every_thread else {}
+    with suppress(AttributeError, TypeError):
+        return _C._profiler._ExperimentalConfig(trace_only=not stacks, **wanted)
+    return _C._profiler._ExperimentalConfig(**wanted) if wanted else None
 
 
 def stop_profiling_this_thread() -> None:

@@ -1,6 +1,5 @@
 """Runs a job with the recorder injected, as if rankwise were not in between."""
 
-import json
 import os
 import shutil
 import signal
@@ -13,8 +12,8 @@ from typing import TextIO
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.records.plan import VARIABLE, RecordingPlan, check_steps
-from rankwise.records.run_folder import ANSWER, REQUEST
+from rankwise.records.plan import VARIABLE, RecordingPlan
+from rankwise.records.run_folder import ANSWER, REQUEST, Heartbeat
 
 _BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
@@ -33,7 +32,7 @@ def run_recorded(command: list[str], plan: RecordingPlan, stdout: TextIO | None 
     for name in (f".probe{plan.launch}", REQUEST, ANSWER):
         (folder / name).unlink(missing_ok=True)
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path}, stdout)
+    return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path}, stdout, Heartbeat(folder))
 
 
 class _Witness:
@@ -58,7 +57,8 @@ class _Witness:
             self._process.communicate()
 
 
-def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO | None) -> int:
+def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO | None, heartbeat: Heartbeat) -> int:
+    is_first_task = os.environ.get("SLURM_PROCID", "0") == "0"  # inside srun, each of thousands runs this
     received: deque[int] = deque()
     # What is ignored, as under nohup, stays ignored in the job.
     numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
@@ -67,6 +67,8 @@ def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO |
         job = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
         with closing(_Witness()) as witness:
             while job.poll() is None:
+                if is_first_task:
+                    heartbeat.beat()
                 if not received:
                     time.sleep(0.05)
                 elif not witness.saw(sent := received.popleft()):  # a second one would cut the job's clean-up short
@@ -75,30 +77,6 @@ def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO |
     except OSError as error:
         raise RankwiseError(f"Cannot run {command[0]}: {error.strerror}.") from None
     finally:
+        heartbeat.end()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-def request_window(folder: Path, steps: int | None, timeout_s: float) -> range:
-    """Asks a job that records on request for a window, and gives the steps that it chose."""
-    if steps is not None:
-        check_steps(steps)
-    if not folder.is_dir():
-        raise RankwiseError(f"{folder} is not a folder. Name the one that the job records to.")
-    request, answer = folder / REQUEST, folder / ANSWER
-    with atomic(request) as file:
-        answer.unlink(missing_ok=True)
-        file.write(str(steps or "").encode())
-    try:
-        deadline = time.monotonic() + timeout_s
-        while not answer.exists():
-            if time.monotonic() > deadline:
-                raise RankwiseError(
-                    f"No job answered in {timeout_s:g} s. It must have been started with --on-request, have taken 2 "
-                    f"steps, and have a rank 0 that can see {folder}."
-                )
-            time.sleep(0.05)
-        chosen = json.loads(answer.read_bytes())
-        return range(chosen["first_step"], chosen["first_step"] + chosen["steps"])
-    finally:
-        request.unlink(missing_ok=True)

@@ -49,6 +49,16 @@ def identity() -> Identity:
     return Identity(0, 1, None, socket.gethostname())
 
 
+def store() -> Any:
+    """The key-value store that all ranks share. None while there is no process group."""
+    return internals.world_store() if dist.is_initialized() else None
+
+
+def store_key(name: str) -> str:
+    """torchrun's store outlives an elastic restart, and must not bring back what the last attempt left in it."""
+    return f"rankwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
 def claim(folder: Path, who: Identity) -> None:
     """Before this process first writes to a folder, so that two runs are never read as one."""
     if (folder, os.getpid()) not in _claimed:

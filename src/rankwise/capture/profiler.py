@@ -3,59 +3,64 @@
 import os
 import subprocess
 from collections import deque
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from time import monotonic_ns
-from typing import Self
 
 from rankwise.capture import internals, process
-from rankwise.capture.notices import reason, warn
-from rankwise.capture.requests import Requests
+from rankwise.capture.notices import absent, optional, reason, warn
+from rankwise.capture.requests import Progress, Requests
 from rankwise.capture.tracker import tracker
 from rankwise.capture.window import ProfilingWindow
-from rankwise.core.text import count
+from rankwise.core import text
 from rankwise.records.plan import RecordingPlan
+from rankwise.records.run_folder import EARLIER
 
 _MOST_PACKERS = 4
 _STEP_TIMES_KEPT = 20
 
 _next_step: dict[tuple[str, int], int] = {}  # by folder and process, so that a second profile adds to the first
+_listeners = count()
 
 
 class Profile:
     """Call `step` after each step. No failure of the recording ever reaches the job."""
 
-    def __init__(self, plan: RecordingPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: RecordingPlan, listens: bool = False) -> None:
+        """With `listens`, it takes requests beside the windows of its plan."""
+        self._plan, self._listens = plan, listens
         self._owner: int | None = None
         self._number = self._first = 0
-        self._planned: range | None = None
+        self._planned: range | None = None  # the plan's next window
         self._window: ProfilingWindow | None = None
-        self._saved = 0
+        self._saved: list[Path] = []
+        self._superseded: list[Path] = []  # traces whose steps turned out to be parts of steps
         self._began_ns = 0
         self._unprofiled_ns: deque[int] = deque(maxlen=_STEP_TIMES_KEPT)
         self._packers: list[subprocess.Popen[bytes]] = []
         self._patches = internals.Patches()
         self._requests: Requests | None = None
-        self._preparing = False
+        self._is_starting = False
 
-    def start(self) -> Self:
+    def start(self) -> "Profile":
         if self._owner is not None:
             return self
         plan, self._owner = self._plan, os.getpid()
-        self._number = self._first = _next_step.get((plan.folder, self._owner), 0)
         tracker.acquire()
-        self._patches.on_profiler_prepared(self._make_way)
+        with optional("a way to make room for the job's own profiler"):
+            self._patches.on_profiler_prepared(self._make_way)
         process.at_exit(self.stop)
         os.register_at_fork(after_in_child=self._after_fork)
-        if plan.on_request:
-            self._requests = Requests(Path(plan.folder), plan.steps, self._progress)
-        else:
-            self._planned = range(self._first + plan.skip, self._first + plan.skip + plan.steps)
+        if plan.on_request or self._listens:
+            self._requests = Requests(plan, "record" if self._listens else str(next(_listeners)), self._progress)
+        self._number = self._first = _next_step.get((plan.folder, self._owner), 0)
+        self._plan_from(self._first)
         self._advance()
         return self
 
     def step(self) -> None:
-        if self._owner != os.getpid():
+        if self._owner != os.getpid() or tracker.is_capturing():  # what a graph captures does not run
             return
         if self._window is None and self._number > self._first:  # the first step holds the job's start-up
             self._unprofiled_ns.append(monotonic_ns() - self._began_ns)
@@ -63,26 +68,36 @@ class Profile:
         tracker.step = self._number
         self._advance()
 
-    def stop(self, quietly: bool = False) -> None:
+    def count_from(self, number: int, plan: RecordingPlan) -> None:
+        """For when a step turns out to be something else. The next trace replaces those that were saved so far."""
+        self._close_window(keep=False)
+        self._superseded += self._saved
+        self._plan, self._saved = plan, []
+        self._number = self._first = tracker.step = number
+        self._unprofiled_ns.clear()
+        self._plan_from(0)
+        self._advance()
+
+    def stop(self) -> None:
         """Saves the whole steps of a window that is open, and waits until the traces are written."""
         if self._owner != os.getpid():
             return
-        if self._requests:
-            self._requests.close()
-        quietly = quietly or self._is_bystander()
-        self._close_window(keep=not quietly)
-        if not (self._saved or quietly or self._plan.on_request) and self._number <= self._first + self._plan.skip:
-            taken = count(self._number - self._first, "step")
-            if process.identity().rank == 0:
-                warn(f"No trace was recorded: there were {taken}, and the first {self._plan.skip} are skipped.")
-        _next_step[self._plan.folder, self._owner] = 0 if quietly else self._number + 1
+        is_bystander, planned = self._is_bystander(), self._window.steps if self._window else self._planned
+        self._close_window(keep=not is_bystander)
+        came_too_soon = planned is not None and self._number <= planned.start
+        if came_too_soon and not (self._saved or self._superseded or is_bystander) and process.identity().rank == 0:
+            taken = text.count(self._number - self._first, "step")
+            warn(f"No trace was recorded: there were {taken}, and the first {self._plan.skip} are skipped.")
+        _next_step[self._plan.folder, self._owner] = 0 if is_bystander else self._number + 1
         self._owner = None
         self._patches.undo()
         tracker.release()
+        if self._requests:
+            self._requests.close()
         for packer in self._packers:
             packer.wait()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Profile":
         return self.start()
 
     def __exit__(self, *_: object) -> None:
@@ -91,68 +106,105 @@ class Profile:
     def _is_bystander(self) -> bool:
         return process.is_bystander(Path(self._plan.folder), self._plan.launch)
 
-    def _progress(self) -> tuple[int, float, int]:
-        """The step, the shortest recent one in seconds, and the first that no window has taken."""
-        planned = self._planned
-        return self._number, min(list(self._unprofiled_ns), default=0) / 1e9, planned.stop if planned else 0
+    def _plan_from(self, origin: int) -> None:
+        plan = self._plan
+        first = origin + plan.skip
+        self._planned = None if plan.on_request or plan.collectives_only else range(first, first + plan.steps)
+
+    def _progress(self) -> Progress:
+        """Runs on the thread that answers requests."""
+        window, planned, every = self._window, self._planned, self._plan.every
+
+        def first_free(step: int) -> int:
+            """Past any window that may have begun by the time that the ranks hear of the request."""
+            if window:
+                step = max(step, window.steps.stop + 1)
+            if planned is None or planned.start > step:
+                return step
+            repeats = (step - planned.start) // every if every else 0
+            return max(step, planned.stop + repeats * (every or 0) + 1)
+
+        return Progress(self._number, min(list(self._unprofiled_ns), default=0) / 1e9, first_free)
 
     def _advance(self) -> None:
         number = self._number
         try:
             if self._window:
                 self._window.close_step()
-            if self._planned and number >= self._planned.stop:
-                self._close_window(keep=True)
-            if self._planned is None and self._requests:
-                self._planned = self._requests.take(number)
-            if self._planned and number >= self._planned.start - 1:
-                self._window = self._window or self._prepare(self._planned)
-                if self._window and number >= self._planned.start:
-                    self._window.open_step(number)
+                if number >= self._window.steps.stop:
+                    self._close_window(keep=True)
+            self._is_starting = True
+            self._window = self._window or self._prepare_if_due()
+            if self._window and number >= self._window.steps.start:
+                self._window.open_step(number)
         except Exception as error:
+            absent["traces"] = reason(error)
             warn(f"Cannot profile from step {number}: {reason(error)}. The job goes on.")
             self._close_window(keep=False)
+        finally:
+            self._is_starting = False
         self._began_ns = monotonic_ns()
 
-    def _prepare(self, steps: range) -> ProfilingWindow | None:
+    def _prepare_if_due(self) -> ProfilingWindow | None:
+        """A window is prepared a step before its first. One that was asked for displaces the plan's."""
+        requested = self._requests.upcoming(self._number) if self._requests else None
+        if self._requests and requested and self._number >= requested.steps.start - 1:
+            self._requests.take()
+            return self._prepare(self._plan.with_details_of(requested.details), requested.steps)
+        while (planned := self._planned) and self._number >= planned.start - 1:
+            every = self._plan.every
+            self._planned = range(planned.start + every, planned.stop + every) if every else None
+            is_displaced = requested is not None and requested.steps.start <= planned.stop
+            if self._number <= planned.start and not is_displaced:
+                return self._prepare(self._plan, planned)
+        return None
+
+    def _prepare(self, plan: RecordingPlan, steps: range) -> ProfilingWindow | None:
         self._packers = [packer for packer in self._packers if packer.poll() is None]
         if internals.profiler_running():
             warn("A window was passed over, because the job is running a profiler of its own.")
         elif len(self._packers) >= _MOST_PACKERS:
             warn("A window was passed over, because earlier traces are still being written. Repeat less often.")
         else:
-            self._preparing = True
-            try:
-                return ProfilingWindow(self._plan, steps)
-            finally:
-                self._preparing = False
-        self._plan_next()
+            return ProfilingWindow(plan, steps)
         return None
-
-    def _plan_next(self) -> None:
-        done, every = self._planned, self._plan.every
-        self._planned = range(done.start + every, done.stop + every) if done and every else None
 
     def _close_window(self, keep: bool) -> None:
         window, self._window = self._window, None
-        self._plan_next()
         if window is None:
             return
+        was_starting, self._is_starting = self._is_starting, True  # an unstarted profiler is started to stop it
         try:
             window.stop()
             if keep and window.recording and self._number > window.steps.start and not self._is_bystander():
+                self._remove_superseded()
                 unfinished = self._number if self._number < window.steps.stop else None
-                self._packers.append(window.save(unfinished, list(self._unprofiled_ns)))
-                self._saved += 1
+                target, packer = window.save(unfinished, list(self._unprofiled_ns))
+                self._saved.append(target)
+                self._packers.append(packer)
         except Exception as error:
+            absent["traces"] = reason(error)
             warn(
                 f"Cannot save the trace from step {window.steps.start} in {self._plan.folder}: {reason(error)}. "
                 "The job goes on."
             )
+        finally:
+            self._is_starting = was_starting
+
+    def _remove_superseded(self) -> None:
+        """They would be read as steps of the same job. Each goes to where an earlier run's files go."""
+        for packer in self._packers if self._superseded else ():
+            packer.wait()
+        while self._superseded:
+            trace = self._superseded.pop()
+            place = trace.parents[1] / EARLIER / "updates" / trace.parent.name
+            with suppress(OSError):
+                place.mkdir(parents=True, exist_ok=True)
+                trace.replace(place / trace.name)
 
     def _make_way(self) -> None:
         """PyTorch runs one profiler at a time, and the job's own must not fail for ours."""
-        if self._window and not self._preparing and self._owner == os.getpid():
+        if self._window and not self._is_starting and self._owner == os.getpid():
             warn("A window was cut short, because the job started a profiler of its own.")
             self._close_window(keep=True)
 
@@ -160,4 +212,5 @@ class Profile:
         """A data loader's worker would go on collecting events that nobody reads."""
         if self._window:
             self._window.detach()
-            internals.stop_profiling_this_thread()
+            with suppress(AttributeError, TypeError):
+                internals.stop_profiling_this_thread()

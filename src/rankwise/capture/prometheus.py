@@ -5,7 +5,7 @@ from rankwise.capture.latency import CollectiveStatistics
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
-def exposition(rank: int, statistics: list[CollectiveStatistics], dropped: int, waiting_s: float) -> str:
+def exposition(rank: int, statistics: list[CollectiveStatistics], dropped: int, waiting_s: float | None) -> str:
     lines: list[str] = []
 
     def family(name: str, kind: str, meaning: str) -> str:
@@ -25,8 +25,9 @@ def exposition(rank: int, statistics: list[CollectiveStatistics], dropped: int, 
     lines += [f"{name}{{{labels}}} {each.max_us / 1e6:.9g}" for labels, each in labelled]
     name = family("collective_bus_bytes_per_second", "gauge", "Bus bandwidth at the median latency: a lower bound.")
     lines += [f"{name}{{{labels}}} {each.bus_gb_per_s * 1e9:.6g}" for labels, each in labelled]
-    name = family("collective_oldest_open_seconds", "gauge", "The age of the oldest collective that has not ended.")
-    lines.append(f'{name}{{rank="{rank}"}} {waiting_s:.3f}')
+    if waiting_s is not None:
+        name = family("collective_oldest_open_seconds", "gauge", "The age of the oldest collective that has not ended.")
+        lines.append(f'{name}{{rank="{rank}"}} {waiting_s:.3f}')
     name = family("collectives_dropped_total", "counter", "Records lost to a full buffer or a failed write.")
     lines.append(f'{name}{{rank="{rank}"}} {dropped}')
     return "\n".join(lines) + "\n"

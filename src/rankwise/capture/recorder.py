@@ -8,19 +8,19 @@ import time
 import traceback
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 
 from rankwise.capture import process
 from rankwise.capture.calls import Call, Form, GroupCounter, comms_id
 from rankwise.capture.latency import CollectiveStatistics, Latencies
-from rankwise.capture.notices import reason, warn
+from rankwise.capture.notices import absent, reason, warn
 from rankwise.capture.prometheus import exposition
 from rankwise.capture.tracker import tracker
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.records.log_writer import AWAITED, LogWriter, line
+from rankwise.records.log_writer import AWAITED, Clock, LogWriter, line
 from rankwise.records.run_folder import absolute, log_path
 
 _FIELDS = 5
@@ -37,11 +37,13 @@ class CollectiveRecorder:
         folder: str | os.PathLike[str] | None = None,
         *,
         prometheus: str | os.PathLike[str] | None = None,
+        device_times: bool = False,
         _launch: str = "",
     ) -> None:
         self._folder = None if folder is None else Path(absolute(folder))
         self._prometheus = None if prometheus is None else Path(absolute(prometheus))
-        self._launch = _launch
+        self._device_times, self._launch = device_times, _launch
+        self._has_untimed_calls = False
         self._buffer: list[Any] = []  # the calls' fields in a row, which gives the garbage collector nothing to do
         self._groups: list[GroupCounter] = []  # not yet written
         self._latencies = Latencies()
@@ -57,11 +59,11 @@ class CollectiveRecorder:
         self._has_tail = False
         self.dropped = 0
 
-    def start(self) -> Self:
+    def start(self) -> "CollectiveRecorder":
         if self._owner is not None:
             return self
         self._owner = os.getpid()
-        tracker.acquire()
+        tracker.acquire(self._device_times)
         self._groups = list(tracker.groups.values())
         tracker.on_group.append(self._add_group)
         tracker.on_finish.append(self._add)
@@ -86,9 +88,9 @@ class CollectiveRecorder:
         if self._writer:
             self._writer.close(complete=not self.dropped)
         self._thread = self._writer = None
-        tracker.release()
+        tracker.release(self._device_times)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "CollectiveRecorder":
         return self.start()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -103,7 +105,12 @@ class CollectiveRecorder:
         with self._lock:
             if self._thread and self._owner == os.getpid():
                 self._flush()
+            self._warn_of_untimed_calls()
             return list(self._latencies.statistics())
+
+    def _warn_of_untimed_calls(self) -> None:
+        if self._has_untimed_calls and not self._device_times:
+            warn("Collectives on a device have no latencies, unless you give --device-times or device_times=True.")
 
     def _stop_at_exit(self) -> None:
         # Multiprocessing runs its finalisers while the exception that ends the process is still being raised.
@@ -165,12 +172,15 @@ class CollectiveRecorder:
         for form, _, _, start_ns, end_ns in calls:
             by_form[form].append(end_ns - start_ns)
         for form, latencies in by_form.items():
-            if form.error is None:
+            if form.clock not in Clock.WITH_END:
+                self._has_untimed_calls = True
+            elif form.error is None:
                 self._latencies.series_of(form).add(latencies)
         idle = not calls and not self._groups and self._last_number == tracker.last_number
         self._last_number = tracker.last_number
         if self._writer is None or (idle and not closing and time.monotonic() - self._written_at < _HEARTBEAT_S):
-            self._groups *= self._writer is not None
+            if self._writer is None:
+                self._groups.clear()
             return
         state = line(
             "state",
@@ -183,6 +193,7 @@ class CollectiveRecorder:
             closed=closing,
             error=None if error is None or isinstance(error, SystemExit) else reason(error),
             blind=not tracker.active,
+            absent=dict(absent),
         )
         groups, self._written_at = self._groups[:], time.monotonic()
         try:
@@ -220,8 +231,12 @@ class CollectiveRecorder:
             self._exposed_at, now_ns = time.monotonic(), time.monotonic_ns()
             oldest_ns = min((call.start_ns for call in list(tracker.open.values())), default=now_ns)
             rank, statistics = self._who.rank, list(self._latencies.statistics())
+            self._warn_of_untimed_calls()
+            # An age of 0 would hide a hang from the alert that watches it.
+            sees_ends = self._device_times or not self._has_untimed_calls
+            waiting_s = (now_ns - oldest_ns) / 1e9 if sees_ends else None
             try:
                 with atomic(self._prometheus / f"rankwise_rank{rank}.prom") as file:
-                    file.write(exposition(rank, statistics, self.dropped, (now_ns - oldest_ns) / 1e9).encode())
+                    file.write(exposition(rank, statistics, self.dropped, waiting_s).encode())
             except RankwiseError as error:
                 warn(f"{error} The job goes on.")

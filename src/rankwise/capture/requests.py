@@ -9,75 +9,111 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
-from rankwise.capture import internals, process
-from rankwise.capture.notices import warn
+from rankwise.capture import process
+from rankwise.capture.notices import optional, warn
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.records.plan import MOST_STEPS
-from rankwise.records.run_folder import ANSWER, REQUEST
+from rankwise.records.plan import MOST_STEPS, RecordingPlan, WindowRequest
+from rankwise.records.run_folder import ANSWER, REQUEST, Heartbeat
 
+_POLL_S = 0.25
 _MOST_POLLS_PER_S = 1000  # of all ranks together
-_numbers = count()
+_MOST_REQUEST_CHARACTERS = 1000
+
+
+class Progress(NamedTuple):
+    step: int
+    step_s: float  # the shortest of the recent steps; 0 before there is one
+    first_free: Callable[[int], int]  # from a step to the first from then on at which a window may start
+
+
+class Requested(NamedTuple):
+    steps: range
+    details: WindowRequest
 
 
 class Requests:
-    def __init__(self, folder: Path, steps: int, progress: Callable[[], tuple[int, float, int]]) -> None:
-        self._folder, self._steps, self._progress = folder, steps, progress
-        self._windows: deque[range] = deque()
-        self._number = next(_numbers)
+    def __init__(self, plan: RecordingPlan, name: str, progress: Callable[[], Progress]) -> None:
+        """`name` is the same on every rank, and unlike that of any other listener in the job."""
+        self._plan, self._folder, self._name, self._progress = plan, Path(plan.folder), name, progress
+        self._windows: deque[Requested] = deque()
         self._count = self._taken_until = 0
+        self._heartbeat = Heartbeat(self._folder)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwise requests", daemon=True)
         self._thread.start()
 
-    def take(self, step: int) -> range | None:
-        while self._windows:
-            if (window := self._windows.popleft()).start >= step:
-                return window
-            warn(f"The request for a window from step {window.start} reached this rank too late. Request again.")
-        return None
+    def upcoming(self, step: int) -> Requested | None:
+        """The next window that has been asked for. It stays the next until `take`."""
+        while self._windows and (first := self._windows[0].steps.start) < step:
+            self._windows.popleft()
+            warn(f"The request for a window from step {first} reached this rank too late. Request again.")
+        return self._windows[0] if self._windows else None
+
+    def take(self) -> None:
+        self._windows.popleft()
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join(5)
+        self._heartbeat.end()
 
     def _run(self) -> None:
-        poll_s = 0.25
-        while not self._closed.wait(poll_s):
-            with suppress(RuntimeError, ValueError, OSError, RankwiseError):  # the store goes when the job ends
-                who = process.identity()
-                poll_s = max(0.25, who.world_size / _MOST_POLLS_PER_S)
-                store = internals.world_store() if dist.is_initialized() else None
-                if who.rank == 0:
-                    self._answer(store, poll_s)
-                elif store is not None and store.check([self._key]):
-                    self._add(range(*json.loads(store.get(self._key))))
-                del store
+        poll_s = 0.0
+        with optional("windows on request"):
+            while not self._closed.wait(poll_s):
+                # The world may be made or destroyed at any moment, and a folder may be out of reach for a while.
+                with suppress(ValueError, OSError, RankwiseError):
+                    poll_s = max(poll_s, _POLL_S)
+                    who = process.identity()
+                    poll_s = max(_POLL_S, who.world_size / _MOST_POLLS_PER_S)
+                    try:
+                        self._poll(who.rank, process.store(), poll_s)
+                    except RuntimeError:  # the store's host has ended, and PyTorch logs each further try
+                        return
 
-    @property
-    def _key(self) -> str:
-        return f"rankwise/window/{self._number}/{self._count}"
+    def _poll(self, rank: int, store: Any, poll_s: float) -> None:
+        key = process.store_key(f"window/{self._name}/{self._count}")
+        if rank == 0:
+            self._heartbeat.beat()
+            self._answer(store, key, poll_s)
+        elif store is not None and store.check([key]):
+            first, last, details = json.loads(store.get(key))
+            self._add(range(first, last), WindowRequest(**details))
 
-    def _add(self, window: range) -> None:
-        self._windows.append(window)
-        self._count, self._taken_until = self._count + 1, window.stop
+    def _add(self, steps: range, details: WindowRequest) -> None:
+        self._windows.append(Requested(steps, details))
+        self._count, self._taken_until = self._count + 1, steps.stop
 
-    def _answer(self, store: Any, poll_s: float) -> None:
-        step, step_s, planned_until = self._progress()
-        if not step_s:
+    def _answer(self, store: Any, key: str, poll_s: float) -> None:
+        path, progress = self._folder / REQUEST, self._progress()
+        if not progress.step_s or not path.exists() or process.is_bystander(self._folder, self._plan.launch):
             return
-        text = (self._folder / REQUEST).read_text()[:20].strip()
-        (self._folder / REQUEST).unlink()
-        steps = min(max(int(text), 1), MOST_STEPS) if text.isdecimal() else self._steps
-        first = max(step + 3 + math.ceil((2 * poll_s + 0.5) / step_s), planned_until + 1, self._taken_until + 1)
+        with path.open() as file:
+            text = file.read(_MOST_REQUEST_CHARACTERS)
+        path.unlink()
+        details = _parse(text)
+        steps = min(max(details.steps or self._plan.steps, 1), MOST_STEPS)
+        # Every rank must have heard of it, and have a step left to warm the profiler up.
+        lead = 3 + math.ceil((2 * poll_s + 0.5) / progress.step_s)
+        first = progress.first_free(max(progress.step + lead, self._taken_until + 1))
         if store is not None:
-            store.set(self._key, json.dumps([first, first + steps]))
-        self._add(range(first, first + steps))
-        with atomic(self._folder / ANSWER) as file:
-            file.write(json.dumps({"first_step": first, "steps": steps, "step": step}).encode())
+            store.set(key, json.dumps([first, first + steps, asdict(details)]))
+        self._add(range(first, first + steps), details)
+        with atomic(self._folder / ANSWER) as answer:
+            answer.write(json.dumps({"first_step": first, "steps": steps, "step": progress.step}).encode())
+
+
+def _parse(text: str) -> WindowRequest:
+    """Whoever can write to the folder can write this, so nothing in it is taken on trust."""
+    fields = json.loads(text)
+    if not isinstance(fields, dict):
+        raise ValueError("not a request")
+    return WindowRequest(
+        steps=fields["steps"] if type(fields.get("steps")) is int else None,
+        **{name: fields.get(name) is True for name in ("shapes", "stacks", "memory")},
+    )

@@ -18,18 +18,18 @@ from rankwise.capture.calls import Call, Form, GroupCounter
 from rankwise.capture.device_clock import DeviceClock
 from rankwise.capture.host_clock import HostClock
 from rankwise.capture.internals import Patches, Route
-from rankwise.capture.notices import reason, warn
+from rankwise.capture.notices import note_absent, optional, reason
 from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, HookedOperator, flattened
 from rankwise.core.collectives import Kind
-from rankwise.records.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS
+from rankwise.records.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS, Clock
 
 # All-to-alls may have a new size every time, and a job may never wait for its sends.
 _MOST_FORMS = 2048
 _MOST_OPEN = 8192
 
+COLLECTIVES = "the ids and records of collectives"
+
 _SLOT_BYTES = TAIL_SLOT.size
-_unbox_group, _unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
-_Reduction = torch.distributed.ReduceOp.RedOpType
 _SUM = torch.distributed.ReduceOp.SUM.value
 _sessions = count()
 
@@ -49,34 +49,47 @@ class Tracker:
         self.tail: mmap | None = None
         self.last_number = 0
         self.clock = DeviceClock(self.finish)
-        self._users = self._session = 0
+        self._users = self._timers = self._session = 0  # timers are the users that want device times
         self._numbers = count(1)
         self._patches = Patches()
         self._by_identity: dict[int, GroupCounter] = {}
         self._host_clock = HostClock(self.finish, self._mark)
         self._batch: list[Call] | None = None
+        self._batch_start: Any = None
         atexit.register(self._host_clock.let_callbacks_run)
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def acquire(self) -> None:
+    def acquire(self, device_times: bool = False) -> None:
+        self._count_timer(device_times)
         self._users += 1
         if self._users > 1:
             return
-        self._session, self.active, self.step = next(_sessions), True, 0
-        present = internals.operator_names("c10d")
-        for name in OPERATORS.keys() & present:
-            self._patches.kernel("c10d", name, self._hook(name, OPERATORS[name]))
-        self._host_clock.install()
-        self._patches.on_batch(self._open_batch, self._close_batch)
-        self._patches.on_capture(lambda capturing: self.clock.set_capturing(capturing))
+        self._session, self.step = next(_sessions), 0
+        with optional("a guard against graph captures on other threads"):
+            self._patches.on_capture(self.clock.set_capturing)
+        with optional(COLLECTIVES):
+            internals.check_kernels()
+            self._host_clock.install()
+            self._patches.on_batch(self._open_batch, self._close_batch)
+            for name in OPERATORS.keys() & internals.operator_names("c10d"):
+                self._patches.kernel("c10d", name, self._hook(name, OPERATORS[name]))
+            self.active = True
 
-    def release(self) -> None:
+    def release(self, device_times: bool = False) -> None:
+        self._count_timer(-device_times)
         self._users -= 1
         if not self._users:
             self.active = False
-            self._patches.undo()
-            self._host_clock.uninstall()
-            self.groups, self.open, self._by_identity, self.clock = {}, {}, {}, DeviceClock(self.finish)
+            with optional(COLLECTIVES):
+                self._patches.undo()
+                self._host_clock.uninstall()
+            self.clock.reset()
+            self.groups, self.open, self._by_identity = {}, {}, {}
+
+    def _count_timer(self, change: int) -> None:
+        self._timers += change
+        for group in self.groups.values():  # each form says how its calls are timed
+            group.forms.clear()
 
     def _after_fork(self) -> None:
         """A child of a rank is a helper. A child of a launcher is a rank, and starts afresh."""
@@ -94,13 +107,14 @@ class Tracker:
         reduction_at = names.index("reduce_op") if operator.kind is Kind.ALL_REDUCE else 0
         always_async = operator.kind is not Kind.BARRIER
         routes: dict[int, Route] = {}
+        unbox_group, unbox_work = internals.ProcessGroup.unbox, internals.Work.unbox
 
         def hook(keys: Any, *arguments: Any) -> Any:
             route = routes.get(raw := keys.raw_repr()) or routes.setdefault(raw, internals.route_of(keys))
             if not (self.active and route.real) or self.clock.capturing:
                 return redispatch(route.keys, *arguments)
             try:
-                process_group = _unbox_group(arguments[group_at])
+                process_group = unbox_group(arguments[group_at])
                 group = self._by_identity.get(id(process_group)) or self._meet(process_group)
                 tensors = arguments[buffer_at] if depth == 1 else flattened(arguments[buffer_at], depth)
                 first = tensors[0]
@@ -110,7 +124,7 @@ class Tracker:
                     first.dtype,
                     first.numel() if len(tensors) == 1 else tuple(tensor.numel() for tensor in tensors),
                     # Asking takes 2 us, so it is done only for a trace.
-                    arguments[reduction_at].op() if reduction_at and self.on_call else None,
+                    internals.reduction_of(arguments[reduction_at]) if reduction_at and self.on_call else None,
                     splits_at and not (arguments[splits_at] or arguments[splits_at - 1]),
                     arguments[peer_at] if peer_at else None,
                     arguments[tag_at] if tag_at else 0,
@@ -119,7 +133,7 @@ class Tracker:
                 )
                 form = group.forms.get(key) or self._describe(group, process_group, key, tensors, route.on_host)
                 call = self.begin(form)
-                event = None if form.device is None or self._batch is not None else self.clock.event(form.device)
+                event = self._start_event(form) if form.clock == Clock.DEVICE else None
             except Exception as error:
                 self._give_up(error)
                 return redispatch(route.keys, *arguments)
@@ -130,7 +144,7 @@ class Tracker:
                 raise
             try:
                 boxed = result[1] if type(result) is tuple else result
-                self._follow(call, None if boxed is None else _unbox_work(boxed), event, arguments[0])
+                self._follow(call, None if boxed is None else unbox_work(boxed), event, arguments[0])
             except Exception as error:
                 self._give_up(error)
             return result
@@ -148,7 +162,7 @@ class Tracker:
             ("allreduce_", tensor.device, tensor.dtype, tensor.numel(), _SUM, False, None, 0, False),
         )
         form = group.forms.get(key) or self._describe(group, process_group, key, [tensor], tensor.is_cpu)
-        call, event = self.begin(form), None if form.device is None else self.clock.event(form.device)
+        call, event = self.begin(form), self._start_event(form) if form.clock == Clock.DEVICE else None
         try:
             yield
         except BaseException as error:
@@ -158,7 +172,7 @@ class Tracker:
 
     def _give_up(self, error: Exception) -> None:
         self.active = False
-        warn(f"Collectives are no longer recorded on this rank, and the job goes on. {reason(error)}")
+        note_absent(COLLECTIVES, error)
 
     def group_of(self, process_group: Any) -> GroupCounter:
         return self._by_identity.get(id(process_group)) or self._meet(process_group)
@@ -176,6 +190,7 @@ class Tracker:
             for listener in self.on_group:
                 listener(group)
         group.forms.clear()
+        group.shares_one_stream = internals.shares_one_stream(process_group)
         self._by_identity[id(process_group)] = group
         weakref.finalize(process_group, self._by_identity.pop, id(process_group), None).atexit = False
         return group
@@ -186,8 +201,6 @@ class Tracker:
         name, *_, reduction, even, peer, tag, is_async = key
         operator, first = OPERATORS[name], tensors[0]
         on_host = on_host or internals.backend_name(process_group, first.device) == "gloo"
-        if not on_host and is_async:
-            internals.enable_timing(process_group)
         size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         is_barrier = operator.kind is Kind.BARRIER
         if len(group.forms) >= _MOST_FORMS:
@@ -203,10 +216,31 @@ class Tracker:
             device=None if on_host else first.device,
             transfers=len(tensors) if operator.kind is Kind.REDUCE_SCATTER else 1,
             even=bool(even),
-            reduction=None if reduction is None else _Reduction(reduction).name.lower(),
+            reduction=None if reduction is None else torch.distributed.ReduceOp.RedOpType(reduction).name.lower(),
             ends_at_wait=on_host and is_async and operator.kind in WITHOUT_FUTURE,
+            clock=Clock.HOST if on_host else self._device_clock_for(group, process_group, is_async),
         )
         return form
+
+    def _device_clock_for(self, group: GroupCounter, process_group: Any, is_async: bool) -> str:
+        """Unless it is asked for device times, recording makes no call to the device and changes nothing in NCCL."""
+        if not (self._timers and group.can_be_timed):
+            return Clock.LAUNCH
+        try:
+            if is_async:
+                internals.enable_timing(process_group)
+        except Exception as error:
+            self.clock.stop_timing(group, error)
+            return Clock.LAUNCH
+        return Clock.DEVICE
+
+    def _start_event(self, form: Form) -> Any:
+        """A batch's calls share the event before the first, since a blocking batch runs on the caller's stream."""
+        if self._batch is None:
+            return self.clock.start(form)
+        if not self._batch:
+            self._batch_start = self.clock.start(form)
+        return None
 
     def begin(self, form: Form) -> Call:
         number = self.last_number = next(self._numbers)
@@ -245,10 +279,16 @@ class Tracker:
     def _follow(self, call: Call, work: Any, event: Any, output: Any) -> None:
         if call.form.device is None:
             self._host_clock.launched(call, work, output, self.on_call is not None)
+        elif call.form.clock == Clock.LAUNCH:
+            self.finish(call, monotonic_ns())
         elif self._batch is None:
             self.clock.launched([call], event, work)
         else:
             self._batch.append(call)
+
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is being captured. Starting or stopping the profiler would then spoil it."""
+        return self.clock.capturing or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def poll(self, own_thread: bool) -> None:
         """Notices the ends that nothing announces."""
@@ -266,7 +306,7 @@ class Tracker:
         calls, self._batch = self._batch, None
         try:
             if calls and self.active:
-                self.clock.launched(calls, self.clock.event(calls[0].form.device), work)
+                self.clock.launched(calls, self._batch_start, work, is_batch=True)
         except Exception as error:
             self._give_up(error)
 

@@ -15,14 +15,28 @@ import torch.distributed as dist
 
 from rankwise.capture import internals, process
 from rankwise.capture.calls import Call, comms_id
+from rankwise.capture.notices import absent, optional
+from rankwise.capture.passes import mark_passes
 from rankwise.capture.pauses import name_pauses
-from rankwise.capture.tracker import tracker
+from rankwise.capture.tracker import COLLECTIVES, tracker
 from rankwise.records.plan import VARIABLE, RecordingPlan
 from rankwise.records.run_folder import trace_path
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, NOTES_VERSION, CallNote, Notes, unpacked_paths
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
-_PACKER = "import sys; sys.path.append(sys.argv[1]); from rankwise.capture.pack import main; main(sys.argv[2])"
+# The job's working directory is taken off the path. If the packer's libraries are missing, the raw trace is kept.
+_PACKER = """
+import os, sys
+sys.path = [*filter(None, sys.path), sys.argv[1]]
+target, raw, notes = sys.argv[2:]
+try:
+    from rankwise.capture.pack import main
+except ImportError as error:
+    os.replace(raw, target.removesuffix(".gz"))
+    os.unlink(notes)
+    sys.exit(f"rankwise: {target} is kept as PyTorch exported it, with no ids of collectives: {error}.")
+main(target)
+"""
 
 
 class ProfilingWindow:
@@ -38,22 +52,29 @@ class ProfilingWindow:
         self._patches = internals.Patches()
         self._who = process.identity()
         self._facts = _facts()
+        config = None
+        with optional("the job's helper threads"):
+            config = internals.profiler_config(plan.threads, plan.stacks)
         self._profiler = torch.profiler.profile(
             record_shapes=plan.shapes,
             with_stack=plan.stacks,
             profile_memory=plan.memory,
-            experimental_config=internals.profiler_config(plan.threads, plan.stacks),
+            experimental_config=config,
         )
         with torch.profiler.record_function("rankwise"):  # its first use imports, which would lengthen the first step
             pass
-        self._profiler.prepare_trace()
+        # With these the profiler warms up a step ahead. `start` and `stop` are the documented way, and cannot.
+        self._warms_up = all(hasattr(self._profiler, f"{phase}_trace") for phase in ("prepare", "start", "stop"))
+        if self._warms_up:
+            self._profiler.prepare_trace()
 
     def open_step(self, number: int) -> None:
         if not self.recording:
-            self._profiler.start_trace()
+            self._start()
             self.recording = True
             tracker.on_call = self._mark_call
             name_pauses(self._patches)
+            mark_passes(self._patches)
             gc.callbacks.append(self._note_collection)
         self._annotation = torch.profiler.record_function(f"ProfilerStep#{number}")
         self._annotation.__enter__()
@@ -87,10 +108,19 @@ class ProfilingWindow:
         self.detach()
         self.close_step()
         if not self.recording:  # a prepared profiler can only be stopped once it has started
-            self._profiler.start_trace()
-        self._profiler.stop_trace()
+            self._start()
+        if self._warms_up:
+            self._profiler.stop_trace()
+        else:
+            self._profiler.stop()
 
-    def save(self, unfinished_step: int | None, unprofiled_ns: list[int]) -> "subprocess.Popen[bytes]":
+    def _start(self) -> None:
+        if self._warms_up:
+            self._profiler.start_trace()
+        else:
+            self._profiler.start()
+
+    def save(self, unfinished_step: int | None, unprofiled_ns: list[int]) -> "tuple[Path, subprocess.Popen[bytes]]":
         """Exports the trace, and leaves the rest to a process of its own, which takes no lock of the job's."""
         if dist.is_initialized() and self._who.backend is None:
             self._who, self._facts = process.identity(), _facts()
@@ -105,6 +135,7 @@ class ProfilingWindow:
         ]
         facts = {"version": NOTES_VERSION, **self._who._asdict(), "launch": self._plan.launch, **self._facts}
         facts |= {"groups": groups, "unprofiled_step_us": [round(each / 1000, 1) for each in unprofiled_ns]}
+        facts["absent"] = dict(absent)
         calls = [_note(call) for call in self._calls if call.seq]
         notes = Notes(facts, calls, self._collections, self._clock_ns, unfinished_step)
         try:
@@ -119,10 +150,16 @@ class ProfilingWindow:
         environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
         if self._plan.python not in ("", sys.executable):
             environment = {name: value for name, value in environment.items() if not name.startswith("PYTHON")}
-        command = [self._plan.python or sys.executable, "-P", "-c", _PACKER, _PACKAGE_PARENT, str(target)]
+        command = [
+            self._plan.python or sys.executable,
+            "-c",
+            _PACKER,
+            _PACKAGE_PARENT,
+            *map(str, (target, raw, notes_path)),
+        ]
         try:
             # In its own session, it finishes the trace even if the job's launcher kills the rank.
-            return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+            return target, subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
         except OSError:
             raw.rename(target.with_suffix(""))
             notes_path.unlink()
@@ -130,9 +167,13 @@ class ProfilingWindow:
 
 
 def _facts() -> dict[str, Any]:
-    for group in internals.all_groups():
-        tracker.group_of(group)
-    return {"versions": process.versions(), "settings": process.settings(), "meshes": process.meshes()}
+    meshes = []
+    with optional(COLLECTIVES):
+        for group in internals.all_groups():
+            tracker.group_of(group)
+    with optional("the names of device meshes"):
+        meshes = process.meshes()
+    return {"versions": process.versions(), "settings": process.settings(), "meshes": meshes}
 
 
 def _note(call: Call) -> CallNote:

@@ -12,11 +12,15 @@ import typer
 from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
-from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan
+from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan, WindowRequest
 from rankwise.records.run_folder import absolute, trace_path
 
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
 _JSON = "Print the analysis as JSON, and send what the job prints to standard error."
+_DEVICE_TIMES = "Time NCCL's collectives on the device for the whole run. This can slow a job."
+_Shapes = Annotated[bool, typer.Option("--shapes", help="Add each operator's shapes.")]
+_Stacks = Annotated[bool, typer.Option("--stacks", help="Add Python's calls.")]
+_Memory = Annotated[bool, typer.Option("--memory", help="Add allocations.")]
 _PROMETHEUS = "Keep each rank's collective latencies in this folder, for node_exporter."
 
 
@@ -26,15 +30,19 @@ def record(
     skip: Annotated[int, typer.Option(metavar="N", help="Steps before the window.")] = DEFAULT_SKIP,
     steps: Annotated[int, _Steps] = DEFAULT_STEPS,
     every: Annotated[int | None, typer.Option(metavar="N", help="Start a window every N steps.")] = None,
-    on_request: Annotated[bool, typer.Option("--on-request", help="Start one when `rankwise request` asks.")] = False,
-    shapes: Annotated[bool, typer.Option("--shapes", help="Add each operator's shapes.")] = False,
-    stacks: Annotated[bool, typer.Option("--stacks", help="Add Python's calls.")] = False,
-    memory: Annotated[bool, typer.Option("--memory", help="Add allocations.")] = False,
+    on_request: Annotated[bool, typer.Option("--on-request", help="Start none until `rankwise request` asks.")] = False,
+    shapes: _Shapes = False,
+    stacks: _Stacks = False,
+    memory: _Memory = False,
     threads: Annotated[bool, typer.Option("--threads", help="Add the job's helper threads.")] = False,
     collectives_only: Annotated[
         bool, typer.Option("--collectives-only", help="Run no profiler: only time the collectives.")
     ] = False,
     prometheus: Annotated[str | None, typer.Option(metavar="DIR", help=_PROMETHEUS)] = None,
+    device_times: Annotated[bool, typer.Option("--device-times", help=_DEVICE_TIMES)] = False,
+    step_function: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="Each call of this function or method is a step.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help=_JSON)] = False,
     verbose: Verbose = False,
 ) -> None:
@@ -48,9 +56,22 @@ def record(
         raise RankwiseError(
             "--collectives-only runs no profiler, so it takes no option for one. Without it, you get both."
         )
-    details = (on_request, shapes, stacks, memory, threads, collectives_only, prometheus and absolute(prometheus))
     plan = RecordingPlan(
-        absolute(output), skip, steps, every, *details, launch=os.urandom(8).hex(), python=sys.executable
+        folder=absolute(output),
+        skip=skip,
+        steps=steps,
+        every=every,
+        on_request=on_request,
+        shapes=shapes,
+        stacks=stacks,
+        memory=memory,
+        threads=threads,
+        collectives_only=collectives_only,
+        prometheus=prometheus and absolute(prometheus),
+        device_times=device_times,
+        step_function=step_function,
+        launch=os.urandom(8).hex(),
+        python=sys.executable,
     )
     status = run_recorded(command, plan, stdout=sys.stderr if as_json else None)
     try:
@@ -69,9 +90,14 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
     found, folder = what_was_recorded(plan), shlex.quote(output)
     if not found.ranks:
         if status == 0:
+            if plan.step_function:
+                raise RankwiseError(
+                    f"Nothing was recorded here: no process called {plan.step_function} over {plan.skip} times. It "
+                    "must be a plain function or method, named by the module or script that defines it."
+                )
             raise RankwiseError(
                 "Nothing was recorded here: no process joined a process group or took enough steps. The job must "
-                "run Python 3.11 or later without -I, -E or -S, and keep PYTHONPATH. Else use rankwise.profile()."
+                "run Python 3.10 or later without -I, -E or -S, and keep PYTHONPATH. Else use rankwise.profile()."
             )
     elif status and 0 in found.ranks:
         raise RankwiseError(f"The job did not end well. For who stopped first: rankwise hang {folder}")
@@ -81,12 +107,12 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
         from rankwise.report.analyze import render
 
         result = rankwise.analyze(plan.folder)
-        if not (found.traced or plan.collectives_only or plan.on_request or result.steps):
+        if not (found.traced or plan.collectives_only or plan.on_request or plan.step_function or result.steps):
             complain(
                 "No steps were found to profile. They end with an optimiser's step, else a backward pass, else a "
-                "model's call. Mark others with rankwise.profile()."
+                "model's call. Name a function that makes one step with --step-function."
             )
-        more = [Text(), Text(f"For more: rankwise analyze {folder} --verbose")] * (not verbose)
+        more = [] if verbose else [Text(), Text(f"For more: rankwise analyze {folder} --verbose")]
         show(result, None if as_json else [Text(), *render(result, verbose), *more])
     elif 0 in found.ranks:
         complain(f"Once every rank's files are in one folder: rankwise analyze {folder}")
@@ -95,18 +121,21 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
 def request(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that the job records to.")],
     steps: Annotated[int | None, _Steps] = None,
+    shapes: _Shapes = False,
+    stacks: _Stacks = False,
+    memory: _Memory = False,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")] = 90,
     as_json: Json = False,
 ) -> None:
-    """Start a window in a job that records on request.
+    """Start a window in a running job that is being recorded.
 
-    Example: rankwise request traces --steps 10
+    Example: rankwise request traces --steps 10 --stacks
     """
-    from rankwise.capture.launch import request_window
+    from rankwise.capture.asking import request_window
     from rankwise.core.terminal import show_verdict
     from rankwise.core.text import numbered
 
-    window = request_window(folder, steps, timeout)
+    window = request_window(folder, WindowRequest(steps, shapes, stacks, memory), timeout)
     place = str(trace_path(folder, window.start, rank=0).parent)
     verdict = f"Every rank will record {numbered('step', window)} into {place}."
     show_verdict(verdict, as_json, path=place, first_step=window.start, steps=len(window))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from enum import StrEnum
+from enum import Enum
 from functools import lru_cache
 
 # Evenly spaced groups are ranges, so that a thousand ranks do not each carry a list of a thousand.
@@ -12,7 +12,7 @@ MOST_RANKS = 1 << 20
 ARROW = re.compile(r"(\d{1,7})\s*(?:->|<-)\s*(\d{1,7})")  # the two ends in PyTorch's name for a send or a recv
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):  # noqa: UP042 (a job may run Python 3.10, which has no StrEnum)
     ALL_REDUCE = "all_reduce"
     ALL_GATHER = "all_gather"
     REDUCE_SCATTER = "reduce_scatter"
@@ -25,6 +25,8 @@ class Kind(StrEnum):
     SEND = "send"
     RECV = "recv"
     UNKNOWN = "unknown"
+
+    __str__ = str.__str__
 
 
 POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})

@@ -32,8 +32,8 @@ _SHAPES = re.compile(
 _WORDS_OF_A_MODEL = 0.7  # the share of a name such as hf_AlbertForMaskedLM that is words, and of no random text
 # A name, and the value after `=`, `:` or a flag, through any quotes, escapes and commas of a printed list.
 _ASSIGNMENT = re.compile(
-    r"(?<![\w.-])(?P<name>--[\w-]{1,60}(?=[\\'\", ])|[\w.-]{1,60}(?=\\*+['\"]? ?[=:]))\\*+['\"]? ?[=:,]? {0,8}"
-    r"(?=(?:b?\\*+(?P<quote>['\"]))?(?P<value>(?(quote)[^'\"]{1,4000}|[^\s,;&'\"]{1,4000})))"
+    r"(?<![\w.-])(?P<name>--[\w-]{1,60}(?=[\\'\", ])|[\w.-]{1,60}(?=\\*['\"]? ?[=:]))\\*(?!\\)['\"]? ?[=:,]? {0,8}"
+    r"(?=(?:b?\\*(?P<quote>['\"]))?(?P<value>(?(quote)[^'\"]{1,4000}|[^\s,;&'\"]{1,4000})))"
 )
 # In each, the first group stays.
 _AFTER_A_MARK = re.compile(

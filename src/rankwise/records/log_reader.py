@@ -67,6 +67,7 @@ class State(_Line, tag="state"):
     closed: bool = False
     error: str | None = None
     blind: bool = False  # the recorder gave up, and the job went on
+    absent: dict[str, str] = msgspec.field(default_factory=dict)  # what could not be recorded, and why
 
 
 Line = LogHeader | GroupLine | CallLine | State

@@ -1,6 +1,6 @@
 """Writes one rank's collective log: gzipped JSON lines, and beside them a tail that outlives a sudden death.
 
-docs/collectives.md gives the format.
+docs/formats.md gives the format.
 """
 
 import json
@@ -28,6 +28,16 @@ TAIL_SLOTS = 128
 CALLED, AWAITED, FINISHED, FAILED = 1, 2, 3, 4
 # Elsewhere a write to a mapped file can fail, and that kills the process: a lost server, or no room to copy on write.
 _SAFE_TO_MAP = frozenset({"ext2", "ext3", "ext4", "xfs", "tmpfs", "overlay"})
+
+
+class Clock:
+    """What a call's `start_ns` and `end_ns` stand for."""
+
+    HOST = "host"  # the call, and the end of its transfer on the host
+    DEVICE = "device"  # when the device reached it, and finished it
+    ARRIVAL = "arrival"  # both are when the device reached it
+    LAUNCH = "launch"  # the call and its return. The device may carry it out much later
+    WITH_END = (HOST, DEVICE)
 
 
 def line(kind: str, /, **fields: Any) -> str:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, replace
 
 from rankwise.core.errors import RankwiseError
 
@@ -10,6 +11,17 @@ VARIABLE = "RANKWISE_RECORD"
 DEFAULT_SKIP, DEFAULT_STEPS = 5, 8
 # The profiler keeps every event in memory until its window ends.
 MOST_STEPS = 10_000
+_STEP_FUNCTION = re.compile(r"[\w./-]+:\w+(\.\w+)*")
+
+
+@dataclass(frozen=True)
+class WindowRequest:
+    """What `rankwise request` asks for, beyond what the job was started with."""
+
+    steps: int | None = None
+    shapes: bool = False
+    stacks: bool = False
+    memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class RecordingPlan:
     threads: bool = False
     collectives_only: bool = False
     prometheus: str | None = None
+    device_times: bool = False
+    step_function: str | None = None  # as MODULE:NAME
     launch: str = ""  # tells this launch's ranks from those of others that share the folder
     python: str = ""  # an interpreter that has rankwise's dependencies, which the job's own may lack
 
@@ -44,6 +58,21 @@ class RecordingPlan:
             raise RankwiseError("Windows either repeat or start on request. Choose one.")
         if self.memory and self.threads:
             raise RankwiseError("PyTorch loses memory events when it profiles every thread. Choose memory or threads.")
+        if self.step_function is not None and not _STEP_FUNCTION.fullmatch(self.step_function):
+            raise RankwiseError(
+                f"--step-function takes MODULE:NAME, such as train:train_step or my.trainer:Trainer.step, not "
+                f"{self.step_function!r}."
+            )
+
+    def with_details_of(self, request: WindowRequest) -> "RecordingPlan":
+        memory = self.memory or request.memory
+        return replace(
+            self,
+            shapes=self.shapes or request.shapes,
+            stacks=self.stacks or request.stacks,
+            memory=memory,
+            threads=self.threads and not memory,
+        )
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))

@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from rankwise.core.errors import RankwiseError
 COLLECTIVES = "collectives"
 EARLIER = ".earlier"  # hidden, so that an analysis of the folder passes it over
 REQUEST, ANSWER = ".request", ".answer"
+# A running job touches the first this often. A job that ends having written nothing leaves the second.
+RUNNING, ENDED, HEARTBEAT_S = ".running", ".ended", 2.0
 LOG_NAME = re.compile(r"rank(\d{1,7})_collectives(?:\.older)?\.jsonl(?:\.gz)?", re.IGNORECASE)
 
 _OWN_FILE = re.compile(r"rank(\d+)_(?:trace\.json|collectives\.)")
@@ -36,6 +40,32 @@ def older_log_path(log: Path) -> Path:
 
 def tail_path(log: Path) -> Path:
     return log.with_name(log.name.partition(".")[0] + ".tail")
+
+
+def has_recordings(folder: Path) -> bool:
+    return any(folder.glob("iteration_*")) or (folder / COLLECTIVES).exists()
+
+
+class Heartbeat:
+    """Tells `rankwise request` whether a job is there to answer. Nothing here fails, and `beat` may be called often."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._due = folder, 0.0
+
+    def beat(self) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + HEARTBEAT_S
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                (self._folder / RUNNING).touch()
+                (self._folder / ENDED).unlink(missing_ok=True)
+
+    def end(self) -> None:
+        with suppress(OSError):
+            if self._due and has_recordings(self._folder):
+                (self._folder / RUNNING).unlink()
+            elif self._due:
+                (self._folder / RUNNING).replace(self._folder / ENDED)
 
 
 def set_aside(folder: Path, rank: int, world_size: int) -> Path | None:

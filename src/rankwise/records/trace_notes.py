@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 NOTES_VERSION = 1  # of the "rankwise" key and the `comms_*` arguments in a packed trace
 CALL_MARKER, CLOCK_MARKER = "rankwise.call#", "rankwise.clock#"
+# Events that say what a step did: it evaluated the model, or a language model read a prompt or made a token.
+EVALUATES, PREFILLS, DECODES = "rankwise.evaluation", "rankwise.prefill", "rankwise.decode"
 SYNCHRONIZED_GC = "rankwise.parallel.synchronize_gc"  # the event around each of its collections
 
 

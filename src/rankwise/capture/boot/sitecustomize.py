@@ -14,8 +14,10 @@ _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 (path
 
 def _activate() -> None:
     try:
-        if sys.version_info < (3, 11):  # noqa: UP036
-            raise RuntimeError("it needs Python 3.11 or later")
+        if sys.version_info < (3, 10):  # noqa: UP036
+            raise RuntimeError("it needs Python 3.10 or later")
+        if not sys.modules["torch"].distributed.is_available():
+            raise RuntimeError("its torch was built without torch.distributed")
         if "rankwise" not in sys.modules:
             # The job's environment may have another version of rankwise, or none.
             spec = importlib.machinery.PathFinder.find_spec("rankwise", [_HERE.rsplit(os.sep, 3)[0]])

@@ -1,5 +1,7 @@
 """Puts a hang's roots into words."""
 
+from dataclasses import replace
+
 from rankwise.core.collectives import Kind
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, duration, numbered, short_name, size
@@ -10,6 +12,7 @@ from rankwise.failures.hang.state import RankState, RecordedCall
 from rankwise.failures.hang.waits import StuckJob, Wait
 
 _SAME_CALLS = "Look for a branch on the rank or on its data, such as a last batch, logging or an unused parameter."
+_FOR_ENDS = "Give this command NCCL's flight-recorder dumps too, or record with --device-times."
 _ADVICE = {
     Reason.NEVER_ARRIVED: "Read that rank's own log with rankwise logs. "
     "If it is still alive, py-spy dump shows where it is.",
@@ -44,6 +47,12 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
         warnings = [*warnings, f"No usable file for {numbered('rank', unjudged)}, which may be at fault too."]
     if any(state.backend == "gloo" for state in states):
         warnings = [*warnings, "Gloo's dumps hold no sends or recvs. rankwise record --collectives-only sees them."]
+    if causes and not _sees_ends(job):
+        causes = [_less_sure(cause) for cause in causes]
+        warnings = [
+            *warnings,
+            f"The records show only what hosts launched, so a rank that waits for its device looks absent. {_FOR_ENDS}",
+        ]
     verdict = _verdict(job, causes, fronts)
     return Hang(
         SCHEMA,
@@ -56,6 +65,17 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
         source,
         tuple(warnings),
     )
+
+
+def _sees_ends(job: StuckJob) -> bool:
+    return all(state.sees_ends for state in job.states.values())
+
+
+def _less_sure(cause: HangCause) -> HangCause:
+    """A rank that has not launched a call may be waiting for an earlier one."""
+    if cause.reason is Reason.NEVER_ARRIVED and cause.confidence is Confidence.HIGH:
+        return replace(cause, confidence=Confidence.MEDIUM)
+    return cause
 
 
 def _verdict(job: StuckJob, causes: list[HangCause], fronts: list[Wait]) -> str:
@@ -71,6 +91,11 @@ def _verdict(job: StuckJob, causes: list[HangCause], fronts: list[Wait]) -> str:
         ended = all(state.exited for state in job.states.values()) and not job.missing
         if ended:
             return "No hang: every rank ended by itself."
+        if not _sees_ends(job):
+            return (
+                "Too little evidence: the ranks launched the same collectives, and the records do not show which of "
+                f"them the devices finished. {_FOR_ENDS}"
+            )
         return (
             "No hang shows: no rank was stuck in a collective when these files were written. If the job died, give its "
             "output to rankwise logs."

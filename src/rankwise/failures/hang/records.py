@@ -8,6 +8,7 @@ from rankwise.core.collectives import POINT_TO_POINT, Kind, members_of
 from rankwise.core.dtypes import dtype_of
 from rankwise.failures.hang.state import CallStatus, GroupId, RankState, RecordedCall, Signature
 from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State, read_tail
+from rankwise.records.log_writer import Clock
 
 _KEPT_FINISHED, _KEPT_STACKS = 512, 600
 
@@ -25,7 +26,8 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
                 ended.append(each)
             elif type(each) is State:
                 state = each
-                stacks.extend([(each.clock_ns, tuple(each.stack))] * bool(each.stack))
+                if each.stack:
+                    stacks.append((each.clock_ns, tuple(each.stack)))
             elif type(each) is GroupLine:
                 groups[each.name] = GroupId(each.name, members_of(each.ranks))
                 labels[groups[each.name]] = each.description
@@ -60,6 +62,7 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
         error=state.error,
         stack=tuple(state.stack),
         stacks=tuple(stacks),
+        sees_ends=all(line.clock in Clock.WITH_END for line in ordered),
     )
 
 
@@ -77,6 +80,8 @@ def _call(line: CallLine, group: GroupId) -> RecordedCall:
         None if is_message else line.peer,
     )
     status = CallStatus.FAILED if line.error else CallStatus.FINISHED if line.end_ns else CallStatus.OPEN
-    blocks = not is_message or line.awaited or line.clock == "device" or status is CallStatus.FAILED
+    if status is CallStatus.FINISHED and line.clock not in Clock.WITH_END:
+        status = CallStatus.ENDED
+    blocks = not is_message or line.awaited or line.clock == Clock.DEVICE or status is CallStatus.FAILED
     peer = line.peer if is_message else None
     return RecordedCall(group, line.seq, signature, status, line.start_ns, peer, line.tag, blocks, end_ns=line.end_ns)

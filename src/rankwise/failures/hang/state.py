@@ -20,7 +20,7 @@ class CallStatus(Enum):
     FINISHED = auto()
     OPEN = auto()
     FAILED = auto()
-    ENDED = auto()  # gloo's flight recorder does not say whether it finished or failed
+    ENDED = auto()  # it is not known to have finished, as in gloo's flight recorder, or with no device times
 
 
 class Signature(NamedTuple):
@@ -71,6 +71,7 @@ class RankState:
     error: str | None = None
     stack: tuple[str, ...] = ()
     stacks: tuple[tuple[int, tuple[str, ...]], ...] = ()  # the latest that it had while idle, with their times
+    sees_ends: bool = True  # false where calls on a device are known only as the host launched them
     too_late_ns: int | None = None  # how long after the first timeout it made its next call
 
     @cached_property

@@ -65,7 +65,7 @@ class StuckJob:
         return found[:_MOST_BLOCKERS]
 
     def _must_have_failed(self, call: RecordedCall) -> bool:
-        """Gloo's recorder retires a call that times out like one that succeeds."""
+        """For a call whose end is not on record. It cannot have finished if a member never made it."""
         if call.is_message:
             return False
         if (key := (call.group, call.seq)) not in self._failed_unseen:
