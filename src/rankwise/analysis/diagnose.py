@@ -13,6 +13,8 @@ from rankwise.analysis.tables.ranks import rank_results, step_count, step_kinds,
 from rankwise.analysis.tables.traffic import traffic
 from rankwise.core.text import count, numbered
 
+ALL_CLEAR = "No rank holds the job back."
+
 _FEWEST_STEPS_TO_CLEAR = 3  # of one kind, before the verdict says that no rank holds the job back
 # With one step, the first waits are start-up skew, and it takes this many collectives to see past that.
 _FEWEST_COLLECTIVES_IN_ONE_STEP = 11
@@ -88,4 +90,4 @@ def _on_ranks(study: Study, judgement: Judgement) -> _OnRanks:
     if max(int(steps.all.sum()) for steps in study.step_sets) < _FEWEST_STEPS_TO_CLEAR:
         seen = count(len(job.steps.number), "step") if job.steps.marked else "a trace without steps"
         return _OnRanks(f"No rank stands out in {seen}. Record 5 steps or more to rule one out.")
-    return _OnRanks("No rank holds the job back.", is_all_clear=True)
+    return _OnRanks(ALL_CLEAR, is_all_clear=True)

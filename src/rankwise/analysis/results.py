@@ -315,6 +315,16 @@ class Fabric:
 
 
 @dataclass(frozen=True)
+class RestOfRun:
+    """The steps outside the profiled windows, from the run's collective records."""
+
+    steps: int
+    step_us: float  # their mean
+    missed_share: float  # of their time: what they take beyond steps like the recorded ones
+    like_windows: bool  # false if the windows missed where the time goes
+
+
+@dataclass(frozen=True)
 class AnalysisData:
     """What `analyze` found: the verdict, the findings behind it, and the figures for the job and for each rank."""
 
@@ -339,6 +349,7 @@ class AnalysisData:
     combined_gain_us: float | None = None  # of fixing, all at once, each finding whose gain is not just a bound
     step_kind: str | None = None  # where there are several kinds, the one that figures for a step are of
     imbalance: Imbalance | None = None  # None where ranks cannot be compared
+    rest_of_run: RestOfRun | None = None  # where the traces came with records of enough other steps
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ def analyze(
     else:
         loaded = load(files, job, settings)
         fields = diagnose(loaded.study)
+        if files.logs:
+            from rankwise.pipeline.long_run import set_against_run
+
+            fields = set_against_run(fields, loaded, files.logs, settings)
     if fabric is not None:
         benchmark_used_device = backends != {"gloo"}
         if loaded and loaded.study.job.has_device != benchmark_used_device:

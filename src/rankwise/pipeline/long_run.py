@@ -2,24 +2,31 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from rankwise.analysis.long_run.arrivals import line_up
+from rankwise.analysis.long_run.coverage import compare_with_run, findings_outside, with_rest_of_run
 from rankwise.analysis.long_run.diagnose import diagnose
-from rankwise.analysis.long_run.summary import RecordSummary, summarise
+from rankwise.analysis.long_run.summary import RecordSummary, step_ends, summarise
 from rankwise.analysis.results import AnalysisData
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
+from rankwise.pipeline.load import LoadedJob
 from rankwise.pipeline.workers import ReadSettings
 from rankwise.records.by_rank import by_rank, of_one_run
 from rankwise.records.log_reader import Line, LogStream
+from rankwise.records.run_folder import COLLECTIVES
 
 # Of all ranks together. Each takes about 200 bytes while the analysis runs.
 MOST_CALLS = 4_000_000
 _MOST_WARNINGS = 3  # that an error spells out
+# Beside traces, every rank's records are read up to this size in all, which takes a few seconds.
+_MOST_BYTES_BESIDE_TRACES = 64 << 20
 
 
 class _RankResult(NamedTuple):
@@ -28,6 +35,40 @@ class _RankResult(NamedTuple):
 
 
 def analyze_records(sources: Iterable[Source], reading: ReadSettings) -> AnalysisData:
+    return diagnose(*_read_run(sources, reading))
+
+
+def set_against_run(result: AnalysisData, loaded: LoadedJob, logs: list[Source], reading: ReadSettings) -> AnalysisData:
+    """Checks the analysis of traces against the records that were written beside them, if any were."""
+    folder = loaded.sources[loaded.study.recordings[0][0].path].path.parent.parent
+    logs = [log for log in logs if log.path.parent.parent == folder]
+    files = by_rank(logs)
+    rank = next((rank for rank in loaded.study.job.ranks if rank in files), None)
+    if rank is None:
+        return result
+    newest = files[rank].logs[-1]
+    try:
+        with ExitStack() as stack:
+            streams = [LogStream(stack.enter_context(log.open()), log.name) for log in files[rank].logs]
+            run = step_ends(batch for stream in streams for batch in stream)
+    except (OSError, RankwiseError) as error:
+        unread = f"The window was not compared with the rest of the run: {newest.name}: {reason_of(error).rstrip('.')}."
+        return replace(result, warnings=(*result.warnings, unread))
+    coverage = run and compare_with_run(loaded.study, run, rank)
+    if not coverage:
+        return result
+    if sum(log.size_bytes for log in logs) > _MOST_BYTES_BESIDE_TRACES:
+        advice = f"For who was late in the rest of this long run, analyse its folder {COLLECTIVES} alone."
+        return with_rest_of_run(replace(result, warnings=(*result.warnings, advice)), coverage, [])
+    summaries = _read_run(logs, reading._replace(progress=None))[0]
+    hosts = {summary.header.rank: summary.header.host for summary in summaries}
+    return with_rest_of_run(result, coverage, findings_outside(coverage, list(line_up(summaries)), hosts))
+
+
+def _read_run(
+    sources: Iterable[Source], reading: ReadSettings
+) -> tuple[list[RecordSummary], dict[int, tuple[str, ...]], list[str]]:
+    """The ranks' summaries, the names of their files, and warnings."""
     # A rank's log may be in several files. A worker is handed the newest, and looks the others up by its name.
     rank_logs = [files.logs for files in by_rank(sources).values()]
     newest = [logs[-1] for logs in rank_logs]
@@ -50,9 +91,7 @@ def analyze_records(sources: Iterable[Source], reading: ReadSettings) -> Analysi
         raise RankwiseError(f"No usable collective records. {reasons} Record the job again.")
 
     ranks, notes = of_one_run({rank: summary.header for rank, summary in summaries.items()})
-    return diagnose(
-        [summaries[rank] for rank in ranks], {rank: file_names[rank] for rank in ranks}, sorted(warnings) + notes
-    )
+    return ([summaries[rank] for rank in ranks], {rank: file_names[rank] for rank in ranks}, sorted(warnings) + notes)
 
 
 def _read_rank(newest: Source, logs_by_newest: dict[str, list[Source]], most_calls: int) -> _RankResult:

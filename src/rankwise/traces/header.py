@@ -17,4 +17,5 @@ class Header:
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
     # The rest is known only where rankwise recorded the trace.
     setup: tuple[tuple[str, str], ...] = ()  # versions and environment variables
+    absent: tuple[tuple[str, str], ...] = ()  # what could not be recorded, and why
     unprofiled_step_us: tuple[float, ...] = ()  # the steps before the profiler started

@@ -60,7 +60,7 @@ class _StepTable:
         shape = (ranks, len(self.number))
         self.present = np.zeros(shape, bool)
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
-        self.backward, self.updates, self.in_graphs = np.zeros((3, *shape), np.int64)
+        self.backward, self.updates, self.marks, self.in_graphs = np.zeros((4, *shape), np.int64)
         self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
         self.flops = np.zeros(shape)
         self.device_ops = np.full(shape, np.nan)
@@ -72,6 +72,7 @@ class _StepTable:
         self.device_ops[cells] = summary.device_ops
         self.backward[cells] = summary.passes.backward
         self.updates[cells] = summary.passes.updates
+        self.marks[cells] = summary.passes.marks
         self.flops[cells] = summary.passes.flops
         self.in_graphs[cells] = summary.in_graphs
         self.rank_begins[cells] = summary.step_times.begin + shift
@@ -97,6 +98,7 @@ class _StepTable:
             work_begins=self.work_begins,
             backward=self.backward,
             updates=self.updates,
+            marks=self.marks,
             flops=self.flops,
             device_ops=np.nan_to_num(self.device_ops),
             in_graphs=self.in_graphs,

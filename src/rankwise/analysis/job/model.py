@@ -37,6 +37,7 @@ class JobSteps:
     work_begins: Ints  # when its first kernel was launched or, on a CPU, its first operator began
     backward: Ints  # how many events show a backward pass
     updates: Ints  # how many show an update of the weights
+    marks: Ints  # the `Mark`s that rankwise's recorder left
     flops: Floats
     device_ops: Floats
     in_graphs: Ints  # those of the device operations that graphs launched

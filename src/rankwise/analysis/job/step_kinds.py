@@ -1,8 +1,9 @@
 """Sorts a job's steps into kinds. Steps that do different work are never averaged, or set against each other.
 
-A server's annotations give the kind. Other steps are told apart by their work: first by whether they run a backward
-pass, update the weights or save, and then by how much they run. An amount counts only if every rank shows it. So what
-one rank does differently, or more slowly, never makes a kind of its own, and stays a fault to be found.
+A server's annotations give the kind, as do the marks of rankwise's recorder. Other steps are told apart by their
+work: first by whether they run a backward pass, update the weights or save, and then by how much they run. A mark or an
+amount counts only if every rank shows it. So what one rank does differently, or more slowly, never makes a kind of its
+own, and stays a fault to be found.
 """
 
 from collections import Counter
@@ -11,12 +12,14 @@ import numpy as np
 
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
+from rankwise.analysis.rank.passes import Mark
 from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along
 from rankwise.traces.families import Family, family_of
 from rankwise.traces.markers import DECODE, MIXED, PREFILL
 
 SERVING_KINDS = (PREFILL, DECODE, MIXED)
 TRAINING, ACCUMULATION, EVALUATION, SAVING = "training", "accumulation", "evaluation", "saving"
+_TRAINING_AND_EVALUATION = f"{TRAINING} and {EVALUATION}"
 
 # Steps are of two kinds where no step lies between them and these ratios apart. Logging now and then adds a few calls,
 # and a decode's time can double with its batch.
@@ -31,6 +34,9 @@ def name_step_kinds(job: Job) -> list[str | None]:
     steps = job.steps
     if any(steps.annotated_kinds) or not steps.marked or len(steps.number) == 1:
         return steps.annotated_kinds
+    prefills, decodes = _marked(job, Mark.PREFILL), _marked(job, Mark.DECODE)
+    if decodes.any() and (prefills | decodes).all() and not job.trains:
+        return np.select([~decodes, prefills], [PREFILL, MIXED], DECODE).tolist()
     work = job.pieces_with_cost(*WORK_COSTS)
     # The 1 added to calls and times keeps their logarithms finite.
     collectives = job.by_row_and_step(job.parts.row, job.parts.step, np.ones(len(job.parts.row)))
@@ -57,6 +63,11 @@ def name_step_kinds(job: Job) -> list[str | None]:
     return [name or "usual" for name in names]
 
 
+def _marked(job: Job, mark: Mark) -> Mask:
+    """By step: whether every rank has that mark in it."""
+    return np.asarray(((job.steps.marks & mark > 0) | ~job.steps.present).all(0))
+
+
 def _may_generate(job: Job) -> bool:
     return not job.trains and any(label.is_event and family_of(label.name) is Family.ATTENTION for label in job.labels)
 
@@ -71,7 +82,13 @@ def _by_passes(job: Job) -> list[str]:
         names = np.full(len(saves), "")
     else:
         trains = updates if updates.any() else backward
-        names = np.select([trains, backward], [TRAINING, ACCUMULATION], EVALUATION)
+        evaluates = _marked(job, Mark.EVALUATION)
+        also_evaluates = (
+            trains & evaluates & ~evaluates.all()
+        )  # some models put a part of theirs in that mode each step
+        names = np.select(
+            [also_evaluates, trains, backward], [_TRAINING_AND_EVALUATION, TRAINING, ACCUMULATION], EVALUATION
+        )
     return np.where(saves & ~saves.all(), SAVING, names).tolist()
 
 
@@ -109,7 +126,7 @@ def _by_amount(job: Job, base: str, clusters: list[Ints]) -> list[tuple[Ints, st
         if generates:
             name = PREFILL
         elif is_longer and base == TRAINING and _adds_forward_passes(job, cluster, usual, usual_backward):
-            name = f"{TRAINING} and {EVALUATION}"
+            name = _TRAINING_AND_EVALUATION
         else:
             name = f"{'long' if is_longer else 'short'} {base}".strip()
         taken[name] += 1

@@ -32,6 +32,7 @@ class Arrivals:
     unmatched: int
     arrival: Floats  # after the first member's
     aligned: bool
+    only_launched: bool  # its calls ran on devices, and have no device times
     mixed: bool  # its members send to each other, so they may be different stages, with different work
 
     @cached_property
@@ -84,12 +85,15 @@ def _line_up_group(key: GroupKey, summaries: list[RecordSummary]) -> Arrivals | 
     same_kind = (calls.kind == calls.kind[0]).all(0)
     if not same_kind.any():
         return None
-    calls = calls.select(same_kind)
+    # When a host launches a call says little of when its device gets there.
+    timed = same_kind & calls.has_arrival.all(0)
+    only_launched = timed.sum() < same_kind.sum() / 2
+    calls = calls.select(same_kind if only_launched else timed)
 
     counts = [summary.counts[key] for summary in summaries]
     # The tables may be thinned, so the share that agrees in them stands for all the collectives.
     matched = round(min(counts) * same_kind.mean()) if len(summaries) > 1 else 0
-    start = _starts_on_one_clock(calls, summaries)
+    start = None if only_launched else _starts_on_one_clock(calls, summaries)
     return Arrivals(
         key=key,
         label=summaries[0].labels[key],
@@ -99,6 +103,7 @@ def _line_up_group(key: GroupKey, summaries: list[RecordSummary]) -> Arrivals | 
         unmatched=max(counts) - matched,
         arrival=np.zeros(calls.start.shape) if start is None else start - start.min(0),
         aligned=start is not None,
+        only_launched=bool(only_launched),
         mixed=any(not summary.peers.isdisjoint(key.members) for summary in summaries),
     )
 

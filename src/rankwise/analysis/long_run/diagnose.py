@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwise.analysis.diagnose import ALL_CLEAR
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
 from rankwise.analysis.long_run.arrivals import Arrivals, line_up
@@ -21,7 +22,7 @@ from rankwise.analysis.results import (
     GroupPurpose,
     Rank,
 )
-from rankwise.analysis.tables.limits import unlike_setups
+from rankwise.analysis.tables.limits import absent_parts, unlike_setups
 from rankwise.analysis.tables.traffic import MOST_LISTED, bandwidth_row, by_size
 from rankwise.core.arrays import groups as by_key
 from rankwise.core.settings import communication_settings
@@ -47,7 +48,7 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
         doubt, verdict = None, findings[0].summary
     else:
         doubt = _doubt(summaries, groups, missing)
-        verdict = doubt or "No rank holds the job back."
+        verdict = doubt or ALL_CLEAR
     if doubt:
         warnings = [doubt, *warnings]
     unmatched = sum(group.unmatched for group in groups)
@@ -80,8 +81,15 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
 def _doubt(summaries: list[RecordSummary], groups: list[Arrivals], missing: list[int]) -> str | None:
     """Why finding no late rank does not rule one out."""
     profile = "Profile the job with rankwise record."
+    if any("traces" in summary.absent or "steps" in summary.absent for summary in summaries):
+        profile = "The warnings say why there are no traces."
     if len(summaries) == 1:
         return f"Too little evidence to name a late rank: only rank {summaries[0].header.rank} has records."
+    if any(group.only_launched for group in groups):
+        return (
+            "Too little evidence to name a late rank: the records show when hosts launched their collectives, and not "
+            "when devices reached them. Record with --device-times, or profile the job."
+        )
     has_sends = any(summary.peers for summary in summaries)
     if not any(group.aligned and len(unit_starts(group)) >= _LEAST_STEPS for group in groups):
         if has_sends:
@@ -120,6 +128,7 @@ def _limits(summaries: list[RecordSummary], groups: list[Arrivals], missing: lis
     matched = sum(group.count - group.unmatched for group in groups)
     if kept < _NEARLY_ALL_KEPT * matched:
         yield f"To bound memory, the figures rest on {kept:,} collectives spread over the run."
+    yield from absent_parts({summary.header.rank: summary.absent for summary in summaries})
     headers = [summary.header for summary in summaries]
     yield from unlike_setups(
         {header.rank: header.versions | communication_settings(header.settings) for header in headers}
@@ -143,7 +152,8 @@ def _bandwidth(groups: list[Arrivals]) -> Iterator[Bandwidth]:
         group_size = len(group.key.members)
         waits_unknown = len(group.ranks) < group_size or not group.aligned
         for kind, of_kind in by_key(group.calls.kind[0].astype(np.int64)):
-            for alike in by_size(of_kind, sizes[of_kind]):
+            ended = of_kind[group.calls.has_end[:, of_kind].all(0)]
+            for alike in by_size(ended, sizes[ended]) if len(ended) else ():
                 before_thinning = round(len(alike) * group.count / len(sizes))
                 inexact = waits_unknown or not group.calls.exact_end[:, alike].all()
                 yield bandwidth_row(

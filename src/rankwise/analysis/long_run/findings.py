@@ -12,11 +12,11 @@ from rankwise.analysis.long_run.stretches import LateStretch, find_stretches, un
 from rankwise.analysis.results import Confidence, Evidence, Finding, FindingKind, Onset
 from rankwise.core.text import capitalised, duration, numbered, percent, short_name
 
-_ADVICE = (
-    "Collective records show who is late, not why. Profile the job while it lasts: rankwise record, with --on-request "
-    "to choose the moment."
+ADVICE = (
+    "Collective records show who is late, not why. Profile the job while it lasts: under rankwise record, run "
+    "rankwise request on its folder."
 )
-_CAVEAT = "The gain is the time by which it arrives late, and has not been replayed."
+CAVEAT = "The gain is the time by which it arrives late, and has not been replayed."
 # Two stretches coincide if they overlap for more than this share of the time that they span together.
 _LEAST_OVERLAP = 0.8
 
@@ -101,14 +101,14 @@ def _finding(late_set: list[_LateMember], *, has_steps: bool, origin_ns: int, ho
         gain_us=round(gain_us, 3),
         confidence=Confidence.MEDIUM,
         summary=f"{summary} ({percent(stretch.share)}).",
-        advice=_ADVICE,
+        advice=ADVICE,
         gain_share=round(stretch.share, 6),
         overall_share=round(stretch.share, 6),
         upper_bound=False,
         gain_after_others_us=None,
         evidence=tuple(_evidence(group, stretch, has_steps)),
         differences=(),
-        caveats=(_CAVEAT,),
+        caveats=(CAVEAT,),
         began=began,
     )
 

@@ -14,12 +14,15 @@ from rankwise.analysis.job.collectives import KINDS
 from rankwise.core.arrays import Ints, Mask, groups, union
 from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
 from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State
+from rankwise.records.log_writer import Clock
 
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
 # The bits of a call's flags.
 _ASYNC = 1
 _ENDS_AT_WAIT = 2
 _ON_DEVICE = 4
+_HAS_NO_END = 8
+_ONLY_LAUNCHED = 16  # not even its arrival on the device is known
 
 _BLOCK = 64  # collectives that are kept or passed over together
 _LEAST_BLOCKS = 8  # thinning leaves each group about this many
@@ -42,12 +45,22 @@ class Calls(NamedTuple):
     start: Ints
     end: Ints
     exact_end: Mask
+    has_end: Mask  # otherwise its end is only its start
+    has_arrival: Mask  # otherwise its start is when the host launched it
     interval: Ints  # since the start of the one before; 0 for the first
     free: Ints  # the part of that with no collective of any group in flight
     carries: Mask  # the rank need not have waited for the one before, so lateness then is still with it
 
     def select(self, wanted: Mask | Ints) -> "Calls":
         return Calls._make(column[..., wanted] for column in self)
+
+
+class StepEnds(NamedTuple):
+    """When the last call of each step ended, for the steps that have one."""
+
+    number: Ints
+    end_ns: Ints
+    began_ns: int  # the recording
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class RecordSummary:
     dropped: int
     failed: int
     restarted: bool  # the file also holds an earlier recording
+    absent: dict[str, str]  # what could not be recorded, and why
 
 
 class _CallColumns(NamedTuple):
@@ -86,6 +100,7 @@ class _RecordCollector:
     restarted: bool = False
     dropped: int = 0
     failed: int = 0
+    absent: dict[str, str] = field(default_factory=dict)
     group_numbers: dict[GroupKey, int] = field(default_factory=dict)
     labels: dict[GroupKey, str] = field(default_factory=dict)
     peers: set[int] = field(default_factory=set)
@@ -107,7 +122,7 @@ class _RecordCollector:
                 self._group_by_name[line.name] = self.group_numbers.setdefault(key, len(self.group_numbers))
                 self.labels[key] = line.description
             elif type(line) is State:
-                self.dropped = line.dropped
+                self.dropped, self.absent = line.dropped, line.absent
             elif type(line) is LogHeader:
                 if self.header and self.header.started_ns != line.started_ns:
                     self.restarted = True
@@ -120,7 +135,25 @@ class _RecordCollector:
         """Hands the calls over and keeps no copy, since they can be large."""
         table = np.concatenate(self._tables)
         self._tables.clear()
-        return _CallColumns(*table.T)
+        columns = _CallColumns(*table.T)
+        if counted_from_ns := _last_recount_ns(columns):
+            return _CallColumns(*table[columns.start >= counted_from_ns].T)
+        return columns
+
+
+def _last_recount_ns(columns: _CallColumns) -> int:
+    """When `rankwise record` last found out what a step is, and so went back to a lower number. 0 if it never did."""
+    collectives = np.flatnonzero(~_is_point_to_point(columns))
+    rows = collectives[np.lexsort((columns.seq[collectives], columns.group[collectives]))]
+    goes_back = (np.diff(columns.step[rows]) < 0) & (np.diff(columns.group[rows]) == 0)
+    if not goes_back.any():
+        return 0
+    # A group that is seldom used shows it late, so the moment is the latest call that is known to be from before it.
+    return int(columns.start[rows[:-1][goes_back]].max()) + 1
+
+
+def _is_point_to_point(columns: _CallColumns) -> Mask:
+    return np.isin(columns.kind, [_KIND_INDEX[kind] for kind in POINT_TO_POINT])
 
 
 def _call_row(call: CallLine, group: int) -> tuple[int, ...]:
@@ -130,8 +163,12 @@ def _call_row(call: CallLine, group: int) -> tuple[int, ...]:
         flags |= _ASYNC
     if call.ends_at_wait:
         flags |= _ENDS_AT_WAIT
-    if call.clock != "host":
+    if call.clock != Clock.HOST:
         flags |= _ON_DEVICE
+    if call.clock not in Clock.WITH_END:
+        flags |= _HAS_NO_END
+    if call.clock == Clock.LAUNCH:
+        flags |= _ONLY_LAUNCHED
     return group, _KIND_INDEX[call.kind], flags, call.size_bytes, call.seq, call.step, call.start_ns, call.end_ns
 
 
@@ -146,11 +183,10 @@ def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary |
     free_so_far = _free_so_far(columns.start, columns.end)
     has_steps = bool(columns.step.any())
     kept_share = most_calls / max(len(columns.seq), 1)
-    is_point_to_point = np.isin(columns.kind, [_KIND_INDEX[kind] for kind in POINT_TO_POINT])
 
     keys = list(records.group_numbers)
     calls, counts = {}, {}
-    for group, rows in groups(np.where(is_point_to_point, -1, columns.group)):
+    for group, rows in groups(np.where(_is_point_to_point(columns), -1, columns.group)):
         if group < 0:
             continue
         group_calls = _group_calls(columns, rows, free_so_far=free_so_far, has_steps=has_steps)
@@ -171,7 +207,21 @@ def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary |
         dropped=records.dropped,
         failed=records.failed,
         restarted=records.restarted,
+        absent=records.absent,
     )
+
+
+def step_ends(batches: Iterable[list[Line]]) -> StepEnds | None:
+    """None if the records have no header or no call."""
+    records = _RecordCollector()
+    for batch in batches:
+        records.add(batch)
+    if records.header is None or not len((columns := records.take_calls()).step):
+        return None
+    number, position = np.unique(columns.step, return_inverse=True)
+    end_ns = np.zeros(len(number), np.int64)
+    np.maximum.at(end_ns, position, columns.end)
+    return StepEnds(number, np.maximum.accumulate(end_ns), records.header.started_ns)
 
 
 def _group_calls(columns: _CallColumns, rows: Ints, *, free_so_far: Ints, has_steps: bool) -> Calls:
@@ -190,7 +240,9 @@ def _group_calls(columns: _CallColumns, rows: Ints, *, free_so_far: Ints, has_st
         step=step[rows],
         start=start[rows],
         end=end[rows],
-        exact_end=(columns.flags[rows] & _ENDS_AT_WAIT) == 0,
+        exact_end=(columns.flags[rows] & (_ENDS_AT_WAIT | _HAS_NO_END)) == 0,
+        has_end=(columns.flags[rows] & _HAS_NO_END) == 0,
+        has_arrival=(columns.flags[rows] & _ONLY_LAUNCHED) == 0,
         interval=np.where(follows, np.maximum(start[rows] - start[before], 0), 0),
         free=np.maximum(free_so_far[rows] - free_so_far[before], 0),
         carries=follows & (after_async | still_running),

@@ -1,6 +1,7 @@
 """What each step does, as far as names tell: a backward pass, an optimiser's update, and how much arithmetic."""
 
 from collections.abc import Callable
+from enum import IntFlag, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,19 @@ import numpy as np
 from rankwise.analysis.rank.enclosing import leaves, named
 from rankwise.analysis.rank.steps import Steps
 from rankwise.core.arrays import Floats, Ints, row_numbers, sum_by
+from rankwise.records.trace_notes import DECODES, EVALUATES, PREFILLS
 from rankwise.traces.arithmetic import PRODUCTS, arithmetic_of
 from rankwise.traces.columns import Role, Trace
 from rankwise.traces.stacks import computes_gradients, updates_weights
+
+
+class Mark(IntFlag):
+    EVALUATION = auto()
+    PREFILL = auto()
+    DECODE = auto()
+
+
+_MARKS = {EVALUATES: Mark.EVALUATION, PREFILLS: Mark.PREFILL, DECODES: Mark.DECODE}
 
 
 class Passes(NamedTuple):
@@ -18,6 +29,7 @@ class Passes(NamedTuple):
 
     backward: Ints  # numbers of events
     updates: Ints
+    marks: Ints  # the `Mark`s that rankwise's recorder left in it
     flops: Floats  # of its matrix products and convolutions; 0 where the trace has no shapes
 
 
@@ -30,7 +42,12 @@ def count_passes(trace: Trace, steps: Steps) -> Passes:
     def count(test: Callable[[str], bool]) -> Ints:
         return steps.count(steps.locate(events.start[named(events, test) & telling]))
 
-    return Passes(backward=count(computes_gradients), updates=count(updates_weights), flops=_flops(trace, steps))
+    marks = np.zeros(len(steps), np.int64)
+    for event in _MARKS.keys() & set(events.names):
+        marks[count(event.__eq__) > 0] |= _MARKS[event]
+    return Passes(
+        backward=count(computes_gradients), updates=count(updates_weights), marks=marks, flops=_flops(trace, steps)
+    )
 
 
 def _flops(trace: Trace, steps: Steps) -> Floats:

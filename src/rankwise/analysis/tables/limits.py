@@ -19,6 +19,7 @@ _MOST_PROFILED_RATIO = 1.2  # of a profiled step to an unprofiled one
 
 _PER_RANK_SUFFIXES = ("_FILE", "_PATH", "_DIR", "_HOSTID", "_IB_HCA", "_CU_MASK")  # settings that are meant to differ
 _MOST_VALUES_SHOWN = 4  # of one setting
+_MOST_ABSENT_PARTS = 20
 
 
 def missing_ranks(study: Study) -> list[int]:
@@ -138,7 +139,19 @@ def _recording(study: Study) -> Iterator[str]:
             "that is the profiler's cost, host times are inflated. Record with less detail to see."
         )
     recordings = study.windows[0].recordings
+    yield from absent_parts({recording.rank: dict(recording.summary.header.absent) for recording in recordings})
     yield from unlike_setups({recording.rank: dict(recording.summary.header.setup) for recording in recordings})
+
+
+def absent_parts(absent: dict[int, dict[str, str]]) -> Iterator[str]:
+    """From what each rank could not record, with the reason."""
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for rank, parts in absent.items():
+        for part in list(parts)[:_MOST_ABSENT_PARTS]:
+            ranks[part].append(rank)
+    for part, lacking in list(ranks.items())[:_MOST_ABSENT_PARTS]:
+        why = short_name(absent[lacking[0]][part], 300).rstrip(".")
+        yield f"The recording of {numbered('rank', lacking)} lacks {short_name(part, 100)} ({why})."
 
 
 def unlike_setups(setups: dict[int, dict[str, str]]) -> Iterator[str]:

@@ -43,6 +43,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
         device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
         group_labels=_group_labels(distributed, notes),
         setup=_setup(notes),
+        absent=tuple(_text_items(notes.get("absent"))),
         unprofiled_step_us=_step_times_us(notes.get("unprofiled_step_us")),
     )
 
