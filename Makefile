@@ -1,8 +1,10 @@
 PYTHON ?= python3
 INSTALL = pip install --quiet --disable-pip-version-check
+OUT ?= build/gpu-check
+WHEELS = build/wheels
 TUTORIAL = tests/docs/test_tutorial.py
 
-.PHONY: demo test install lint docs
+.PHONY: demo test install lint docs test-oldest gpu-check gpu-check-wheels
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
@@ -10,6 +12,23 @@ demo: .venv-demo/ready
 test: install
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TUTORIAL)
 	.venv/bin/pytest $(TUTORIAL)
+
+# The recording tests on torch 2.6, and the command around a job that also has the oldest Python.
+test-oldest: .venv-oldest/ready
+	RANKWISE_TEST_JOB_PYTHON=$(CURDIR)/.venv-oldest/job/bin/python .venv-oldest/tests/bin/python -m pytest \
+		--numprocesses 2 --dist loadfile tests/capture tests/cli/test_record.py
+
+# It uses the torch and Triton of $(PYTHON). Any other library comes from there too, or else from $(WHEELS).
+gpu-check:
+	if [ -d $(WHEELS) ]; then $(PYTHON) -m $(INSTALL) --no-index --no-deps --upgrade --target build/libraries $(WHEELS)/*.whl; fi
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/libraries$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check $(OUT)
+
+# Run this where there is a network, for a machine that has none.
+gpu-check-wheels: FOR_PYTHON ?= 3.12
+gpu-check-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: --python-version $(FOR_PYTHON) \
+		deflate google-re2 isal msgspec typer zstandard hypothesis pytest
 
 install: .venv/ready
 
@@ -25,6 +44,12 @@ docs: install
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/$(INSTALL) --editable .
+	touch $@
+
+.venv-oldest/ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest/job --channel conda-forge python=3.10 numpy 'pytorch=2.6.0=cpu_generic*'
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest/tests --channel conda-forge python=3.11 pip numpy 'pytorch=2.6.0=cpu_generic*'
+	.venv-oldest/tests/bin/python -m $(INSTALL) --editable '.[torch]' hypothesis prometheus-client pytest pytest-xdist
 	touch $@
 
 .venv/ready: pyproject.toml

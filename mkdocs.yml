@@ -36,4 +36,4 @@ nav:
   - Fix: [kernels.md, comms.md, parallel.md, graph.md, checkpoint.md, embedding.md]
   - Keep it fixed: [diff.md, history.md, regressions.md, suites.md, dashboard.md]
   - Reference: [api.md, performance.md, formats.md, changelog.md]
-  - Contribute: [architecture.md, contributing.md]
+  - Contribute: [architecture.md, contributing.md, gpu-check.md]
