@@ -5,15 +5,13 @@ from typing import NamedTuple
 from rankwise.analysis.findings.confidence import why_not_comparable
 from rankwise.analysis.findings.imbalance import has_small_remainder
 from rankwise.analysis.findings.judge import Judgement, judge
-from rankwise.analysis.results import SCHEMA, AnalysisData
+from rankwise.analysis.results import ALL_CLEAR, SCHEMA, AnalysisData
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.critical_path import critical_path
 from rankwise.analysis.tables.limits import limits, missing_ranks
 from rankwise.analysis.tables.ranks import rank_results, step_count, step_kinds, step_us
 from rankwise.analysis.tables.traffic import traffic
 from rankwise.core.text import count, numbered
-
-ALL_CLEAR = "No rank holds the job back."
 
 _FEWEST_STEPS_TO_CLEAR = 3  # of one kind, before the verdict says that no rank holds the job back
 # With one step, the first waits are start-up skew, and it takes this many collectives to see past that.

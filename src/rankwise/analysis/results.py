@@ -6,6 +6,7 @@ from enum import StrEnum
 from rankwise.core.confidence import Confidence as Confidence
 
 SCHEMA = 1
+ALL_CLEAR = "No rank holds the job back."
 
 
 class FindingKind(StrEnum):

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.diagnose import ALL_CLEAR
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.long_run.arrivals import Arrivals
 from rankwise.analysis.long_run.findings import ADVICE, CAVEAT, late_ranks
 from rankwise.analysis.long_run.summary import StepEnds
-from rankwise.analysis.results import AnalysisData, Confidence, Evidence, Finding, FindingKind, RestOfRun
+from rankwise.analysis.results import ALL_CLEAR, AnalysisData, Confidence, Evidence, Finding, FindingKind, RestOfRun
 from rankwise.analysis.study import Study
 from rankwise.core.arrays import Ints, Mask, sum_by
 from rankwise.core.text import capitalised, count, duration, numbered, percent

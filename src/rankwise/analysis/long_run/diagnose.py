@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankwise.analysis.diagnose import ALL_CLEAR
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
 from rankwise.analysis.long_run.arrivals import Arrivals, line_up
@@ -12,6 +11,7 @@ from rankwise.analysis.long_run.findings import late_ranks
 from rankwise.analysis.long_run.stretches import EDGE_UNITS, LEAST_UNITS, find_stretches, unit_starts
 from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
+    ALL_CLEAR,
     SCHEMA,
     AnalysisData,
     Bandwidth,
