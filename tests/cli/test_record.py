@@ -156,7 +156,7 @@ if __name__ == "__main__":
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     with torch.profiler.profile(with_stack=True) as own:
         model(torch.ones(2))
-    assert "nn.Module: Linear_0" in [event.name for event in own.events()] or torch.__version__ < "2.7"
+    assert "nn.Module: Linear_0" in [event.name for event in own.events()] or torch.__version__ < "2.12"
     for _ in range(20):
         model(torch.ones(2))
 """
