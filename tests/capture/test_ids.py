@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 from tests.recorded import log_lines, named, trace
 
 WORLD = 4
-NOT_THE_OLDEST = torch.__version__ >= "2.7"  # on a CPU, 2.6 has no FSDP2 and no reduce-scatter of a list
+HAS_FSDP = torch.__version__ >= "2.7"  # on a CPU, 2.6 has no FSDP2
 
 
 def functional_collective(name):
@@ -31,7 +31,7 @@ def plain_calls(rank, pair, odd):
     dist.all_gather([ones(2) for _ in range(WORLD)], ones(2))
     all_gather_single(ones(7 * WORLD), ones(7))
     reduce_scatter_single(ones(9), ones(9 * WORLD))
-    if NOT_THE_OLDEST:
+    if torch.__version__ >= "2.8":  # gloo lacked it
         dist.reduce_scatter(ones(3), [ones(3) for _ in range(WORLD)])
     dist.all_to_all_single(ones(WORLD), ones(WORLD))
     dist.broadcast(ones(11), 2)
@@ -81,7 +81,7 @@ def every_way(rank, folder):
     odd = dist.new_group([0, 1, 3])
     ddp = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 3)), bucket_cap_mb=0.001)
     fsdp = nn.Linear(6, 6)
-    if NOT_THE_OLDEST:
+    if HAS_FSDP:
         fully_shard(fsdp, mesh=mesh["dp"])
 
     def traced(values):
@@ -128,7 +128,7 @@ def test_each_id_is_on_every_member_and_nowhere_else(folder):
     sizes = {(call["kind"], call["size_bytes"] // 4) for parts in by_id.values() for call in parts.values()}
     assert sizes >= {("all_reduce", 19), ("all_reduce", 23), ("all_gather", 122), ("reduce_scatter", 62), ("recv", 50)}
     assert sizes >= {("all_reduce", 67 * 65), ("gather", 8)}
-    assert sizes >= {("all_gather", 42), ("reduce_scatter", 42)} or not NOT_THE_OLDEST
+    assert sizes >= {("all_gather", 42), ("reduce_scatter", 42)} or not HAS_FSDP
 
 
 def test_the_trace_has_the_ids_on_calls_and_on_the_right_transfers(folder):
@@ -142,7 +142,7 @@ def test_the_trace_has_the_ids_on_calls_and_on_the_right_transfers(folder):
         checked = [
             args for args in checked if len(args["Input Dims"]) == 1 and args["comms_size_bytes"] not in (0, 23 * 4)
         ]
-        assert len(checked) > (50 if NOT_THE_OLDEST else 40)
+        assert len(checked) > (50 if HAS_FSDP else 40)
         # The shapes are the profiler's own account, and the sizes come with the stamp.
         assert [torch.Size(args["Input Dims"][0]).numel() * 4 for args in checked] == [
             args["comms_size_bytes"] for args in checked

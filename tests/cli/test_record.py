@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,6 +49,11 @@ def script(tmp_path, monkeypatch):
     return tmp_path / "out"
 
 
+def without_greetings(output):
+    """In some releases of torch, gloo prints these for the job."""
+    return re.sub(r"(?s)^.*connected peer ranks is : \d+", "", output).strip()
+
+
 def assert_recorded(out):
     files = sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
     logs = [f"collectives/rank{rank}_collectives.jsonl.gz" for rank in (0, 1)]
@@ -64,7 +70,7 @@ def test_an_unmodified_script_is_recorded_and_analysed(cli, script, job_python, 
     job = torchrun if launcher == "torchrun" else ["train.py", launcher, f"file://{script}.rendezvous"]
     result = cli("record", "-o", "out", *WINDOW, "--", job_python, *job)
     assert (result.returncode, "rankwise:" in result.stderr) == (0, False)
-    assert result.stdout.strip().startswith("Rank 1's")
+    assert without_greetings(result.stdout).startswith("Rank 1's")
     assert_recorded(script)
 
 
@@ -73,7 +79,9 @@ def test_with_one_launch_for_each_task_none_analyses_half_a_job(script):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     tasks = [subprocess.Popen(command, env=os.environ | {"SLURM_PROCID": rank}, **pipes) for rank in "01"]
     outputs = [task.communicate(timeout=120) for task in tasks]
-    assert [(task.returncode, out) for task, (out, _) in zip(tasks, outputs, strict=True)] == [(0, "")] * 2
+    assert [(task.returncode, without_greetings(out)) for task, (out, _) in zip(tasks, outputs, strict=True)] == [
+        (0, "")
+    ] * 2
     assert ["rankwise analyze out" in errors for _, errors in outputs] == [True, False]
     assert_recorded(script)
 
