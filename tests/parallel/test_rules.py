@@ -121,6 +121,29 @@ def test_rules_expand_to_two_mesh_dimensions():
     assert ({*twice.values()}, {right for right, _ in (sharded | costly).values()}) == ({(True, 0)}, {True})
 
 
+VIEWS = (
+    "p[:2]; p[1]; p[:, ::2]; p[...]; p.t(); p.detach(); p.split(2)[1]; p.split([1, 4])[1]; p.narrow(0, 1, 2); "
+    "p.unbind()[1]; p.transpose(0, 1); p.unsqueeze(0); p.view(-1); p.diagonal(); p.diagonal(1)"
+)
+
+
+def writes_through_views(_, shape, second, views):
+    mesh = init_device_mesh("cpu", shape)
+    sharding_rules()
+    for kind in ("sum", "avg", "max", "min", "product", "norm"):
+        for view in views.split("; "):
+            spread = operands(mesh, kind, second)["p"]
+            dense = spread.full_tensor().clone()
+            for tensor in (spread, dense):
+                eval(view, {"p": tensor}).add_(5)
+            assert torch.allclose(spread.full_tensor(), dense), (kind, view)
+
+
+def test_a_write_to_a_view_of_a_partial_value_reaches_its_base():
+    run_ranks(writes_through_views, 2, (2,), None, VIEWS)
+    run_ranks(writes_through_views, 4, (2, 2), Shard(1), "p[:2]; p[1]; p.t(); p.detach(); p.split(2)[1]")
+
+
 def forward_and_backward(_):
     mesh = init_device_mesh("cpu", (2,))
     sharding_rules()

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
-from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo, TupleStrategy
+from torch.distributed.tensor._op_schema import OpSchema, OutputSharding, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops import single_dim_strategy
 from torch.distributed.tensor._ops import utils as strategy_utils
 from torch.distributed.tensor._ops._math_ops import _NormPartial as NormPartial
@@ -117,6 +117,26 @@ def decide_with_whole(decider: Decider, schema: OpSchema, is_reduced: Callable[[
     if not decision.needs_redistribute:
         decision.redistribute_schema, decision.needs_redistribute = wanted, True
     return decision
+
+
+def decide_view(decider: Decider, schema: OpSchema) -> Any:
+    """Each rank takes the view of its own part. None if the input must be redistributed all the same.
+
+    A view of an input that was reduced first is a view of a copy, so a write to it is lost. torch 2.14 reduces partial
+    norms and products before `slice`, `select`, `t`, `split` and `detach`. All versions reduce before `diagonal`.
+    """
+    (given,) = specs_in(schema)
+    decision = decide_with_whole(decider, schema, lambda each: each.is_partial())
+    (wanted,) = specs_in(decision.redistribute_schema)
+    if wanted.placements != tuple(Replicate() if each.is_partial() else each for each in given.placements):
+        return None
+
+    def partial_again(spec: Spec) -> Spec:
+        pairs = zip(given.placements, spec.placements, strict=True)
+        return Spec(spec.mesh, tuple(old if old.is_partial() else new for old, new in pairs), spec.tensor_meta)
+
+    outputs = decision.output_spec
+    return OutputSharding(partial_again(outputs) if isinstance(outputs, Spec) else tuple(map(partial_again, outputs)))
 
 
 def run_as(function: Callable[..., Any], decision: Any, inputs: OpSchema) -> Any:

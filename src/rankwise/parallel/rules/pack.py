@@ -25,6 +25,8 @@ _registered: dict[Op, OpRules] = {}
 _holders: set[object] = set()
 _installed = ExitStack()
 _REDUCTIONS = ("sum", "nansum", "mean", "amax", "amin")
+# Views that only pick elements, and whose arguments are the same for a shard as for the whole tensor.
+_PICKING_VIEWS = ("alias", "detach", "diagonal", "select", "slice", "split", "split_with_sizes", "t", "unsafe_split")
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.nansum.default)
 
 
@@ -43,6 +45,8 @@ def decide(schema: OpSchema) -> Any:
     # An embedding's masked partial carries state that only PyTorch's rules know.
     if not partials or any(kind_of(each) is None for each in partials):
         return _by_the_rules(schema)
+    if name_of(schema.op) in _PICKING_VIEWS and (view := internals.decide_view(_by_the_rules, schema)):
+        return view
     with suppress(RuntimeError, ValueError):
         decision = _by_the_rules(schema)
         if _is_sound(schema, decision):
