@@ -40,7 +40,7 @@ def _shim() -> ctypes.PyDLL | None:
             with suppress(RankwiseError), atomic(kept) as file:
                 file.write(built.read_bytes())
             return _load(built)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
+    except (ImportError, OSError, ValueError, subprocess.SubprocessError) as error:
         said = getattr(error, "stderr", None) or str(error)
         reason = next((line for line in said.splitlines() if "error" in line), said)[:200]
         warnings.warn(
@@ -52,9 +52,12 @@ def _shim() -> ctypes.PyDLL | None:
 
 
 def _compile(target: Path) -> None:
+    from torch.utils.cpp_extension import include_paths  # it imports setuptools, which only a build should wait for
+
     root = Path(torch.__file__).parent
     command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-O1", "-shared", "-fPIC", str(_SOURCE)]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-I{root / 'include'}"]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    command += [f"-I{folder}" for folder in include_paths()]  # conda's headers are outside the package
     command += [f"-L{root / 'lib'}", f"-Wl,-rpath,{root / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(target)]
     subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=300)
 
