@@ -47,7 +47,10 @@ def s3_server(folder):
         assert server.poll() is None, "the server stopped"
         try:
             store.mkdirs("traces", exist_ok=True)
-            store.pipe("traces/ready", b"yes")
+            # A new server takes one write, and holds the next for 15 s while it adds volumes. The client times out and
+            # sends it again, and the first request may still land seconds later. In a test that would undo a removal.
+            for _ in range(2):
+                store.pipe("traces/ready", b"yes")
         except Exception:
             return False
         return True

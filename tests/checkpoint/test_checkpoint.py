@@ -219,7 +219,7 @@ def on_s3(rank, settings, *rest):
 
 def values_in(folder):
     checkpoint.load(state := {name: torch.zeros(6) for name in "ab"}, folder, alone=True)
-    return {*torch.cat([*state.values()]).tolist()}, len(Folder(folder).names())
+    return {*torch.cat([*state.values()]).tolist()}, Folder(folder).names()
 
 
 @pytest.mark.parametrize("kind", ["folder", "s3"])
@@ -229,12 +229,17 @@ def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(tmp_path, requ
     for value, (victim, stage, expected) in enumerate(
         stages + [(0, "write", 5), (0, "rename", 5), (None, "write", 8)] * (kind != "s3"), 1
     ):
-        with started(on_s3, 2, settings, folder, victim, stage, float(value)) as (processes, _):
-            for each in processes:
-                each.join(60)
-            assert [each.exitcode == -signal.SIGKILL for each in processes] == [rank == victim for rank in range(2)]
+        with started(on_s3, 2, settings, folder, victim, stage, float(value)) as (processes, pipes):
+            for process in processes:
+                process.join(60)
+            statuses = [process.exitcode for process in processes]
+            assert statuses == [-signal.SIGKILL if rank == victim else 0 for rank in range(2)]
+            if victim is None:
+                assert [pipe.recv() for pipe in pipes] == [(True, None)] * 2
         found, files = run_ranks(on_s3, 1, settings, folder)[0] if settings else values_in(folder)
-        assert found == {expected} and (victim is not None or files == 3)
+        assert found == {expected}
+        if victim is None:
+            assert len(files) == 3, files
 
 
 def disk_fills(rank, folder):
@@ -247,7 +252,9 @@ def disk_fills(rank, folder):
 
 def test_a_full_disk_on_one_rank_raises_on_all_and_leaves_the_old(tmp_path):
     run_ranks(disk_fills, 2, tmp_path)
-    assert values_in(tmp_path) == ({1}, 3)
+    found, files = values_in(tmp_path)
+    assert found == {1}
+    assert len(files) == 3, files
 
 
 def test_objects_are_refused_by_name_and_nothing_is_run(tmp_path):
