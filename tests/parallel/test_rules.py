@@ -41,7 +41,8 @@ WRONG_IN_PYTORCH = {
 }
 COSTLY = {
     "sum": "p + 0; p + 1; p / 2; p * q; p.relu(); "
-    "p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3)",
+    "p.masked_fill(r > 0, 2); p / 0; p + r; (p > 0) + p.long(); p.lerp(r, 0.3); "
+    "torch._foreach_pow([p.abs()], [q])[0]; torch._foreach_pow([r.abs()], [r])[0]",
     "max": "p * r; p * 0; p ** 2; p + q; F.leaky_relu(p, -1); p * math.inf; p.maximum(q); p.bool(); p.long()",
     "norm": "p * -2; p + q; p + 1; p.sum(); p.sum(0); torch.cat([p, r])",
 }

@@ -48,6 +48,9 @@ Decider = Callable[[OpSchema], Any]
 all_gather: Any = getattr(collectives, "all_gather_single", None) or collectives.all_gather_tensor  # renamed in 2.13
 ITEM = torch.ops.aten._local_scalar_dense.default  # what `tensor.item()` calls
 _IS_2_11 = not hasattr(single_dim_strategy._SingleDimStrategyInfo, "allow_uneven_sharding")
+_IS_2_12 = not _IS_2_11 and not hasattr(single_dim_strategy, "_schema_args_match")
+# torch 2.12 guesses the overload for single tensors from the name, and raises an AttributeError for these.
+_MISTRANSLATED = (torch.ops.aten._foreach_pow.List, torch.ops.aten._foreach_pow_.List) if _IS_2_12 else ()
 _ALLOWED: dict[str, Any] = {"allow_unbacked_sharding": True} | ({} if _IS_2_11 else {"allow_uneven_sharding": True})
 _dispatcher: Any = DTensor._op_dispatcher
 _propagator: Any = _dispatcher.sharding_propagator
@@ -149,7 +152,7 @@ def run_as(function: Callable[..., Any], decision: Any, inputs: OpSchema) -> Any
 def decide_by(rules: Rules, schema: OpSchema) -> Any:
     own = copy.copy(_propagator)
     own.op_single_dim_strategy_funcs = {schema.op: single_dim_strategy._SingleDimStrategyInfo(rules, **_ALLOWED)}
-    if _IS_2_11 and name_of(schema.op).startswith("_foreach_"):
+    if schema.op in _MISTRANSLATED or (_IS_2_11 and name_of(schema.op).startswith("_foreach_")):
         own.op_single_dim_strategy_funcs, own.op_strategy_funcs = {}, {schema.op: partial(_for_each_tensor, rules)}
     with _allowing_empty_shards(schema) if _IS_2_11 else nullcontext():
         return type(own).propagate_op_sharding_non_cached(own, schema)
@@ -183,6 +186,8 @@ def _allowing_empty_shards(schema: OpSchema) -> AbstractContextManager[Any]:
 
 
 def has_rule(op: Op) -> bool:
+    if op in _MISTRANSLATED:
+        return False
     return any(op in each for each in (_propagator.op_single_dim_strategy_funcs, _propagator.op_strategy_funcs))
 
 
