@@ -18,8 +18,9 @@ test-oldest: .venv-oldest/ready
 	RANKWISE_TEST_JOB_PYTHON=$(CURDIR)/.venv-oldest/job/bin/python .venv-oldest/tests/bin/python -m pytest \
 		--numprocesses 2 --dist loadfile tests/capture tests/cli/test_record.py
 
-# It uses the torch and Triton of $(PYTHON). Any other library comes from there too, or else from $(WHEELS).
+# It uses the torch and Triton of $(PYTHON). Any other library comes from $(WHEELS) if it is there.
 gpu-check:
+	rm -rf build/libraries
 	if [ -d $(WHEELS) ]; then $(PYTHON) -m $(INSTALL) --no-index --no-deps --upgrade --target build/libraries $(WHEELS)/*.whl; fi
 	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/libraries$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check $(OUT)
 
