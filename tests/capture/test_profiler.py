@@ -60,7 +60,7 @@ def test_a_short_last_step_is_a_step(tmp_path):
 
 def test_too_few_steps_are_explained(tmp_path):
     ((said,),) = run_ranks(loop, 1, tmp_path, 4, {})
-    assert "there were 4 steps, and the first 5 are skipped" in said
+    assert "the job took 4 steps, and the first 5 are skipped" in said
     assert not list(tmp_path.iterdir())
 
 
@@ -165,6 +165,36 @@ def own_profiler(_, folder, at):
 def test_the_jobs_own_profiler_has_the_right_of_way(tmp_path, at, words):
     ((said, seen),) = run_ranks(own_profiler, 1, tmp_path, at)
     assert (words in said[0], seen) == (True, 3)
+
+
+def own_profiler_warms_up(_, folder, wait, warmup):
+    schedule = torch.profiler.schedule(wait=wait, warmup=warmup, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as own, rankwise.profile(folder, skip=3, steps=2, every=10) as ours:
+        for _ in range(16):
+            torch.ones(3).cumsum(0)
+            own.step()
+            ours.step()
+    return sum(event.name == "aten::cumsum" for event in own.events())
+
+
+@pytest.mark.parametrize(("wait", "warmup"), [(0, 6), (1, 4)])
+def test_no_window_opens_while_the_jobs_own_profiler_warms_up(tmp_path, wait, warmup):
+    assert run_ranks(own_profiler_warms_up, 1, tmp_path, wait, warmup) == [3]
+    assert step_numbers(trace(tmp_path, 0)) == [13, 14]
+
+
+def emits_ranges(_, folder, enabled):
+    with rankwise.profile(folder, skip=1, steps=5) as profile:
+        for step in range(8):
+            with torch.autograd.profiler.emit_itt(enabled=enabled and step == 3):
+                torch.ones(3).cumsum(0)
+            profile.step()
+
+
+@pytest.mark.parametrize(("enabled", "steps"), [(True, [1, 2]), (False, [1, 2, 3, 4, 5])])
+def test_a_window_makes_way_for_the_ranges_of_another_tool(tmp_path, enabled, steps):
+    run_ranks(emits_ranges, 1, tmp_path, enabled)
+    assert step_numbers(trace(tmp_path, 0)) == steps
 
 
 def until_traced(rank, folder):

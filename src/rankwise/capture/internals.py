@@ -5,6 +5,7 @@ Importing this module uses none of them, so that a missing one costs only the pa
 """
 
 import ctypes
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cache, wraps
@@ -184,8 +185,13 @@ class Patches:
         self.around(graph, "capture_begin", before=lambda *_: capturing(True), failed=lambda: capturing(False))
         self.around(graph, "capture_end", after=lambda *_: capturing(False), failed=lambda: capturing(False))
 
-    def on_profiler_prepared(self, callback: Callable[[], None]) -> None:
-        self.around(torch.autograd.profiler.profile, "_prepare_trace", before=lambda _: callback())
+    def on_profiler(self, begins: Callable[[Any], None], ended: Callable[[Any], None]) -> None:
+        """Each gets the profiler. PyTorch's own begins when it is prepared, which may be steps before it starts."""
+        module = torch.autograd.profiler
+        beginnings = {module.profile: "_prepare_trace", module.emit_nvtx: "__enter__", module.emit_itt: "__enter__"}
+        for kind, name in beginnings.items():
+            self.around(kind, name, before=lambda profiler: begins(profiler) if profiler.enabled else None)
+            self.around(kind, "__exit__", after=lambda _, profiler, *__: ended(profiler))
 
     def undo(self) -> None:
         while self._undo:
@@ -259,6 +265,13 @@ def in_backward() -> bool:
 
 def profiler_running() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
+def prepared_profilers() -> list[Any]:
+    """Those that have been prepared and not stopped. Nothing in PyTorch lists them, so this searches the heap."""
+    kind = torch.autograd.profiler.profile
+    profilers = [found for found in gc.get_referrers(kind) if type(found) is kind and found.enabled]
+    return [profiler for profiler in profilers if profiler.entered and profiler.kineto_results is None]
 
 
 def profiler_config(every_thread: bool, stacks: bool) -> Any:

@@ -70,7 +70,7 @@ def _minified(events: list[_Event]) -> bytes:
 
 
 def _events(raw: Path, notes: Notes, stamper: Stamper) -> Iterator[list[_Event]]:
-    stamps, position = stamper.stamps(), -1
+    stamps, foreign_steps, position = stamper.stamps(), stamper.foreign_steps(), -1
     by_external_id: dict[bytes, CallNote] = {}
     unfinished = f"ProfilerStep#{notes.unfinished_step}"
     with raw.open("rb") as file:
@@ -79,7 +79,7 @@ def _events(raw: Path, notes: Notes, stamper: Stamper) -> Iterator[list[_Event]]
             for typed, event in zip(batch.events, _decode(batch.text), strict=True):
                 if type(typed) is Span:
                     position += 1
-                    if typed.name.startswith((CALL_MARKER, CLOCK_MARKER)):
+                    if typed.name.startswith((CALL_MARKER, CLOCK_MARKER)) or position in foreign_steps:
                         continue
                     if typed.name == unfinished:  # it holds whatever the job did after its last step
                         event["name"] = Raw(b'"after the last step"')

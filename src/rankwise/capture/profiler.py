@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from time import monotonic_ns
+from weakref import WeakSet
 
 from rankwise.capture import internals, process
 from rankwise.capture.notices import absent, optional, reason, warn
@@ -19,6 +20,7 @@ from rankwise.records.run_folder import EARLIER
 
 _MOST_PACKERS = 4
 _STEP_TIMES_KEPT = 20
+_OWN_PROFILER = "the job was running a profiler of its own; choose other steps with --skip"
 
 _next_step: dict[tuple[str, int], int] = {}  # by folder and process, so that a second profile adds to the first
 _listeners = count()
@@ -42,6 +44,7 @@ class Profile:
         self._patches = internals.Patches()
         self._requests: Requests | None = None
         self._is_starting = False
+        self._other_profilers: WeakSet[object] = WeakSet()  # the job's own, from their warm-up until they stop
 
     def start(self) -> "Profile":
         if self._owner is not None:
@@ -49,7 +52,8 @@ class Profile:
         plan, self._owner = self._plan, os.getpid()
         tracker.acquire()
         with optional("a way to make room for the job's own profiler"):
-            self._patches.on_profiler_prepared(self._make_way)
+            self._patches.on_profiler(self._make_way, self._other_profilers.discard)
+            self._other_profilers.update(internals.prepared_profilers())
         process.at_exit(self.stop)
         os.register_at_fork(after_in_child=self._after_fork)
         if plan.on_request or self._listens:
@@ -66,6 +70,8 @@ class Profile:
             self._unprofiled_ns.append(monotonic_ns() - self._began_ns)
         self._number += 1
         tracker.step = self._number
+        if self._requests:
+            self._requests.step_ended()
         self._advance()
 
     def count_from(self, number: int, plan: RecordingPlan) -> None:
@@ -87,7 +93,7 @@ class Profile:
         came_too_soon = planned is not None and self._number <= planned.start
         if came_too_soon and not (self._saved or self._superseded or is_bystander) and process.identity().rank == 0:
             taken = text.count(self._number - self._first, "step")
-            warn(f"No trace was recorded: there were {taken}, and the first {self._plan.skip} are skipped.")
+            warn(f"No trace was recorded: the job took {taken}, and the first {self._plan.skip} are skipped.")
         _next_step[self._plan.folder, self._owner] = 0 if is_bystander else self._number + 1
         self._owner = None
         self._patches.undo()
@@ -161,11 +167,15 @@ class Profile:
 
     def _prepare(self, plan: RecordingPlan, steps: range) -> ProfilingWindow | None:
         self._packers = [packer for packer in self._packers if packer.poll() is None]
-        if internals.profiler_running():
+        if self._other_profilers or internals.profiler_running():
             warn("A window was passed over, because the job is running a profiler of its own.")
+            if not self._saved:
+                absent["traces"] = _OWN_PROFILER
         elif len(self._packers) >= _MOST_PACKERS:
             warn("A window was passed over, because earlier traces are still being written. Repeat less often.")
         else:
+            if absent.get("traces") == _OWN_PROFILER:
+                del absent["traces"]
             return ProfilingWindow(plan, steps)
         return None
 
@@ -202,9 +212,12 @@ class Profile:
                 place.mkdir(parents=True, exist_ok=True)
                 trace.replace(place / trace.name)
 
-    def _make_way(self) -> None:
+    def _make_way(self, profiler: object) -> None:
         """PyTorch runs one profiler at a time, and the job's own must not fail for ours."""
-        if self._window and not self._is_starting and self._owner == os.getpid():
+        if self._is_starting or self._owner != os.getpid():
+            return
+        self._other_profilers.add(profiler)
+        if self._window:
             warn("A window was cut short, because the job started a profiler of its own.")
             self._close_window(keep=True)
 

@@ -1,11 +1,13 @@
 """Starts a window on request, on the same steps on all ranks, with no collective and no wait in the job.
 
-Rank 0 watches the folder, picks steps a little ahead, and posts them in the job's store. The others poll that.
+Rank 0 watches the folder, picks steps a little ahead, and posts them in the job's store. The others poll that,
+but only just after a step. Later on the store's host may have ended, and PyTorch would log a stack trace for each try.
 """
 
 import json
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,7 +45,10 @@ class Requests:
         self._windows: deque[Requested] = deque()
         self._count = self._taken_until = 0
         self._heartbeat = Heartbeat(self._folder)
-        self._closed = threading.Event()
+        self._is_closed = False
+        self._wake = threading.Event()
+        self._poll_s, self._poll_due = _POLL_S, 0.0
+        self._failed_store: object = None
         self._thread = threading.Thread(target=self._run, name="rankwise requests", daemon=True)
         self._thread.start()
 
@@ -57,39 +62,47 @@ class Requests:
     def take(self) -> None:
         self._windows.popleft()
 
+    def step_ended(self) -> None:
+        if time.monotonic() >= self._poll_due:
+            self._wake.set()
+
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
+        self._wake.set()
         self._thread.join(5)
         self._heartbeat.end()
 
     def _run(self) -> None:
-        poll_s = 0.0
+        after_step = False
         with optional("windows on request"):
-            while not self._closed.wait(poll_s):
+            while not self._is_closed:
+                self._poll_due = time.monotonic() + self._poll_s
                 # The world may be made or destroyed at any moment, and a folder may be out of reach for a while.
                 with suppress(ValueError, OSError, RankwiseError):
-                    poll_s = max(poll_s, _POLL_S)
-                    who = process.identity()
-                    poll_s = max(_POLL_S, who.world_size / _MOST_POLLS_PER_S)
-                    try:
-                        self._poll(who.rank, process.store(), poll_s)
-                    except RuntimeError:  # the store's host has ended, and PyTorch logs each further try
-                        return
+                    self._poll(after_step)
+                after_step = self._wake.wait(2 * self._poll_s)
+                self._wake.clear()
 
-    def _poll(self, rank: int, store: Any, poll_s: float) -> None:
+    def _poll(self, after_step: bool) -> None:
+        who, store = process.identity(), process.store()
+        self._poll_s = max(_POLL_S, who.world_size / _MOST_POLLS_PER_S)
         key = process.store_key(f"window/{self._name}/{self._count}")
-        if rank == 0:
+        if who.rank == 0:
             self._heartbeat.beat()
-            self._answer(store, key, poll_s)
-        elif store is not None and store.check([key]):
-            first, last, details = json.loads(store.get(key))
-            self._add(range(first, last), WindowRequest(**details))
+        try:
+            if who.rank == 0:
+                self._answer(store, key)
+            elif after_step and store is not None and store is not self._failed_store and store.check([key]):
+                first, last, details = json.loads(store.get(key))
+                self._add(range(first, last), WindowRequest(**details))
+        except RuntimeError:  # the store's host has ended, though a new world may follow
+            self._failed_store = store
 
     def _add(self, steps: range, details: WindowRequest) -> None:
         self._windows.append(Requested(steps, details))
         self._count, self._taken_until = self._count + 1, steps.stop
 
-    def _answer(self, store: Any, key: str, poll_s: float) -> None:
+    def _answer(self, store: Any, key: str) -> None:
         path, progress = self._folder / REQUEST, self._progress()
         if not progress.step_s or not path.exists() or process.is_bystander(self._folder, self._plan.launch):
             return
@@ -99,7 +112,7 @@ class Requests:
         details = _parse(text)
         steps = min(max(details.steps or self._plan.steps, 1), MOST_STEPS)
         # Every rank must have heard of it, and have a step left to warm the profiler up.
-        lead = 3 + math.ceil((2 * poll_s + 0.5) / progress.step_s)
+        lead = 3 + math.ceil((2 * self._poll_s + 0.5) / progress.step_s)
         first = progress.first_free(max(progress.step + lead, self._taken_until + 1))
         if store is not None:
             store.set(key, json.dumps([first, first + steps, asdict(details)]))

@@ -37,6 +37,8 @@ class Stamper:
         self._events: dict[Role, list[_RawEvent]] = defaultdict(list)
         self._markers: dict[int, _RawEvent] = {}
         self._offsets: list[float] = []
+        self._steps: list[_RawEvent] = []
+        self._step_starts: list[float] = []  # of the clock's markers, with which each of our steps opens
         self._roles: dict[tuple[str, str], Role] = {}
         self.process: int | str = 0
         self.count = 0
@@ -54,13 +56,22 @@ class Stamper:
         elif span.name.startswith(CLOCK_MARKER):
             clock_ns = self._notes.clock_ns[int(span.name.removeprefix(CLOCK_MARKER))]
             self._offsets.append(span.ts + span.dur / 2 - clock_ns / 1000)
+            self._step_starts.append(span.ts)
             self.process = span.pid
+        elif span.cat == "user_annotation" and span.name.startswith("ProfilerStep#"):
+            self._steps.append(_RawEvent(span.ts, span.ts + span.dur, span.tid, self.count, span.name))
         self.count += 1
 
     @property
     def offset_us(self) -> float | None:
         """What to add to the rank's clock to get the trace's."""
         return median(self._offsets) if self._offsets else None
+
+    def foreign_steps(self) -> set[int]:
+        """The positions of steps that a profiler of the job's own has marked, as it does even while it waits."""
+        steps = sorted(self._steps, key=_start)
+        ours = {bisect_right(steps, start, key=_start) - 1 for start in self._step_starts}
+        return {step.position for index, step in enumerate(steps) if ours and index not in ours}
 
     def stamps(self) -> dict[int, CallNote]:
         """By position."""
