@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import wraps
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from rankwise.capture.tracker import tracker
 _MOST_PASSED_OVER = 16
 # ZeRO steps its optimiser once for each group of parameters, or for each billion of them on a rank.
 _MOST_CALLS_IN_AN_UPDATE = 256
+_MOST_TRIAL_UPDATES = 2
 _ROLLOUT = "rollout"
 
 
@@ -43,6 +45,18 @@ class StepListener(Protocol):
     def on_step(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _Hooks:
+    """All that a wrapper of the job's own function holds of ours."""
+
+    enter: Callable[[], None]
+    leave: Callable[[tuple[Any, ...] | None], None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a script's functions whole, for processes that may have no rankwise. This becomes None."""
+        return type(None), ()
+
+
 class Boundaries:
     """Of several optimisers or models, the first to finish a call leads. The others' calls fall within its steps."""
 
@@ -53,6 +67,7 @@ class Boundaries:
     def reset(self) -> None:
         self._sign, self._depth = Sign.NONE, 0
         self._rolled_out = False  # before the first update
+        self._had_trial = False
         self._count_afresh()
 
     def _count_afresh(self) -> None:
@@ -88,6 +103,7 @@ class Boundaries:
         self._saw(sign)
         if sign < self._sign:
             return
+        self._forget_trial_update()
         # The profiler belongs to the thread that starts it.
         self._thread = self._thread or threading.get_ident()
         if self._thread != threading.get_ident() or not self._leads(sign, source):
@@ -96,6 +112,13 @@ class Boundaries:
             self._end_update(source)
         else:
             self._listener.on_step()
+
+    def _forget_trial_update(self) -> None:
+        """A first optimiser that is gone after an update or two was a trial, which perhaps only this rank made."""
+        if 0 < self._updates <= _MOST_TRIAL_UPDATES and self._leader() is None and not self._had_trial:
+            self._had_trial = True
+            self._count_afresh()
+            self._listener.on_sign()
 
     def _leads(self, sign: Sign, source: Any) -> bool:
         leader = self._leader()
@@ -125,7 +148,7 @@ class Boundaries:
 
     @uncompiled
     def _model_returned(self, module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if next(module.parameters(), None) is None:  # a transform or a loss
+        if not _has_parameters(module):  # a transform or a loss
             return
         # A model that is evaluated has been put into evaluation mode. One that acts or samples usually has not.
         if module.training and not torch.is_grad_enabled() and not internals.in_backward():
@@ -152,10 +175,12 @@ class Boundaries:
         original = internals.module_call()
         module_call, set_module_call = transparent(internals.module_call), transparent(internals.set_module_call)
 
+        is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
         @transparent
         @wraps(original)
         def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or module_call() is not call:
+            if torch.compiler.is_compiling() or module_call() is not call or is_tracing():
                 return original(module, *arguments, **options)
             set_module_call(original)
             if not self._needs_model_calls():
@@ -188,9 +213,8 @@ class Boundaries:
 
         def made(_: None, optimizer: Any, *__: Any) -> None:
             kind = type(optimizer)
-            if not hasattr(kind.step, "rankwise_ends_steps"):
+            if getattr(kind.step, "rankwise_hooks", None) is None:
                 kind.step = self._ending(kind.step, Sign.OPTIMIZER)
-                kind.step.rankwise_ends_steps = True
             self._saw(Sign.OPTIMIZER)
 
         for name in ("__init__", "__setstate__"):
@@ -210,16 +234,29 @@ class Boundaries:
             if arguments is not None:
                 self._ended(sign, arguments[0] if sign is Sign.OPTIMIZER else function)
 
+        hooks: _Hooks | None = _Hooks(enter, leave)
+
         @transparent
         @wraps(function)
         def ending(*arguments: Any, **options: Any) -> Any:
-            enter()
+            if torch.compiler.is_compiling() or hooks is None:
+                return function(*arguments, **options)
+            hooks.enter()
             try:
                 result = function(*arguments, **options)
             except BaseException:
-                leave(None)
+                hooks.leave(None)
                 raise
-            leave(arguments)
+            hooks.leave(arguments)
             return result
 
+        ending.rankwise_hooks = hooks  # type: ignore[attr-defined]
         return ending
+
+
+def _has_parameters(module: Any) -> bool:
+    """A model may give the name `parameters` a meaning of its own, so this goes by the base class."""
+    try:
+        return next(torch.nn.Module.named_parameters(module), None) is not None
+    except Exception:
+        return False
