@@ -5,17 +5,19 @@ delays or the speeds of the cores explain better.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from rankwise.analysis.findings.detectors.late_ranks import CORES_WANDER
+from rankwise.analysis.findings.detectors.late_ranks import CORES_WANDER, straggler
 from rankwise.analysis.findings.detectors.sporadic import find_strikes, rotating_advice, shared_core_caveats
+from rankwise.analysis.findings.detectors.stragglers import like_peers
 from rankwise.analysis.findings.evidence import NAME_LENGTH, chief_label, worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.levelling import level_out
-from rankwise.analysis.findings.suspect import LEAST_SHARE, Savings, Suspect
-from rankwise.analysis.results import Cause, FindingKind
-from rankwise.core.arrays import Floats, Ints, median
+from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
+from rankwise.analysis.results import Cause, Confidence, FindingKind
+from rankwise.core.arrays import Floats, Ints, Mask, median
 from rankwise.core.statistics import spread
 from rankwise.core.text import duration, short_name
 
@@ -24,6 +26,8 @@ _SUBJECTS = {Cause.COMPUTE: "Compute", Cause.DATA_LOADING: "Data loading"}
 # the movement of the floor that they stand on.
 _MOSTLY_SPIKES = 0.7
 _ABOVE_THE_FLOOR = 3
+_LEAST_STEPS = 3
+_VARIES = Caveat(Confidence.MEDIUM, "How late it is varies much from step to step. More steps give a surer gain.")
 _LEAST_LOADER_SHARE = 0.03  # of the step. The loaders of a noisy but healthy job lose nearly that much
 
 
@@ -38,6 +42,11 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
         if savings is None or _is_spikes(ledger, cause):
             continue
         if cause is Cause.COMPUTE and not ledger.job.has_device and _is_within_core_speeds(ledger, sets):
+            continue
+        if (late := _always_far_behind(ledger, cause, sets)).any():
+            savings, reference = like_peers(ledger, cause, late)
+            suspect = straggler(ledger, cause, ledger.cells(np.flatnonzero(late)), savings, reference)
+            yield replace(suspect, caveats=(*suspect.caveats, _VARIES))
             continue
         over = Savings(savings.pieces, np.maximum(savings.amount, 0))
         excess = ledger.totals(*over)
@@ -65,6 +74,17 @@ def find_uneven_work(ledger: Ledger) -> Iterator[Suspect]:
             sporadic=True,
             least_share=_LEAST_LOADER_SHARE if cause is Cause.DATA_LOADING else LEAST_SHARE,
         )
+
+
+def _always_far_behind(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Mask:
+    """The row, if any, that is far behind all its peers in each step. Few, uneven steps hide it from the usual test."""
+    matrix = ledger.matrix(cause)
+    late = np.zeros(len(matrix), bool)
+    if len(sets) == 1 and len(rows := sets[0]) > 1 and ledger.width >= _LEAST_STEPS:
+        position = int(np.nan_to_num(matrix[rows]).sum(1).argmax())
+        next_slowest = np.delete(matrix[rows], position, 0).max(0)
+        late[rows[position]] = (matrix[rows[position]] > CORES_WANDER * next_slowest).all()
+    return late
 
 
 def _is_within_core_speeds(ledger: Ledger, sets: list[Ints]) -> bool:
