@@ -9,7 +9,7 @@ from rankwise.core.version import VERSION as __version__
 if TYPE_CHECKING:
     from rankwise.analysis.ops.results import OperatorProfile
     from rankwise.analysis.results import Finding, Prediction, Remedy
-    from rankwise.capture.api import profile, record_collectives
+    from rankwise.capture.api import profile, record_collectives, watch
     from rankwise.failures.hang.api import hang
     from rankwise.failures.logs.api import logs
     from rankwise.pipeline.api import analyze, diff, ops, what_if
@@ -32,6 +32,7 @@ __all__ = [
     "ops",
     "profile",
     "record_collectives",
+    "watch",
     "what_if",
 ]
 _MODULES = {
@@ -41,6 +42,7 @@ _MODULES = {
     "logs": "failures.logs.api",
     "profile": "capture.api",
     "record_collectives": "capture.api",
+    "watch": "capture.api",
 }
 
 

@@ -10,28 +10,6 @@ from tests.simulator import Fault, Job, write_traces
 MARKUP = "</script><img src=x onerror=alert(1)><!--<script>"
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a result's page offline. Any error, dialog or request for anything else fails the test."""
-    problems, contexts = [], []
-
-    def open_page(result, **options):
-        result.write_html(path := tmp_path / "report.html")
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert problems == []
-
-
 def hover(page, canvas, across, down_px):
     canvas.scroll_into_view_if_needed()
     canvas.hover(position={"x": canvas.bounding_box()["width"] * across, "y": down_px})

@@ -34,6 +34,11 @@ class FindingKind(StrEnum):
     UNFUSED_CROSS_ENTROPY = "unfused_cross_entropy"
     UNFUSED_ALL_REDUCE = "unfused_all_reduce"
     REDISTRIBUTION = "redistribution"
+    # Only the records of a whole run show these.
+    SLOWDOWN = "slowdown"
+    PERIODIC_STALL = "periodic_stall"
+    MEMORY_GROWTH = "memory_growth"
+    NO_PROGRESS = "no_progress"
 
 
 class Cause(StrEnum):
@@ -101,10 +106,10 @@ class Imbalance:
 
 @dataclass(frozen=True)
 class Onset:
-    """When a rank began to be late, in a long run."""
+    """When a fault began, in a long run."""
 
     step: int | None
-    after_s: float  # since the first collective
+    after_s: float  # since the first record
     time: str  # ISO 8601, in UTC
     from_start: bool  # it was late from the first, so it may have been for longer
     until_step: int | None  # this and the next are set where it recovered
@@ -141,7 +146,7 @@ class Finding:
     evidence: tuple[Evidence, ...]
     differences: tuple[Difference, ...]
     caveats: tuple[str, ...]  # why the confidence is not high
-    began: Onset | None = None  # only from collective records
+    began: Onset | None = None  # only from the records of a whole run
     remedy: Remedy | None = None
     step_kind: str | None = None
     steps: tuple[int, ...] = ()  # those that it strikes, if not all
@@ -217,6 +222,29 @@ class Rank:
     top_kernels: tuple[Total, ...]
     top_operators: tuple[Total, ...]
     last_arrivals: int = 0  # the matched collectives that it came to last
+
+    @classmethod
+    def untraced(
+        cls, rank: int, host: str, files: tuple[str, ...] = (), wait_us: float = 0.0, caused_wait_us: float = 0.0
+    ) -> "Rank":
+        """One that is known only from the records of a whole run."""
+        return cls(
+            rank=rank,
+            clock_offset_us=0.0,
+            device=None,
+            cpu=None,
+            host=host,
+            files=files,
+            clock_aligned=False,
+            stage=None,
+            wait_us=round(wait_us, 3),
+            caused_wait_us=round(caused_wait_us, 3),
+            peak_memory_bytes=None,
+            peak_reserved_bytes=None,
+            steps=(),
+            top_kernels=(),
+            top_operators=(),
+        )
 
 
 @dataclass(frozen=True)
@@ -326,6 +354,81 @@ class RestOfRun:
 
 
 @dataclass(frozen=True)
+class StackGroup:
+    """Ranks of a stuck job that are in the same place."""
+
+    ranks: tuple[int, ...]
+    state: str  # "waiting" for other ranks, "running", "silent", "ended", "failed" or "missing"
+    stack: tuple[str, ...]  # innermost first
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A fault in a running job. `gain_us` is what a fix saves in the average step, or 0 if it costs no step time."""
+
+    id: str
+    kind: FindingKind
+    ranks: tuple[int, ...]  # every rank, where none is singled out
+    cause: Cause | None
+    step: int  # where it began
+    time: str  # of that step, in ISO 8601 and UTC
+    gain_us: float
+    summary: str
+    advice: str
+    confidence: Confidence
+    detected_step: int
+    status: str = "open"  # or "closed"
+    end_step: int | None = None
+    end_time: str | None = None
+    attempt: int = 0  # how often the job had been restarted
+    hosts: tuple[str, ...] = ()  # of the ranks that it singles out
+    phase: str | None = None  # the one that grew
+    share: float = 0.0  # of the run's time, while it lasts
+    lost_s: float = 0.0  # in all
+    period_steps: float | None = None
+    period_s: float | None = None
+    profile: str | None = None  # the name of the one that explains it
+    stacks: tuple[StackGroup, ...] = ()
+
+
+@dataclass(frozen=True)
+class LostTime:
+    """Wall time that did not go into steps at the job's healthy pace."""
+
+    cause: str  # an alert's kind, "warm_up", "restart", "evaluation", "saving", "profiling" or "other_stalls"
+    time_s: float
+    share: float  # of the wall time
+    ranks: tuple[int, ...] = ()  # that an alert singles out
+    alert: str | None = None  # its id
+
+
+@dataclass(frozen=True)
+class ProfileTaken:
+    """A profile of a watched job. Its page is `profiles/NAME.html` in the run's folder."""
+
+    name: str
+    attempt: int
+    first_step: int
+    steps: int
+    time: str
+    verdict: str
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    """A run from its first step to its latest."""
+
+    started: str
+    wall_s: float
+    state: str  # "running", "ended", "failed", or "silent" if its records stop with no ending
+    restarts: int
+    phases_us: dict[str, float]  # of the average step on the average rank
+    lost: tuple[LostTime, ...]
+    alerts: tuple[Alert, ...]
+    profiles: tuple[ProfileTaken, ...]
+
+
+@dataclass(frozen=True)
 class AnalysisData:
     """What `analyze` found: the verdict, the findings behind it, and the figures for the job and for each rank."""
 
@@ -339,18 +442,19 @@ class AnalysisData:
     findings: tuple[Finding, ...]
     warnings: tuple[str, ...]
     missing_ranks: tuple[int, ...]
-    replay_error: float
+    replay_error: float | None  # None where nothing was replayed
     profiler_overhead_us: float | None  # the time of an operator that does no work
     critical_path: CriticalPath
     collectives: Collectives
     ranks: tuple[Rank, ...]
     unprofiled_step_us: float | None = None  # the step just before the profiler started, where rankwise recorded
-    source: str = "traces"  # or "collectives", for records that hold nothing else, and so have no replay
+    source: str = "traces"  # or, for the records of a whole run, "steps" or "collectives"
     fabric: Fabric | None = None  # where a benchmark was given
     combined_gain_us: float | None = None  # of fixing, all at once, each finding whose gain is not just a bound
     step_kind: str | None = None  # where there are several kinds, the one that figures for a step are of
     imbalance: Imbalance | None = None  # None where ranks cannot be compared
     rest_of_run: RestOfRun | None = None  # where the traces came with records of enough other steps
+    run: WholeRun | None = None  # from the records of a whole run, where they mark steps
 
 
 @dataclass(frozen=True)

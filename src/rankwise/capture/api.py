@@ -4,12 +4,13 @@ import os
 from typing import TYPE_CHECKING
 
 from rankwise.core.extras import require
-from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan
+from rankwise.records.plan import DEFAULT_PROFILE_BUDGET, DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan, WatchSettings
 from rankwise.records.run_folder import absolute
 
 if TYPE_CHECKING:
     from rankwise.capture.profiler import Profile
     from rankwise.capture.recorder import CollectiveRecorder
+    from rankwise.capture.watch import Watch
 
 
 def profile(
@@ -35,6 +36,28 @@ def profile(
     from rankwise.capture.profiler import Profile
 
     return Profile(plan)
+
+
+def watch(
+    folder: str | os.PathLike[str],
+    *,
+    on_alert: str | None = None,
+    profile_budget: float = DEFAULT_PROFILE_BUDGET,
+    stall_timeout_s: float | None = None,
+    prometheus: str | os.PathLike[str] | None = None,
+) -> "Watch":
+    """Catch and diagnose slowdowns while the job runs: `with rankwise.watch(folder) as w: ... w.step()`.
+
+    Enter the block on every rank at the same place in the program, with a folder that all hosts share. Rank 0 starts
+    the watcher, which writes `alerts.jsonl` there and gives each alert to the shell command `on_alert`. Profiles may
+    cost `profile_budget` of the run. Metrics go to the folder `prometheus`.
+    """
+    metrics = None if prometheus is None else absolute(prometheus)
+    settings = WatchSettings(absolute(folder), on_alert, profile_budget, stall_timeout_s, metrics)
+    require("torch", "torch", "Watching")
+    from rankwise.capture.watch import Watch
+
+    return Watch(settings)
 
 
 def record_collectives(

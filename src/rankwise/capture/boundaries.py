@@ -3,19 +3,20 @@
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import wraps
 from typing import Any, Protocol
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from rankwise.capture import internals
+from rankwise.capture import internals, model_calls
 from rankwise.capture.internals import transparent, uncompiled
-from rankwise.capture.iterations import Iteration, IterationFinder
+from rankwise.capture.iterations import MOST_UPDATES, Iteration, IterationFinder
 from rankwise.capture.notices import optional
 from rankwise.capture.passes import mark_generation
 from rankwise.capture.tracker import tracker
+from rankwise.capture.wrapping import is_wrapped, wrapped
 
 # After this many calls of others in a row, the leader has been retired.
 _MOST_PASSED_OVER = 16
@@ -35,6 +36,10 @@ class Sign(IntEnum):
     FUNCTION = 4  # the one that the user named
 
 
+# An enum's members are slow to look up, and these are needed in every step.
+_BACKWARD, _OPTIMIZER = Sign.BACKWARD, Sign.OPTIMIZER
+
+
 class StepListener(Protocol):
     def on_sign(self) -> None:
         """Steps are counted afresh, since those so far were not the job's."""
@@ -43,18 +48,6 @@ class StepListener(Protocol):
         """From now on a step is several updates, and that many such steps have passed."""
 
     def on_step(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class _Hooks:
-    """All that a wrapper of the job's own function holds of ours."""
-
-    enter: Callable[[], None]
-    leave: Callable[[tuple[Any, ...] | None], None]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle copies a script's functions whole, for processes that may have no rankwise. This becomes None."""
-        return type(None), ()
 
 
 class Boundaries:
@@ -78,9 +71,14 @@ class Boundaries:
         self._finder = IterationFinder()
         self._updated: set[int] = set()  # the parameters that the leader has stepped since the last backward pass
 
+    @property
+    def unit(self) -> int:
+        """What counts as a step, as a number that is the same on every rank and only ever rises."""
+        return self._sign * (MOST_UPDATES + 1) + self._updates_in_a_step
+
     def watch_training(self) -> None:
         with optional("steps that only call a model, unless you give --step-function"):
-            self._watch_modules()
+            model_calls.listen(self)
         self._watch_backward()
         self._watch_optimizers()
 
@@ -100,22 +98,24 @@ class Boundaries:
         # An optimiser inside another, or one for each parameter. And what a graph captures does not run.
         if self._depth or internals.in_backward() or tracker.is_capturing():
             return
-        self._saw(sign)
+        if sign > self._sign:
+            self._saw(sign)
         if sign < self._sign:
             return
-        self._forget_trial_update()
+        if 0 < self._updates <= _MOST_TRIAL_UPDATES:
+            self._forget_trial_update()
         # The profiler belongs to the thread that starts it.
         self._thread = self._thread or threading.get_ident()
         if self._thread != threading.get_ident() or not self._leads(sign, source):
             return
-        if sign is Sign.OPTIMIZER:
+        if sign is _OPTIMIZER:
             self._end_update(source)
         else:
             self._listener.on_step()
 
     def _forget_trial_update(self) -> None:
         """A first optimiser that is gone after an update or two was a trial, which perhaps only this rank made."""
-        if 0 < self._updates <= _MOST_TRIAL_UPDATES and self._leader() is None and not self._had_trial:
+        if self._leader() is None and not self._had_trial:
             self._had_trial = True
             self._count_afresh()
             self._listener.on_sign()
@@ -146,10 +146,7 @@ class Boundaries:
         elif not self._updates % self._updates_in_a_step:
             self._listener.on_step()
 
-    @uncompiled
-    def _model_returned(self, module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not _has_parameters(module):  # a transform or a loss
-            return
+    def model_returned(self, module: Any, _: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         # A model that is evaluated has been put into evaluation mode. One that acts or samples usually has not.
         if module.training and not torch.is_grad_enabled() and not internals.in_backward():
             if self._updates:
@@ -160,40 +157,11 @@ class Boundaries:
             mark_generation(arguments, options)
             self._ended(Sign.FORWARD, module)
 
-    @uncompiled
-    def _needs_model_calls(self) -> bool:
+    def needs_model_calls(self) -> bool:
+        """Not once the job trains with no rollouts."""
         if self._sign is Sign.BACKWARD:
             return False
         return not self._updates or self._finder.is_following(_ROLLOUT, self._updates)
-
-    def _watch_modules(self) -> None:
-        """The wrapper takes itself away while it runs, so inner modules cost nothing and compilers never meet it.
-
-        It cannot wrap `__call__`, whose code the profiler's stack tracer takes for a module's. It leaves for good once
-        the job trains with no rollouts.
-        """
-        original = internals.module_call()
-        module_call, set_module_call = transparent(internals.module_call), transparent(internals.set_module_call)
-
-        is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
-
-        @transparent
-        @wraps(original)
-        def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or module_call() is not call or is_tracing():
-                return original(module, *arguments, **options)
-            set_module_call(original)
-            if not self._needs_model_calls():
-                return original(module, *arguments, **options)
-            try:
-                result = original(module, *arguments, **options)
-            finally:
-                if module_call() is original:
-                    set_module_call(call)
-            self._model_returned(module, arguments, options)
-            return result
-
-        set_module_call(call)
 
     def _watch_backward(self) -> None:
         original = torch.autograd.backward
@@ -202,9 +170,10 @@ class Boundaries:
         @wraps(original)
         def backward(*arguments: Any, **options: Any) -> None:
             original(*arguments, **options)
-            if not torch.compiler.is_compiling():
+            if not is_dynamo_compiling():
                 self._updated.clear()
-                self._ended(Sign.BACKWARD, original)
+                if self._sign <= _BACKWARD:
+                    self._ended(_BACKWARD, original)
 
         torch.autograd.backward = backward
 
@@ -213,7 +182,7 @@ class Boundaries:
 
         def made(_: None, optimizer: Any, *__: Any) -> None:
             kind = type(optimizer)
-            if getattr(kind.step, "rankwise_hooks", None) is None:
+            if not is_wrapped(kind.step):
                 kind.step = self._ending(kind.step, Sign.OPTIMIZER)
             self._saw(Sign.OPTIMIZER)
 
@@ -223,40 +192,15 @@ class Boundaries:
     def _ending(self, function: Callable[..., Any], sign: Sign) -> Any:
         """Wraps a step function, or an optimiser's `step`. Only the outermost call counts, and only if it returns."""
 
-        @uncompiled
-        def enter() -> None:
-            self._saw(sign)
+        def enter() -> bool:
+            if sign > self._sign:
+                self._saw(sign)
             self._depth += 1
+            return True
 
-        @uncompiled
         def leave(arguments: tuple[Any, ...] | None) -> None:
             self._depth -= 1
             if arguments is not None:
-                self._ended(sign, arguments[0] if sign is Sign.OPTIMIZER else function)
+                self._ended(sign, arguments[0] if sign is _OPTIMIZER else function)
 
-        hooks: _Hooks | None = _Hooks(enter, leave)
-
-        @transparent
-        @wraps(function)
-        def ending(*arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or hooks is None:
-                return function(*arguments, **options)
-            hooks.enter()
-            try:
-                result = function(*arguments, **options)
-            except BaseException:
-                hooks.leave(None)
-                raise
-            hooks.leave(arguments)
-            return result
-
-        ending.rankwise_hooks = hooks  # type: ignore[attr-defined]
-        return ending
-
-
-def _has_parameters(module: Any) -> bool:
-    """A model may give the name `parameters` a meaning of its own, so this goes by the base class."""
-    try:
-        return next(torch.nn.Module.named_parameters(module), None) is not None
-    except Exception:
-        return False
+        return wrapped(function, enter, leave)

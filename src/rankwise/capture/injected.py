@@ -1,7 +1,11 @@
-"""What `rankwise record` sets up in each of a job's processes, once that has imported torch."""
+"""What `rankwise record` and `rankwise watch` set up in each of a job's processes, once that has imported torch."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +18,10 @@ from rankwise.capture.notices import absent, optional, reason, warn
 from rankwise.capture.profiler import Profile
 from rankwise.capture.recorder import CollectiveRecorder
 from rankwise.capture.step_function import StepFunction
+from rankwise.capture.step_recorder import StepRecorder
 from rankwise.capture.tracker import tracker
 from rankwise.records.plan import DEFAULT_STEPS, VARIABLE, RecordingPlan
+from rankwise.records.step_log import has_group_records
 
 
 class Injected:
@@ -23,10 +29,14 @@ class Injected:
 
     def __init__(self, plan: RecordingPlan) -> None:
         self._plan = plan
-        self._is_rank = self._is_helper = False
+        self._is_rank = self._is_helper = self._is_bystander = False
         self._profile: Profile | None = None
         self._step_function: StepFunction | None = None
         self._boundaries = Boundaries(self)
+        self._steps: StepRecorder | None = None
+        if plan.watches:
+            self._steps = StepRecorder(Path(plan.folder))
+            Patches().replace(dist, "init_process_group", self._joining(dist.init_process_group))
         with optional("the collectives before the first step"):
             Patches().on_world_made(self._on_world)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -35,6 +45,20 @@ class Injected:
         else:
             self._boundaries.watch_training()
 
+    def _joining(self, join: Callable[..., None]) -> Callable[..., None]:
+        """The heartbeat starts before the rendezvous, in which a job may hang."""
+
+        @wraps(join)
+        def joining(*arguments: Any, **options: Any) -> None:
+            with optional("a heartbeat during the rendezvous"):
+                who = process.identity()
+                rank, world_size = options.get("rank", who.rank), options.get("world_size", who.world_size)
+                if self._steps and not self._is_helper and world_size > 1 and rank >= 0:
+                    self._steps.open(rank, world_size)
+            join(*arguments, **options)
+
+        return joining
+
     def _on_world(self) -> None:
         if self._is_rank or self._is_helper:
             return
@@ -42,9 +66,13 @@ class Injected:
         os.environ.pop(VARIABLE, None)  # whatever a rank starts is no rank
         plan = self._plan
         try:
-            CollectiveRecorder(
-                plan.folder, prometheus=plan.prometheus, device_times=plan.device_times, _launch=plan.launch
-            ).start()
+            if self._steps:
+                self._steps.open(dist.get_rank(), dist.get_world_size())
+                process.claim(Path(plan.folder), process.identity(), is_quiet=True)  # after a restart
+            else:
+                CollectiveRecorder(
+                    plan.folder, prometheus=plan.prometheus, device_times=plan.device_times, _launch=plan.launch
+                ).start()
             process.at_exit(self._explain_no_steps)
             if self._profile:
                 self.on_sign()
@@ -65,7 +93,7 @@ class Injected:
 
     def on_iteration(self, number: int, iteration: Iteration) -> None:
         # The ranks may learn of their agreement an iteration apart, so the window starts no sooner than the fifth.
-        plan = replace(self._plan, skip=max(self._plan.skip, 4))
+        plan = replace(self._plan, skip=4 if self._plan.watches else max(self._plan.skip, 4))
         if plan.steps == DEFAULT_STEPS:
             plan = replace(plan, steps=min(plan.steps, iteration.most_in_a_window))
         if self._profile:
@@ -75,8 +103,19 @@ class Injected:
         tracker.steps_are_found = True
         if not self._is_rank and dist.is_initialized():  # where nothing told of the group's making
             self._on_world()
-        if self._profile:
+        if self._profile and self._steps:
+            self._record_step(self._steps, self._profile)
+        elif self._profile:
             self._profile.step()
+
+    def _record_step(self, steps: StepRecorder, profile: Profile) -> None:
+        if not self._is_rank and not steps.is_open and not self._is_bystander:
+            # A job of one process, or a process that calls a model before it joins its group.
+            who = process.identity()
+            self._is_bystander = has_group_records(Path(self._plan.folder)) and who.world_size == 1
+            if not self._is_bystander:
+                steps.open(who.rank, who.world_size)
+        steps.step(profile, self._boundaries.unit)
 
     def _after_fork(self) -> None:
         self._is_helper |= self._is_rank or dist.is_initialized()

@@ -87,7 +87,7 @@ def uncompiled(function: _Function) -> _Function:
         _skip_frames(function, inner_too=True)
     except (AttributeError, TypeError):
         return _without_compiler(function)
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    getattr(function, "__func__", function)._torchdynamo_disable = True  # type: ignore[union-attr]
     return function
 
 
@@ -98,6 +98,12 @@ def transparent(function: _Function) -> _Function:
     except (AttributeError, TypeError):
         with suppress(AttributeError, TypeError):  # a wrapper that is compiled along with the job still works
             _C._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def run_while_compiling(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, without importing the compiler, which takes seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
@@ -141,9 +147,19 @@ class Patches:
         self._undo.append(library._destroy)
 
     def replace(self, owner: Any, name: str, new: Any) -> None:
-        old = vars(owner)[name]
+        """`owner` may only have inherited the name."""
+        old = vars(owner).get(name)
         setattr(owner, name, new)
-        self._undo.append(lambda: setattr(owner, name, old) if vars(owner)[name] is new else None)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not new:  # it has been replaced again since
+                return
+            if old is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
+
+        self._undo.append(undo)
 
     def around(
         self,
@@ -192,6 +208,12 @@ class Patches:
         for kind, name in beginnings.items():
             self.around(kind, name, before=lambda profiler: begins(profiler) if profiler.enabled else None)
             self.around(kind, "__exit__", after=lambda _, profiler, *__: ended(profiler))
+
+    def on_compiling(self, began: Callable[[], None], ended: Callable[[], None]) -> None:
+        """Callbacks that are registered in the usual way are lost whenever the job resets the compiler."""
+        handler = torch._dynamo.callback.CompilationCallbackHandler
+        self.around(handler, "run_start_callbacks", before=lambda *_: began())
+        self.around(handler, "run_end_callbacks", after=lambda *_: ended())
 
     def undo(self) -> None:
         while self._undo:

@@ -10,19 +10,25 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TextIO
 
+from rankwise.capture.notices import warn
+from rankwise.capture.watcher_process import WatcherProcess
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.records.plan import VARIABLE, RecordingPlan
+from rankwise.records.plan import VARIABLE, RecordingPlan, WatchSettings
 from rankwise.records.run_folder import ANSWER, REQUEST, Heartbeat
+from rankwise.records.step_log import STEPS
+from rankwise.records.watch_folder import set_earlier_run_aside
 
 _BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
-def run_recorded(command: list[str], plan: RecordingPlan, stdout: TextIO | None = None) -> int:
+def run_recorded(
+    command: list[str], plan: RecordingPlan, stdout: TextIO | None = None, watch: WatchSettings | None = None
+) -> int:
     """The command's exit status, or minus the signal that ended it."""
     if os.name != "posix":
-        raise RankwiseError("rankwise record needs Linux or macOS.")
+        raise RankwiseError("Recording needs Linux or macOS.")
     if shutil.which(command[0]) is None:
         hint = f"Put python or torchrun before it, as in: -- python {command[0]}" if command[0].endswith(".py") else ""
         raise RankwiseError(f"Cannot run {command[0]}: there is no such program. {hint or 'Check its name and PATH.'}")
@@ -32,7 +38,22 @@ def run_recorded(command: list[str], plan: RecordingPlan, stdout: TextIO | None 
     for name in (f".probe{plan.launch}", REQUEST, ANSWER):
         (folder / name).unlink(missing_ok=True)
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    return _supervise(command, os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path}, stdout, Heartbeat(folder))
+    environment = os.environ | {VARIABLE: plan.to_text(), "PYTHONPATH": path}
+    if _is_first_task() and (place := set_earlier_run_aside(folder, with_recordings=watch is not None)):
+        warn(f"{folder} held an earlier run, which is now in {place}.")
+    if watch is None or not _is_first_task():
+        return _supervise(command, environment, stdout, Heartbeat(folder))
+    (folder / STEPS).mkdir(exist_ok=True)
+    watcher = WatcherProcess(watch)
+    try:
+        return _supervise(command, environment, stdout, Heartbeat(folder))
+    finally:
+        watcher.finish()
+
+
+def _is_first_task() -> bool:
+    """Inside srun, each of thousands of tasks runs the launch."""
+    return os.environ.get("SLURM_PROCID", "0") == "0"
 
 
 class _Witness:
@@ -58,7 +79,7 @@ class _Witness:
 
 
 def _supervise(command: list[str], environment: dict[str, str], stdout: TextIO | None, heartbeat: Heartbeat) -> int:
-    is_first_task = os.environ.get("SLURM_PROCID", "0") == "0"  # inside srun, each of thousands runs this
+    is_first_task = _is_first_task()
     received: deque[int] = deque()
     # What is ignored, as under nohup, stays ignored in the job.
     numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]

@@ -21,6 +21,7 @@ from rankwise.capture.notices import warn
 from rankwise.core.settings import communication_settings
 from rankwise.core.version import VERSION
 from rankwise.records.run_folder import log_path, set_aside
+from rankwise.records.step_log import has_group_records
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -59,11 +60,11 @@ def store_key(name: str) -> str:
     return f"rankwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
-def claim(folder: Path, who: Identity) -> None:
+def claim(folder: Path, who: Identity, is_quiet: bool = False) -> None:
     """Before this process first writes to a folder, so that two runs are never read as one."""
     if (folder, os.getpid()) not in _claimed:
         _claimed.add((folder, os.getpid()))
-        if (place := set_aside(folder, who.rank, who.world_size)) and who.rank == 0:
+        if (place := set_aside(folder, who.rank, who.world_size)) and who.rank == 0 and not is_quiet:
             warn(f"{folder} held an earlier run, which is now in {place}.")
 
 
@@ -108,6 +109,8 @@ def is_bystander(folder: Path, launch: str) -> bool:
     """Whether this is no rank, in a launch whose ranks have recorded: say their parent, which goes on to evaluate."""
     if not launch or (folder, os.getpid()) in _claimed or dist.is_initialized():
         return False
+    if has_group_records(folder):
+        return identity().world_size == 1
     with suppress(OSError, EOFError, ValueError), gzip.open(log_path(folder, 0)) as file:
         return json.loads(file.readline(1 << 20)).get("launch") == launch
     return False

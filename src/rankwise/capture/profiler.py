@@ -31,7 +31,7 @@ class Profile:
 
     def __init__(self, plan: RecordingPlan, listens: bool = False) -> None:
         """With `listens`, it takes requests beside the windows of its plan."""
-        self._plan, self._listens = plan, listens
+        self._plan, self._listens = plan, listens or plan.watches
         self._owner: int | None = None
         self._number = self._first = 0
         self._planned: range | None = None  # the plan's next window
@@ -50,7 +50,8 @@ class Profile:
         if self._owner is not None:
             return self
         plan, self._owner = self._plan, os.getpid()
-        tracker.acquire()
+        if not plan.watches:
+            tracker.acquire()
         with optional("a way to make room for the job's own profiler"):
             self._patches.on_profiler(self._make_way, self._other_profilers.discard)
             self._other_profilers.update(internals.prepared_profilers())
@@ -58,10 +59,38 @@ class Profile:
         os.register_at_fork(after_in_child=self._after_fork)
         if plan.on_request or self._listens:
             self._requests = Requests(plan, "record" if self._listens else str(next(_listeners)), self._progress)
-        self._number = self._first = _next_step.get((plan.folder, self._owner), 0)
+        self._number = self._first = 0 if plan.watches else _next_step.get((plan.folder, self._owner), 0)
         self._plan_from(self._first)
         self._advance()
         return self
+
+    @property
+    def number(self) -> int:
+        """That of the step which is running."""
+        return self._number
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._number > self._first
+
+    @property
+    def has_window(self) -> bool:
+        return self._window is not None
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._window is not None and self._window.recording
+
+    def step_if_idle(self) -> int | None:
+        """As `step` but quicker, if the profiler has nothing to do. It then gives the number of the step that ended."""
+        number, requests, planned = self._number, self._requests, self._planned
+        if self._window or (planned and number + 2 >= planned.start) or not requests or requests.step_ended():
+            return None
+        now_ns = monotonic_ns()
+        if number > self._first:
+            self._unprofiled_ns.append(now_ns - self._began_ns)
+        self._number, self._began_ns = number + 1, now_ns
+        return number
 
     def step(self) -> None:
         if self._owner != os.getpid() or tracker.is_capturing():  # what a graph captures does not run
@@ -81,6 +110,7 @@ class Profile:
         self._plan, self._saved = plan, []
         self._number = self._first = tracker.step = number
         self._unprofiled_ns.clear()
+        tracker.profiled.clear()
         self._plan_from(0)
         self._advance()
 
@@ -91,13 +121,15 @@ class Profile:
         is_bystander, planned = self._is_bystander(), self._window.steps if self._window else self._planned
         self._close_window(keep=not is_bystander)
         came_too_soon = planned is not None and self._number <= planned.start
-        if came_too_soon and not (self._saved or self._superseded or is_bystander) and process.identity().rank == 0:
+        needs_no_word = self._saved or self._superseded or is_bystander or self._plan.watches
+        if came_too_soon and not needs_no_word and process.identity().rank == 0:
             taken = text.count(self._number - self._first, "step")
             warn(f"No trace was recorded: the job took {taken}, and the first {self._plan.skip} are skipped.")
         _next_step[self._plan.folder, self._owner] = 0 if is_bystander else self._number + 1
         self._owner = None
         self._patches.undo()
-        tracker.release()
+        if not self._plan.watches:
+            tracker.release()
         if self._requests:
             self._requests.close()
         for packer in self._packers:
@@ -176,8 +208,19 @@ class Profile:
         else:
             if absent.get("traces") == _OWN_PROFILER:
                 del absent["traces"]
-            return ProfilingWindow(plan, steps)
+            return self._new_window(plan, steps)
         return None
+
+    def _new_window(self, plan: RecordingPlan, steps: range) -> ProfilingWindow:
+        if not plan.watches:
+            tracker.profiled.append((steps.start - 1, steps.stop))
+            return ProfilingWindow(plan, steps)
+        tracker.acquire(session=steps.start)
+        try:
+            return ProfilingWindow(plan, steps)
+        except BaseException:
+            tracker.release()
+            raise
 
     def _close_window(self, keep: bool) -> None:
         window, self._window = self._window, None
@@ -200,6 +243,8 @@ class Profile:
             )
         finally:
             self._is_starting = was_starting
+            if self._plan.watches:
+                tracker.release()
 
     def _remove_superseded(self) -> None:
         """They would be read as steps of the same job. Each goes to where an earlier run's files go."""

@@ -1,15 +1,14 @@
 """Statistics in Prometheus's text format, for node_exporter's textfile collector."""
 
 from rankwise.capture.latency import CollectiveStatistics
-
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+from rankwise.records import prometheus
 
 
 def exposition(rank: int, statistics: list[CollectiveStatistics], dropped: int, waiting_s: float | None) -> str:
     lines: list[str] = []
 
     def family(name: str, kind: str, meaning: str) -> str:
-        lines.extend([f"# HELP rankwise_{name} {meaning}", f"# TYPE rankwise_{name} {kind}"])
+        lines.extend(prometheus.family(name, kind, meaning))
         return f"rankwise_{name}"
 
     labelled = [(_labels(rank, each), each) for each in statistics]
@@ -34,5 +33,4 @@ def exposition(rank: int, statistics: list[CollectiveStatistics], dropped: int, 
 
 
 def _labels(rank: int, each: CollectiveStatistics) -> str:
-    values = {"rank": rank, "kind": each.kind, "group": each.group, "size_bytes": each.size_bytes, "clock": each.clock}
-    return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in values.items())
+    return prometheus.labels(rank=rank, kind=each.kind, group=each.group, size_bytes=each.size_bytes, clock=each.clock)

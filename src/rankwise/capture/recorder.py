@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch.distributed as dist
 
 from rankwise.capture import process
 from rankwise.capture.calls import Call, Form, GroupCounter, comms_id
+from rankwise.capture.heartbeat import stack_of
 from rankwise.capture.latency import CollectiveStatistics, Latencies
 from rankwise.capture.notices import absent, reason, warn
 from rankwise.capture.prometheus import exposition
@@ -189,11 +189,12 @@ class CollectiveRecorder:
             issued=issued,
             open=[self._as_open(call) for call in still_open if not call.end_ns],
             dropped=self.dropped,
-            stack=self._stack() if idle and not closing else [],
+            stack=stack_of(self._caller, _MOST_FRAMES) if idle and not closing else [],
             closed=closing,
             error=None if error is None or isinstance(error, SystemExit) else reason(error),
             blind=not tracker.active,
             absent=dict(absent),
+            profiled=list(tracker.profiled),
         )
         groups, self._written_at = self._groups[:], time.monotonic()
         try:
@@ -217,12 +218,6 @@ class CollectiveRecorder:
         own = {"step": call.step, "seq": call.seq, "start_ns": call.start_ns + self._epoch_ns}
         named = {"comms_id": comms_id(call.form, call.seq)} if call.seq else {}
         return json.loads(call.form.prefix + "}") | own | {"awaited": call.state == AWAITED} | named
-
-    def _stack(self) -> list[str]:
-        frame = sys._current_frames().get(self._caller)
-        frames = traceback.walk_stack(frame) if frame else ()
-        lines = (f"{at.f_code.co_filename}:{number} in {at.f_code.co_name}" for at, number in frames)
-        return [each for each in lines if not each.startswith("<frozen")][:_MOST_FRAMES]
 
     def _expose(self, closing: bool) -> None:
         if self._prometheus is None or self._who is None:

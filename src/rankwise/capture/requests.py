@@ -22,7 +22,7 @@ from rankwise.core.files import atomic
 from rankwise.records.plan import MOST_STEPS, RecordingPlan, WindowRequest
 from rankwise.records.run_folder import ANSWER, REQUEST, Heartbeat
 
-_POLL_S = 0.25
+_POLL_S, _WATCHED_POLL_S = 0.25, 1.5
 _MOST_POLLS_PER_S = 1000  # of all ranks together
 _MOST_REQUEST_CHARACTERS = 1000
 
@@ -47,7 +47,8 @@ class Requests:
         self._heartbeat = Heartbeat(self._folder)
         self._is_closed = False
         self._wake = threading.Event()
-        self._poll_s, self._poll_due = _POLL_S, 0.0
+        self._least_poll_s = self._poll_s = _WATCHED_POLL_S if plan.watches else _POLL_S
+        self._poll_due = 0.0
         self._failed_store: object = None
         self._thread = threading.Thread(target=self._run, name="rankwise requests", daemon=True)
         self._thread.start()
@@ -62,9 +63,11 @@ class Requests:
     def take(self) -> None:
         self._windows.popleft()
 
-    def step_ended(self) -> None:
+    def step_ended(self) -> bool:
+        """Whether a window has been asked for."""
         if time.monotonic() >= self._poll_due:
             self._wake.set()
+        return bool(self._windows)
 
     def close(self) -> None:
         self._is_closed = True
@@ -85,7 +88,7 @@ class Requests:
 
     def _poll(self, after_step: bool) -> None:
         who, store = process.identity(), process.store()
-        self._poll_s = max(_POLL_S, who.world_size / _MOST_POLLS_PER_S)
+        self._poll_s = max(self._least_poll_s, who.world_size / _MOST_POLLS_PER_S)
         key = process.store_key(f"window/{self._name}/{self._count}")
         if who.rank == 0:
             self._heartbeat.beat()

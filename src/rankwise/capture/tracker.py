@@ -3,6 +3,7 @@
 import atexit
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -40,6 +41,7 @@ class Tracker:
     def __init__(self) -> None:
         self.active = False
         self.step = 0
+        self.profiled: deque[tuple[int, int]] = deque(maxlen=4)  # the first and last steps that windows have slowed
         self.steps_are_found = False  # by `rankwise record`, so that the job's own marks would count them twice
         self.groups: dict[tuple[str, tuple[int, ...]], GroupCounter] = {}
         self.open: dict[int, Call] = {}  # by number
@@ -59,12 +61,13 @@ class Tracker:
         atexit.register(self._host_clock.let_callbacks_run)
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def acquire(self, device_times: bool = False) -> None:
+    def acquire(self, device_times: bool = False, session: int | None = None) -> None:
+        """Ids agree between ranks that give the same `session`. By default it is how often this has been called."""
         self._count_timer(device_times)
         self._users += 1
         if self._users > 1:
             return
-        self._session, self.step = next(_sessions), 0
+        self._session, self.step = next(_sessions) if session is None else session, 0
         with optional("a guard against graph captures on other threads"):
             self._patches.on_capture(self.clock.set_capturing)
         with optional(COLLECTIVES):

@@ -125,7 +125,7 @@ class ProfilingWindow:
         if dist.is_initialized() and self._who.backend is None:
             self._who, self._facts = process.identity(), _facts()
         folder = Path(self._plan.folder)
-        process.claim(folder, self._who)
+        process.claim(folder, self._who, is_quiet=self._plan.watches)
         target = trace_path(folder, self.steps.start, self._who.rank)
         target.parent.mkdir(parents=True, exist_ok=True)
         raw, notes_path = unpacked_paths(target)

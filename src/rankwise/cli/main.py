@@ -20,6 +20,7 @@ from rankwise.cli.ops import ops
 from rankwise.cli.record import record, request
 from rankwise.cli.timeline import timeline
 from rankwise.cli.verbs import complain, group
+from rankwise.cli.watch import watch
 from rankwise.cli.what_if import what_if
 from rankwise.core.errors import RankwiseError
 
@@ -33,7 +34,9 @@ Examples:
 """
 _UsageError: Any = typer.BadParameter.__base__  # Click's in some releases of Typer, and its own in others
 
-app = group(_ABOUT, doctor, bench, record, request, analyze, ops, what_if, diff, timeline, hang, logs, completion=True)
+app = group(
+    _ABOUT, doctor, bench, record, watch, request, analyze, ops, what_if, diff, timeline, hang, logs, completion=True
+)
 app.add_typer(history.app, name="history")
 app.add_typer(checkpoint.app, name="checkpoint")
 
@@ -80,7 +83,10 @@ def _asked(error: Any) -> str:
 
 def main() -> None:
     # Nothing here multiplies matrices, and starting OpenBLAS's threads costs more than the rest of NumPy's import.
-    if sys.argv[1:2] != ["record"] and sys.argv[1:3] != ["history", "run"]:  # a job must not inherit it
+    if sys.argv[1:2] not in (["record"], ["watch"]) and sys.argv[1:3] != [
+        "history",
+        "run",
+    ]:  # a job must not inherit it
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
     for stream in (sys.stdout, sys.stderr):

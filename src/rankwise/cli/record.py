@@ -5,7 +5,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,12 +15,18 @@ from rankwise.core.errors import RankwiseError
 from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan, WindowRequest
 from rankwise.records.run_folder import absolute, trace_path
 
+if TYPE_CHECKING:
+    from rankwise.analysis.results import AnalysisData
+
 _Steps = typer.Option(metavar="N", help="Steps in a window.")
 _JSON = "Print the analysis as JSON, and send what the job prints to standard error."
 _DEVICE_TIMES = "Time NCCL's collectives on the device for the whole run. This can slow a job."
 _Shapes = Annotated[bool, typer.Option("--shapes", help="Add each operator's shapes.")]
 _Stacks = Annotated[bool, typer.Option("--stacks", help="Add Python's calls.")]
 _Memory = Annotated[bool, typer.Option("--memory", help="Add allocations.")]
+StepFunction = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="Each call of this function or method is a step.")
+]
 _PROMETHEUS = "Keep each rank's collective latencies in this folder, for node_exporter."
 
 
@@ -40,9 +46,7 @@ def record(
     ] = False,
     prometheus: Annotated[str | None, typer.Option(metavar="DIR", help=_PROMETHEUS)] = None,
     device_times: Annotated[bool, typer.Option("--device-times", help=_DEVICE_TIMES)] = False,
-    step_function: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="Each call of this function or method is a step.")
-    ] = None,
+    step_function: StepFunction = None,
     as_json: Annotated[bool, typer.Option("--json", help=_JSON)] = False,
     verbose: Verbose = False,
 ) -> None:
@@ -78,10 +82,23 @@ def record(
         _report(output, plan, status, as_json, verbose)
     except RankwiseError as error:  # the exit status is the job's
         complain(error)
+    exit_as_the_job_did(status)
+
+
+def exit_as_the_job_did(status: int) -> None:
     if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that a shell's loop ends as it would have
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def show_analysis(result: "AnalysisData", for_more: str, as_json: bool, verbose: bool) -> None:
+    """After what the job has printed."""
+    from rankwise.core.terminal import Text, show
+    from rankwise.report.analyze import render
+
+    more = [] if verbose else [Text(), Text(f"For more: {for_more}")]
+    show(result, None if as_json else [Text(), *render(result, verbose), *more])
 
 
 def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbose: bool) -> None:
@@ -103,8 +120,6 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
         raise RankwiseError(f"The job did not end well. For who stopped first: rankwise hang {folder}")
     elif not status and found.whole:
         import rankwise
-        from rankwise.core.terminal import Text, show
-        from rankwise.report.analyze import render
 
         result = rankwise.analyze(plan.folder)
         if not (found.traced or plan.collectives_only or plan.on_request or plan.step_function or result.steps):
@@ -112,8 +127,7 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
                 "No steps were found to profile. They end with an optimiser's step, else a backward pass, else a "
                 "model's call. Name a function that makes one step with --step-function."
             )
-        more = [] if verbose else [Text(), Text(f"For more: rankwise analyze {folder} --verbose")]
-        show(result, None if as_json else [Text(), *render(result, verbose), *more])
+        show_analysis(result, f"rankwise analyze {folder} --verbose", as_json, verbose)
     elif 0 in found.ranks:
         complain(f"Once every rank's files are in one folder: rankwise analyze {folder}")
 

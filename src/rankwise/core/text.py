@@ -18,6 +18,13 @@ def duration(us: float) -> str:
     return f"{_figure(us / 1e3)} ms" if abs(us) >= 1e3 else f"{_figure(us)} us"
 
 
+def seconds(time_s: float) -> str:
+    """For times that may be hours."""
+    if time_s < 120:
+        return duration(time_s * 1e6)
+    return f"{time_s / 60:.0f} min" if time_s < 7200 else f"{time_s / 3600:,.1f} h"
+
+
 def size(size_bytes: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size_bytes >= scale:

@@ -9,8 +9,8 @@ from rankwise.analysis.findings.judge import judge
 from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.core.text import listing
-from rankwise.inputs.discover import Paths
-from rankwise.pipeline.load import find_files, load
+from rankwise.inputs.discover import Paths, listed
+from rankwise.pipeline.load import find_files, load, watched_folder
 from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, ReadSettings
 
@@ -30,7 +30,8 @@ def analyze(
 
     `path` is a folder, a file, a glob or an fsspec URL, or several. Where they hold several jobs, `job` picks one,
     counting from 1. The reading options are `step_marker`, `workers`, `progress`, `cache` and `scheduler`. Raises
-    `RankwiseError` if nothing is usable. Where there are no traces, it reads collective records. `fabric` names
+    `RankwiseError` if nothing is usable. The folder of a watched run, or collective records with no traces, give the
+    story of the whole run. `fabric` names
     results of `rankwise bench` or nccl-tests, to set the job's transfers against.
     """
     if fabric is not None:
@@ -39,12 +40,16 @@ def analyze(
 
         measurements, backends, warnings = read_benchmarks(fabric)
     settings = ReadSettings(**reading)
-    files = find_files(path)
-    if files.only_collectives:
+    names = listed(path)
+    loaded = chart = None
+    if folder := watched_folder(names):
+        from rankwise.pipeline.watched import analyze_watched
+
+        fields, chart = analyze_watched(folder, settings)
+    elif (files := find_files(names)).only_collectives:
         from rankwise.pipeline.long_run import analyze_records
 
-        loaded = None
-        fields = analyze_records(files.logs, settings)
+        fields, chart = analyze_records(files.logs, settings)
     else:
         loaded = load(files, job, settings)
         fields = diagnose(loaded.study)
@@ -57,7 +62,7 @@ def analyze(
         if loaded and loaded.study.job.has_device != benchmark_used_device:
             warnings.append(f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware.")
         fields = replace(fields, fabric=against_fabric(fields, measurements, warnings))
-    return Analysis._of(fields, loaded)
+    return Analysis._of(fields, loaded, chart)
 
 
 def ops(

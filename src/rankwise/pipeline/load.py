@@ -1,6 +1,8 @@
 """From paths to one job's study, with a warning for all that was lost or repaired on the way."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +17,8 @@ from rankwise.inputs.sources import Source
 from rankwise.pipeline.job_choice import choose_job
 from rankwise.pipeline.jobs import locate, sort_into_jobs
 from rankwise.pipeline.workers import ReadFailure, ReadSettings, read_source, summarise_all
-from rankwise.records.run_folder import LOG_NAME
+from rankwise.records.run_folder import LOG_NAME, SNAPSHOT
+from rankwise.records.step_log import STEPS
 from rankwise.traces.columns import Trace
 
 NEEDS_TRACES = "This needs traces: run rankwise record without --collectives-only."
@@ -70,6 +73,18 @@ class InputFiles:
     def label(self) -> str:
         """What messages call them."""
         return listing(self.names, _MOST_NAMES)
+
+
+def watched_folder(names: list[str]) -> Path | None:
+    """The folder of a run that `watch` has recorded, if that or its step records are all that was named."""
+    if len(names) != 1 or "://" in names[0]:
+        return None
+    folder = Path(os.path.expanduser(names[0]))  # noqa: PTH111 (Path raises for an unknown user)
+    with suppress(OSError):
+        for place in (folder, folder.parent) if folder.name == STEPS else (folder,):
+            if any((place / STEPS).glob("rank*.steps")) or ((place / STEPS).is_dir() and (place / SNAPSHOT).is_file()):
+                return place
+    return None
 
 
 def find_files(paths: Paths) -> InputFiles:

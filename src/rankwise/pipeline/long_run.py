@@ -6,17 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rankwise.analysis.long_run.arrivals import line_up
-from rankwise.analysis.long_run.coverage import compare_with_run, findings_outside, with_rest_of_run
-from rankwise.analysis.long_run.diagnose import diagnose
-from rankwise.analysis.long_run.summary import RecordSummary, step_ends, summarise
 from rankwise.analysis.results import AnalysisData
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
+from rankwise.live.collectives.arrivals import line_up
+from rankwise.live.collectives.coverage import compare_with_run, with_rest_of_run
+from rankwise.live.collectives.diagnose import diagnose
+from rankwise.live.collectives.findings import late_on_average
+from rankwise.live.collectives.long_view import long_view
+from rankwise.live.collectives.summary import RecordSummary, summarise
 from rankwise.pipeline.load import LoadedJob
+from rankwise.pipeline.results import RunChart
 from rankwise.pipeline.workers import ReadSettings
 from rankwise.records.by_rank import by_rank, of_one_run
 from rankwise.records.log_reader import Line, LogStream
@@ -34,8 +37,9 @@ class _RankResult(NamedTuple):
     problem: str | None  # follows the file's name in a warning
 
 
-def analyze_records(sources: Iterable[Source], reading: ReadSettings) -> AnalysisData:
-    return diagnose(*_read_run(sources, reading))
+def analyze_records(sources: Iterable[Source], reading: ReadSettings) -> tuple[AnalysisData, RunChart | None]:
+    result, chart = diagnose(*_read_run(sources, reading))
+    return result, RunChart(chart) if chart else None
 
 
 def set_against_run(result: AnalysisData, loaded: LoadedJob, logs: list[Source], reading: ReadSettings) -> AnalysisData:
@@ -46,23 +50,25 @@ def set_against_run(result: AnalysisData, loaded: LoadedJob, logs: list[Source],
     rank = next((rank for rank in loaded.study.job.ranks if rank in files), None)
     if rank is None:
         return result
-    newest = files[rank].logs[-1]
+    is_long = sum(log.size_bytes for log in logs) > _MOST_BYTES_BESIDE_TRACES
     try:
-        with ExitStack() as stack:
-            streams = [LogStream(stack.enter_context(log.open()), log.name) for log in files[rank].logs]
-            run = step_ends(batch for stream in streams for batch in stream)
-    except (OSError, RankwiseError) as error:
-        unread = f"The window was not compared with the rest of the run: {newest.name}: {reason_of(error).rstrip('.')}."
-        return replace(result, warnings=(*result.warnings, unread))
-    coverage = run and compare_with_run(loaded.study, run, rank)
+        summaries = _read_run(files[rank].logs if is_long else logs, reading._replace(progress=None))[0]
+    except RankwiseError as error:
+        return replace(
+            result, warnings=(*result.warnings, f"The window was not compared with the rest of the run. {error}")
+        )
+    own = next((summary for summary in summaries if summary.header.rank == rank), None)
+    coverage = own and compare_with_run(loaded.study, own.step_times, rank)
     if not coverage:
         return result
-    if sum(log.size_bytes for log in logs) > _MOST_BYTES_BESIDE_TRACES:
+    if is_long:
         advice = f"For who was late in the rest of this long run, analyse its folder {COLLECTIVES} alone."
         return with_rest_of_run(replace(result, warnings=(*result.warnings, advice)), coverage, [])
-    summaries = _read_run(logs, reading._replace(progress=None))[0]
-    hosts = {summary.header.rank: summary.header.host for summary in summaries}
-    return with_rest_of_run(result, coverage, findings_outside(coverage, list(line_up(summaries)), hosts))
+    world_size = max(result.world_size, summaries[-1].header.rank + 1)
+    groups = list(line_up(summaries))
+    return with_rest_of_run(
+        result, coverage, long_view(summaries, groups, world_size).findings, late_on_average(groups)
+    )
 
 
 def _read_run(

@@ -10,9 +10,11 @@ from rankwise.analysis import results
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
 from rankwise.pipeline.load import NEEDS_TRACES, LoadedJob
+from rankwise.records.run_folder import PROFILES
 
 if TYPE_CHECKING:
     from rankwise.analysis.tables.columns import Columns
+    from rankwise.live.chart import ChartData
 
 Target = str | os.PathLike[str]
 
@@ -28,6 +30,11 @@ class Timeline(NamedTuple):
     slices: int
 
 
+class RunChart(NamedTuple):
+    data: "ChartData"
+    folder: Path | None = None  # of a watched run, whose profiles have pages there
+
+
 class Analysis(results.AnalysisData):
     """What `rankwise.analyze` returns: the verdict, the findings and the tables behind them.
 
@@ -35,18 +42,24 @@ class Analysis(results.AnalysisData):
     """
 
     _traces: LoadedJob | None
+    _chart: RunChart | None
 
     @classmethod
-    def _of(cls, fields: results.AnalysisData, loaded: LoadedJob | None) -> "Analysis":
-        """`loaded` is None for an analysis of collective records."""
+    def _of(cls, fields: results.AnalysisData, loaded: LoadedJob | None, chart: RunChart | None = None) -> "Analysis":
+        """The analysis of a whole run has no traces, and has a chart if its records mark steps."""
         result = cls(**vars(fields))
         object.__setattr__(result, "_traces", loaded)  # the dataclass is frozen
+        object.__setattr__(result, "_chart", chart)
         return result
 
     @property
     def _loaded(self) -> LoadedJob:
         if self._traces is None:
-            raise RankwiseError(f"Collective records give no page, timeline or tables. {NEEDS_TRACES}")
+            if self.source == "steps":
+                raise RankwiseError("This needs traces. Name one of the run's folders iteration_N, which hold them.")
+            raise RankwiseError(
+                f"Collective records give no timeline or tables, and with no steps no page. {NEEDS_TRACES}"
+            )
         return self._traces
 
     def table(self, name: str) -> Any:
@@ -72,6 +85,9 @@ class Analysis(results.AnalysisData):
         from rankwise.analysis.ops.profile import Request, profile
         from rankwise.report.html.analyze import analysis_page
 
+        if self._chart:
+            self._write_run_page(path, self._chart)
+            return
         loaded = self._loaded
         ranks = loaded.study.job.ranks
         # The page shows the operators of one rank: the first that is blamed, or else the lowest.
@@ -80,6 +96,15 @@ class Analysis(results.AnalysisData):
         with atomic(self._not_a_trace(path)) as file:
             operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings)
             file.write(analysis_page(self, loaded.study, operators))
+
+    def _write_run_page(self, path: Target, chart: RunChart) -> None:
+        from rankwise.live.page import run_page
+
+        folder = chart.folder or Path()
+        has_page = {page.stem for page in (folder / PROFILES).glob("*.html")}
+        to_folder = os.path.relpath(folder.resolve(), Path(path).expanduser().resolve().parent)
+        with atomic(path) as file:
+            file.write(run_page(self, chart.data, to_folder, has_page))
 
     def write_timeline(
         self, path: Target, *, ranks: Iterable[int] | None = None, steps: Iterable[int] | None = None

@@ -68,6 +68,7 @@ class State(_Line, tag="state"):
     error: str | None = None
     blind: bool = False  # the recorder gave up, and the job went on
     absent: dict[str, str] = msgspec.field(default_factory=dict)  # what could not be recorded, and why
+    profiled: list[tuple[int, int]] = []  # the first and last steps that recent windows have slowed
 
 
 Line = LogHeader | GroupLine | CallLine | State

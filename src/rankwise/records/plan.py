@@ -9,6 +9,9 @@ from rankwise.core.errors import RankwiseError
 
 VARIABLE = "RANKWISE_RECORD"
 DEFAULT_SKIP, DEFAULT_STEPS = 5, 8
+DEFAULT_PROFILE_BUDGET = 0.01
+_WATCHED_SKIP = 10  # the steps before it show the job's usual pace
+_LEAST_STALL_TIMEOUT_S = 3  # a rank gives its stack after two seconds
 # The profiler keeps every event in memory until its window ends.
 MOST_STEPS = 10_000
 _STEP_FUNCTION = re.compile(r"[\w./-]+:\w+(\.\w+)*")
@@ -39,6 +42,7 @@ class RecordingPlan:
     prometheus: str | None = None
     device_times: bool = False
     step_function: str | None = None  # as MODULE:NAME
+    watches: bool = False  # it keeps a record of each step, and hooks collectives only within a window
     launch: str = ""  # tells this launch's ranks from those of others that share the folder
     python: str = ""  # an interpreter that has rankwise's dependencies, which the job's own may lack
 
@@ -80,6 +84,38 @@ class RecordingPlan:
     @classmethod
     def from_environment(cls) -> "RecordingPlan":
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+@dataclass(frozen=True)
+class WatchSettings:
+    folder: str
+    on_alert: str | None = None  # a shell command
+    profile_budget: float = DEFAULT_PROFILE_BUDGET  # a share of the run
+    stall_timeout_s: float | None = None
+    prometheus: str | None = None
+    is_of_a_launch: bool = True  # otherwise a user follows the job with it
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.profile_budget, int | float) and 0 <= self.profile_budget <= 1):
+            raise RankwiseError(
+                f"The budget for profiles is a share of the run, from 0 to 1 (100%), not {self.profile_budget!r}."
+            )
+        timeout = self.stall_timeout_s
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= _LEAST_STALL_TIMEOUT_S):
+            raise RankwiseError(f"The stall timeout must be {_LEAST_STALL_TIMEOUT_S} s or more, not {timeout!r}.")
+        if self.on_alert is not None and not isinstance(self.on_alert, str):
+            raise RankwiseError("on_alert is a shell command, as a string. It gets each alert on standard input.")
+
+    def plan(self) -> RecordingPlan:
+        """The job takes its first profile by itself, so that it has one even with no watcher."""
+        return RecordingPlan(self.folder, skip=_WATCHED_SKIP, on_request=not self.profile_budget, watches=True)
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "WatchSettings":
+        return cls(**json.loads(text))
 
 
 def check_steps(steps: int) -> None:

@@ -8,8 +8,11 @@ from itertools import count
 from pathlib import Path
 
 from rankwise.core.errors import RankwiseError
+from rankwise.records.step_log import STEPS
 
 COLLECTIVES = "collectives"
+# What the watcher writes.
+ALERTS, SNAPSHOT, PROFILES = "alerts.jsonl", "watch.json", "profiles"
 EARLIER = ".earlier"  # hidden, so that an analysis of the folder passes it over
 REQUEST, ANSWER = ".request", ".answer"
 # A running job touches the first this often. A job that ends having written nothing leaves the second.
@@ -43,7 +46,7 @@ def tail_path(log: Path) -> Path:
 
 
 def has_recordings(folder: Path) -> bool:
-    return any(folder.glob("iteration_*")) or (folder / COLLECTIVES).exists()
+    return any(folder.glob("iteration_*")) or (folder / COLLECTIVES).exists() or (folder / STEPS).exists()
 
 
 class Heartbeat:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, Load, StepKind
+from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, Load, LostTime, StepKind, WholeRun
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
-from rankwise.core.text import a_step, count, duration, listing, percent, short_name
+from rankwise.core.text import a_step, count, duration, listing, numbered, percent, seconds, short_name
 from rankwise.report.tables import fabric_table, tables
 
 # How much is shown without --verbose, so that the answer stays short.
@@ -14,6 +14,7 @@ _MOST_WARNINGS = 3
 _MOST_FABRIC_ROWS = 5
 
 _MOST_LOADS = 16
+_MOST_LOSSES = 8
 _MOST_PATH_KINDS = 3
 _MOST_PATH_RANKS = 2
 _MOSTLY_LAST = 0.6  # a rank is named as the last to come if it is last at over this share of the collectives
@@ -157,8 +158,39 @@ def _overview(result: AnalysisData) -> Iterator[Block]:
     if imbalance := imbalance_summary(result):
         yield Text(imbalance, "Imbalance:     ")
         yield from _last_to_come(result)
+    if result.run:
+        yield from _whole_run(result.run)
     yield from _time_breakdown(result)
     yield from _critical_path(result)
+
+
+def _whole_run(run: WholeRun) -> Iterator[Block]:
+    if run.phases_us:
+        yield Text(phase_shares(run.phases_us), "Phases:        ")
+    if run.lost:
+        yield Text(lost_time(run), "Lost time:     ")
+
+
+def phase_shares(phases_us: dict[str, float]) -> str:
+    total_us = sum(phases_us.values())
+    shown = sorted(
+        (name for name in phases_us if phases_us[name] >= LEAST_SHOWN_SHARE * total_us > 0), key=phases_us.__getitem__
+    )
+    return ", ".join(f"{percent(phases_us[name] / total_us)} {name}" for name in reversed(shown))
+
+
+def lost_label(lost: LostTime) -> str:
+    name = "warm-up" if lost.cause == "warm_up" else lost.cause.replace("_", " ")
+    return f"{name} ({numbered('rank', lost.ranks)})" if lost.ranks else name
+
+
+def lost_time(run: WholeRun) -> str:
+    """Alerts of the same kind and ranks count together."""
+    shares: dict[str, float] = {}
+    for lost in run.lost:
+        shares[lost_label(lost)] = shares.get(lost_label(lost), 0) + lost.share
+    largest = sorted(shares, key=shares.__getitem__, reverse=True)[:_MOST_LOSSES]
+    return ", ".join(f"{percent(shares[label])} {label}" for label in largest)
 
 
 def _job_summary(result: AnalysisData) -> str:
@@ -172,7 +204,12 @@ def _job_summary(result: AnalysisData) -> str:
     matched = result.collectives.matched
     total = matched + result.collectives.unmatched
     collectives = f"{matched:,} of {count(total, 'collective')} matched" if total else "no collectives"
-    basis = f"replay error {percent(result.replay_error)}" if result.source == "traces" else "from collective records"
+    if result.run and result.source == "steps":
+        restarts = f", {count(result.run.restarts, 'restart')}" if result.run.restarts else ""
+        profiles = count(len(result.run.profiles), "profile")
+        running = "; still running" if result.run.state == "running" else ""
+        return f"{ranks}, {steps} in {seconds(result.run.wall_s)}{restarts}; from step records and {profiles}{running}"
+    basis = "from collective records" if result.replay_error is None else f"replay error {percent(result.replay_error)}"
     return f"{ranks}, {steps}, {collectives}; {basis}"
 
 

@@ -17,7 +17,8 @@ def tables(result: AnalysisData) -> Iterator[TextTable]:
     kernels = [total for rank in result.ranks for total in rank.top_kernels]
     operators = [total for rank in result.ranks for total in rank.top_operators]
     everything = (
-        _ranks(result),
+        _lateness(result) if result.source == "steps" else _ranks(result),
+        _profiles(result),
         _steps(result),
         _bandwidth(result),
         _waits(result),
@@ -54,6 +55,18 @@ def _ranks(result: AnalysisData) -> TextTable:
     headings = ["Rank", "Stage"] if has_stages else ["Rank"]
     headings += ["Clock", "Span", *_BREAKDOWN_HEADINGS, "Waited", "Made others wait"]
     return TextTable("Ranks", headings, [_rank_row(rank, has_stages) for rank in ranks])
+
+
+def _lateness(result: AnalysisData) -> TextTable:
+    ranks = sorted(result.ranks, key=lambda rank: -rank.caused_wait_us)
+    rows = [(str(rank.rank), rank.host or "", duration(rank.caused_wait_us)) for rank in ranks]
+    return TextTable("Ranks", ("Rank", "<Host", "Made others wait"), rows)
+
+
+def _profiles(result: AnalysisData) -> TextTable:
+    profiles = result.run.profiles if result.run else ()
+    rows = [(f"{profile.first_step:,}", f"{profile.name}.html", profile.verdict) for profile in profiles]
+    return TextTable("Profiles", ("From step", "<Page, in the folder profiles", "<Verdict"), rows)
 
 
 def _rank_row(rank: Rank, has_stages: bool) -> list[str]:

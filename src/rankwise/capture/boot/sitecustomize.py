@@ -1,4 +1,4 @@
-"""`rankwise record` puts this folder on PYTHONPATH, so every Python process of the job runs this file first.
+"""`record` and `watch` put this folder on PYTHONPATH, so every Python process of the job runs this file first.
 
 It waits for torch to be imported. It must parse on any Python 3, and cost a process that never imports torch nothing.
 """
@@ -12,19 +12,32 @@ from types import ModuleType
 _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 (pathlib is slow to import)
 
 
+def _import(name: str) -> ModuleType:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        raise RuntimeError("it needs Python 3.10 or later")
+    if "rankwise" not in sys.modules:
+        # The job's environment may have another version of rankwise, or none.
+        spec = importlib.machinery.PathFinder.find_spec("rankwise", [_HERE.rsplit(os.sep, 3)[0]])
+        assert spec and spec.loader
+        sys.modules["rankwise"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["rankwise"])
+    return importlib.import_module(name)
+
+
+def _start_heartbeat() -> None:
+    try:
+        plan = _import("rankwise.records.plan").RecordingPlan.from_environment()
+        if plan.watches:
+            _import("rankwise.capture.heartbeat").start_early(plan.folder)
+    except Exception:  # once torch is imported, the same is tried again and explained
+        pass
+
+
 def _activate() -> None:
     try:
-        if sys.version_info < (3, 10):  # noqa: UP036
-            raise RuntimeError("it needs Python 3.10 or later")
         if not sys.modules["torch"].distributed.is_available():
             raise RuntimeError("its torch was built without torch.distributed")
-        if "rankwise" not in sys.modules:
-            # The job's environment may have another version of rankwise, or none.
-            spec = importlib.machinery.PathFinder.find_spec("rankwise", [_HERE.rsplit(os.sep, 3)[0]])
-            assert spec and spec.loader
-            sys.modules["rankwise"] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["rankwise"])
-        importlib.import_module("rankwise.capture.injected").activate()
+        _import("rankwise.capture.injected").activate()
     except Exception as error:
         sys.stderr.write(f"rankwise: Cannot record process {os.getpid()}: {error}. The job goes on.\n")
 
@@ -67,4 +80,6 @@ def _run_the_hidden_one() -> None:
 if __name__ == "sitecustomize":
     if "RANKWISE_RECORD" in os.environ:
         sys.meta_path.insert(0, _AfterTorch())
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _start_heartbeat()
     _run_the_hidden_one()

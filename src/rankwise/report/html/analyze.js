@@ -2,53 +2,24 @@
 
 const timeline = stepTimeline();
 
-function evidenceItem(evidence) {
-  const where = `Rank ${evidence.rank}${evidence.step === null ? "" : `, step ${evidence.step}`}`;
-  const text = `: ${evidence.event} for ${duration(evidence.duration_us)}, at ts ${evidence.time_us.toFixed(0)}; ${evidence.note}. `;
+function jumpTo(evidence) {
   function onclick() {
     timeline.show(evidence.rank, evidence.place, evidence.duration_us);
     document.getElementById("timeline").scrollIntoView();
   }
-  const jump = timeline.has(evidence.place) && el("button", { onclick }, "Show in the timeline");
-  return el("li", {}, el("b", {}, where), text, jump);
+  return timeline.has(evidence.place) && el("button", { onclick }, "Show in the timeline");
+}
+
+function markingCard(finding) {
+  const node = findingCard(finding, jumpTo);
+  node.addEventListener("toggle", () => node.open && (markRanks(finding), repaintAll()));
+  return node;
 }
 
 function markRanks(finding) {
   marked.clear();
   finding.ranks.forEach((rank) => marked.add(rank));
   if (finding.ranks.length) timeline.reveal?.(finding.ranks[0]);
-}
-
-function findingCard(finding) {
-  const bound = finding.upper_bound ? (finding.remedy?.upper_bound === false ? "about " : "at most ") : "";
-  const gain = el("span", { className: "gain" },
-    el("b", {}, percent(finding.gain_share)),
-    el("small", {}, `${bound}${duration(finding.gain_us)} ${data.has_steps ? `per ${finding.step_kind ?? ""} step` : "in all"}`),
-    el("span", { className: "meter" }, el("i", { style: `width: ${100 * finding.gain_share}%` })),
-  );
-  const tags = [words(finding.kind), finding.who, `${finding.confidence} confidence`].join(" · ");
-  const differences = finding.differences.map((each) => {
-    return el("li", {}, `${each.name}: ${duration(each.own_us)} against ${duration(each.peers_us)}`);
-  });
-  const loads = finding.loads.map((load) => {
-    const tokens = load.tokens === null ? "" : `${figure(load.tokens)} tokens, `;
-    return el("li", {}, `Rank ${load.rank}: ${tokens}${percent(load.share)} of its group's`);
-  });
-  const part = (title, body) => (body.childNodes.length ? [el("h3", {}, title), body] : []);
-  const detail = el("div", { className: "detail" },
-    part("Evidence", el("ul", {}, finding.evidence.map(evidenceItem))),
-    part("Where it differs from its peers", el("ul", {}, differences)),
-    part("What each rank's experts receive in a dispatch", el("ul", {}, loads)),
-    part("What to do", el("p", {}, finding.advice)),
-    part("The line to write", el("p", {}, finding.remedy && [el("code", {}, finding.remedy.code), ` with the extra “${finding.remedy.extra}”`])),
-    part("Why the confidence is not high", el("p", {}, finding.caveats.join(" "))),
-  );
-  const text = finding.summary.replace(/(\d) us\b/g, "$1 µs");
-  const line = finding.remedy && el("code", { className: "remedy" }, finding.remedy.code);
-  const summary = el("summary", {}, gain, el("span", {}, text, line, el("span", { className: "tags" }, tags)));
-  const node = el("details", { className: `card finding${finding.upper_bound ? "" : " blames"}` }, summary, detail);
-  node.addEventListener("toggle", () => node.open && (markRanks(finding), repaintAll()));
-  return node;
 }
 
 function bandwidthChart() {
@@ -94,7 +65,7 @@ facts([
   ["Replay error", percent(data.replay_error)],
 ]);
 section("findings", "Findings", "What each fix alone would save. Click one for its evidence.",
-  data.findings.length ? data.findings.map(findingCard) : card("Nothing costs 2% of the step or more."),
+  data.findings.length ? data.findings.map(markingCard) : card("Nothing costs 2% of the step or more."),
 );
 const memory = peakMemory();
 const rankNotes = [

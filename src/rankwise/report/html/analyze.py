@@ -53,7 +53,7 @@ def analysis_page(result: AnalysisData, study: Study, operators: OperatorProfile
         "replay_error": result.replay_error,
         "imbalance": imbalance_summary(result),
         "path": result.critical_path.by_kind,
-        "findings": [_finding(finding, places[index]) for index, finding in enumerate(result.findings)],
+        "findings": [finding_data(finding, places[index]) for index, finding in enumerate(result.findings)],
         "ranks": [_rank(rank) for rank in result.ranks],
         "heat": _heat_map(result),
         "timeline": _timeline(result, study, evidence_steps),
@@ -63,10 +63,10 @@ def analysis_page(result: AnalysisData, study: Study, operators: OperatorProfile
         "warnings": [warning[:_LONGEST_WARNING] for warning in result.warnings[:_MOST_ROWS]],
         "more_warnings": max(len(result.warnings) - _MOST_ROWS, 0),
     }
-    return page(result.verdict, data, ("ranks.js", "timeline.js", "scatter.js", "analyze.js"))
+    return page(result.verdict, data, ("ranks.js", "timeline.js", "scatter.js", "findings.js", "analyze.js"))
 
 
-def _finding(finding: Finding, places: list[_Place | None]) -> dict[str, Any]:
+def finding_data(finding: Finding, places: list[_Place | None]) -> dict[str, Any]:
     return vars(finding) | {
         "ranks": () if finding.upper_bound else finding.ranks,
         "who": numbered("rank", finding.ranks),

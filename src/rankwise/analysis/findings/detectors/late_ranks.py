@@ -48,7 +48,7 @@ UNEVEN_GARBAGE = (
     "The ranks already collect together, but some have more to go through. Find what builds many Python objects within "
     "a step, such as parsing a shard, and move it to the loader's workers."
 )
-_BY_CAUSE = {
+ADVICE_BY_CAUSE = {
     Cause.DATA_LOADING: (
         "Check what differs in that rank's input: its shard's file sizes, its storage mount, and the cores left for "
         "its loader's workers. More num_workers or a higher prefetch_factor can hide the rest."
@@ -60,7 +60,7 @@ _BY_CAUSE = {
     Cause.CHECKPOINT: SAVE_IN_THE_BACKGROUND,
     Cause.COMPILE: STOP_RECOMPILING,
 }
-_HOST = "Look for work that only that rank does (logging, evaluation) and for other processes on its cores."
+LOOK_AT_THE_HOST = "Look for work that only that rank does (logging, evaluation) and for other processes on its cores."
 _NAME_THE_CODE = "To name the code, record again with --stacks or with_stack=True, or run py-spy on that process."
 _SLOW_DEVICE = (
     "Nearly all its kernels are slower by the same factor, which points to the device. While the job runs, run "
@@ -231,11 +231,11 @@ def extra_work_advice(ledger: Ledger, rank: int) -> str:
 def _advice(ledger: Ledger, rows: list[int], cause: Cause, found: tuple[Difference, ...], slowdown: float) -> str:
     job, study = ledger.job, ledger.study
     if cause is Cause.HOST:
-        return host_advice(study, _HOST if study.has_stacks else f"{_HOST} {_NAME_THE_CODE}")
+        return host_advice(study, LOOK_AT_THE_HOST if study.has_stacks else f"{LOOK_AT_THE_HOST} {_NAME_THE_CODE}")
     if cause is Cause.GC and collects_together(job):
         return UNEVEN_GARBAGE
     if cause is not Cause.COMPUTE:
-        return _BY_CAUSE[cause]
+        return ADVICE_BY_CAUSE[cause]
     only_here_us = sum(work.own_us for work in found if not work.peers_us)
     if only_here_us > _MOSTLY_EXTRA * sum(work.own_us - work.peers_us for work in found):
         return extra_work_advice(ledger, job.ranks[rows[0]])

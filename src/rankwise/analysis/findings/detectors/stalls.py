@@ -23,11 +23,11 @@ from rankwise.core.text import count, duration, numbered, short_name
 _STALLED = 0.1  # a rank stalls in a step if it has this share of the longest stall
 _LAST_WARM_UP_STEP = 1  # by the step's number: compiling up to here may be the first compilation
 
-_LOAD_AHEAD = (
+LOAD_AHEAD = (
     "Load ahead of the step: raise num_workers and prefetch_factor, set pin_memory=True and persistent_workers=True, "
     "and move decoding or tokenising out of the main loop."
 )
-_LOADER_RESTARTS = (
+LOADER_RESTARTS = (
     "A wait in some steps only is often a loader that starts its workers for a new epoch: set persistent_workers=True. "
     "Otherwise look for outsized samples and slow storage, and raise prefetch_factor."
 )
@@ -61,7 +61,7 @@ def find_stalls(ledger: Ledger) -> Iterator[Suspect]:
             stall,
             kind=FindingKind.INPUT_BOUND,
             subject="Waiting for input takes",
-            advice=_LOADER_RESTARTS if is_rare else _LOAD_AHEAD,
+            advice=LOADER_RESTARTS if is_rare else LOAD_AHEAD,
             caveats=[_HOW_OFTEN] if is_rare else [],
             may_blame=False,  # ranks that load nothing are no measure for those that do
         )

@@ -85,7 +85,7 @@ def test_too_little_evidence_is_said(tmp_path):
     with pytest.raises(rankwise.RankwiseError, match="two runs"):
         rankwise.analyze(tmp_path)
     with pytest.raises(rankwise.RankwiseError, match="needs traces"):
-        result.write_html(tmp_path / "page.html")
+        result.write_timeline(tmp_path / "timeline.json")
 
 
 def test_damaged_cut_and_unzipped_logs_still_tell(tmp_path):
@@ -100,3 +100,26 @@ def test_damaged_cut_and_unzipped_logs_still_tell(tmp_path):
     fourth.write_bytes(gzip.decompress(fourth.read_bytes()).replace(b'"version": 1', b'"version": 2'))
     with pytest.raises(rankwise.RankwiseError, match="later rankwise"):
         rankwise.analyze(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "tp"])
+def test_a_slowdown_of_all_ranks_is_no_all_clear(tmp_path, layout):
+    result = analyse(Run(layout, late=(0, 1, 2, 3), delay_ms=160, during=range(150, 300)), tmp_path)
+    (finding,) = result.findings
+    assert (finding.kind, finding.began.step, finding.upper_bound) == ("slowdown", 150, True)
+    assert finding.gain_us == pytest.approx(160_000, rel=0.05)
+    assert result.replay_error is None
+
+
+@pytest.mark.parametrize("hosts", [False, True])
+def test_a_rare_long_stall_has_its_rank_its_period_and_its_share(tmp_path, hosts):
+    run = Run(steps=600, late=(2,), delay_ms=1400, during=range(50, 600, 100), hosts=hosts)
+    result = analyse(run, tmp_path)
+    (alert,) = result.run.alerts
+    assert (alert.kind, alert.ranks, alert.period_steps) == ("periodic_stall", (2,), 100)
+    assert result.findings[0].overall_share == pytest.approx(0.25, abs=0.03)
+
+
+def test_a_few_steps_are_enough_for_a_rank_that_is_far_behind_in_each(tmp_path):
+    (finding,) = analyse(Run(steps=8, late=(1,), delay_ms=100), tmp_path).findings
+    assert (finding.ranks, finding.began.from_start) == ((1,), True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
-from rankwise.analysis.long_run.arrivals import Arrivals
-from rankwise.analysis.long_run.stretches import LateStretch, find_stretches, unit_starts
 from rankwise.analysis.results import Confidence, Evidence, Finding, FindingKind, Onset
 from rankwise.core.text import capitalised, duration, numbered, percent, short_name
+from rankwise.live.collectives.arrivals import Arrivals
+from rankwise.live.collectives.stretches import LEAST_UNITS, LateStretch, find_stretches, unit_starts
 
 ADVICE = (
     "Collective records show who is late, not why. Profile the job while it lasts: under rankwise record, run "
@@ -19,6 +19,7 @@ ADVICE = (
 CAVEAT = "The gain is the time by which it arrives late, and has not been replayed."
 # Two stretches coincide if they overlap for more than this share of the time that they span together.
 _LEAST_OVERLAP = 0.8
+_LEAST_AVERAGE_SHARE = 0.08
 
 
 class _LateMember(NamedTuple):
@@ -65,6 +66,22 @@ def late_ranks(groups: list[Arrivals], *, has_steps: bool, hosts: dict[int, str]
             late_sets.append([late])
     origin_ns = min(int(group.calls.start[0, 0]) for group in groups)
     return [_finding(late_set, has_steps=has_steps, origin_ns=origin_ns, hosts=hosts) for late_set in late_sets]
+
+
+def late_on_average(groups: list[Arrivals]) -> str | None:
+    """A sentence, if one rank is later than all the others in sum. It rules out an all-clear, and is no finding."""
+    for group in groups:
+        columns = unit_starts(group)
+        if group.aligned and not group.mixed and len(columns) >= LEAST_UNITS:
+            inner = slice(columns[1], columns[-1])
+            shares = group.own_lateness[:, inner].sum(1) / max(group.calls.interval[:, inner].mean(0).sum(), 1)
+            next_latest, latest = np.argsort(shares)[-2:]
+            if shares[latest] - shares[next_latest] >= _LEAST_AVERAGE_SHARE:
+                share = percent(min(shares[latest] - shares[next_latest], 1))
+                return (
+                    f"Over the whole run, rank {group.ranks[latest]} is later than the others by {share} of the time."
+                )
+    return None
 
 
 def _coincide(one: _LateMember, other: _LateMember) -> bool:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.long_run.arrivals import Arrivals
 from rankwise.core.arrays import Floats, Ints, changes, median, median_along, quantile
+from rankwise.live.collectives.arrivals import Arrivals
 
 # Of the time. Healthy ranks that share cores are also a little late.
 LEAST_SHARE = 0.05
@@ -27,6 +27,7 @@ EDGE_UNITS = 2
 # A stretch has at least this many units. If it ends before the run does, it costs at least this share of the run.
 _LEAST_STRETCH_UNITS = 5
 _LEAST_SHARE_OF_RUN = 0.02
+_LEAST_SHARE_IN_A_SHORT_RUN = 0.3
 _MOST_SHARE = 0.99  # that is reported
 # Lateness is capped at this quantile, so that a few outliers do not make a stretch.
 _CAP_QUANTILE = 0.99
@@ -71,10 +72,13 @@ def unit_starts(group: Arrivals) -> Ints:
 def find_stretches(group: Arrivals, lateness: Floats) -> Iterator[LateStretch]:
     """At most one stretch for each member. `lateness` has a row for each member and a column for each collective."""
     starts = unit_starts(group)
-    if not group.aligned or len(starts) < LEAST_UNITS:
+    if not group.aligned or len(starts) < _LEAST_STRETCH_UNITS + EDGE_UNITS:
         return
     late_ns = np.add.reduceat(lateness, starts, 1)[:, 1:-1]
     unit_ns = np.maximum(np.add.reduceat(group.calls.interval.mean(0), starts)[1:-1], 1)
+    if len(starts) < LEAST_UNITS:
+        yield from () if group.mixed else _throughout(late_ns, unit_ns, starts)
+        return
     if group.mixed:  # stages differ by design, so only a change counts
         opening = slice(max(len(unit_ns) // _OPENING_DIVISOR, _LEAST_OPENING_UNITS))
         opening_share = late_ns[:, opening].sum(1) / unit_ns[opening].sum()
@@ -97,6 +101,13 @@ def find_stretches(group: Arrivals, lateness: Floats) -> Iterator[LateStretch]:
                 from_start=units.start <= margin,
                 to_end=to_end,
             )
+
+
+def _throughout(late_ns: Floats, unit_ns: Floats, starts: Ints) -> Iterator[LateStretch]:
+    """A run that is too short to search still shows a member that is far behind in every unit."""
+    for row in np.flatnonzero((late_ns > _LEAST_SHARE_IN_A_SHORT_RUN * unit_ns).all(1)).tolist():
+        share = min(float(late_ns[row].sum() / unit_ns.sum()), _MOST_SHARE)
+        yield LateStretch(row, int(starts[1]), int(starts[-1]) - 1, share, from_start=True, to_end=True)
 
 
 def _usual_lateness(late_ns: Floats, *, without: int) -> Floats:

@@ -6,10 +6,6 @@ import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.layout import purpose_of
-from rankwise.analysis.long_run.arrivals import Arrivals, line_up
-from rankwise.analysis.long_run.findings import late_ranks
-from rankwise.analysis.long_run.stretches import EDGE_UNITS, LEAST_UNITS, find_stretches, unit_starts
-from rankwise.analysis.long_run.summary import RecordSummary
 from rankwise.analysis.results import (
     ALL_CLEAR,
     SCHEMA,
@@ -27,6 +23,12 @@ from rankwise.analysis.tables.traffic import MOST_LISTED, bandwidth_row, by_size
 from rankwise.core.arrays import groups as by_key
 from rankwise.core.settings import communication_settings
 from rankwise.core.text import count, numbered
+from rankwise.live.chart import ChartData
+from rankwise.live.collectives.arrivals import Arrivals, line_up
+from rankwise.live.collectives.findings import late_on_average
+from rankwise.live.collectives.long_view import long_view
+from rankwise.live.collectives.stretches import EDGE_UNITS, LEAST_UNITS, find_stretches, unit_starts
+from rankwise.live.collectives.summary import RecordSummary
 
 # Finding no late rank counts as evidence only from this many steps.
 _LEAST_STEPS = LEAST_UNITS + EDGE_UNITS
@@ -36,23 +38,22 @@ _TAKING_TURNS_SHARE = 0.2
 _NEARLY_ALL_KEPT = 0.9
 
 
-def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], warnings: list[str]) -> AnalysisData:
+def diagnose(
+    summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], warnings: list[str]
+) -> tuple[AnalysisData, ChartData | None]:
     hosts = {summary.header.rank: summary.header.host for summary in summaries}
     world_size = max(max(summary.header.world_size, summary.header.rank + 1) for summary in summaries)
     missing = sorted(set(range(world_size)) - set(hosts))
     groups = list(line_up(summaries))
     first = summaries[0]
     has_steps = bool(first.steps)
-    findings = late_ranks(groups, has_steps=has_steps, hosts=hosts)
-    if findings:
-        doubt, verdict = None, findings[0].summary
-    else:
-        doubt = _doubt(summaries, groups, missing)
-        verdict = doubt or ALL_CLEAR
+    findings, run, chart = long_view(summaries, groups, world_size)
+    doubt = _doubt(summaries, groups, missing) if all(finding.upper_bound for finding in findings) else None
+    verdict = findings[0].summary if findings else doubt or ALL_CLEAR
     if doubt:
         warnings = [doubt, *warnings]
     unmatched = sum(group.unmatched for group in groups)
-    return AnalysisData(
+    result = AnalysisData(
         schema=SCHEMA,
         world_size=world_size,
         steps=first.steps,
@@ -63,7 +64,7 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
         findings=tuple(findings),
         warnings=(*warnings, *_limits(summaries, groups, missing)),
         missing_ranks=tuple(missing),
-        replay_error=0.0,
+        replay_error=None,
         profiler_overhead_us=None,
         critical_path=CriticalPath({}, {}, None, ()),
         collectives=Collectives(
@@ -75,7 +76,9 @@ def diagnose(summaries: list[RecordSummary], files: dict[int, tuple[str, ...]], 
         ),
         ranks=tuple(_ranks(summaries, groups, files)),
         source="collectives",
+        run=run,
     )
+    return result, chart
 
 
 def _doubt(summaries: list[RecordSummary], groups: list[Arrivals], missing: list[int]) -> str | None:
@@ -100,6 +103,8 @@ def _doubt(summaries: list[RecordSummary], groups: list[Arrivals], missing: list
     late = {group.ranks[stretch.row] for group in groups for stretch in find_stretches(group, group.new_lateness)}
     if late:
         return f"The last to arrive is often {numbered('rank', late)}, after waiting elsewhere. {profile}"
+    if sentence := late_on_average(groups):
+        return f"{sentence} {profile}"
     if has_sends:
         return f"No rank stands out in the collectives, but lateness in sends and recvs is not judged. {profile}"
     if any(_members_take_turns(group) for group in groups):
@@ -203,20 +208,4 @@ def _ranks(summaries: list[RecordSummary], groups: list[Arrivals], files: dict[i
             caused_wait_us[rank] += caused_ns * scale
     for summary in summaries:
         rank = summary.header.rank
-        yield Rank(
-            rank=rank,
-            clock_offset_us=0.0,
-            device=None,
-            cpu=None,
-            host=summary.header.host,
-            files=files[rank],
-            clock_aligned=False,
-            stage=None,
-            wait_us=float(np.round(wait_us[rank], 3)),
-            caused_wait_us=float(np.round(caused_wait_us[rank], 3)),
-            peak_memory_bytes=None,
-            peak_reserved_bytes=None,
-            steps=(),
-            top_kernels=(),
-            top_operators=(),
-        )
+        yield Rank.untraced(rank, summary.header.host, files[rank], float(wait_us[rank]), float(caused_wait_us[rank]))

@@ -12,9 +12,9 @@ from functools import cached_property, reduce
 import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
-from rankwise.analysis.long_run.summary import Calls, GroupKey, RecordSummary
 from rankwise.core.arrays import Floats, Ints, Mask, median_along
 from rankwise.core.collectives import SYNCHRONISING
+from rankwise.live.collectives.summary import Calls, GroupKey, RecordSummary
 
 # Clocks drift by up to 50 us a second, so their offsets are taken afresh from this many collectives.
 _CLOCK_BLOCK = 32

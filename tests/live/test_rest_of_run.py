@@ -32,7 +32,7 @@ def analysed(folder, late_ranks, late_steps, delay_s):
 
 def test_a_rare_pause_on_one_rank_is_named_from_the_records(tmp_path):
     result = analysed(tmp_path, [1], (20, 35, 50), 1.0)
-    assert result.verdict.startswith("Rank 1 holds the job back in 3 steps that were not recorded")
+    assert result.verdict.startswith("Rank 1 stalls the job every 15 steps")
     assert "missed where the time goes" in result.verdict
     assert not result.conclusive
     finding = result.findings[0]
@@ -56,6 +56,41 @@ def test_a_rank_that_turns_slow_after_the_window_is_named(tmp_path):
     result = analysed(tmp_path, [0], range(25, 99), 0.04)
     assert result.verdict.startswith("Rank 0 holds the job back from step 2")
     assert result.findings[0].began.step == pytest.approx(25, abs=2)
+
+
+def with_delays(rank, delays):
+    optimiser = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+    for step in range(90):
+        time.sleep(STEP_S + sum(delay_s for ranks, steps, delay_s in delays if rank in ranks and step in steps))
+        dist.all_reduce(torch.ones(1))
+        optimiser.step()
+
+
+def analysed_with(folder, *delays):
+    run_ranks(recorded, 2, partial(with_delays, delays=delays), folder, {})
+    return rankwise.analyze(folder)
+
+
+def test_a_rank_that_recovers_after_the_window_is_not_said_to_hold_the_whole_run_back(tmp_path):
+    result = analysed_with(tmp_path, ([1], range(15), 0.06))
+    assert "Rank 1 recovered after step 1" in result.verdict
+    assert not result.conclusive
+
+
+def test_a_later_fault_is_kept_beside_a_larger_one_in_the_window(tmp_path):
+    result = analysed_with(tmp_path, ([1], range(15), 0.08), ([0], range(40, 90), 0.03))
+    assert {finding.ranks for finding in result.findings if not finding.upper_bound} == {(0,), (1,)}
+    assert result.verdict.startswith("Rank 0 holds the job back from step ")
+
+
+def test_a_hiccup_in_the_window_hides_no_saves_outside_it(tmp_path):
+    result = analysed_with(tmp_path, ([0, 1], [8], 0.3), ([0], (30, 55, 80), 0.4))
+    assert result.verdict.startswith("Rank 0 stalls the job every 25 steps")
+
+
+def test_ranks_that_pause_in_turn_are_both_named(tmp_path):
+    result = analysed_with(tmp_path, ([0], (20, 50, 80), 0.5), ([1], (35, 65), 0.5))
+    assert result.verdict.startswith("Ranks 0 and 1 take turns to stall the job every 15 steps")
 
 
 def test_a_steady_run_bears_its_window_out(tmp_path):

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.job.collectives import KINDS
-from rankwise.core.arrays import Ints, Mask, groups, union
+from rankwise.core.arrays import Ints, Mask, groups, max_by, union
 from rankwise.core.collectives import POINT_TO_POINT, Members, members_of
 from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, State
 from rankwise.records.log_writer import Clock
+from rankwise.records.plan import MOST_STEPS
 
 _KIND_INDEX = {kind: index for index, kind in enumerate(KINDS)}
 # The bits of a call's flags.
@@ -25,6 +26,7 @@ _HAS_NO_END = 8
 _ONLY_LAUNCHED = 16  # not even its arrival on the device is known
 
 _BLOCK = 64  # collectives that are kept or passed over together
+_LEAST_STEPS_KEPT = 4096
 _LEAST_BLOCKS = 8  # thinning leaves each group about this many
 # The golden ratio's multiples spread evenly between 0 and 1, with no period.
 _GOLDEN_RATIO = 0.6180339887498949
@@ -55,12 +57,14 @@ class Calls(NamedTuple):
         return Calls._make(column[..., wanted] for column in self)
 
 
-class StepEnds(NamedTuple):
+class StepTimes(NamedTuple):
     """When the last call of each step ended, for the steps that have one."""
 
     number: Ints
     end_ns: Ints
+    outside_ns: Ints  # by then, how long the rank had had no collective in flight
     began_ns: int  # the recording
+    profiled: frozenset[int]  # the steps that a profiler has slowed
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class RecordSummary:
     on_device: bool
     steps: int
     step_ns: float | None
+    step_times: StepTimes  # of the latest steps, if there are too many
     dropped: int
     failed: int
     restarted: bool  # the file also holds an earlier recording
@@ -104,6 +109,7 @@ class _RecordCollector:
     group_numbers: dict[GroupKey, int] = field(default_factory=dict)
     labels: dict[GroupKey, str] = field(default_factory=dict)
     peers: set[int] = field(default_factory=set)
+    profiled: set[tuple[int, int]] = field(default_factory=set)
     _group_by_name: dict[str, int] = field(default_factory=dict)  # a name may be used again, for other members
     _tables: list[Ints] = field(default_factory=list)
 
@@ -123,6 +129,7 @@ class _RecordCollector:
                 self.labels[key] = line.description
             elif type(line) is State:
                 self.dropped, self.absent = line.dropped, line.absent
+                self.profiled.update(line.profiled)
             elif type(line) is LogHeader:
                 if self.header and self.header.started_ns != line.started_ns:
                     self.restarted = True
@@ -135,14 +142,31 @@ class _RecordCollector:
         """Hands the calls over and keeps no copy, since they can be large."""
         table = np.concatenate(self._tables)
         self._tables.clear()
-        columns = _CallColumns(*table.T)
-        if counted_from_ns := _last_recount_ns(columns):
-            return _CallColumns(*table[columns.start >= counted_from_ns].T)
+        return _in_one_count(table)
+
+
+def _in_one_count(table: Ints) -> _CallColumns:
+    """When `rankwise record` finds out what a step is, it goes back to a lower number.
+
+    Updates that turned out to be parts of iterations get their iteration's number. Other calls from before are dropped.
+    """
+    columns = _CallColumns(*table.T)
+    if not (counted_from_ns := _last_recount_ns(columns)):
         return columns
+    is_before = columns.start < counted_from_ns
+    before, after = table[is_before], table[~is_before]
+    before = before[_CallColumns(*before.T).start >= _last_recount_ns(_CallColumns(*before.T))]
+    step = _CallColumns._fields.index("step")
+    if len(before) and len(after) and (iterations := int(after[:, step].min())) > 0:
+        updates = int(before[:, step].max()) + 1
+        if updates > iterations and not updates % iterations:
+            before[:, step] //= updates // iterations
+            after = np.concatenate([before, after])
+    return _CallColumns(*after.T)
 
 
 def _last_recount_ns(columns: _CallColumns) -> int:
-    """When `rankwise record` last found out what a step is, and so went back to a lower number. 0 if it never did."""
+    """0 if the steps were never counted afresh."""
     collectives = np.flatnonzero(~_is_point_to_point(columns))
     rows = collectives[np.lexsort((columns.seq[collectives], columns.group[collectives]))]
     goes_back = (np.diff(columns.step[rows]) < 0) & (np.diff(columns.group[rows]) == 0)
@@ -204,6 +228,7 @@ def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary |
         on_device=bool((columns.flags & _ON_DEVICE).any()),
         steps=steps,
         step_ns=step_ns,
+        step_times=_step_times(records, columns, free_so_far, most=max(most_calls, _LEAST_STEPS_KEPT)),
         dropped=records.dropped,
         failed=records.failed,
         restarted=records.restarted,
@@ -211,17 +236,16 @@ def summarise(batches: Iterable[list[Line]], most_calls: int) -> RecordSummary |
     )
 
 
-def step_ends(batches: Iterable[list[Line]]) -> StepEnds | None:
-    """None if the records have no header or no call."""
-    records = _RecordCollector()
-    for batch in batches:
-        records.add(batch)
-    if records.header is None or not len((columns := records.take_calls()).step):
-        return None
+def _step_times(records: _RecordCollector, columns: _CallColumns, free_so_far: Ints, most: int) -> StepTimes:
+    assert records.header
     number, position = np.unique(columns.step, return_inverse=True)
-    end_ns = np.zeros(len(number), np.int64)
-    np.maximum.at(end_ns, position, columns.end)
-    return StepEnds(number, np.maximum.accumulate(end_ns), records.header.started_ns)
+    end_ns, outside_ns = (
+        np.maximum.accumulate(max_by(position, times, len(number))) for times in (columns.end, free_so_far)
+    )
+    profiled = (
+        step for first, last in records.profiled for step in range(first, min(last, first + MOST_STEPS + 1) + 1)
+    )
+    return StepTimes(number[-most:], end_ns[-most:], outside_ns[-most:], records.header.started_ns, frozenset(profiled))
 
 
 def _group_calls(columns: _CallColumns, rows: Ints, *, free_so_far: Ints, has_steps: bool) -> Calls:

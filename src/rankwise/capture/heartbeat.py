@@ -1,0 +1,93 @@
+"""The thread that writes a process's step records and its heartbeat. It needs no torch, so it can start before that."""
+
+import atexit
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from rankwise.capture.notices import absent, reason, warn
+from rankwise.capture.phases import PhaseClock
+from rankwise.records.step_log import StepLogWriter
+
+BEAT_S = 1.0
+_STACK_AFTER_S = 2.0  # with no progress
+_MOST_WAITING = 65_536  # records, while the disk does not answer
+_MOST_FRAMES, _LONGEST_HOST = 60, 255
+_EXIT_WAIT_S = 2.0
+_OWNER = "RANKWISE_WATCHED_PROCESS"
+
+
+class StepLog:
+    """The training thread only appends to `records`. It never waits for the disk, and no error here reaches it."""
+
+    def __init__(self, folder: Path, clock: PhaseClock, rank: int, world_size: int) -> None:
+        self.records: deque[tuple[Any, ...]] = deque(maxlen=_MOST_WAITING)
+        self.clock, self.identity = clock, (rank, world_size)
+        self._owner = os.getpid()
+        header = {"rank": rank, "world_size": world_size, "host": socket.gethostname()[:_LONGEST_HOST]}
+        self._writer = StepLogWriter(folder, header | {"pid": self._owner, "started_ns": time.time_ns()})
+        self._ending: dict[str, Any] | None = None
+        self._stop = threading.Lock()  # a wait on it costs a third of an event's
+        self._stop.acquire()
+        self._thread = threading.Thread(target=self._run, name="rankwise heartbeat", daemon=True)
+        self._thread.start()
+        atexit.register(self.close_at_exit)
+
+    @property
+    def is_open(self) -> bool:
+        return self._owner == os.getpid() and self._ending is None
+
+    def close(self, error: BaseException | None = None, discard: bool = False) -> None:
+        if self.is_open:
+            has_failed = error is not None and not isinstance(error, SystemExit)
+            self._ending = {"ended": True, "error": reason(error) if error and has_failed else None}
+            self._stop.release()
+            self._thread.join(_EXIT_WAIT_S)
+            if discard:
+                self._writer.path.unlink(missing_ok=True)
+
+    def close_at_exit(self) -> None:
+        # Multiprocessing runs its finalisers while the exception that ends the process is still being raised.
+        self.close(sys.exc_info()[1] or getattr(sys, "last_value", None))
+
+    def _run(self) -> None:
+        self._write()
+        while not self._stop.acquire(timeout=BEAT_S):
+            self._write()
+        self._write()
+
+    def _write(self) -> None:
+        try:
+            records = [self.records.popleft() for _ in range(len(self.records))]
+            idle_s = time.monotonic() - self.clock.active_at
+            status = {"time_ns": time.time_ns(), "idle_s": round(idle_s, 3), "phase": self.clock.phase_name}
+            if idle_s > _STACK_AFTER_S:
+                status["stack"] = stack_of(self.clock.thread)  # type: ignore[assignment]
+            self._writer.write(records, {**status, "absent": dict(absent), **(self._ending or {})})
+        except Exception as error:
+            warn(f"Cannot write {self._writer.path}: {reason(error)}. The job goes on, and this is tried again.")
+
+
+def stack_of(thread: int, most_frames: int = _MOST_FRAMES) -> list[str]:
+    """The innermost frame comes first."""
+    frame = sys._current_frames().get(thread)
+    frames = traceback.walk_stack(frame) if frame else ()
+    lines = (f"{at.f_code.co_filename}:{number} in {at.f_code.co_name}" for at, number in frames)
+    return [line for line in lines if not line.startswith("<frozen")][:most_frames]
+
+
+early: StepLog | None = None
+
+
+def start_early(folder: str) -> None:
+    """In a worker of torchrun, which knows its rank from its first moment. What such a worker starts is no rank."""
+    global early
+    if "TORCHELASTIC_RUN_ID" in os.environ and _OWNER not in os.environ:
+        os.environ[_OWNER] = str(os.getpid())
+        early = StepLog(Path(folder), PhaseClock(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))

@@ -1,0 +1,62 @@
+"""The page of a whole run."""
+
+from dataclasses import asdict
+from datetime import datetime
+from importlib.resources import files
+from urllib.parse import quote
+
+from rankwise.analysis.results import AnalysisData
+from rankwise.core.text import numbered
+from rankwise.live.chart import ChartData
+from rankwise.records.run_folder import PROFILES
+from rankwise.report.analyze import lost_label
+from rankwise.report.html.analyze import finding_data
+from rankwise.report.html.page import page
+
+_MOST_ROWS = 200
+_LONGEST_WARNING = 1000
+
+
+def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: set[str]) -> bytes:
+    """`to_folder` leads from the page to the run's folder. `has_page` names the profiles that have a page there."""
+    run = result.run
+    assert run
+
+    def link(name: str | None) -> str | None:
+        return quote(f"./{to_folder}/{PROFILES}/{name}.html", errors="replace") if name in has_page else None
+
+    def time_s(text: str | None) -> float | None:
+        return datetime.fromisoformat(text).timestamp() if text else None
+
+    data = {
+        "world_size": result.world_size,
+        "has_steps": True,
+        "steps": result.steps,
+        "step_us": result.step_us,
+        "run": {"wall_s": run.wall_s, "state": run.state, "restarts": run.restarts, "started_s": time_s(run.started)},
+        "phases_us": run.phases_us,
+        "lost": [{"name": lost_label(item), "time_s": item.time_s, "share": item.share} for item in run.lost],
+        "chart": asdict(chart),
+        "findings": [finding_data(item, [None] * len(item.evidence)) for item in result.findings[:_MOST_ROWS]],
+        "alerts": [
+            {
+                "kind": alert.kind,
+                "summary": alert.summary,
+                "status": alert.status,
+                "start_s": time_s(alert.time),
+                "end_s": time_s(alert.end_time),
+                "link": link(alert.profile),
+                "stacks": [
+                    {"who": numbered("rank", group.ranks), "state": group.state, "stack": group.stack}
+                    for group in alert.stacks
+                ],
+            }
+            for alert in run.alerts[-_MOST_ROWS:]
+        ],
+        "profiles": [
+            asdict(profile) | {"start_s": time_s(profile.time), "link": link(profile.name)}
+            for profile in run.profiles[-_MOST_ROWS:]
+        ],
+        "warnings": [warning[:_LONGEST_WARNING] for warning in result.warnings[:_MOST_ROWS]],
+    }
+    return page(result.verdict, data, ("findings.js", files(__package__) / "page.js"))
