@@ -12,7 +12,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -114,8 +113,8 @@ def trial(folder, number, draw):
     said = alert and (alert["kind"], alert["ranks"], alert["cause"], round(alert["gain_us"] / 1000, 1))
     steps_to = alert and (alert["step"] - first, alert["detected_step"] - first + 1)
     print(
-        f"  {'right' if is_right else 'WRONG'} in {taken_s:4.1f} s: {fault['place']} on {ranks} adds {gain_s * 1000:.1f} ms "
-        f"to {before_s * 1000:.0f}; said {said}; start off by, and steps to detect: {steps_to}",
+        f"  {'right' if is_right else 'WRONG'} in {taken_s:4.1f} s: {fault['place']} on {ranks} adds "
+        f"{gain_s * 1000:.1f} ms to {before_s * 1000:.0f}; said {said}; start error and delay {steps_to}",
         flush=True,
     )
     return is_named, is_right, is_right and taken_s <= DEADLINE_S, taken_s, alert and alert["id"]
@@ -143,8 +142,6 @@ def measure(style, seed, faults):
         finally:
             process.terminate()
             process.wait()
-            if keep := os.environ.get("KEEP"):
-                shutil.copytree(folder, Path(keep, f"{style}{seed}"))
         named, right, in_time, taken_s, ids = zip(*outcomes, strict=True)
         others = [alert["summary"] for alert in lines(folder / "run/alerts.jsonl") if alert["id"] not in ids]
         print(

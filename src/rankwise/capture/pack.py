@@ -18,7 +18,6 @@ from rankwise.capture.stamps import Stamper
 from rankwise.core.compression import text_chunks
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.core.priority import give_way_to_the_job
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes, unpacked_paths
 from rankwise.traces.kineto.events import Span
 from rankwise.traces.kineto.splitter import EventStream
@@ -123,7 +122,6 @@ def _collections(notes: Notes, stamper: Stamper) -> Iterator[_Event]:
 def main(name: str) -> None:
     target = Path(name)
     raw, notes_path = unpacked_paths(target)
-    give_way_to_the_job()
     try:
         notes = Notes(**json.loads(notes_path.read_bytes()))
         pack(raw, notes._replace(calls=[CallNote(*call) for call in notes.calls]), target)

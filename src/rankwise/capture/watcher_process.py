@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from rankwise.core.priority import give_way_to_the_job
 from rankwise.records.plan import VARIABLE, WatchSettings
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
@@ -23,6 +24,7 @@ class WatcherProcess:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
+        give_way_to_the_job(self._process.pid)
 
     def finish(self, job_is_over: bool = True, wait_s: float | None = None) -> None:
         """If the job is not known to be over, the watcher waits for a restart, and this does not wait for it."""

@@ -19,6 +19,7 @@ from rankwise.capture.notices import absent, optional
 from rankwise.capture.passes import mark_passes
 from rankwise.capture.pauses import name_pauses
 from rankwise.capture.tracker import COLLECTIVES, tracker
+from rankwise.core.priority import give_way_to_the_job
 from rankwise.records.plan import VARIABLE, RecordingPlan
 from rankwise.records.run_folder import trace_path
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, NOTES_VERSION, CallNote, Notes, unpacked_paths
@@ -159,11 +160,13 @@ class ProfilingWindow:
         ]
         try:
             # In its own session, it finishes the trace even if the job's launcher kills the rank.
-            return target, subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+            packer = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
         except OSError:
             raw.rename(target.with_suffix(""))
             notes_path.unlink()
             raise
+        give_way_to_the_job(packer.pid)
+        return target, packer
 
 
 def _facts() -> dict[str, Any]:

@@ -7,10 +7,10 @@ from pathlib import Path
 _NICENESS = 10
 
 
-def give_way_to_the_job() -> None:
+def give_way_to_the_job(pid: int) -> None:
+    """Call it as soon as the process has started, since its imports are much of its work."""
     with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, max(os.getpriority(os.PRIO_PROCESS, 0), _NICENESS))
-    # Linux may share the cores out between sessions first, and then a process's own niceness counts only within one.
-    if os.getsid(0) == os.getpid():
-        with suppress(OSError):
-            Path("/proc/self/autogroup").write_text(str(_NICENESS))
+        os.setpriority(os.PRIO_PROCESS, pid, max(os.getpriority(os.PRIO_PROCESS, pid), _NICENESS))
+        # Linux may share the cores out between sessions first, and a process's own niceness then counts only in one.
+        if os.getsid(pid) == pid:
+            Path(f"/proc/{pid}/autogroup").write_text(str(_NICENESS))

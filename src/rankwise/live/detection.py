@@ -23,6 +23,7 @@ _FIRST_STEPS, _WARMING = 9, 1.1
 _LONGEST_WARM_UP = 500  # steps. A job that becomes faster before then was still warming up
 _STEPS_AFTER_A_WINDOW = 20  # that show whether what it found has lasted
 _LEAST_PROFILER_SHARE = 0.05  # of a step, for the step to count as lengthened by the profiler's start or end
+_MOST_SLOWED_BY_PACKING = 2.5  # the steps just after a profile, on a host with no core to spare
 _MOST_TALLIES, _MOST_STEPS_IN_A_TALLY = 1000, 100
 
 
@@ -251,6 +252,10 @@ class Detection:
         by_number = {step.number: step for step in ([before] if before else []) + steps}
         for run in stalled_runs(steps, level):
             lost_s = float(lengths_of(run).sum()) - len(run) * level.median_s
+            is_after_profile = bool(self._last_profiled) and run[0].number == self._last_profiled[-1].number + 1
+            if is_after_profile and max(step.length_s for step in run) < _MOST_SLOWED_BY_PACKING * level.median_s:
+                self._lost[PROFILING] += lost_s
+                continue
             # A rank that stalls at the end of one step keeps the others waiting in the next.
             earlier = by_number.get(run[0].number - 1)
             excess = np.sum([step.phases - usual for step in ([earlier] if earlier else []) + run], 0)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.core.arrays import Floats, median
+from rankwise.live.blame import NAMED
 from rankwise.live.steps import Seconds, Step, lengths_of, typical_phases
 
 _USUAL_STEPS = 200
@@ -37,6 +38,7 @@ _FEWEST_STEPS, _LONG_ENOUGH_S = 8, 60.0
 # One of less than this many times the steps' scatter needs this many steps, and this long.
 _CLEAR_OF_SCATTER, _DOUBTFUL_STEPS, _DOUBTFUL_S = 4.0, 100, 12.0
 _LEAST_SCATTERS = 1.5
+_MOST_OF_IT = 0.7
 # A change of a tenth must not be missed for noise in measuring it. It must also be this many standard errors.
 _LEAST_CHANGE, _LEAST_ERRORS = 0.07, 4.0
 _LEAST_DRIFT = 0.1
@@ -176,7 +178,12 @@ class Levels:
         share = change_s / min(old.mean_s, new.mean_s)
         is_large = share >= max(_LEAST_CHANGE, _LEAST_SCATTERS * self._scatter) and change_s >= _LEAST_ERRORS * error_s
         still_holds = direction * (median(lengths_of(since[-3:])) - old.median_s) > change_s / 3
-        if not (is_large and still_holds and self._has_lasted(since, direction * change_s, share, is_last)):
+        if not (is_large and still_holds and len(since) >= _FEWEST_STEPS):
+            return []
+        phases_before, phases_after = typical_phases(before), typical_phases(since)
+        # A slow core or a busy host stretches the passes. It does not make a loader or a collection most of a change.
+        is_named = np.nanmax(direction * (phases_after - phases_before)[:, NAMED], initial=0) >= _MOST_OF_IT * change_s
+        if not self._has_lasted(since, direction * change_s, math.inf if is_named else share, is_last):
             return []
         passed = [total.passed_at for total in self._sums.values() if total.direction == direction and total.passed_at]
         change = Change(
@@ -185,8 +192,8 @@ class Levels:
             detected_step=min((step for step in passed if step >= since[0].number), default=since[0].number),
             before_s=old.mean_s,
             after_s=new.mean_s,
-            phases_before=typical_phases(before),
-            phases_after=typical_phases(since),
+            phases_before=phases_before,
+            phases_after=phases_after,
             is_gradual=False,
         )
         self._held = []
@@ -195,8 +202,6 @@ class Levels:
 
     def _has_lasted(self, steps: list[Step], change_s: float, share: float, is_last: bool) -> bool:
         count, time_s = len(steps), steps[-1].end_s - steps[0].start_s
-        if count < _FEWEST_STEPS:
-            return False
         after_profile_s = steps[-1].end_s - self._profiled_until_s
         if change_s > 0 and after_profile_s < _AFTERMATH_S and 1 + share < _MOST_AFTERMATH:
             return is_last and count >= _LASTING_STEPS and share >= 2 * _CLEAR_OF_SCATTER * self._scatter

@@ -14,6 +14,7 @@ import msgspec
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
+from rankwise.core.priority import give_way_to_the_job
 from rankwise.live.alerts import Found
 from rankwise.live.detection import PROFILING, Detection, Window
 from rankwise.live.diagnoses import Diagnosis, diagnosis_path
@@ -161,9 +162,12 @@ def _wants_profile(detection: Detection, found: list[Found]) -> bool:
 
 
 def _start_analysis(folder: Path, window: Window) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-P", "-m", "rankwise.pipeline.watched", str(folder), str(window.first), window.name],
-        env={name: value for name, value in os.environ.items() if name != VARIABLE},
+        env={name: value for name, value in os.environ.items() if name != VARIABLE} | {"OPENBLAS_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
+        start_new_session=True,
     )
+    give_way_to_the_job(process.pid)
+    return process

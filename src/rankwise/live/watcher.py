@@ -15,7 +15,6 @@ from typing import NamedTuple
 from rankwise.analysis.results import Alert
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.core.priority import give_way_to_the_job
 from rankwise.core.text import printable
 from rankwise.live import metrics
 from rankwise.live.alerts import Found
@@ -213,7 +212,6 @@ def main() -> None:
     job_is_over = threading.Event()
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
-    give_way_to_the_job()
     try:
         for update in Watcher(WatchSettings.from_text(sys.argv[1]), say).updates(job_is_over, listener.is_alive):
             for alert in update.changed:

@@ -16,7 +16,6 @@ from rankwise.analysis.diff import compare
 from rankwise.analysis.results import SCHEMA, AnalysisData, Collectives, CriticalPath, Rank
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
-from rankwise.core.priority import give_way_to_the_job
 from rankwise.live.diagnoses import Diagnosis, diagnosis_path
 from rankwise.live.follower import Follower
 from rankwise.live.snapshot import Snapshot, read_alerts, read_snapshot, take_snapshot
@@ -122,6 +121,5 @@ def diagnose_window(folder: Path, first_step: int, name: str, reading: ReadSetti
 
 
 if __name__ == "__main__":
-    give_way_to_the_job()
     workers = max(min((os.cpu_count() or 1) // 4, _MOST_WORKERS), 1)
     diagnose_window(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], ReadSettings(workers=workers, cache=False))
