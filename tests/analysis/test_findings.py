@@ -37,6 +37,13 @@ def test_a_slow_kernel_is_named(tmp_path, job):
     assert {each.name for each in result.findings[0].differences} == {"flash_attention", "flash_attention_backward"}
 
 
+def test_a_rank_that_is_far_behind_in_each_of_a_few_uneven_steps_is_not_said_to_take_turns(tmp_path):
+    job = Job(dp=2, steps=4, faults=(Fault("lengths", 0.15), Fault("stage", 1.0, (1,))))
+    for seed in range(6):
+        result = rankwise.analyze(write_traces(replace(job, seed=seed), tmp_path / str(seed)))
+        assert verdicts(result)[0] == ("straggler", (1,), "compute")
+
+
 def test_the_evidence_is_in_the_trace(tmp_path):
     result = analyse(tmp_path, Job(dp=8), Fault("compute", 0.5, (5,), "gemm"), style=Style(clock_skew_us=30_000))
     assert len({each.rank for each in result.findings[0].evidence}) == 2
