@@ -118,11 +118,11 @@ def test_a_slowdown_is_profiled_explained_sent_once_and_closed(run, job_python, 
     assert_names_the_loader(alert)
     assert [sent["status"] for sent in lines("sent") if sent["id"] == alert["id"]] == ["open"]
     assert [seen["status"] for seen in followed if seen["id"] == alert["id"]] == ["open", "closed"]
-    assert result["verdict"].startswith("Rank 1's data loader holds the job back")
+    assert result["verdict"].startswith("Rank 1 held the job back from step ")
     assert result["findings"][0]["evidence"]
     assert (result["source"], result["replay_error"], result["run"]["state"]) == ("steps", None, "ended")
 
-    families = text_string_to_metric_families(Path("metrics/rankwise_job.prom").read_text())
+    families = text_string_to_metric_families(Path(f"metrics/rankwise_job_{run.name}.prom").read_text())
     steps = [sample.value for family in families for sample in family.samples if sample.name == "rankwise_steps_total"]
     assert steps == [result["steps"]] * 2
 
@@ -150,6 +150,7 @@ def test_a_hang_is_placed_and_the_story_goes_on_through_a_restart(run, job_pytho
     line = TRAIN.splitlines().index(next(line for line in TRAIN.splitlines() if "stuck here" in line)) + 1
     assert f"Rank 1 was at train.py:{line} in <module> and rank 0 was waiting at" in alert["summary"]
     assert "1 restart" in output
+    assert not list(run.rglob("iteration_*"))
 
 
 def watchers_of(process):

@@ -41,6 +41,7 @@ _KIND_NAMES = {"host": "time outside operators", "gc": "garbage collection", "un
 _MOST_OF_IT = 0.5
 _FORWARD_SHARE_OF_COMPUTE = 0.2  # if the forward pass has this much of a slowdown, the backward pass computes the rest
 
+_BACK_THEN = "A profile of that time says:"
 _PROFILE_IT = "Profile the job while it lasts: run rankwise request on its folder, with --stacks to name the code."
 _WHAT_CHANGED = (
     "Find what changed at that step, such as the batch's size or length, a schedule, or another job on the same hosts "
@@ -115,7 +116,10 @@ def _from_the_start(detection: Detection, profiles: list[tuple[Window, Diagnosis
             if end and end[0] <= detection.warm_from:
                 continue
             first = detection.first
-            until = f"Until step {end[0]:,}, the job was" if end else "The job has been"
+            summary = f"{finding.summary} The job has been like this from the start."
+            if end:
+                until = f"from the start until step {end[0]:,}"
+                summary = f"{_held_back(finding, detection)} {until}. {_BACK_THEN} {finding.summary}"
             alert = Alert(
                 id=_id(detection, f"start{len(known)}", window.first),
                 kind=finding.kind,
@@ -124,7 +128,7 @@ def _from_the_start(detection: Detection, profiles: list[tuple[Window, Diagnosis
                 step=0,
                 time=iso_time(first.start_s),
                 gain_us=finding.gain_us,
-                summary=f"{finding.summary} {until} like this from the start.",
+                summary=summary,
                 advice=finding.advice,
                 confidence=finding.confidence,
                 detected_step=window.last,
@@ -180,13 +184,16 @@ def _slowdown(detection: Detection, slowdown: Slowdown, profiles: list[tuple[Win
         profile=window.name if window else None,
     )
     if finding:
+        summary = f"{finding.summary} {capitalised(_span(slowdown))}, {paces}."
+        if slowdown.end:
+            summary = f"{_held_back(finding, detection)} {_span(slowdown)}: {paces}. {_BACK_THEN} {finding.summary}"
         alert = replace(
             alert,
             kind=finding.kind,
             ranks=finding.ranks,
             cause=finding.cause,
             gain_us=finding.gain_us,
-            summary=f"{finding.summary} {capitalised(_span(slowdown))}, {paces}.",
+            summary=summary,
             advice=finding.advice,
             confidence=finding.confidence,
         )
@@ -231,6 +238,12 @@ def _is_largest_new(
         for other in detection.slowdowns.all
         if not (other.blame.ranks and slowdown.blame.ranks) or other.blame.ranks == slowdown.blame.ranks
     )
+
+
+def _held_back(finding: Finding, detection: Detection) -> str:
+    if finding.upper_bound or len(finding.ranks) == detection.world_size:
+        return "The job was slower"
+    return f"{capitalised(numbered('rank', finding.ranks))} held the job back"
 
 
 def _span(slowdown: Slowdown) -> str:

@@ -29,12 +29,15 @@ _KINDS_OF_COMMON_STALLS = {
 
 
 def findings_of(story: Story, run: WholeRun, found: list[Found]) -> list[Finding]:
-    """A job that is stuck now comes first, and then whatever has cost most."""
-    findings = [_of_alert(item, run, story.world_size) for item in found]
+    """Whatever has cost most comes first. But a hang goes before that, and in a running job so does what is open."""
+    ranked = []
+    for item in found:
+        is_open = item.alert.status == "open"
+        urgency = 2 if is_open and item.alert.stacks else 1 if is_open and run.state == "running" else 0
+        ranked.append((urgency, _of_alert(item, run, story.world_size)))
     if story.detection and story.step_us:
-        findings += _without_alert(story, story.detection, run)
-    is_stuck = {item.alert.summary for item in found if item.alert.stacks and item.alert.status == "open"}
-    return sorted(findings, key=lambda finding: (finding.summary not in is_stuck, -finding.overall_share))
+        ranked += [(0, finding) for finding in _without_alert(story, story.detection, run)]
+    return [finding for _, finding in sorted(ranked, key=lambda pair: (-pair[0], -pair[1].overall_share))]
 
 
 def _of_alert(found: Found, run: WholeRun, world_size: int) -> Finding:

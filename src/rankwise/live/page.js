@@ -31,7 +31,9 @@ function stepTimeChart() {
   const [height, top, bottom] = [260, 26, 236];
   // A few stalls must not flatten the rest, so the axis stops at three times the longest of most bins.
   const sorted = [...chart.mean_us].sort((a, b) => a - b);
-  const most = Math.min(Math.max(...chart.longest_us), 3 * sorted[Math.floor(0.9 * (sorted.length - 1))]) * 1.1 || 1;
+  const wanted = Math.min(Math.max(...chart.longest_us), 3 * sorted[Math.floor(0.9 * (sorted.length - 1))]) || 1;
+  const power = 10 ** Math.floor(Math.log10(wanted / 4));
+  const most = 4 * power * [1, 1.5, 2, 2.5, 3, 4, 5, 7.5, 10, 15].find((factor) => 4 * power * factor > wanted);
   const yOf = (us) => bottom - Math.min(us / most, 1) * (bottom - top);
   const [canvas] = surface(height, "Step time over the run, with the alerts marked", (pen, width) => {
     pen.textAlign = "right";

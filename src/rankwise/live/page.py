@@ -5,7 +5,7 @@ from datetime import datetime
 from importlib.resources import files
 from urllib.parse import quote
 
-from rankwise.analysis.results import AnalysisData
+from rankwise.analysis.results import AnalysisData, LostTime
 from rankwise.core.text import numbered
 from rankwise.live.chart import ChartData
 from rankwise.records.run_folder import PROFILES
@@ -28,6 +28,10 @@ def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: s
     def time_s(text: str | None) -> float | None:
         return datetime.fromisoformat(text).timestamp() if text else None
 
+    def lost_name(lost: LostTime) -> str:
+        return f"Alert {numbers[lost.alert]}: {lost_label(lost)}" if lost.alert in numbers else lost_label(lost)
+
+    numbers = {alert.id: number for number, alert in enumerate(run.alerts[-_MOST_ROWS:], 1)}
     data = {
         "world_size": result.world_size,
         "has_steps": True,
@@ -35,7 +39,7 @@ def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: s
         "step_us": result.step_us,
         "run": {"wall_s": run.wall_s, "state": run.state, "restarts": run.restarts, "started_s": time_s(run.started)},
         "phases_us": run.phases_us,
-        "lost": [{"name": lost_label(item), "time_s": item.time_s, "share": item.share} for item in run.lost],
+        "lost": [{"name": lost_name(item), "time_s": item.time_s, "share": item.share} for item in run.lost],
         "chart": asdict(chart),
         "findings": [finding_data(item, [None] * len(item.evidence)) for item in result.findings[:_MOST_ROWS]],
         "alerts": [

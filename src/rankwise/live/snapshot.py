@@ -1,7 +1,7 @@
 """A run as it stands. The watcher saves this, and the live view, the metrics and `analyze` all start from it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -60,6 +60,27 @@ class Snapshot:
     run: WholeRun
     recent: Recent
     chart: ChartData
+
+    def __post_init__(self) -> None:
+        """So that a damaged file is refused as it is read."""
+        recent, chart = self.recent, self.chart
+        by_rank: tuple[Sized, ...] = (
+            recent.lateness_us,
+            recent.records,
+            recent.heartbeat_age_s,
+            *recent.phases_us.values(),
+        )
+        by_bin: tuple[Sized, ...] = (chart.start_s, chart.end_s, chart.mean_us, chart.longest_us, *chart.late_us)
+        if {len(values) for values in by_rank} != {self.world_size} or {*map(len, by_bin)} != {len(chart.step)}:
+            raise ValueError("its lists differ in length")
+        _check_times(self.run.started, *(profile.time for profile in self.run.profiles))
+        for alert in self.run.alerts:
+            _check_times(alert.time, alert.end_time)
+
+
+def _check_times(*times: str | None) -> None:
+    if not all(text is None or datetime.fromisoformat(text).tzinfo for text in times):
+        raise ValueError("a time has no zone")
 
 
 def take_snapshot(follower: Follower, found: list[Found], activity: str = "") -> Snapshot:
@@ -204,8 +225,8 @@ def read_alerts(folder: Path) -> list[Alert]:
     for line in lines:
         try:
             alert = msgspec.json.decode(line, type=Alert)
-            if all(datetime.fromisoformat(text).tzinfo for text in (alert.time, alert.end_time or alert.time)):
-                alerts.append(alert)
+            _check_times(alert.time, alert.end_time)
+            alerts.append(alert)
         except (ValueError, RecursionError):
             continue
     return alerts
