@@ -139,7 +139,7 @@ def test_a_slowdown_is_profiled_explained_sent_once_and_closed(run, job_python, 
 def test_a_hang_is_placed_and_the_story_goes_on_through_a_restart(run, job_python):
     Path("hang").touch()
     launcher = torchrun(job_python, "--standalone", "--nproc-per-node=2", "--max-restarts=1")
-    with running(*WATCH, "-o", run, "--stall-timeout", 4, "--", *launcher) as job:
+    with running(*WATCH, "-o", run, "--stall-timeout", 4, "--profile-budget", 0, "--", *launcher) as job:
         wait_until(lambda: alerts("no_progress") and alerts("no_progress")[-1]["step"] == 25, 120)
         Path("crash").touch()
         Path("hang").unlink()

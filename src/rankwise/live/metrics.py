@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from urllib.parse import quote
 
 from rankwise.analysis.results import FindingKind
 from rankwise.live.snapshot import Snapshot
 from rankwise.records.prometheus import family, labels
 
-FILE = "rankwise_job.prom"
 _ALWAYS_LISTED = (
     *(FindingKind.STRAGGLER, FindingKind.SLOWDOWN, FindingKind.PERIODIC_STALL),
     *(FindingKind.MEMORY_GROWTH, FindingKind.NO_PROGRESS),
 )
+
+
+def file_name(run_name: str) -> str:
+    """Several jobs may be followed from one host, into one collector's folder."""
+    return f"rankwise_job_{quote(run_name, safe='', errors='replace')[-200:]}.prom"
 
 
 def exposition(snapshot: Snapshot, run_name: str) -> str:

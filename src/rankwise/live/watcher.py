@@ -156,7 +156,7 @@ class Watcher:
         self._metrics_due = time.monotonic() + _METRICS_S
         try:
             if self._is_leading or not self._settings.is_of_a_launch:
-                with atomic(Path(place, metrics.FILE)) as file:
+                with atomic(Path(place, metrics.file_name(self._folder.name))) as file:
                     file.write(metrics.exposition(snapshot, self._folder.name).encode(errors="replace"))
         except RankwiseError as error:
             self._complain_once(error)
