@@ -12,8 +12,20 @@ NVIDIA_CARD = """
 GPU 00000000:{bus:02X}:00.0
     Product Name                          : NVIDIA H100
     VBIOS Version                         : 96.00.74
+    Persistence Mode                      : Disabled
+    GPU UUID                              : GPU-{bus}
     PCI
         Bus Id                            : 00000000:{bus:02X}:00.0
+        GPU Link Info
+            PCIe Generation
+                Max                       : 5
+                Current                   : 5
+            Link Width
+                Max                       : 16x
+                Current                   : 16x
+    Performance State                     : P0
+    Utilization
+        Gpu                               : 0 %
     Clocks Event Reasons
         SW Power Cap                      : Not Active
         HW Slowdown                       : Not Active

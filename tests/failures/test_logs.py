@@ -10,7 +10,7 @@ import pytest
 
 import rankwise
 from rankwise.failures.logs.rules import RuleSet, built_in_rules
-from rankwise.node.checks.gpus import FATAL_XIDS
+from rankwise.node.checks.xids import FATAL_XIDS
 from tests.programs import free_ports
 from tests.ranks import LOOPBACK
 

@@ -3,7 +3,6 @@ import os
 import platform
 import shutil
 import time
-from collections import namedtuple
 from pathlib import Path
 
 import msgspec
@@ -12,22 +11,10 @@ import pytest
 from rankwise.node.api import CHECKS
 from rankwise.node.checks import network
 from rankwise.node.saved import compare_nodes
-from tests.node_trees import Tree
 
 PUBLIC = Path(os.environ.get("RANKWISE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "node"
 published = pytest.mark.skipif(not PUBLIC.is_dir(), reason="set RANKWISE_TEST_DATA to a folder of public samples")
 PORT, QUERY = "sys/class/infiniband/mlx5_1/ports/1", "nvidia-smi -q"
-Usage = namedtuple("Usage", "total free")
-
-
-@pytest.fixture
-def tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(network, "_WATCHED_S", 0)
-    monkeypatch.setattr("rankwise.node.software._DISTRIBUTIONS", {})  # this environment may have an NCCL of its own
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda path: Usage(1 << 34, 1 << (26 if (path / "full").exists() else 34))
-    )
-    return Tree(tmp_path)
 
 
 def nccl(tree, *version):
@@ -83,6 +70,9 @@ FAULTS = [
         None,
         lambda tree: tree.edit("lspci", "SrcValid-", "SrcValid+").write({"proc/cpuinfo": "flags: hypervisor"}),
     ),
+    ("pci_acs", "warn", lambda tree: tree.edit("lspci", "SrcValid-", "SrcValid+").edit("lspci", "Downstream", "Root")),
+    ("pcie_links", "fail", lambda tree: tree.edit(QUERY, "16x", "2x")),
+    ("iommu", "warn", lambda tree: tree.write({"sys/kernel/iommu_groups/3/type": "DMA-FQ"})),
     ("numa_balancing", "warn", lambda tree: tree.write({"proc/sys/kernel/numa_balancing": 1})),
     ("numa_balancing", "unknown", lambda tree: tree.write({"proc/sys/kernel/numa_balancing": "?"})),
     ("gpudirect_rdma", "warn", lambda tree: tree.write({"proc/modules": "nvidia 1 0"})),
@@ -120,7 +110,7 @@ FAULTS = [
     ("gpu_health", "fail", lambda tree: tree.edit(QUERY, "Occurred        : No", "Occurred : Yes")),
     ("gpu_count", "fail", lambda tree: setattr(tree, "expected_gpus", 8)),
     ("xid_errors", "fail", lambda tree: tree.edit("dmesg", "13", "79")),
-    ("xid_errors", "ok", lambda tree: tree.edit("dmesg", "13", "63")),
+    ("xid_errors", None, lambda tree: tree.edit("dmesg", "13", "63")),
     ("xid_errors", "warn", lambda tree: tree.edit("dmesg", "13", "94")),
     ("xid_errors", "unknown", lambda tree: tree.tool("dmesg", "echo not permitted; exit 1")),
     (
@@ -168,9 +158,7 @@ def test_a_fault_shows_in_its_check_and_in_no_other(tree, name, status, plant):
 
 
 def test_every_check_has_a_planted_fault():
-    assert {name for name, *_ in FAULTS} | {"vendor_tools", "iommu", "hsa_no_scratch_reclaim"} == {
-        each.id for each in CHECKS
-    }
+    assert {name for name, *_ in FAULTS} | {"vendor_tools", "hsa_no_scratch_reclaim"} == {each.id for each in CHECKS}
 
 
 def test_a_counter_that_grows_between_the_two_readings(tree):
@@ -279,6 +267,8 @@ def test_published_nvidia_output(tree, pattern, gpus, health, throttling):
         throttling,
     )
     assert all(gpu.memory_bytes and gpu.address and gpu.firmware for gpu in result.inventory.gpus)
+    # Two of these cards have 8 lanes by design, and several are idle at the lowest speed.
+    assert checks["pcie_links"].status == ("unknown" if pattern.startswith(("a10", "tesla", "nvidia")) else "ok")
     if "161" in pattern:
         assert checks["throttling"].seen == "The power brake is on for GPUs 0-7."
     if "183" in pattern:

@@ -1,26 +1,13 @@
-"""Reads AMD's GPUs from sysfs, and from `rocm-smi` what that lacks."""
+"""Reads AMD's GPUs from sysfs, and from their tools what that lacks."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from rankwise.core.documents import Documents
+from rankwise.node.amd_tools import ListedCard, ask
 from rankwise.node.host import Host, Output
 from rankwise.node.results import Gpu
 
-QUERY = (
-    "rocm-smi",
-    "--showproductname",
-    "--showfw",
-    "--showbus",
-    "--showvbios",
-    "--showdriverversion",
-    "--showtopotype",
-    "--showmeminfo",
-    "vram",
-    "--json",
-)
 # For where neither the kernel nor the tool names the architecture.
 _ARCHITECTURES = {"MI100": "gfx908", "MI2[15]0": "gfx90a", "MI3(00|08|25)": "gfx942", "MI35[05]": "gfx950"}
 
@@ -42,6 +29,7 @@ class AmdCard:
 
 @dataclass(frozen=True)
 class Rocm:
+    tool: str
     output: Output
     cards: list[AmdCard]
     driver: str | None
@@ -50,51 +38,29 @@ class Rocm:
 
 
 def query(host: Host) -> Rocm:
-    cards, output = _from_sysfs(host), host.run(*QUERY)
-    report = _json_in(output.text)
-    listed = [
-        {key.lower(): str(text) for key, text in each.items()}
-        for name, each in report.items()
-        if name.startswith("card")
-    ]
+    cards, listing = _from_sysfs(host), ask(host)
     known = len(cards)
-    for index, fields in enumerate(listed):
-        address = fields.get("pci bus", "").lower() or None
-        in_order = cards[index] if index < known and not (address and cards[index].address) else None
-        card = next((each for each in cards if address and each.address == address), in_order)
+    for index, listed in enumerate(listing.cards):
+        in_order = cards[index] if index < known and not (listed.address and cards[index].address) else None
+        card = next((card for card in cards if listed.address and card.address == listed.address), in_order)
         if card is None:
-            cards.append(card := AmdCard(address))
-        _complete(card, fields)
+            cards.append(card := AmdCard(listed.address))
+        _complete(card, listed)
     for card in cards:
         named = (gfx for model, gfx in _ARCHITECTURES.items() if re.search(model, card.name or ""))
         card.architecture = card.architecture or next(named, None)
-    system = {key.lower(): str(text) for key, text in report.get("system", {}).items()}
-    driver = host.read("/sys/module/amdgpu/version") or system.get("driver version")
-    links = [text for key, text in system.items() if "link type" in key]
-    return Rocm(
-        output, cards, driver, links, output.problem or (None if listed else "rocm-smi's output cannot be understood")
-    )
+    driver = host.read("/sys/module/amdgpu/version") or listing.driver
+    problem = listing.output.problem or (None if listing.cards else f"{listing.tool}'s output cannot be understood")
+    return Rocm(listing.tool, listing.output, cards, driver, listing.link_types, problem)
 
 
-def _json_in(text: str) -> dict[str, dict[str, Any]]:
-    """Warnings may stand before and after it."""
-    for document in Documents(text, amid_text=True):
-        return {name: fields for name, fields in document.value.items() if isinstance(fields, dict)}
-    return {}
-
-
-def _complete(card: AmdCard, fields: dict[str, str]) -> None:
-    def number(key: str) -> int | None:
-        text = fields.get(key, "")
-        return int(text) if text.isdecimal() and len(text) < 20 else None
-
-    card.name = card.name or fields.get("card series") or fields.get("device name")
-    card.memory_bytes = card.memory_bytes or number("vram total memory (b)")
-    card.mec_firmware = card.mec_firmware or number("mec firmware version")
-    if gfx := re.match(r"gfx[0-9a-f]+", fields.get("gfx version", "")):
-        card.architecture = card.architecture or {"gfx9010": "gfx90a"}.get(gfx[0], gfx[0])  # its step in decimal
-    if "vbios version" in fields:
-        card.firmware.setdefault("vbios", fields["vbios version"])
+def _complete(card: AmdCard, listed: ListedCard) -> None:
+    card.name = card.name or listed.name
+    card.architecture = card.architecture or listed.architecture
+    card.memory_bytes = card.memory_bytes or listed.memory_bytes
+    card.mec_firmware = card.mec_firmware or listed.mec_firmware
+    if listed.vbios:
+        card.firmware.setdefault("vbios", listed.vbios)
 
 
 def _from_sysfs(host: Host) -> list[AmdCard]:

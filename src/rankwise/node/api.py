@@ -7,14 +7,17 @@ from pathlib import Path
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing
 from rankwise.node import nvidia
-from rankwise.node.checks import fabric, gpus, network, scratch, system
+from rankwise.node.checks import fabric, gpus, network, pcie, scratch, system, xids
 from rankwise.node.fleet import NOT_COMPARED
 from rankwise.node.host import Host
 from rankwise.node.node import Node
 from rankwise.node.results import FORMAT, VERSION, Examination, Inventory, Status
 from rankwise.node.software import torch_folder
 
-CHECKS = (*gpus.CHECKS, scratch.hsa_no_scratch_reclaim, *fabric.CHECKS, *system.CHECKS, *network.CHECKS)
+CHECKS = (
+    *(*gpus.CHECKS, xids.xid_errors, scratch.hsa_no_scratch_reclaim),
+    *(*fabric.CHECKS, *pcie.CHECKS, *system.CHECKS, *network.CHECKS),
+)
 TOOL_TIMEOUT_S = 20.0  # nvidia-smi takes several seconds on 8 GPUs without persistence mode
 
 

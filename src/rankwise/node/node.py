@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rankwise.core.settings import communication_settings
-from rankwise.node import amd, nvidia, software
+from rankwise.node import amd, amd_tools, nvidia, software
 from rankwise.node.host import Host
 from rankwise.node.results import Gpu, Inventory, Nic
 
@@ -30,7 +30,7 @@ class Node:
     def __init__(self, host: Host, torch: Path | None, expected_gpus: int | None = None) -> None:
         self.host, self.torch, self.expected_gpus = host, torch, expected_gpus
         host.start(*nvidia.QUERY)
-        host.start(*amd.QUERY)
+        host.start(*amd_tools.ROCM_SMI)
         self.first_errors, self.first_errors_at = self.link_errors(), time.monotonic()
 
     @cached_property

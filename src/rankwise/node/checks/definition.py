@@ -23,7 +23,7 @@ class Definition(NamedTuple):
         # Beside a problem, what is fine is not worth a word.
         texts = [text for own, text in found if own is status or own not in (OK, SKIPPED)]
         seen = " ".join(
-            (text if text.startswith(("nvidia-", "rocm-")) else capitalised(text)).rstrip(".") + "."
+            (text if text.startswith(("nvidia-", "rocm-", "amd-")) else capitalised(text)).rstrip(".") + "."
             for text in dict.fromkeys(texts)
         )
         return NodeCheck(self.id, status, seen, self.why, self.fix)

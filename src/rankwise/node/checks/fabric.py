@@ -10,7 +10,7 @@ from rankwise.node.checks.definition import FAIL, OK, SKIPPED, UNKNOWN, WARN, Se
 from rankwise.node.checks.gpus import on_each_nvidia_card
 from rankwise.node.node import Node
 
-FABRIC_MANAGER, LSPCI = ("systemctl", "is-active", "nvidia-fabricmanager"), ("lspci", "-vvv")
+FABRIC_MANAGER = ("systemctl", "is-active", "nvidia-fabricmanager")
 
 
 @check(
@@ -27,7 +27,7 @@ def gpu_links(node: Node) -> Seen:
     if len(node.rocm.cards) > 1:
         kinds = Counter(node.rocm.link_types)
         if not kinds or kinds.keys() - {"PCIE", "XGMI"}:
-            yield UNKNOWN, node.rocm.problem or "rocm-smi does not give every link's type"
+            yield UNKNOWN, node.rocm.problem or f"{node.rocm.tool} does not give every link's type"
         elif kinds["PCIE"] and node.settings.get("HSA_FORCE_FINE_GRAIN_PCIE") != "1":
             yield WARN, f"PCIe joins {count(kinds['PCIE'], 'pair')} of GPUs, and HSA_FORCE_FINE_GRAIN_PCIE is not 1"
         else:
@@ -118,46 +118,4 @@ def _registration(card: nvidia.NvidiaCard) -> Seen:
         )
 
 
-@check(
-    "Traffic between GPUs and NICs then detours through the CPU, and is slow or hangs.",
-    "Turn ACS off on the PCI switches, in the BIOS or with setpci. Reading it needs root.",
-)
-def pci_acs(node: Node) -> Seen:
-    if not node.has_gpus or node.virtual:
-        yield SKIPPED, "a virtual machine needs ACS" if node.has_gpus else "there is no GPU"
-        return
-    output = node.host.run(*LSPCI)
-    if output.problem or "Capabilities: [" not in output.text or "<access denied>" in output.text:
-        yield UNKNOWN, output.problem or "lspci shows ACS only to root"
-        return
-    devices = re.split(r"\n(?=\S)", output.text.strip())
-    on = [
-        each.split()[0]
-        for each in devices
-        if re.search(r"ACSCtl:\s*SrcValid\+", each) and re.search(r"(Down|Up)stream Port", each)
-    ]
-    yield (WARN, f"ACS is on at {listing(on)}") if on else (OK, "ACS is off on every switch")
-
-
-@check("AMD's GPUs can hang when the IOMMU translates their traffic.", "Add iommu=pt to the kernel's command line.")
-def iommu(node: Node) -> Seen:
-    host = node.host
-    if not node.has_amd or node.virtual or "cray" in node.inventory.kernel:
-        yield SKIPPED, "it concerns AMD GPUs on bare metal, other than Cray's"
-        return
-    options, kinds = (
-        host.read("/proc/cmdline"),
-        {host.read(each) for each in host.glob("/sys/kernel/iommu_groups/*/type")},
-    )
-    if kinds == {"identity"} or {"iommu=pt", "iommu.passthrough=1"} & set((options or "").split()):
-        yield OK, "the IOMMU passes traffic through"
-    elif options is None:
-        yield UNKNOWN, "/proc/cmdline cannot be read"
-    elif {"iommu=off", "amd_iommu=off", "intel_iommu=off"} & set(options.split()):
-        recent = any(card.architecture in ("gfx942", "gfx950") for card in node.rocm.cards)
-        yield (WARN, "the IOMMU is off, and MI300 and later want it on") if recent else (OK, "the IOMMU is off")
-    else:
-        yield WARN, "the kernel was started without iommu=pt"
-
-
-CHECKS = (gpu_links, nvswitch_fabric, pci_acs, iommu)
+CHECKS = (gpu_links, nvswitch_fabric)

@@ -14,9 +14,7 @@ from rankwise.node.results import Status
 from rankwise.node.software import numbers
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
-# Xid 63 only tells of a row that was marked for remapping, and `gpu_health` sees whether that is still pending.
-FATAL_XIDS = frozenset({48, 62, 64, 74, 79, 95, 119, 120, 140, 143})
-_CONTAINED_ERROR = 94  # it ends the job that met it, and leaves the GPU usable
+UNCORRECTABLE = "eccerrors/volatile/(.ramuncorrectable.*|doublebit/total)"
 _SLOWDOWNS = {
     "hwpowerbrakeslowdown": (FAIL, "the power brake is on"),
     "hwthermalslowdown": (FAIL, "a hardware thermal slowdown is on"),
@@ -44,13 +42,16 @@ def on_each_nvidia_card(node: Node, look: Callable[[nvidia.NvidiaCard], Iterable
 )
 def vendor_tools(node: Node) -> Seen:
     yield SKIPPED, "there is no NVIDIA or AMD GPU"
-    for vendor, present, found in (("nvidia", node.has_nvidia, node.smi), ("rocm", node.has_amd, node.rocm)):
-        on_bus = {"rocm": "amd"}.get(vendor, vendor) in node.pci_gpus.values()
+    for vendor, tool, present, found in (
+        ("nvidia", "nvidia-smi", node.has_nvidia, node.smi),
+        ("amd", node.rocm.tool, node.has_amd, node.rocm),
+    ):
+        on_bus = vendor in node.pci_gpus.values()
         if present and found.problem:
             broken = found.output.hung or (on_bus and found.output.problem and not found.output.missing)
             yield FAIL if broken else UNKNOWN, found.problem
         elif present:
-            yield OK, f"{vendor}-smi answers"
+            yield OK, f"{tool} answers"
 
 
 @check(
@@ -117,7 +118,6 @@ def gpu_health(node: Node) -> Seen:
 
 
 def _memory_health(card: nvidia.NvidiaCard) -> Seen:
-    uncorrectable = "eccerrors/volatile/(.ramuncorrectable.*|doublebit/total)"
     flags = {
         "remappedrows/(remappedrow)?pending": "a row's remapping is pending",
         "remappedrows/(remappingfailureoccurred|remappedrowfailure)": "a row's remapping failed",
@@ -126,12 +126,12 @@ def _memory_health(card: nvidia.NvidiaCard) -> Seen:
         "eccerrors/(aggregate/sramthresholdexceeded|.*repairpending|unrepairablememory)": "memory needs repair",
     }
     faults = [text for pattern, text in flags.items() if "Yes" in card.matching(pattern).values()]
-    faults += [count(errors, "uncorrectable ECC error")] if (errors := card.total(uncorrectable)) else []
+    faults += [count(errors, "uncorrectable ECC error")] if (errors := card.total(UNCORRECTABLE)) else []
     faults += (
         [f"the driver asks for: {action}"] if (action := card.get("gpurecoveryaction")) not in (None, "None") else []
     )
     yield from ((FAIL, fault) for fault in faults)
-    counts = card.raw(uncorrectable)
+    counts = card.raw(UNCORRECTABLE)
     answers = [text for pattern in flags for text in card.raw(pattern)]
     if any(not text.isdecimal() for text in counts) or set(answers) - {"Yes", "No"}:
         yield UNKNOWN, "the memory's state cannot be understood"
@@ -163,24 +163,6 @@ def gpu_count(node: Node) -> Seen:
 
 
 @check(
-    "These Xids mean faulty memory or firmware, a faulty link or a lost GPU.",
-    "Drain the node and restart it: a reset of the GPU leaves the Xid in the kernel's log. To check this without root, "
-    "run: sudo dmesg | rankwise logs -",
-)
-def xid_errors(node: Node) -> Seen:
-    if not node.has_nvidia:
-        yield SKIPPED, "there is no NVIDIA GPU"
-    elif (output := node.host.run("dmesg")).problem or not output.text.strip():
-        yield UNKNOWN, f"the kernel's log cannot be read: {output.problem or 'it is empty'}"
-    else:
-        xids = dict.fromkeys(re.findall(r"NVRM: Xid \((?:PCI:)?([^)]{1,40})\): (\d{1,4})\b", output.text))
-        fatal = [f"Xid {xid} at {address}" for address, xid in xids if int(xid) in FATAL_XIDS]
-        yield (FAIL, f"since the node started: {listing(fatal)}") if fatal else (OK, "no fatal Xid in the kernel's log")
-        if contained := [address for address, xid in xids if int(xid) == _CONTAINED_ERROR]:
-            yield WARN, f"since the node started: a contained memory error (Xid 94) at {listing(contained)}"
-
-
-@check(
     "A slowed GPU is a straggler, and every other rank waits for it.",
     "Check the node's power supplies and cooling. Some slowdowns show only under load.",
 )
@@ -206,4 +188,4 @@ def _slowdowns(card: nvidia.NvidiaCard) -> Seen:
         yield OK, "no slowdown"
 
 
-CHECKS = (vendor_tools, driver_runtime, gpu_count, gpu_health, xid_errors, throttling)
+CHECKS = (vendor_tools, driver_runtime, gpu_count, gpu_health, throttling)
