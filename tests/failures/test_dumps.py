@@ -141,6 +141,58 @@ def test_a_finished_batchs_entries_are_not_taken_for_waits(tmp_path):
     assert rankwise.hang(tmp_path).culprits == (1,)
 
 
+def with_uneven_call(content, position, piece, whole, sizes, keeps_whole=True):
+    """Turns one of the world's calls into what NCCL's group records for a list of tensors of different sizes."""
+    entry = content["entries"][position]
+    unchanging = entry | {"profiling_name": f"nccl:{piece}", "state": "scheduled", "retired": False}
+    pieces = [unchanging | {"input_sizes": [[size]], "output_sizes": [[size]]} for size in sizes]
+    ending = entry | {"profiling_name": f"nccl:{whole}", "input_sizes": [], "output_sizes": []}
+    content["entries"][position : position + 1] = pieces + [ending] * keeps_whole
+    return pickle.dumps(content, 2)
+
+
+UNEVEN_CALLS = [
+    ("_broadcast_oop", "ALLGATHER_coalesced", "all_gather"),
+    ("_reduce_oop", "REDUCE_SCATTER_coalesced", "reduce_scatter"),
+    ("_broadcast_oop", "coalesced", "all_gather"),
+    ("all_reduce", "coalesced", "all_reduce"),
+]
+
+
+@pytest.mark.parametrize("keeps_whole", [True, False])
+@pytest.mark.parametrize(("piece", "whole", "kind"), UNEVEN_CALLS)
+def test_a_finished_coalesced_collective_changes_nothing(tmp_path, piece, whole, kind, keeps_whole):
+    for rank, (calls, finished) in enumerate(rank_1_absent()):
+        content = with_uneven_call(dump(rank, calls, finished), 2, piece, whole, [3, 5, 1, 2], keeps_whole)
+        (tmp_path / f"dump{rank}").write_bytes(content)
+    assert [(cause.ranks, cause.reason) for cause in rankwise.hang(tmp_path).causes] == [((1,), "never_arrived")]
+
+
+@pytest.mark.parametrize(("piece", "whole", "kind"), UNEVEN_CALLS)
+def test_a_stuck_coalesced_collective_is_one_call_of_the_whole_size(tmp_path, piece, whole, kind):
+    for rank in range(4):
+        sizes = [3, 5, 1, 9 if rank == 2 else 2]
+        (tmp_path / f"dump{rank}").write_bytes(with_uneven_call(dump(rank, routine(rank), 10), 10, piece, whole, sizes))
+    (cause,) = rankwise.hang(tmp_path).causes
+    assert (cause.ranks, cause.reason) == ((2,), "size_mismatch")
+    assert (cause.collective.kind, cause.collective.size_bytes) == (kind, 18 * 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "frames"),
+    [
+        ("all_reduce_barrier", []),
+        ("all_reduce", [{"filename": "/env/torch/distributed/distributed_c10d.py", "line": 3696, "name": "barrier"}]),
+    ],
+)
+def test_nccls_barrier_is_named_a_barrier(tmp_path, name, frames):
+    for rank in range(4):
+        content = dump(rank, routine(rank, 2) + [("0", name, 1, "Float")] * (rank != 3), 8)
+        content["entries"][-1]["frames"] = frames * (rank != 3)
+        (tmp_path / f"dump{rank}").write_bytes(pickle.dumps(content, 2))
+    assert rankwise.hang(tmp_path).verdict.startswith("Rank 3 never arrived at barrier 5 ")
+
+
 def test_the_command(cli, tmp_path):
     (save(tmp_path, rank_1_absent()) / "job_7.log").write_text("noise")
     assert json.loads(cli("hang", tmp_path, "--json").stdout)["culprits"] == [1]

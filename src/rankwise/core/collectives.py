@@ -38,6 +38,7 @@ UNEVEN = frozenset({Kind.ALL_TO_ALL, Kind.GATHER, Kind.SCATTER})
 # The first match wins: "reducescatter" holds "reduce", and a SendRecv kernel may be a send, a recv or an all-to-all.
 _WORDS = (
     ("sendrecv", Kind.UNKNOWN),
+    ("allreducebarrier", Kind.BARRIER),  # NCCL has no barrier, so PyTorch makes one of an all-reduce
     ("reducescatter", Kind.REDUCE_SCATTER),
     ("allreduce", Kind.ALL_REDUCE),
     ("crossdevicereduce", Kind.ALL_REDUCE),
