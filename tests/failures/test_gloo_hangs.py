@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.records.log_writer import CALLED, TAIL_SLOT
 from tests.programs import wait_until
 from tests.ranks import run_ranks, started
 from tests.recorded import log_lines
@@ -171,3 +172,51 @@ def test_gloos_own_flight_recorder(tmp_path, fault, as_json, reason):
     run_ranks(dumped, 4, tmp_path, fault, as_json, timeout_s=3)
     result = rankwise.hang(tmp_path)
     assert (result.culprits, result.causes[0].reason, result.source) == ((1,), reason, "flight_recorder"), result
+
+
+def save_checkpoint():
+    dist.barrier()
+
+
+def with_extra_call(rank, folder, is_barrier):
+    with rankwise.record_collectives(folder), suppress(RuntimeError):
+        for _ in range(3 + (rank == 0 and not is_barrier)):
+            dist.all_reduce(ONES(1000))
+        if is_barrier:
+            if rank == 0:
+                save_checkpoint()
+            dist.barrier()
+
+
+@pytest.mark.parametrize(("world_size", "confidence"), [(2, "medium"), (4, "high")])
+def test_an_extra_barrier_is_traced_to_its_line(tmp_path, world_size, confidence):
+    run_ranks(with_extra_call, world_size, tmp_path, True, timeout_s=3)
+    (cause,) = rankwise.hang(tmp_path).causes
+    assert (cause.ranks, cause.reason, cause.confidence) == ((0,), "site_mismatch", confidence)
+    assert "in save_checkpoint" in cause.summary
+
+
+def test_a_rank_with_more_batches_is_blamed_and_not_those_that_finished(tmp_path):
+    run_ranks(with_extra_call, 4, tmp_path, False, timeout_s=3)
+    assert [(cause.ranks, cause.reason) for cause in rankwise.hang(tmp_path).causes] == [((0,), "extra_call")]
+
+
+def crashing(rank, folder):
+    with rankwise.record_collectives(folder):
+        for number in range(4):
+            dist.all_reduce(ONES(1000), async_op=True).wait()
+            if (rank, number) == (1, 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_rank_that_died_before_it_noted_a_calls_end_did_not_stall_in_that_call(tmp_path):
+    with started(crashing, 2, tmp_path) as (processes, _):
+        wait_until(lambda: not any(process.is_alive() for process in processes))
+    tail = tmp_path / "collectives/rank1_collectives.tail"
+    slots = bytearray(tail.read_bytes())
+    last = max(range(0, len(slots), TAIL_SLOT.size), key=lambda at: TAIL_SLOT.unpack_from(slots, at)[1])
+    slots[last] = CALLED
+    tail.write_bytes(slots)
+    (cause,) = rankwise.hang(tmp_path).causes
+    assert (cause.ranks, cause.reason, cause.collective.seq) == ((1,), "never_arrived", 4)
+    assert "PYTHONFAULTHANDLER" in cause.advice

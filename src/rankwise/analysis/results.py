@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from rankwise.core.confidence import Confidence as Confidence
+from rankwise.core.stacks import StackGroup
 
 SCHEMA = 1
 ALL_CLEAR = "No rank holds the job back."
@@ -351,15 +352,6 @@ class RestOfRun:
     step_us: float  # their mean
     missed_share: float  # of their time: what they take beyond steps like the recorded ones
     like_windows: bool  # false if the windows missed where the time goes
-
-
-@dataclass(frozen=True)
-class StackGroup:
-    """Ranks of a stuck job that are in the same place."""
-
-    ranks: tuple[int, ...]
-    state: str  # "waiting" for other ranks, "running", "silent", "ended", "failed" or "missing"
-    stack: tuple[str, ...]  # innermost first
 
 
 @dataclass(frozen=True)

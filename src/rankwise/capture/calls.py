@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any
 
+from rankwise.capture import sites
 from rankwise.core.collectives import POINT_TO_POINT, Kind
 from rankwise.records.log_writer import CALLED, Clock, call_prefix, line
 
@@ -70,6 +71,7 @@ class Form:
     reduction: str | None = None  # an all-reduce's, while a profiler runs
     error: str | None = None
     clock: str = Clock.HOST
+    site: int | None = None  # the number of the place in the code, for small collectives
 
     def __post_init__(self) -> None:
         self.is_message = self.kind in POINT_TO_POINT
@@ -87,10 +89,15 @@ class Form:
             is_async=self.is_async,
             ends_at_wait=self.ends_at_wait or None,
             even=self.even or None,
+            site=self.site,
             error=self.error,
         )
         self.prefix_bytes = self.prefix.encode()
-        self._variants: dict[str, Form] = {}
+        self.is_small = self.size_bytes <= sites.MOST_BYTES and not self.is_message
+        self._variants: dict[str | int | None, Form] = {}
+
+    def from_site(self, site: int | None) -> "Form":
+        return self._variants.get(site) or self._variants.setdefault(site, replace(self, site=site))
 
     def with_clock(self, clock: str) -> "Form":
         """For a call of which less is known than was hoped."""

@@ -8,11 +8,13 @@ import threading
 import time
 import traceback
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rankwise.capture.notices import absent, reason, warn
 from rankwise.capture.phases import PhaseClock
+from rankwise.records.run_folder import STARTUP
 from rankwise.records.step_log import StepLogWriter
 
 BEAT_S = 1.0
@@ -33,6 +35,7 @@ class StepLog:
         header = {"rank": rank, "world_size": world_size, "host": socket.gethostname()[:_LONGEST_HOST]}
         self._writer = StepLogWriter(folder, header | {"pid": self._owner, "started_ns": time.time_ns()})
         self._ending: dict[str, Any] | None = None
+        self._stack: list[str] = []
         self._stop = threading.Lock()  # a wait on it costs a third of an event's
         self._stop.acquire()
         self._thread = threading.Thread(target=self._run, name="rankwise heartbeat", daemon=True)
@@ -66,12 +69,36 @@ class StepLog:
         try:
             records = [self.records.popleft() for _ in range(len(self.records))]
             idle_s = time.monotonic() - self.clock.active_at
-            status = {"time_ns": time.time_ns(), "idle_s": round(idle_s, 3), "phase": self.clock.phase_name}
-            if idle_s > _STACK_AFTER_S:
-                status["stack"] = stack_of(self.clock.thread)  # type: ignore[assignment]
-            self._writer.write(records, {**status, "absent": dict(absent), **(self._ending or {})})
+            status: dict[str, Any] = {
+                "time_ns": time.time_ns(),
+                "idle_s": round(idle_s, 3),
+                "phase": self.clock.phase_name,
+            }
+            if self._ending is None:  # an interrupted process is better known by where it was before
+                self._stack = stack_of(self.clock.thread) if idle_s > _STACK_AFTER_S else []
+            status |= {"stack": self._stack, "absent": dict(absent), **(self._ending or {})}
+            self._writer.write(records, status)
         except Exception as error:
             warn(f"Cannot write {self._writer.path}: {reason(error)}. The job goes on, and this is tried again.")
+
+
+class StartupLog(StepLog):
+    """What `record` keeps until the process has a group. It stays only if the process hangs or fails before that."""
+
+    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+        self._folder = folder / STARTUP
+        super().__init__(self._folder, PhaseClock(), rank, world_size)
+
+    def close(self, error: BaseException | None = None, discard: bool = False) -> None:
+        if not self.is_open:
+            return
+        super().close(error)
+        if error is None or isinstance(error, SystemExit):
+            with suppress(OSError):  # the last rank to get here finds the folders empty
+                for path in self._writer.path.parent.glob(f"rank{self.identity[0]}_*"):
+                    path.unlink()
+                self._writer.path.parent.rmdir()
+                self._folder.rmdir()
 
 
 def stack_of(thread: int, most_frames: int = _MOST_FRAMES) -> list[str]:
@@ -85,9 +112,13 @@ def stack_of(thread: int, most_frames: int = _MOST_FRAMES) -> list[str]:
 early: StepLog | None = None
 
 
-def start_early(folder: str) -> None:
+def start_early(folder: str, watches: bool) -> None:
     """In a worker of torchrun, which knows its rank from its first moment. What such a worker starts is no rank."""
     global early
     if "TORCHELASTIC_RUN_ID" in os.environ and _OWNER not in os.environ:
         os.environ[_OWNER] = str(os.getpid())
-        early = StepLog(Path(folder), PhaseClock(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if watches:
+            early = StepLog(Path(folder), PhaseClock(), rank, world_size)
+        else:
+            early = StartupLog(Path(folder), rank, world_size)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.capture import process
+from rankwise.capture import heartbeat, process
 from rankwise.capture.boundaries import Boundaries
 from rankwise.capture.internals import Patches
 from rankwise.capture.iterations import Iteration
@@ -25,7 +25,7 @@ from rankwise.records.step_log import has_group_records
 
 
 class Injected:
-    """It starts no thread and writes no file until the process joins a group or takes a step, so launchers are idle."""
+    """It starts no thread and writes no file until the process seeks a group or takes a step, so launchers are idle."""
 
     def __init__(self, plan: RecordingPlan) -> None:
         self._plan = plan
@@ -33,10 +33,9 @@ class Injected:
         self._profile: Profile | None = None
         self._step_function: StepFunction | None = None
         self._boundaries = Boundaries(self)
-        self._steps: StepRecorder | None = None
-        if plan.watches:
-            self._steps = StepRecorder(Path(plan.folder))
-            Patches().replace(dist, "init_process_group", self._joining(dist.init_process_group))
+        self._steps = StepRecorder(Path(plan.folder)) if plan.watches else None
+        self._startup = None if plan.watches else heartbeat.early
+        Patches().replace(dist, "init_process_group", self._joining(dist.init_process_group))
         with optional("the collectives before the first step"):
             Patches().on_world_made(self._on_world)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -53,11 +52,23 @@ class Injected:
             with optional("a heartbeat during the rendezvous"):
                 who = process.identity()
                 rank, world_size = options.get("rank", who.rank), options.get("world_size", who.world_size)
-                if self._steps and not self._is_helper and world_size > 1 and rank >= 0:
-                    self._steps.open(rank, world_size)
+                if not self._is_helper and world_size > 1 and rank >= 0:
+                    self._start_heartbeat(rank, world_size)
             join(*arguments, **options)
 
         return joining
+
+    def _start_heartbeat(self, rank: int, world_size: int) -> None:
+        if self._steps:
+            self._steps.open(rank, world_size)
+        elif not self._is_rank and not (self._startup and self._startup.is_open):
+            self._startup = heartbeat.StartupLog(Path(self._plan.folder), rank, world_size)
+            process.at_exit(self._startup.close_at_exit)
+
+    def _end_startup(self) -> None:
+        if self._startup:
+            self._startup.close()
+            self._startup = None
 
     def _on_world(self) -> None:
         if self._is_rank or self._is_helper:
@@ -73,6 +84,7 @@ class Injected:
                 CollectiveRecorder(
                     plan.folder, prometheus=plan.prometheus, device_times=plan.device_times, _launch=plan.launch
                 ).start()
+                self._end_startup()
             process.at_exit(self._explain_no_steps)
             if self._profile:
                 self.on_sign()
@@ -101,6 +113,7 @@ class Injected:
 
     def on_step(self) -> None:
         tracker.steps_are_found = True
+        self._end_startup()
         if not self._is_rank and dist.is_initialized():  # where nothing told of the group's making
             self._on_world()
         if self._profile and self._steps:

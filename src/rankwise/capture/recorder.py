@@ -46,6 +46,7 @@ class CollectiveRecorder:
         self._has_untimed_calls = False
         self._buffer: list[Any] = []  # the calls' fields in a row, which gives the garbage collector nothing to do
         self._groups: list[GroupCounter] = []  # not yet written
+        self._sites_written = 0
         self._latencies = Latencies()
         self._lock = threading.RLock()
         self._wake = threading.Event()
@@ -125,6 +126,7 @@ class CollectiveRecorder:
             try:
                 process.claim(self._folder, self._who)
                 self._writer = LogWriter(log_path(self._folder, self._who.rank), self._who._asdict() | header)
+                self._sites_written = 0
                 if tracker.tail is None:
                     tracker.tail, self._has_tail = self._writer.open_tail(), True
             except OSError as error:
@@ -197,12 +199,14 @@ class CollectiveRecorder:
             profiled=list(tracker.profiled),
         )
         groups, self._written_at = self._groups[:], time.monotonic()
+        sites = tracker.sites.lines[self._sites_written :]
         try:
-            self._writer.write([group.line() for group in groups], self._lines(calls) + state)
+            self._writer.write([group.line() for group in groups] + sites, self._lines(calls) + state)
         except OSError:
             self.dropped += len(calls)
             raise
         del self._groups[: len(groups)]
+        self._sites_written += len(sites)
 
     def _lines(self, calls: list[tuple[Any, ...]]) -> str:
         epoch_ns = self._epoch_ns

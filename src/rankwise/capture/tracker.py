@@ -21,6 +21,7 @@ from rankwise.capture.host_clock import HostClock
 from rankwise.capture.internals import Patches, Route
 from rankwise.capture.notices import note_absent, optional, reason
 from rankwise.capture.operators import OPERATORS, WITHOUT_FUTURE, HookedOperator, flattened
+from rankwise.capture.sites import CallSites
 from rankwise.core.collectives import Kind
 from rankwise.records.log_writer import FAILED, FINISHED, TAIL_SLOT, TAIL_SLOTS, Clock
 
@@ -49,6 +50,7 @@ class Tracker:
         self.on_group: list[Callable[[GroupCounter], None]] = []
         self.on_finish: list[Callable[[Call], None]] = []
         self.tail: mmap | None = None
+        self.sites = CallSites()
         self.last_number = 0
         self.clock = DeviceClock(self.finish)
         self._users = self._timers = self._session = 0  # timers are the users that want device times
@@ -135,6 +137,8 @@ class Tracker:
                     (len(arguments) <= async_at or arguments[async_at]) if async_at else always_async,
                 )
                 form = group.forms.get(key) or self._describe(group, process_group, key, tensors, route.on_host)
+                if form.is_small and self.on_finish:
+                    form = form.from_site(self.sites.of_caller())
                 call = self.begin(form)
                 event = self._start_event(form) if form.clock == Clock.DEVICE else None
             except Exception as error:

@@ -7,7 +7,7 @@ import typer
 import rankwise
 from rankwise.cli.options import Json, Verbose
 
-_FILES = "Folders, files, globs or URLs of flight-recorder dumps or collective records."
+_FILES = "Folders, files, globs or URLs of flight-recorder dumps, or of what record or watch wrote."
 _WORLD_SIZE = "The job's ranks, where gloo's dumps do not tell."
 
 

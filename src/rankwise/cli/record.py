@@ -13,7 +13,7 @@ from rankwise.cli.options import Json, Verbose
 from rankwise.cli.verbs import complain
 from rankwise.core.errors import RankwiseError
 from rankwise.records.plan import DEFAULT_SKIP, DEFAULT_STEPS, RecordingPlan, WindowRequest
-from rankwise.records.run_folder import absolute, trace_path
+from rankwise.records.run_folder import STARTUP, absolute, trace_path
 
 if TYPE_CHECKING:
     from rankwise.analysis.results import AnalysisData
@@ -105,6 +105,10 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
     from rankwise.capture.recorded import what_was_recorded
 
     found, folder = what_was_recorded(plan), shlex.quote(output)
+    if status and not found.ranks and (Path(plan.folder) / STARTUP).is_dir():
+        raise RankwiseError(
+            f"The job ended before it had a process group. For where its ranks were: rankwise hang {folder}"
+        )
     if not found.ranks:
         if status == 0:
             if plan.step_function:

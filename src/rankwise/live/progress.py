@@ -1,16 +1,24 @@
 """Tells from the heartbeats whether a job has stopped getting anywhere, and where its ranks are."""
 
-import re
-from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from rankwise.analysis.results import Alert, Cause, Confidence, FindingKind, StackGroup
-from rankwise.core.text import capitalised, listing, numbered, seconds, short_name
+from rankwise.analysis.results import Alert, Cause, FindingKind
+from rankwise.core.stacks import (
+    Stack,
+    culprits_among,
+    grouped,
+    is_tidying_up,
+    state_of_live_rank,
+    whereabouts,
+    without_rankwise,
+)
+from rankwise.core.text import seconds
 from rankwise.live.alerts import closed, iso_time
 from rankwise.live.detection import Detection
-from rankwise.live.reading import Attempt, Status
+from rankwise.live.reading import Attempt
+from rankwise.records.step_reader import Status
 
 SILENT_S = 10.0  # with no heartbeat. Hosts' clocks may differ by a few seconds
 _LEAST_PATIENCE_S, _USUAL_STEPS, _LONGEST_STEPS = 30.0, 10, 2
@@ -18,13 +26,8 @@ _LEAST_PATIENCE_S, _USUAL_STEPS, _LONGEST_STEPS = 30.0, 10, 2
 _MORE_PATIENCE = 10
 _SLOW_PHASES = ("save", "compile", "evaluation", "profiler")
 _PHASE_CAUSES = {"loader": Cause.DATA_LOADING, "save": Cause.CHECKPOINT, "compile": Cause.COMPILE}
-_MOST_GROUPS, _GROUPS_IN_SUMMARY = 16, 3
+_MOST_GROUPS = 16
 
-_OURS = re.compile(r"/rankwise/capture/")
-_LIBRARY = re.compile(r"/(?:torch|lib/python[\d.]+(?!/(?:site|dist)-packages))/")
-_WAITS = re.compile(
-    r"/torch/(?:distributed/(?!checkpoint)|nn/parallel/|cuda/.* in synchronize)| in _engine_run_backward"
-)
 _ADVICE = (
     "Start with the ranks that are not waiting. To see which collective the others wait in, run rankwise hang on the "
     "dumps of PyTorch's flight recorder."
@@ -53,16 +56,14 @@ def no_progress(beats: Heartbeats, number: int, detection: Detection | None, tim
     # A rank that goes on calling its model and never ends a step is stuck too, though it may only be evaluating.
     if idle_s < patience_s and stepless_s < _MORE_PATIENCE * patience_s:
         return None
-    groups = _groups(beats)
-    states = {group.state for group in groups}
-    if "ended" in states and states <= {"ended", "running"}:  # some ranks tidy up after the training
+    groups = grouped(_place(beats, rank) for rank in range(attempt.world_size))
+    if is_tidying_up(groups):
         return None
-    culprits, confidence = _culprits(groups, attempt.world_size)
+    culprits, confidence = culprits_among(groups)
     phases = {attempt.logs[rank].status.phase for rank in culprits if rank in attempt.logs}
     phase = phases.pop() if len(phases) == 1 else None
     step = last.number + 1 if last else 0
     when = f"in step {step:,}" if last else "before its first step"
-    places = listing([_place(group) for group in groups], _GROUPS_IN_SUMMARY + 1)
     return Alert(
         id=f"stuck-{number}-{step}",
         kind=FindingKind.NO_PROGRESS,
@@ -71,7 +72,7 @@ def no_progress(beats: Heartbeats, number: int, detection: Detection | None, tim
         step=step,
         time=iso_time(last.end_s if last else attempt.started_s),
         gain_us=0.0,
-        summary=f"The job has made no progress for {seconds(stepless_s)}, {when}. {capitalised(places)}.",
+        summary=f"The job has made no progress for {seconds(stepless_s)}, {when}. {whereabouts(groups)}",
         advice=_ADVICE,
         confidence=confidence,
         detected_step=step,
@@ -103,55 +104,12 @@ def _patience_s(running: list[Status], detection: Detection | None, timeout_s: f
     return max(patience_s, min(_LONGEST_STEPS * detection.longest_s, _MORE_PATIENCE * patience_s))
 
 
-def _groups(beats: Heartbeats) -> list[StackGroup]:
-    """Those that do not wait come first, and then the smallest."""
-    ranks: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
-    for rank in range(beats.attempt.world_size):
-        log = beats.attempt.logs.get(rank)
-        stack: tuple[str, ...] = ()
-        if log is None:
-            state = "missing"
-        elif log.status.ended:
-            state = "failed" if log.status.error else "ended"
-        elif beats.age_s(log.status) > SILENT_S:
-            state = "silent"
-        else:
-            stack = tuple(frame for frame in log.status.stack if not _OURS.search(frame))
-            state = "waiting" if stack and _WAITS.search(stack[0]) else "running"
-        ranks[state, stack].append(rank)
-    groups = [StackGroup(tuple(members), state, stack) for (state, stack), members in ranks.items()]
-    return sorted(groups, key=lambda group: (group.state == "waiting", group.state == "running", len(group.ranks)))
-
-
-def _culprits(groups: list[StackGroup], world_size: int) -> tuple[tuple[int, ...], Confidence]:
-    def ranks_in(*states: str) -> tuple[int, ...]:
-        return tuple(sorted(rank for group in groups if group.state in states for rank in group.ranks))
-
-    if 0 < len(gone := ranks_in("failed", "silent", "ended")) < world_size:
-        return gone, Confidence.HIGH
-    # On a GPU, a rank may wait in any line that reads a tensor. So a majority in one place counts as waiting.
-    if ranks_in("waiting") and 0 < len(running := ranks_in("running")) <= world_size / 2:
-        return running, Confidence.HIGH
-    if missing := ranks_in("missing"):
-        return missing, Confidence.LOW  # their hosts may just not share the folder
-    largest = max(groups, key=lambda group: len(group.ranks))
-    if world_size / 2 < len(largest.ranks) < world_size:
-        others = ranks_in("running") if largest.state == "waiting" else sorted({*range(world_size)} - {*largest.ranks})
-        return tuple(others), Confidence.LOW
-    return (), Confidence.MEDIUM
-
-
-def _place(group: StackGroup) -> str:
-    is_one = len(group.ranks) == 1
-    has, is_ = ("has", "is") if is_one else ("have", "are")
-    own = next((frame for frame in group.stack if not _LIBRARY.search(frame)), next(iter(group.stack), None))
-    at = f" at {short_name(own.rpartition('/')[2], 100)}" if own else ""
-    doing = {
-        "missing": f"{has} no records",
-        "ended": f"{has} ended",
-        "failed": f"{has} ended with an error",
-        "silent": f"{has} no heartbeat",
-        "waiting": f"{is_} waiting{at}",
-        "running": f"{is_}{at}" if at else f"{is_} busy",
-    }
-    return f"{numbered('rank', group.ranks)} {doing[group.state]}"
+def _place(beats: Heartbeats, rank: int) -> tuple[str, Stack]:
+    if (log := beats.attempt.logs.get(rank)) is None:
+        return "missing", ()
+    if log.status.ended:
+        return "failed" if log.status.error else "ended", ()
+    if beats.age_s(log.status) > SILENT_S:
+        return "silent", ()
+    stack = without_rankwise(log.status.stack)
+    return state_of_live_rank(stack), stack

@@ -1,23 +1,19 @@
 """Reads the step records of a run as they are written, and sets the ranks' records of each step side by side."""
 
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.core.arrays import Ints, median_along
-from rankwise.core.errors import RankwiseError
 from rankwise.live.blame import NAMED
 from rankwise.live.steps import COLUMNS, END_LAG, Seconds, Steps
 from rankwise.records import step_log
-from rankwise.records.step_log import DEVICE_TIMES, RECORDS_AT, STATUS_AT, STATUS_PREFIX, Mark, Phase
+from rankwise.records.step_log import DEVICE_TIMES, RECORDS_AT, STATUS_AT, Mark, Phase
+from rankwise.records.step_reader import Status, StepHeader, header_in, status_in
 
-MOST_RANKS = 1 << 17
 _MOST_AT_ONCE = 100_000  # records, of all ranks together
 # Ranks are waited for until they are this far behind in both steps and time.
 _PATIENCE_STEPS, _PATIENCE_S = 3, 15.0
@@ -30,37 +26,12 @@ _RECORD = np.dtype(
     ]
 )
 _Records = NDArray[np.void]
-_Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
-
-class Header(msgspec.Struct):
-    format: str
-    version: int
-    rank: Annotated[int, msgspec.Meta(ge=0, lt=MOST_RANKS)] = 0
-    world_size: Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)] = 1
-    capacity: Annotated[int, msgspec.Meta(ge=1, le=1 << 32)] = step_log.CAPACITY
-    host: str = ""
-    started_ns: _Time = 0
-
-
-class Status(msgspec.Struct):
-    time_ns: _Time = 0
-    records: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] = 0
-    idle_s: Annotated[float, msgspec.Meta(ge=-1, le=1e9)] = 0.0  # since it last got anywhere
-    phase: str | None = None
-    stack: list[str] = []
-    absent: dict[str, str] = {}
-    ended: bool = False
-    error: str | None = None
-
-
-_decode_status = msgspec.json.Decoder(Status).decode
 
 
 class RankLog:
     """One process's file."""
 
-    def __init__(self, path: str, header: Header) -> None:
+    def __init__(self, path: str, header: StepHeader) -> None:
         self.path, self.header = path, header
         self.status = Status(time_ns=header.started_ns)
         self.position = self.read_from = 0  # of the next record to read, and of the first that was read last time
@@ -78,7 +49,7 @@ class RankLog:
             self.position = self.status.records
             return b""
         try:
-            self._read_status(os.pread(handle, RECORDS_AT - STATUS_AT, STATUS_AT))
+            self.status = status_in(os.pread(handle, RECORDS_AT - STATUS_AT, STATUS_AT)) or self.status
             capacity, count = self.header.capacity, self.status.records
             if count < self.position:  # the file was deleted, and the rank has begun it again
                 self.position = 0
@@ -97,15 +68,6 @@ class RankLog:
         self.damaged += skipped
         self.position += whole + skipped
         return data[: whole * _RECORD.itemsize]
-
-    def _read_status(self, data: bytes) -> None:
-        if len(data) >= STATUS_PREFIX.size:
-            length, checksum = STATUS_PREFIX.unpack_from(data)
-            text = data[STATUS_PREFIX.size : STATUS_PREFIX.size + length]
-            try:
-                self.status = _decode_status(text) if length and zlib.crc32(text) == checksum else self.status
-            except ValueError:
-                return
 
 
 class Attempt:
@@ -214,14 +176,12 @@ class RunReader:
         path = self._folder / name
         try:
             with path.open("rb") as file:
-                header = msgspec.json.decode(file.readline(STATUS_AT), type=Header)
-        except (OSError, ValueError):
+                header = header_in(file.read(STATUS_AT), str(path))
+        except OSError:
             header = None
-        if header is None or header.format != step_log.FORMAT or header.rank >= header.world_size:
+        if header is None:
             self.unreadable.append(name)
             return None
-        if header.version > step_log.VERSION:
-            raise RankwiseError(f"{path} was written by a later rankwise. Upgrade rankwise to read it.")
         return RankLog(str(path), header)
 
 

@@ -38,6 +38,11 @@ class GroupLine(_Line, tag="group"):
     description: str = ""
 
 
+class SiteLine(_Line, tag="site"):
+    number: _Count
+    stack: list[str]
+
+
 class CallLine(_Line, tag="call"):
     kind: Kind
     group: str
@@ -54,6 +59,7 @@ class CallLine(_Line, tag="call"):
     ends_at_wait: bool = False
     even: bool = False
     awaited: bool = False
+    site: int | None = None
     error: str | None = None
 
 
@@ -71,7 +77,7 @@ class State(_Line, tag="state"):
     profiled: list[tuple[int, int]] = []  # the first and last steps that recent windows have slowed
 
 
-Line = LogHeader | GroupLine | CallLine | State
+Line = LogHeader | GroupLine | SiteLine | CallLine | State
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _decode_call = msgspec.json.Decoder(CallLine).decode
 

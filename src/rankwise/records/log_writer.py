@@ -57,15 +57,15 @@ class LogWriter:
         self._file = path.open("ab", buffering=0)
         self._append(self._opening[0])
 
-    def write(self, groups: list[str], text: str) -> None:
-        """Adds one gzip member, whole or not at all."""
+    def write(self, definitions: list[str], text: str) -> None:
+        """Adds one gzip member, whole or not at all. Definitions, of groups and sites, are repeated in a new file."""
         if self._file.tell() > MOST_LOG_BYTES:
             self._path.replace(older_log_path(self._path))
             self._file.close()
             self._file = self._path.open("ab", buffering=0)
         opening = self._opening if self._file.tell() == 0 else []
-        self._append("".join([*opening, *groups, text]))
-        self._opening += groups
+        self._append("".join([*opening, *definitions, text]))
+        self._opening += definitions
 
     def _append(self, text: str) -> None:
         data, size = memoryview(compress(text.encode(), 1, mtime=0)), self._file.tell()

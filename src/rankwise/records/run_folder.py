@@ -11,6 +11,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.records.step_log import STEPS
 
 COLLECTIVES = "collectives"
+STARTUP = "startup"  # the heartbeats that `record` keeps until a process has its group
 # What the watcher writes.
 ALERTS, SNAPSHOT, PROFILES = "alerts.jsonl", "watch.json", "profiles"
 EARLIER = ".earlier"  # hidden, so that an analysis of the folder passes it over

@@ -27,8 +27,7 @@ def _import(name: str) -> ModuleType:
 def _start_heartbeat() -> None:
     try:
         plan = _import("rankwise.records.plan").RecordingPlan.from_environment()
-        if plan.watches:
-            _import("rankwise.capture.heartbeat").start_early(plan.folder)
+        _import("rankwise.capture.heartbeat").start_early(plan.folder, plan.watches)
     except Exception:  # once torch is imported, the same is tried again and explained
         pass
 

@@ -13,16 +13,19 @@ from rankwise.inputs.discover import Paths, discover, listed
 def hang(path: Paths, *, world_size: int | None = None) -> Hang:
     """Name the ranks at the root of a hang, the collective and the reason.
 
-    `path` holds NCCL's or gloo's flight-recorder dumps, or rankwise's collective records. `world_size` is needed only
+    `path` holds NCCL's or gloo's flight-recorder dumps, or what `record` or `watch` wrote. `world_size` is needed only
     where gloo's highest ranks left no dump. Raises `RankwiseError` if nothing is usable.
     """
     names = listed(path)
     sources, warnings = discover(names, "flight-recorder dumps or collective records")
     dumps, records = from_dumps(sources), from_records(sources)
     # NCCL's dumps show the device's side. Gloo's lack the messages, which the records have.
-    on_device = any(state.backend not in ("", "gloo") for state in dumps.states)
-    use_dumps = not records.states or (on_device and len(dumps.states) >= len(records.states))
-    found, source = (dumps, "flight_recorder") if use_dumps else (records, "collectives")
+    on_device = any(state.is_on_device for state in dumps.states)
+    with_calls = sum(state.sees_collectives for state in records.states)
+    if dumps.states and (not with_calls or (on_device and len(dumps.states) >= with_calls)):
+        found, source = dumps, "flight_recorder"
+    else:
+        found, source = records, "collectives" if with_calls else "heartbeats"
     if not found.states:
         where = listing([*map(without_secrets, names)], 3)
         problems = "".join(f"{each} " for each in [*dumps.warnings, *records.warnings][:3])

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -101,12 +100,14 @@ def read_dump(data: bytes, rank: int) -> RankState:
             calls.append(_collective(parts, group, counts, is_latest=parts[-1] is entries[-1]))
     finished = [index for index, call in enumerate(calls) if call.status in (CallStatus.FINISHED, CallStatus.ENDED)]
     old = set(finished[:-_KEPT_FINISHED])
+    backend = entries[-1].profiling_name.partition(":")[0] if entries else ""
     return RankState(
         rank,
         [call for index, call in enumerate(calls) if index not in old],
         issued,
         labels,
-        backend=entries[-1].profiling_name.partition(":")[0] if entries else "",
+        backend=backend,
+        is_on_device=backend not in ("", "gloo"),
         world_size=max((_highest(_members(config.ranks)) + 1 for config in dump.pg_config.values()), default=0),
         counters={number: counts.last_enqueued_collective for number, counts in dump.pg_status.items()},
         counter_of=counter_of,

@@ -11,11 +11,13 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import count, listing
 from rankwise.failures.hang.dumps import looks_like_dump, read_dump
+from rankwise.failures.hang.heartbeats import from_heartbeats, of_latest_run
 from rankwise.failures.hang.records import read_records
 from rankwise.failures.hang.state import RankState
 from rankwise.inputs.filenames import rank_in_name
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
+from rankwise.records import step_log
 from rankwise.records.by_rank import RankFiles, by_rank, of_one_run
 from rankwise.records.log_reader import LogHeader, LogStream
 from rankwise.records.run_folder import LOG_NAME
@@ -31,6 +33,7 @@ class Found(NamedTuple):
 
 
 def from_records(sources: list[Source]) -> Found:
+    """A rank with no collective records, or with only an earlier run's, is known by its heartbeat."""
     files = by_rank(sources)
     newest = [each.logs[-1] for each in files.values()]
     read = partial(_read_records, files={each.logs[-1].name: each for each in files.values()})
@@ -45,7 +48,11 @@ def from_records(sources: list[Source]) -> Found:
         if damaged:
             warnings.append(f"{newest[at].name} has {count(damaged, 'damaged passage')}, left out.")
     kept, notes = of_one_run(headers) if headers else ([], [])
-    return Found([states[rank] for rank in kept], max(kept, default=0), warnings + notes)
+    found = [states[rank] for rank in kept]
+    beats, problems = from_heartbeats(sources)
+    if beats:
+        found = of_latest_run(beats + found)
+    return Found(found, max((state.rank for state in found), default=0), warnings + notes + problems)
 
 
 def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[LogHeader, RankState, int] | str:
@@ -65,7 +72,7 @@ def _read_records(newest: Source, files: dict[str, RankFiles]) -> tuple[LogHeade
 
 def from_dumps(sources: list[Source]) -> Found:
     """A dump's rank is only in its name. A file that is named like the dumps and is none counts as a failed one."""
-    candidates = [source for source in sources if not LOG_NAME.fullmatch(source.path.name)]
+    candidates = [source for source in sources if not _is_ours(source.path.name)]
     results = dict(locally(_read_dump, candidates))
     series = {_series(candidates[at]) for at, each in results.items() if each is not None}
     chosen = [(source, results[at]) for at, source in enumerate(candidates) if _series(source) in series]
@@ -83,6 +90,10 @@ def from_dumps(sources: list[Source]) -> Found:
                 f"{source.name} cannot be used: {result or ('it is no dump' if source.size_bytes else 'it is empty')}."
             )
     return Found([_merged(rank, owners[rank]) for rank in sorted(owners)], highest, warnings)
+
+
+def _is_ours(name: str) -> bool:
+    return bool(LOG_NAME.fullmatch(name) or step_log.NAME.fullmatch(name))
 
 
 def _merged(rank: int, own: list[tuple[Source, RankState]]) -> RankState:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from rankwise.core.confidence import Confidence
+from rankwise.core.stacks import StackGroup
 
 SCHEMA = 1
 
@@ -16,6 +17,9 @@ class Reason(StrEnum):
     SIZE_MISMATCH = "size_mismatch"
     DTYPE_MISMATCH = "dtype_mismatch"
     ROOT_MISMATCH = "root_mismatch"
+    SITE_MISMATCH = "site_mismatch"
+    EXTRA_CALL = "extra_call"
+    STUCK_OUTSIDE = "stuck_outside"
     NO_DUMP = "no_dump"
     CRASHED = "crashed"
 
@@ -60,5 +64,6 @@ class Hang:
     waiting: tuple[Waiting, ...]
     world_size: int
     missing_ranks: tuple[int, ...]  # with no usable file
-    source: str  # "flight_recorder" or "collectives"
+    source: str  # "flight_recorder", "collectives" or "heartbeats"
     warnings: tuple[str, ...]
+    stacks: tuple[StackGroup, ...] = ()  # where the ranks of a stuck job are. A flight recorder does not tell

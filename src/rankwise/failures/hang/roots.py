@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from rankwise.core.collectives import SYNCHRONISING, Kind
 from rankwise.core.confidence import Confidence
+from rankwise.failures.hang.divergence import Divergence, divergences, site_of
 from rankwise.failures.hang.results import Reason
-from rankwise.failures.hang.state import STALL_NS, CallStatus, RecordedCall, Signature
+from rankwise.failures.hang.state import STALL_NS, CallStatus, GroupId, RecordedCall, Signature
 from rankwise.failures.hang.waits import StuckJob, Wait
 
 _HISTORY = 4  # calls; a rank that skips one is seldom further than this from where it gets stuck
@@ -20,6 +21,7 @@ class Root(NamedTuple):
     wait: Wait | None
     confidence: Confidence
     other: Wait | None = None  # in a deadlock, what the rest are in
+    divergence: Divergence | None = None
 
 
 def find_roots(job: StuckJob) -> list[Root]:
@@ -33,17 +35,31 @@ def find_roots(job: StuckJob) -> list[Root]:
                 roots.append(root._replace(ranks=ranks))
                 blamed.update(ranks)
 
-    keep(_mismatches(job))
-    if is_stalled(job):
+    stalled = is_stalled(job)
+    parted = list(divergences(job)) if stalled else []
+    keep(
+        Root(_suspects(found), Reason.SITE_MISMATCH, wait, found.confidence, divergence=found) for wait, found in parted
+    )
+    keep(_mismatches(job, {wait.group for wait, _ in parted}))
+    if stalled:
         keep(_stopped(job, {id(root.wait) for root in roots}, blamed))
-        keep(_never_arrived(job))
+        keep(_never_arrived(job, excused={rank for wait, _ in parted for rank in wait.absent}))
         keep(_without_dump(job, blamed))
         keep(_deadlocks(job, blamed))
     if not roots:
-        crashed = [rank for rank, state in job.states.items() if state.error and not job.blockers[rank]]
-        interrupted = any("KeyboardInterrupt" in (job.states[rank].error or "") for rank in crashed)
-        keep(iter([] if interrupted else [Root(crashed, Reason.CRASHED, None, Confidence.HIGH)]))
+        keep(_crashed(job))
     return roots
+
+
+def _suspects(found: Divergence) -> list[int]:
+    is_tied = found.confidence is Confidence.LOW and len(found.ranks) >= len(found.others)
+    return sorted(found.ranks + found.others) if is_tied else found.ranks
+
+
+def _crashed(job: StuckJob) -> Iterator[Root]:
+    raised = [state for rank, state in job.states.items() if state.error and not job.blockers[rank]]
+    if not any(state.was_interrupted for state in raised):
+        yield Root([state.rank for state in raised if not state.lost_a_peer], Reason.CRASHED, None, Confidence.HIGH)
 
 
 def waited_ns(job: StuckJob, wait: Wait) -> int | None:
@@ -64,9 +80,8 @@ def is_stalled(job: StuckJob) -> bool:
     return any(_has_failed(wait) or _has_lasted(job, wait) for wait in job.waits)
 
 
-def _mismatches(job: StuckJob) -> Iterator[Root]:
+def _mismatches(job: StuckJob, settled: set[GroupId]) -> Iterator[Root]:
     """Only a group's first counts: after it, its members are out of step."""
-    settled = set()
     for wait in sorted(job.waits, key=lambda wait: wait.call.seq):
         if wait.call.is_message:
             yield from _unlike_ends(job, wait)
@@ -84,10 +99,10 @@ def _mismatches(job: StuckJob) -> Iterator[Root]:
             continue
         settled.add(wait.group)
         odd, confidence = _odd_ones(job, [{rank: wait.calls[rank] for rank in side} for side in sides.values()], True)
-        own = wait.calls[odd[0]]
+        own, odd_ranks = wait.calls[odd[0]], set(odd)
         usual = next(
             call
-            for rank, call in sorted(wait.calls.items(), key=lambda each: each[0] in odd)
+            for rank, call in sorted(wait.calls.items(), key=lambda each: each[0] in odd_ranks)
             if call.signature != own.signature
         )
         reason = next(
@@ -128,7 +143,7 @@ def _left_routine(job: StuckJob, rank: int, call: RecordedCall) -> bool:
     """Whether the run of calls that ends with this one is one that the rank has not made before."""
     calls = job.states[rank].calls
     end = next(index for index, each in enumerate(calls, 1) if each is call)
-    marks = [(each.group.name, each.signature, each.peer) for each in calls[:end]]
+    marks = [(each.group.name, each.signature, each.peer, site_of(each.stack)) for each in calls[:end]]
     length = min(_HISTORY, max(end // 2, 1))
     return not any(marks[at : at + length] == marks[-length:] for at in range(end - length))
 
@@ -166,25 +181,43 @@ def is_silent(job: StuckJob, rank: int) -> bool:
     return job.last_seen_ns - state.seen_ns > 2 * STALL_NS or job.any_failed_and_exited
 
 
-def _never_arrived(job: StuckJob) -> Iterator[Root]:
-    idle = {rank for wait in job.waits for rank in wait.absent if not job.blockers[rank]}
+def _never_arrived(job: StuckJob, excused: set[int]) -> Iterator[Root]:
+    idle = {rank for wait in job.waits for rank in wait.absent if not job.blockers[rank]} - excused
     lasted = any(_has_lasted(job, wait) for wait in job.waits)
     # When one rank dies, its launcher kills those that are still at work.
     if not lasted and (raised := {rank for rank in idle if job.states[rank].exited}):
         idle = raised
+    is_unclear = not lasted and len(idle) > 1 and not all(job.states[rank].exited for rank in idle)
     # The collective to name is the one that most ranks stand in.
     for wait in sorted(job.waits, key=lambda wait: -len(wait.at_front)):
-        if ranks := [rank for rank in wait.absent if rank in idle]:
-            waited = waited_ns(job, wait)
-            gone = all(job.states[rank].exited or is_silent(job, rank) for rank in ranks)
-            sure = waited is None or gone or _has_failed(wait) or waited > 30 * STALL_NS
-            unclear = not lasted and len(idle) > 1 and not all(job.states[rank].exited for rank in idle)
-            # Gloo's flight recorder sees no messages, so a rank that seems idle may be waiting for one.
-            half_blind = job.states[wait.stuck[0]].backend == "gloo"
-            confidence = (
-                Confidence.LOW if unclear else Confidence.HIGH if sure and not half_blind else Confidence.MEDIUM
-            )
+        if not (ranks := [rank for rank in wait.absent if rank in idle]):
+            continue
+        if wait.at_front and len(wait.stuck) < len(ranks) and have_finished(job, ranks):
+            yield Root(wait.at_front, Reason.EXTRA_CALL, wait, Confidence.MEDIUM)
+            idle -= set(ranks)
+        else:
+            confidence = Confidence.LOW if is_unclear else _confidence_in_absence(job, wait, ranks)
             yield Root(ranks, Reason.NEVER_ARRIVED, wait, confidence)
+
+
+def have_finished(job: StuckJob, ranks: list[int]) -> bool:
+    return all(job.states[rank].exited and not job.states[rank].error for rank in ranks)
+
+
+def may_be_extra(job: StuckJob, wait: Wait, absent: list[int]) -> bool:
+    """Whether the fault may as well be with the ranks that wait, for making a call that the others do not."""
+    if wait.call.is_message or any(job.states[rank].error or is_silent(job, rank) for rank in absent):
+        return False
+    return len(absent) > len(wait.stuck) or (len(absent) == len(wait.stuck) and have_finished(job, absent))
+
+
+def _confidence_in_absence(job: StuckJob, wait: Wait, absent: list[int]) -> Confidence:
+    waited = waited_ns(job, wait)
+    gone = all(job.states[rank].exited or is_silent(job, rank) for rank in absent)
+    sure = waited is None or gone or _has_failed(wait) or waited > 30 * STALL_NS
+    # Gloo's flight recorder sees no messages, so a rank that seems idle may be waiting for one.
+    half_blind = job.states[wait.stuck[0]].backend == "gloo"
+    return Confidence.HIGH if sure and not half_blind and not may_be_extra(job, wait, absent) else Confidence.MEDIUM
 
 
 def _without_dump(job: StuckJob, blamed: set[int]) -> Iterator[Root]:
@@ -199,22 +232,33 @@ def _without_dump(job: StuckJob, blamed: set[int]) -> Iterator[Root]:
 
 
 def _deadlocks(job: StuckJob, blamed: set[int]) -> Iterator[Root]:
-    fronts = {id(wait): wait for rank, wait in job.front.items() if not blamed.intersection(wait.at_front)}
-    awaited = {
-        key: {id(job.front[rank]) if rank in job.front else 0 for rank in wait.awaited} for key, wait in fronts.items()
-    }
-    # What is left waits for nothing but the rest of it, and is waited for by some of that.
-    while True:
-        kept = {key for key, others in awaited.items() if others and others <= awaited.keys()}
-        kept &= {other for key in kept for other in awaited[key]}
-        if len(kept) == len(awaited):
-            break
-        awaited = {key: awaited[key] for key in kept}
-    if (
-        len(cycle := sorted((fronts[key] for key in awaited), key=lambda wait: (-len(wait.at_front), wait.at_front)))
-        > 1
-    ):
+    fronts = [wait for wait in dict.fromkeys(job.front.values()) if blamed.isdisjoint(wait.at_front)]
+    cycle = _in_circles({wait: {job.front.get(rank) for rank in wait.awaited} for wait in fronts})
+    if len(cycle) > 1:
+        cycle.sort(key=lambda wait: (-len(wait.at_front), wait.at_front))
         sides = [{rank: wait.calls[rank] for rank in wait.at_front} for wait in cycle]
         odd, confidence = _odd_ones(job, sides, len({wait.group.members for wait in cycle}) == 1)
         own = job.front[odd[0]]
         yield Root(odd, Reason.WRONG_ORDER, own, confidence, next(wait for wait in cycle if wait is not own))
+
+
+def _in_circles(awaited: dict[Wait, set[Wait | None]]) -> list[Wait]:
+    """The waits that wait for nothing but each other, and are waited for by one of those. None is an idle rank."""
+    waiters: dict[Wait | None, set[Wait]] = defaultdict(set)
+    for wait, others in awaited.items():
+        for other in others:
+            waiters[other].add(wait)
+    kept = dict(awaited)
+    leading_out = [wait for wait, others in kept.items() if not others or any(other not in kept for other in others)]
+    while leading_out:
+        if kept.pop(wait := leading_out.pop(), None) is not None:
+            leading_out += waiters[wait]
+    for wait in kept:
+        waiters[wait] = {waiter for waiter in waiters[wait] if waiter in kept}
+    unawaited = [wait for wait in kept if not waiters[wait]]
+    while unawaited:
+        for other in kept.pop(wait := unawaited.pop()):
+            waiters[other].remove(wait)
+            if other and not waiters[other]:
+                unawaited.append(other)
+    return list(kept)

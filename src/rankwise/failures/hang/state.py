@@ -1,5 +1,6 @@
 """What is known of one rank at the end, whichever kind of file it came from."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -9,6 +10,10 @@ from rankwise.core.collectives import POINT_TO_POINT, Kind, Members
 
 # Records are written four times a second, so in a healthy job the ranks' last ones differ by less than this.
 STALL_NS = 10**9
+_LOST_PEER = re.compile(
+    r"Dist(?:Store|Network)Error|Connection (?:closed|reset) by peer|Broken pipe|Timed out (?:waiting|after)|"
+    r"Socket Timeout|wait timeout|remote process exited"
+)
 
 
 class GroupId(NamedTuple):
@@ -59,6 +64,7 @@ class RankState:
     issued: dict[GroupId, int]  # the `seq` of each group's last collective
     labels: dict[GroupId, str]
     backend: str = ""
+    is_on_device: bool = False  # whether a device carries out its collectives
     world_size: int = 0
     # A flight recorder's counts, by the rank's own number for a group, and which group has which where that is clear.
     # They count messages too.
@@ -66,13 +72,26 @@ class RankState:
     counter_of: dict[GroupId, int] = field(default_factory=dict)
     # Only rankwise's own records have the rest.
     host: str | None = None
+    started_ns: int = 0
     seen_ns: int | None = None  # its last sign of life, on the calls' clock
+    idle_ns: int = 0  # for how long it had got nowhere by then
     exited: bool = False
     error: str | None = None
     stack: tuple[str, ...] = ()
     stacks: tuple[tuple[int, tuple[str, ...]], ...] = ()  # the latest that it had while idle, with their times
     sees_ends: bool = True  # false where calls on a device are known only as the host launched them
+    sees_collectives: bool = True  # false where there is only a heartbeat
+    is_starting: bool = False  # it has no process group yet
     too_late_ns: int | None = None  # how long after the first timeout it made its next call
+
+    @property
+    def was_interrupted(self) -> bool:
+        return "KeyboardInterrupt" in (self.error or "")
+
+    @property
+    def lost_a_peer(self) -> bool:
+        """Whether its error only follows from another rank's absence."""
+        return bool(_LOST_PEER.search(self.error or ""))
 
     @cached_property
     def _went_on_ns(self) -> int:

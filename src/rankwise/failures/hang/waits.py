@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from rankwise.core.collectives import SYNCHRONISING, Kind, members_of
-from rankwise.failures.hang.state import CallStatus, GroupId, RankState, RecordedCall
+from rankwise.failures.hang.state import STALL_NS, CallStatus, GroupId, RankState, RecordedCall
 
 # A rank's host may run thousands of calls ahead of its device. What holds it is among the first.
 _MOST_BLOCKERS = 64
@@ -42,27 +42,39 @@ class StuckJob:
         self.any_failed_and_exited = any(
             call.status is CallStatus.FAILED for state in states if state.exited for call in state.calls
         )
-        self._collectives = {
-            rank: {(call.group, call.seq): call for call in state.calls if not call.is_message}
-            for rank, state in self.states.items()
-        }
+        self.hosts = {state.host for state in states}
+        self._collectives = {rank: _by_group_and_seq(state) for rank, state in self.states.items()}
+        self._finished_by_any: dict[tuple[GroupId, int], bool] = {}
         self._failed_unseen: dict[tuple[GroupId, int], bool] = {}
         self.blockers = {rank: self._blockers(state) for rank, state in self.states.items()}
         self.front: dict[int, Wait] = {}
         self.waits = self._waits()
 
     def collective(self, rank: int, group: GroupId, seq: int) -> RecordedCall | None:
-        return self._collectives.get(rank, {}).get((group, seq))
+        return self.collectives_in(rank, group).get(seq)
+
+    def collectives_in(self, rank: int, group: GroupId) -> dict[int, RecordedCall]:
+        """By `seq`."""
+        return self._collectives.get(rank, {}).get(group, {})
 
     def _blockers(self, state: RankState) -> list[RecordedCall]:
         found = [
             call
             for call in state.calls
-            if (call.status is CallStatus.OPEN and call.blocks)
+            if (call.status is CallStatus.OPEN and call.blocks and not self._ended_unrecorded(state, call))
             or state.was_stopped_by(call)
             or (call.status is CallStatus.ENDED and self._must_have_failed(call))
         ]
         return found[:_MOST_BLOCKERS]
+
+    def _ended_unrecorded(self, state: RankState, call: RecordedCall) -> bool:
+        """A rank that dies suddenly may not have noted the end of its last calls, which its peers have finished."""
+        if state.seen_ns is None or call.is_message or state.seen_ns - call.start_ns >= STALL_NS:
+            return False
+        if (key := (call.group, call.seq)) not in self._finished_by_any:
+            parts = (self.collective(rank, *key) for rank in call.group.members)
+            self._finished_by_any[key] = any(part and part.status is CallStatus.FINISHED for part in parts)
+        return self._finished_by_any[key]
 
     def _must_have_failed(self, call: RecordedCall) -> bool:
         """For a call whose end is not on record. It cannot have finished if a member never made it."""
@@ -129,6 +141,14 @@ class StuckJob:
         return call.seq <= counted <= self.states[waiting].issued.get(call.group, 0)
 
 
+def _by_group_and_seq(state: RankState) -> dict[GroupId, dict[int, RecordedCall]]:
+    found: dict[GroupId, dict[int, RecordedCall]] = defaultdict(dict)
+    for call in state.calls:
+        if not call.is_message:
+            found[call.group][call.seq] = call
+    return found
+
+
 def _with_members(states: list[RankState], world_size: int) -> list[RankState]:
     """Gloo's dumps list no members. The default group has everyone, and another has at least those that used it."""
     users: dict[str, set[int]] = defaultdict(set)
@@ -143,7 +163,8 @@ def _with_members(states: list[RankState], world_size: int) -> list[RankState]:
     inferred = {name: GroupId(name, members_of(sorted(ranks))) for name, ranks in users.items()}
 
     def completed(state: RankState) -> RankState:
-        unlisted = [group for group in state.labels if not group.members]
+        if not (unlisted := [group for group in state.labels if not group.members]):
+            return state
         new = {
             group: next((each for each in listed[group.name] if state.rank in each.members), inferred[group.name])
             for group in unlisted
