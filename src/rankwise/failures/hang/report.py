@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rankwise.core.stacks import StackGroup, own_frames
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import capitalised, count, numbered
-from rankwise.failures.hang.explain import describe
+from rankwise.failures.hang.causes import describe
 from rankwise.failures.hang.results import Hang
 
 _MOST_CAUSES, _MOST_WAITS, _MOST_FRAMES = 4, 12, 3
