@@ -23,6 +23,25 @@ LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:"
 # A line for each rule.
 EXAMPLES = {
     "xid_hardware": "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.",
+    "xid_contained": "NVRM: Xid (PCI:0000:3b:00): 94, pid=7, Contained: SM (0x1). RST: No, D-RST: No",
+    "slurm_request": "sbatch: error: Batch job submission failed: Requested node configuration is not available",
+    "probe_failed": "Normal Killing pod/chat-0 Container server failed startup probe, will be restarted",
+    "terminal_closed": "Received Signals.SIGHUP death signal, shutting down workers",
+    "shared_memory_removed": "could not unlink the shared memory file /torch_7_1_2 : No such file or directory (2)",
+    "device_ordinal": "torch.AcceleratorError: CUDA error: invalid device ordinal",
+    "fabric_manager": "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized",
+    "unfilled_result": "DDP expects same model across all ranks, but Rank 1 has 8 params, while rank 0 has "
+    "inconsistent 0 params.",
+    "timeout_status": "[PG ID 0 PG GUID 0(default_pg) Rank 3]  failure detected by watchdog at work sequence id: 5",
+    "told_of_timeout": "Received a dump signal from rank 1. Last enqueued NCCL work: 4, last completed NCCL work: 4.",
+    "locked_memory": "n1:7:9 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory",
+    "script_missing": "/usr/bin/python3: can't open file '/job/fit.py': [Errno 2] No such file or directory",
+    "kernel_cache": "ImportError: /home/a/.triton/cache/Q/launcher.so: cannot stat shared object: Stale file handle",
+    "engine_gone": "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.",
+    "server_gone": "openai.APIConnectionError: Connection error.",
+    "stopped_from_outside": "Received 15 death signal, shutting down workers",
+    "bus_error": "['python', '-u', 'fit.py', '--local_rank=3'] exits with return code = -7",
+    "rename_race": "FileNotFoundError: [Errno 2] No such file or directory: 'run/partial.pt' -> 'run/last.pt'",
     "gpu_lost": "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error",
     "ecc_error": "RuntimeError: CUDA error: uncorrectable ECC error encountered",
     "amd_gpu_hang": "HW Exception by GPU node-2 (Agent handle: 0x55) reason :GPU Hang",
@@ -44,7 +63,7 @@ EXAMPLES = {
     "store_gone": "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.",
     "scratch_reclaim": "NCCL WARN HSA_NO_SCRATCH_RECLAIM=1 must be set to avoid performance degradation",
     "duplicate_gpu": "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",
-    "rdma_setup": "n1:7:9 [0] ibvwrap.cc:262 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory",
+    "rdma_setup": "n1:7:9 [0] ibvwrap.cc:262 NCCL WARN Call to ibv_modify_qp failed with error Invalid argument",
     "network_fault": "NCCL WARN NET/IB : Got completion from peer 10.0.0.2<41> with error 12, opcode 0, vendor err 129",
     "network_interface": "NCCL WARN Bootstrap : no socket interface found",
     "port_in_use": "DistNetworkError: The server socket has failed to listen. name: EADDRINUSE",
@@ -112,6 +131,23 @@ def test_each_rule_wins_its_line_behind_colours_and_prefixes(read, rule):
         ("1: [default4]:[rank12]: ", (12, None)),
         ("1: [default4]:", (None, 4)),
         ("node7: \x1b[36m(RayTrainWorker pid=71, ip=10.0.0.2)\x1b[0m [rank12]: ", (12, None)),
+        ("(Worker_TP12 pid=7) ERROR 03-04 10:41:07 [multiproc_executor.py:671] ", (12, None)),
+        ("(VllmWorker rank=12 pid=7) ERROR 03-04 10:41:07 worker_base.py:620] ", (12, None)),
+        ("(Worker_PP1_TP2 pid=7) ERROR 03-04 10:41:07.123 [v1/core.py:7] ", (None, None)),
+        ("[2026-03-04 10:41:07 DP1 TP12 EP12] ", (12, None)),
+        ("[rank12]: ERROR:trainer.loop:", (12, None)),
+        ("2026-03-04 10:41:07,123 - trainer.loop - ERROR - ", (None, None)),
+        ("[rank12]:[titan] 2026-03-04 10:41:07,123 - root - ERROR - ", (12, None)),
+        ("03/04/2026 10:41:07 - ERROR - __main__ - ", (None, None)),
+        ("2026-03-04 10:41:07.123 | ERROR    | trainer:fit:12 - ", (None, None)),
+        ("2026-03-04 10:41:07,123 ERROR [trainer] ", (None, None)),
+        ("2026-03-04 10:41:07,123 ERROR trainer.loop: ", (None, None)),
+        ("2026-03-04 10:41:07,123 trainer CRITICAL ", (None, None)),
+        ("2026-03-04 10:41:07,123\tERROR worker.py:421 -- ", (None, None)),
+        ("[2026-03-04 10:41:07,123] [ERROR] [launch.py:325:sigkill_handler] ", (None, None)),
+        ("[2026-03-04 10:41:07,123][__main__][ERROR] - ", (None, None)),
+        ("[ERROR|trainer.py:12] 2026-03-04 10:41:07,123 >> ", (None, None)),
+        ("(APIServer pid=4) ERROR:    ", (None, None)),
         ("test\tRun\t2026-01-02T03:04:05.1Z ", (None, None)),
         ("Epoch 1:  10%|#  | 1/10\rEpoch 1:  20%|## | 2/10\r[rank12]: ", (12, None)),
     ],
@@ -162,6 +198,11 @@ def test_what_a_job_got_over_is_not_the_cause(read):
         "ModuleNotFoundError: No module named 'apex'",
         f"x.py:3: UserWarning: {OOM}",
         "+ grep 'CUDA out of memory'",
+        f"(Worker pid=7) WARNING 03-04 10:41:07 [core.py:7] {OOM}",
+        f"2026-03-04 10:41:07,123 - trainer - WARNING - {OOM}",
+        f"2026-03-04 10:41:07.123 | WARNING  | trainer:fit:12 - {OOM}",
+        f"[2026-03-04 10:41:07,123] [WARNING] [engine.py:3:step] {OOM}",
+        f"2026-03-04 10:41:07,123 trainer WARNING {OOM}",
     ]
     assert read(*noise, "[rank1]: OSError: gone", "[rank1]: ValueError: bad").cause.line == "ValueError: bad"
     assert read(*noise[1:], "loss 0.1", "errors: 0").cause is None
@@ -235,6 +276,12 @@ def test_users_rules_come_first_and_may_silence_ours(read, tmp_path):
         {"value": "nan"},
         "likely",
     )
+
+
+def test_a_users_rule_may_match_with_or_without_the_loggers_prefix(read, tmp_path):
+    for pattern in ("^loss is nan", "INFO - loss is nan"):
+        (rules := tmp_path / "rules.toml").write_text(f"[[rule]]\nname = 'diverged'\npattern = '{pattern}'")
+        assert read("2026-03-04 10:41:07,123 - fit - INFO - loss is nan", rules=rules).cause.rule == "diverged"
 
 
 @pytest.mark.parametrize(

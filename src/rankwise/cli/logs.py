@@ -13,6 +13,7 @@ _RULES = "A TOML file of rules that come before the built-in ones. Repeatable."
 def logs(
     files: Annotated[list[str], typer.Argument(metavar="FILE", help="Logs, folders or globs, or - for a pipe.")],
     rules: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_RULES)] = None,
+    one_job: Annotated[bool, typer.Option("--one-job", help="Take all the logs as one job's.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -23,5 +24,5 @@ def logs(
     from rankwise.core.terminal import show
     from rankwise.failures.logs.report import render
 
-    result = rankwise.logs(files, rules=rules or ())
+    result = rankwise.logs(files, rules=rules or (), one_job=one_job)
     show(result, None if as_json else render(result, verbose))

@@ -2,19 +2,23 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.core.compression import BrokenStreamError, Opener, text_chunks
+from rankwise.core.confidence import Confidence
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import reason_of
 from rankwise.core.text import listing
 from rankwise.core.urls import without_secrets
 from rankwise.failures.logs.first_cause import first_cause
-from rankwise.failures.logs.results import LogFailure
-from rankwise.failures.logs.rules import RuleSet, built_in_rules, read_rules
+from rankwise.failures.logs.jobs import into_jobs
+from rankwise.failures.logs.matches import matched_log
+from rankwise.failures.logs.results import SCHEMA, LogFailure
+from rankwise.failures.logs.rules import Retry, RuleSet, built_in_rules, read_rules
 from rankwise.failures.logs.scan import Scan, scan
 from rankwise.inputs.discover import Paths, discover, listed
 
@@ -22,11 +26,11 @@ from rankwise.inputs.discover import Paths, discover, listed
 _MOST_LOG_EXPANSION = 20_000
 
 
-def logs(path: Paths, *, rules: Paths = ()) -> LogFailure:
+def logs(path: Paths, *, rules: Paths = (), one_job: bool = False) -> LogFailure:
     """Find the line that explains a failed job or CI run, and whether a retry is likely to help.
 
     `path` is log files, folders or globs, or `-` for standard input. `rules` names TOML files whose rules come before
-    the built-in ones.
+    the built-in ones. Logs of several jobs get an answer for each, in `jobs`, unless `one_job` is true.
     """
     rule_set = RuleSet([*(rule for name in listed(rules) for rule in read_rules(name)), *built_in_rules()])
     names = listed(path)
@@ -52,7 +56,27 @@ def logs(path: Paths, *, rules: Paths = ()) -> LogFailure:
         raise RankwiseError(
             f"No log to read in {listing([*map(without_secrets, names)], 3)}. {' '.join(warnings[:3])}".strip()
         )
-    return first_cause(scans, rule_set, warnings)
+    read = [matched_log(name, found, rule_set) for name, found in scans.items()]
+    answers = [
+        first_cause(job, rule_set.rules)
+        for job in ([read] if one_job else into_jobs(read, named={str(Path(name)) for name in names}))
+    ]
+    return replace(answers[0] if len(answers) == 1 else _of_several(answers), warnings=tuple(warnings))
+
+
+def _of_several(answers: list[LogFailure]) -> LogFailure:
+    failed = sum(answer.cause is not None for answer in answers)
+    return LogFailure(
+        schema=SCHEMA,
+        verdict=f"These logs are of {len(answers):,} jobs, and a failure shows in {failed:,} of them.",
+        cause=None,
+        confidence=Confidence.LOW,
+        retry=Retry.UNKNOWN,
+        advice="If they are all of one job, say so with --one-job.",
+        lines=sum(answer.lines for answer in answers),
+        files=tuple(dict.fromkeys(name for answer in answers for name in answer.files)),
+        jobs=tuple(answers),
+    )
 
 
 def _open_stream(name: str) -> AbstractContextManager[BinaryIO]:
@@ -63,6 +87,6 @@ def _is_binary(start: bytes, name: str) -> bool:
     """A log on a network file system may hold runs of zeros, so those alone do not tell."""
     packed = start.startswith((b"PK\x03\x04", b"\x80", b"\x7fELF", b"\xfd7zXZ", b"BZh9", b"PAR1", b"\x89PNG"))
     recorded = name.endswith(
-        (".tail", "_trace.json.gz", "_collectives.jsonl.gz", ".safetensors", ".py", ".sh", ".toml")
+        (".tail", ".steps", "_trace.json.gz", "_collectives.jsonl.gz", ".safetensors", ".py", ".sh", ".toml")
     )
     return packed or recorded

@@ -37,8 +37,11 @@ class LogFailure:
     confidence: Confidence
     retry: Retry
     advice: str
-    ranks: tuple[int, ...]  # that have a line of the same rule
-    context: tuple[str, ...]  # the lines before the cause or, with none, the last ones
-    others: tuple[Echo, ...]
-    lines: int
-    warnings: tuple[str, ...]
+    ranks: tuple[int, ...] = ()  # that have a line of the same rule
+    context: tuple[str, ...] = ()  # the lines before the cause or, with none, the last ones
+    others: tuple[Echo, ...] = ()
+    lines: int = 0
+    warnings: tuple[str, ...] = ()
+    culprits: tuple[int, ...] = ()  # the ranks that the verdict blames
+    files: tuple[str, ...] = ()
+    jobs: tuple["LogFailure", ...] = ()  # an answer for each, where the logs are of several

@@ -11,6 +11,7 @@ import re2
 
 from rankwise.core.errors import RankwiseError
 from rankwise.core.toml import read_toml
+from rankwise.failures.logs.prefixes import SplitLine
 
 VERSION = 1
 MOST_RULES = 1000
@@ -41,6 +42,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     advice: str = ""
     last: bool = False  # take its last line in a file, since a program may log such errors and go on
     traceback: bool = False  # its line opens a traceback, and the exception that ends that is the one to take
+    every_rank: bool = False  # keep its line of every rank, however many there are
 
     @property
     def outlook(self) -> Retry:
@@ -99,6 +101,15 @@ class RuleSet:
 
     def first_match(self, message: bytes) -> int | None:
         return min(self._all.Match(message) or (), default=None)
+
+    def match(self, parts: SplitLine) -> tuple[int | None, SplitLine]:
+        """A rule may match the message alone, or with its logger's prefix, which is then left on it."""
+        index = self.first_match(parts.message)
+        if parts.logged is not parts.message:
+            logged = self.first_match(parts.logged)
+            if logged is not None and (index is None or logged < index):
+                return logged, parts._replace(message=parts.logged)
+        return index, parts
 
     def captures(self, index: int, message: bytes) -> dict[str, str]:
         found = self._each[index].search(message)  # none, for the end of a traceback

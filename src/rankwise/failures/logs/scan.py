@@ -4,10 +4,12 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError, whole_lines
 from rankwise.core.text import without_colours
+from rankwise.failures.logs.opening import Opening, read_opening
 from rankwise.failures.logs.prefixes import SplitLine, split
 from rankwise.failures.logs.rules import RuleRole, RuleSet
 
@@ -20,6 +22,8 @@ _EXCEPTION = re.compile(rb"(?:[\w<>]+\.)*_?[A-Z]\w*[a-z]\w*(?:(: )|$)")
 _MOST_SHAPES = 10_000
 _DIGITS = b"0123456789"
 _KEPT_AT_EACH_END = 500
+_MOST_OF_EVERY_RANK = 200_000
+_TRACEBACK = b"Traceback (most recent call last)"
 _CONTEXT_LINES, _CONTEXT_BYTES = 30, 8000
 
 
@@ -36,6 +40,7 @@ class Scan:
     lines: int
     ending: bytes
     broken: str | None
+    opening: Opening
 
 
 class _Floods:
@@ -64,7 +69,8 @@ class _Floods:
 def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
     first: dict[int, list[Hit]] = defaultdict(list)
     latest: dict[int, deque[Hit]] = defaultdict(lambda: deque(maxlen=_KEPT_AT_EACH_END))
-    lines, ending, broken, floods = 0, b"", None, _Floods()
+    of_every_rank: dict[tuple[object, ...], Hit] = {}
+    lines, ending, broken, floods, opening = 0, b"", None, _Floods(), Opening()
     try:
         for raw in whole_lines(chunks, _BLOCK_BYTES, _LONGEST_LINE):
             block = without_colours(raw)
@@ -72,20 +78,26 @@ def scan(chunks: Iterator[bytes], rules: RuleSet) -> Scan:
                 block = block.replace("\xa0".encode(), b" ")
             if b"\n" not in block:  # the line ends of old Macs
                 block = block.replace(b"\r", b"\n")
+            if not ending:
+                opening = read_opening(block)
             block, counted = floods.drained(block), 0
             for index, start, parts in sorted(_matches(block, rules, floods), key=lambda match: match[1]):
                 lines, counted = lines + block.count(b"\n", counted, start), start
                 before = (ending if start < _CONTEXT_BYTES else b"") + block[max(start - _CONTEXT_BYTES, 0) : start]
-                kept = first[index] if len(first[index]) < _KEPT_AT_EACH_END else latest[index]
-                kept.append(Hit(index, lines + 1, parts, before))
+                hit = Hit(index, lines + 1, parts, before)
+                if len(first[index]) < _KEPT_AT_EACH_END:
+                    first[index].append(hit)
+                elif rules.rules[index].every_rank and len(of_every_rank) < _MOST_OF_EVERY_RANK:
+                    key = (index, parts.writer, parts.rank, *rules.captures(index, parts.message).values())
+                    of_every_rank.setdefault(key, hit._replace(before=b""))
+                else:
+                    latest[index].append(hit)
             lines += block.count(b"\n", counted)
             ending = (ending + block[-_CONTEXT_BYTES:])[-_CONTEXT_BYTES:]
     except BrokenStreamError as error:
         broken = str(error)
-    hits = sorted(
-        (hit for kept in (*first.values(), *latest.values()) for hit in kept), key=lambda hit: hit.line_number
-    )
-    return Scan(hits, lines + (ending[-1:] not in (b"\n", b"")), ending, broken)
+    hits = sorted(chain(*first.values(), *latest.values(), of_every_rank.values()), key=lambda hit: hit.line_number)
+    return Scan(hits, lines + (ending[-1:] not in (b"\n", b"")), ending, broken, opening)
 
 
 def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[int, int, SplitLine]]:
@@ -102,15 +114,16 @@ def _matches(block: bytes, rules: RuleSet, floods: _Floods) -> Iterator[tuple[in
         if redrawn:
             position = left + len(text) + 1
         parts = split(text if left == start or block[left - 1] == ord("\r") else b"... " + text)
-        index = rules.first_match(parts.message)
+        index, parts = rules.match(parts)
         if index is None or rules.rules[index].role is RuleRole.IGNORE or index in tired:
             floods.note(text)
             continue
         if not rules.rules[index].traceback:
-            yield index, start, parts
-        elif (ending := _exception_after(block, position, parts)) and rules.first_match(ending[1].message) is None:
-            yield index, *ending
-        seen[index] += 1
+            yield index, start, _with_rank_of_traceback(block, start, parts)
+        elif (ending := _exception_after(block, position, parts)) and rules.match(ending[1])[0] is None:
+            yield index, ending[0], _with_rank_of_traceback(block, *ending)
+        if not rules.rules[index].every_rank:
+            seen[index] += 1
         if seen[index] == _MOST_IN_A_BLOCK:
             finder = rules.finder(tired := tired | {index})
 
@@ -120,12 +133,26 @@ def _exception_after(block: bytes, position: int, opening: SplitLine) -> tuple[i
     after_frame = False
     for line in block[position : position + _TRACEBACK_BYTES].split(b"\n"):
         parts = split(line[:_KEPT_OF_A_LINE])
-        if parts[1:3] == opening[1:3]:
+        if parts.writer == opening.writer:
             if (named := _EXCEPTION.match(parts.message)) and (named[1] or not after_frame):
                 return position, parts
             after_frame = parts.message.startswith(b'File "')
         position += len(line) + 1
     return None
+
+
+def _with_rank_of_traceback(block: bytes, start: int, parts: SplitLine) -> SplitLine:
+    """A logger's prefix is only on the first line of a traceback, so the exception at its end has none."""
+    if parts.rank is not None or parts.time or not _EXCEPTION.match(parts.message):
+        return parts
+    if (at := block.rfind(_TRACEBACK, max(start - _TRACEBACK_BYTES, 0), start)) < 0:
+        return parts
+    first, *frames = block[max(block.rfind(b"\n", 0, at) + 1, at - _KEPT_OF_A_LINE) : start].split(b"\n")
+    opening = split(first[: 2 * _KEPT_OF_A_LINE])
+    if opening.writer != parts.writer or not all(frame[:1] in b" \t\r" for frame in frames):
+        return parts
+    is_from_engine = opening.is_from_engine or b" hit an exception" in opening.message
+    return parts._replace(rank=opening.rank, time=opening.time, is_from_engine=is_from_engine)
 
 
 def last_lines(text: bytes, most: int = _CONTEXT_LINES) -> list[SplitLine]:
