@@ -42,7 +42,7 @@ def behind(prefix, lines):
 )
 def test_an_engines_error_beats_those_of_its_front_end_and_its_client(read, engine):
     result = read(
-        "(APIServer pid=4) ERROR 03-04 10:41:06 [serving_chat.py:2] ValueError: the prompt is too long",
+        "(APIServer pid=4) ERROR 03-04 10:41:06 [api_server.py:2] ValueError: the prompt is too long",
         *behind(engine, [*TRACEBACK, "plugins.NoAdapter: 7"]),
         f"(APIServer pid=4) ERROR 03-04 10:41:07 [async_llm.py:450] {EXAMPLES['engine_gone']}",
         *TRACEBACK,
@@ -70,6 +70,24 @@ def test_an_exception_takes_its_rank_from_the_first_line_of_its_traceback(read, 
         "asyncio.exceptions.CancelledError",
     )
     assert (result.cause.rank, result.cause.line) == (2, error)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([], ["Received sigquit from a child process.", "Killed"]),
+        ([], [LAUNCHER, "run.sh: line 9:  4300 Killed      nvidia-smi dmon"]),
+        ([], ["Exception ignored in: <function Adam.__del__ at 0x7f>", *TRACEBACK, "AttributeError: no state"]),
+        ([f"2026-03-04 10:41:07,000 - fit - INFO - Caught {OOM}", *["step"] * 200], []),
+    ],
+    ids=["a server kills itself", "a script cleans up", "a finaliser fails", "an error was dealt with"],
+)
+def test_what_surrounds_the_exception_is_no_cause(read, before, after):
+    assert read(*before, *TRACEBACK, "KeyError: 'loss'", *after).cause.line == "KeyError: 'loss'"
+
+
+def test_a_refused_request_is_no_failure(read):
+    assert read("(APIServer pid=4) ERROR 03-04 10:41:06 [serving_chat.py:2] ValueError: too long").cause is None
 
 
 def test_a_client_alone_shows_no_cause(read):
@@ -159,6 +177,7 @@ def test_a_transfer_that_fails_at_once_is_put_down_to_the_settings(read):
     at_start = read(start, IB_ERROR)
     assert (at_start.retry, "On RoCE, NCCL_IB_GID_INDEX" in at_start.advice) == ("unlikely", True)
     assert read(start, "step 900 loss 2.1", IB_ERROR).retry == "elsewhere"
+    assert read(start, " 41%|####  | 719/1752 [5:00:29<1:22:01,  2.83s/it]", IB_ERROR).retry == "elsewhere"
     assert read(IB_ERROR).retry == "elsewhere"
 
 
@@ -249,7 +268,13 @@ CAUSE, OTHER_CAUSE, ECHO = f"[rank1]: {OOM}", "[rank1]: KeyError: 'loss'", f"[ra
         [{"nid001234.log": CAUSE, "nid001301.log": "[rank8]: KeyError: 'loss'"}],
         [{"fit-7001-node0.log": CAUSE, "fit-7001-node1.log": ECHO, "slurm-7001.out": CANCELLED}],
         [{"server.log": OOM, "client.log": "KeyError: 'choices'"}],
-        [{"x_a1/attempt_0/0/stderr.log": PEER, "x_a1/attempt_0/1/stderr.log": OOM, "x_a1/attempt_1/1/stderr.log": OOM}],
+        [
+            {"x_a1/attempt_0/0/stderr.log": PEER, "x_a1/attempt_0/1/stderr.log": OOM},
+            {"x_a1/attempt_1/0/stderr.log": OOM},
+        ],
+        [{"2026-03-04/10-00-01/fit.log": OOM}, {"2026-03-04/15-30-44/fit.log": "KeyError: 'loss'"}],
+        [{"fit_20260304_100001.log": OOM}, {"fit_20260304_153044.log": "KeyError: 'loss'"}],
+        [{"version_0/fit.log": OOM}, {"version_1/fit.log": PEER}],
         [{"host1/train.log": CAUSE, "host2/train.log": "[rank8]: KeyError: 'loss'"}],
     ],
 )

@@ -64,6 +64,9 @@ def infer(logs: list[Log], lines: list[MatchedLine]) -> Inference | None:
         return Inference(_MISSED_BARRIER, ranks, barrier, verdict, Confidence.HIGH) if ranks else None
     if not (timeouts := _timeouts(lines)):
         return None
+    numbers = [timeout.seq for timeout in timeouts.values()]
+    if max(numbers) - min(numbers) > _MOST_CALLS_BEHIND:
+        return _differing(timeouts)
     return _differing(timeouts) or _behind(timeouts) or _silent(timeouts, logs, lines)
 
 
@@ -114,8 +117,7 @@ def _behind(timeouts: dict[int, _Timeout]) -> Inference | None:
     seq = min(timeout.seq for timeout in timeouts.values())
     behind = sorted(rank for rank, timeout in timeouts.items() if timeout.seq == seq)
     first = timeouts[behind[0]]
-    is_near = all(timeout.seq - seq <= _MOST_CALLS_BEHIND for timeout in timeouts.values())
-    if not is_near or 2 * len(behind) >= len(timeouts) or first.kind not in SYNCHRONISING:
+    if 2 * len(behind) >= len(timeouts) or first.kind not in SYNCHRONISING:
         return None
     verdict = (
         f"{capitalised(numbered('rank', behind))} never finished collective {seq}, which "

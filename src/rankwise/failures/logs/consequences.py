@@ -7,6 +7,8 @@ from rankwise.failures.logs.prefixes import Writer
 from rankwise.failures.logs.rules import RuleRole
 
 ONE_FAILURE_LINES = 150  # from one rank's exception to the next's, with a long traceback between
+_ENDINGS = ("launcher", "rank_failed", "engine_gone")
+_SHELL_KILL = re.compile(r"^Killed$|: line \d+: +\d+ Killed")
 _TEARDOWN = re.compile(rb"srun: (?:Terminating|Job step aborted)|CANCELLED AT|Unable to shutdown process")
 
 
@@ -24,7 +26,7 @@ def with_consequences_marked(logs: list[Log]) -> list[MatchedLine]:
 
 def _marked(lines: list[MatchedLine]) -> list[MatchedLine]:
     lost_peer_at: dict[Writer, int] = {}
-    marked = []
+    marked, is_ending = [], False
     for line in lines:
         writer, at = line.hit.parts.writer, line.hit.line_number
         if line.match.role is RuleRole.SYMPTOM and line.match.category == "communication":
@@ -34,10 +36,18 @@ def _marked(lines: list[MatchedLine]) -> list[MatchedLine]:
         is_consequence = (
             (_is_any_error(line) and went_on)
             or (line.rule.name == "cancelled" and bool(lost_peer_at))
-            or (line.rule.name == "killed" and line.match.line.startswith("srun") and _TEARDOWN.search(line.hit.before))
+            or (line.rule.name == "killed" and _is_cleaning_up(line, is_ending))
         )
+        is_ending |= line.rule.name in _ENDINGS
         marked.append(line.in_role(RuleRole.SUMMARY) if is_consequence else line)
     return marked
+
+
+def _is_cleaning_up(kill: MatchedLine, is_ending: bool) -> bool:
+    """Slurm, a server or a job's script kills what is left of a job that has failed."""
+    if kill.match.line.startswith("srun"):
+        return bool(_TEARDOWN.search(kill.hit.before))
+    return is_ending and bool(_SHELL_KILL.search(kill.match.line))
 
 
 def _is_any_error(line: MatchedLine) -> bool:

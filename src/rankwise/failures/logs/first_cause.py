@@ -84,7 +84,7 @@ def _from_one_line(logs: list[Log], lines: list[MatchedLine], rules: list[Rule])
         confidence = _confidence(chosen, rivals, is_plain=rule is chosen.rule)
     else:
         opening, confidence = _NO_CAUSE[role], Confidence.LOW
-    if role is RuleRole.CAUSE and rule.last and _is_long_before_the_symptoms(chosen, lines):
+    if role is RuleRole.CAUSE and rule.last and _may_have_been_survived(chosen, logs, lines):
         opening, confidence = (
             opening.replace("first cause", "only error, which the job may have survived,"),
             Confidence.LOW,
@@ -96,9 +96,9 @@ def _from_one_line(logs: list[Log], lines: list[MatchedLine], rules: list[Rule])
         confidence=confidence,
         retry=rule.outlook,
         advice=rule.advice,
-        ranks=_ranks([line for line in lines if line.rule is chosen.rule]),
+        ranks=_ranks([line for line in lines if line.hit.rule == chosen.hit.rule]),
         context=_context(chosen.hit),
-        others=_echoes([line for line in lines if line.rule is not chosen.rule]),
+        others=_echoes([line for line in lines if line.hit.rule != chosen.hit.rule]),
         culprits=(match.rank,) if role is RuleRole.CAUSE and match.rank is not None else (),
     )
 
@@ -109,15 +109,13 @@ def _confidence(chosen: MatchedLine, rivals: list[MatchedLine], is_plain: bool) 
     return Confidence.MEDIUM if is_contested or chosen.rule.last or not is_plain else Confidence.HIGH
 
 
-def _is_long_before_the_symptoms(chosen: MatchedLine, lines: list[MatchedLine]) -> bool:
-    later = [
-        line for line in lines if line.match.file == chosen.match.file and line.hit.line_number > chosen.hit.line_number
-    ]
-    return (
-        bool(later)
-        and later[0].match.role is RuleRole.SYMPTOM
-        and later[0].hit.line_number - chosen.hit.line_number > ONE_FAILURE_LINES
-    )
+def _may_have_been_survived(chosen: MatchedLine, logs: list[Log], lines: list[MatchedLine]) -> bool:
+    """Whether its log goes on for long after it, and then shows only symptoms, or no failure."""
+    file, at = chosen.match.file, chosen.hit.line_number
+    following = next((line for line in lines if line.match.file == file and line.hit.line_number > at), None)
+    if following is None:
+        return next(log.scan.lines for log in logs if log.name == file) - at > ONE_FAILURE_LINES
+    return following.match.role is RuleRole.SYMPTOM and following.hit.line_number - at > ONE_FAILURE_LINES
 
 
 def _ranks(lines: list[MatchedLine]) -> tuple[int, ...]:
@@ -142,8 +140,7 @@ def _choose(rivals: list[MatchedLine]) -> MatchedLine:
     rivals = _not_survived(rivals)
     index = min(line.hit.rule for line in rivals)
     own = [line for line in rivals if line.hit.rule == index]
-    if own[0].rule.last:
-        own = _fatal(own)
+    own = [line for line in own if not line.rule.last] or _fatal(own)
     best = own[0]
     ranked = [line for line in _fatal(rivals) if line.match.rank is not None] if best.match.rank is not None else []
     for line in [*own, *(other for other in ranked if other.match.rank != best.match.rank)]:

@@ -16,10 +16,11 @@ _TOGETHER_S = 1800  # the default timeout of most frameworks
 _RECENT_JOBS = 64  # in order of name, a job's logs lie together
 
 _ID_IN_NAME = re.compile(
-    r"slurm-(\d+_\d+)\.out|(?<![a-z])(?:slurm|job|run|exp|trial)[-_]?(?:id[-_=]?)?(\d+|[a-z](?![a-z\d]))|\.[oe](\d+)$"
+    r"slurm-(\d+_\d+)\.out|(?<![a-z])(?:slurm|job|run|exp|trial|version)[-_]?(?:id[-_=]?)?(\d+|[a-z](?![a-z\d]))|\.[oe](\d+)$"
 )
 _ID_IN_LINE = re.compile(r"(?:\*\*\* (?:JOB|STEP) |StepId=|step for job )(\d+)")
-_LONG_NUMBER = re.compile(r"\d{4,}")
+_ATTEMPT = re.compile(r"/attempt_(\d+)/")  # torchrun's, which starts every rank afresh
+_LONG_NUMBER = re.compile(r"(?<!\d)(?!20\d\d(?:[01]\d[0-3]\d)?(?!\d))\d{4,}")  # and no year or date
 # Words for one part of a job, with the number that may follow.
 _PART = re.compile(
     r"(?<![a-z])(?:(?:local_?)?rank|node|nid|host|worker|master|head|task|proc|pid|attempt|launcher|agent|torchrun|"
@@ -36,7 +37,9 @@ class _Job:
 
     logs: list[Log]
     ids: dict[str, str]  # by where they were found
+    attempt: list[str]
     long_numbers: frozenset[str]
+    is_part: bool  # its path has a word for one
     stem: str
     series: str  # the stem without the words, numbers and letters that name a part of a job
     folder: str
@@ -74,7 +77,11 @@ def into_jobs(logs: list[Log], named: Container[str]) -> list[list[Log]]:
             jobs.append(job := alone)
         by_id |= dict.fromkeys(alone.ids.values(), job)
     # A file with no failure and no id may be anything, such as a job's settings.
-    known = [job for job in jobs if job.has_failed or job.ids]
+    known = [
+        job
+        for job in jobs
+        if job.has_failed or job.ids or (job.long_numbers and job.logs[0].name.endswith((".out", ".err")))
+    ]
     if len(known) < 2:
         return [logs]
     for alone in of_hosts:
@@ -93,7 +100,7 @@ def _is_a_hosts(log: Log) -> bool:
 
 def _alone(log: Log, shared_folders: int, is_named: bool) -> _Job:
     path = PurePath("/", *PurePath(log.name.lower()).parts[shared_folders:])
-    stem, folder = _ENDINGS.sub("", path.name), re.sub(r"attempt_\d+", "attempt", str(path.parent).rstrip("/"))
+    stem, folder = _ENDINGS.sub("", path.name), str(path.parent).rstrip("/")
     ids = {}
     if named := _ID_IN_NAME.findall(str(path)):
         ids["name"] = " ".join("".join(groups) for groups in named)
@@ -107,6 +114,8 @@ def _alone(log: Log, shared_folders: int, is_named: bool) -> _Job:
     return _Job(
         logs=[log],
         ids=ids,
+        attempt=_ATTEMPT.findall(str(path)),
+        is_part=bool(_PART.search(str(path))),
         long_numbers=frozenset(_LONG_NUMBER.findall(_PART.sub("", path.name))),
         stem=stem,
         series=_without_parts(stem),
@@ -128,6 +137,8 @@ def _without_parts(name: str) -> str:
 
 def _agree(one: _Job, other: _Job) -> bool:
     """Whether they may be one job, by their ids and times."""
+    if one.attempt and other.attempt and one.attempt != other.attempt:
+        return False
     if any(one.ids[kind] != other.ids[kind] for kind in one.ids.keys() & other.ids.keys()):
         return False
     return one.time_s is None or other.time_s is None or abs(one.time_s - other.time_s) <= ONE_FAILURE_S
@@ -144,8 +155,11 @@ def _are_one(one: _Job, other: _Job) -> bool:
         folders = sorted((one.folder + "/", other.folder + "/"), key=len)
         return is_alike and folders[1].startswith(folders[0]) and not (one.series and other.series)
     has_two_causes = one.has_cause and other.has_cause
+    if is_alike and has_two_causes:
+        is_by_host = (one.is_part and other.is_part) or not (one.series and other.series) or (one.ranks and other.ranks)
+        return bool(is_by_host) and not (one.long_numbers and other.long_numbers)
     if is_alike:
-        return not (one.long_numbers and other.long_numbers and has_two_causes)
+        return not (one.long_numbers and other.long_numbers) or bool(one.ranks and other.ranks)
     # Hosts may have any names. Then one log has the cause, and the others what followed from it.
     if one.is_named and other.is_named:
         return not has_two_causes

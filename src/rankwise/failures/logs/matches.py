@@ -5,11 +5,15 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from rankwise.failures.logs.results import Match
 from rankwise.failures.logs.rules import Rule, RuleRole, RuleSet
-from rankwise.failures.logs.scan import Hit, Scan
+from rankwise.failures.logs.scan import EXCEPTION, Hit, Scan, last_lines
 
 _DAYS_IN_MONTH = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+_LONGEST_TRACEBACK = 100  # lines
+_IS_ROUTINE = re.compile(rb"\b(?:INFO|DEBUG)\b")  # a program logs at these levels what it has dealt with
 _RANK_IN_PATH = re.compile(r"(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,7})", re.IGNORECASE)
 _LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+[/\\](\d{1,4})[/\\]")  # torchrun --log-dir
 
@@ -46,11 +50,15 @@ def matched_log(name: str, scan: Scan, rules: RuleSet) -> Log:
     in_path, local_in_path = rank_in_path(name), _last_number(_LOCAL_RANK_IN_PATH, name)
     lines = []
     for hit, captures, (rank, local) in zip(scan.hits, captured, numbers, strict=True):
+        if _was_ignored(hit):
+            continue
         if rank is None and local is None:  # else the line is about another process than the one that wrote it
             rank, local = _first(hit.parts.rank, in_path), _first(hit.parts.writer.local_rank, local_in_path)
         if rank is None and local is not None and len(global_ranks[local]) == 1:
             (rank,) = global_ranks[local]
         rule = rules.rules[hit.rule]
+        if _IS_ROUTINE.search(hit.parts.logged.removesuffix(hit.parts.message)):
+            rule = structs.replace(rule, last=True)
         match = Match(
             rule=rule.name,
             category=rule.category,
@@ -64,6 +72,18 @@ def matched_log(name: str, scan: Scan, rules: RuleSet) -> Log:
         )
         lines.append(MatchedLine(hit, rule, match))
     return Log(name, scan, lines)
+
+
+def _was_ignored(hit: Hit) -> bool:
+    """Python prints an exception in a finaliser with its traceback, and goes on."""
+    if b"Exception ignored" not in hit.before:
+        return False
+    earlier = [
+        parts.message for parts in last_lines(hit.before, _LONGEST_TRACEBACK) if parts.writer == hit.parts.writer
+    ]
+    opening = max((at for at, message in enumerate(earlier) if message.startswith(b"Traceback (most")), default=0)
+    is_at_its_end = EXCEPTION.match(hit.parts.message) and not any(map(EXCEPTION.match, earlier[opening + 1 :]))
+    return opening > 0 and bool(is_at_its_end) and earlier[opening - 1].startswith(b"Exception ignored")
 
 
 def rank_in_path(name: str) -> int | None:

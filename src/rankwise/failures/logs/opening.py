@@ -17,14 +17,17 @@ def _compiled(pattern: bytes) -> "re2._Regexp":
 _WORLD_SIZE = _compiled(rb"(?i)(?:\b(?:dist_)?world[_ ]size[=: ]+|NCCL INFO .* nranks |MEMBER: \d+/)(\d{1,7})\b")
 _NCCL_STARTS = _compiled(rb"NCCL INFO (?:Bootstrap|NET/IB : Using|.* Init COMPLETE)|(?m:^NCCL version )")
 _ROCE = _compiled(rb"/RoCE|localGid ")
-_PROGRESS = _compiled(rb"(?i)\bloss\b\W{1,4}\d|\b(?:step|epoch|iter|iteration)\W{1,8}[1-9]|(?:tokens|samples)/s")
+_PROGRESS = _compiled(
+    rb"(?i)\bloss\b\W{1,4}\d|\b(?:step|epoch|iter|iteration)\W{1,8}[1-9]|(?:token|sample)s?/s|\" 200 OK"
+    rb"|\[(?:\d+:\d\d|[1-9]\d):\d\d<"  # a progress bar that has run for ten minutes
+)
 
 
 class Opening(NamedTuple):
     world_size: int = 0  # where it is told
     shows_nccl_starting: bool = False
     uses_roce: bool = False
-    shows_progress: bool = False  # that the job had trained
+    shows_progress: bool = False  # that the job had trained or served
 
 
 def read_opening(text: bytes) -> Opening:

@@ -24,7 +24,7 @@ _PREFIX = re.compile(
     | (?P<task>\d{1,7}):(?=\ |$)                                        # srun --label
     | \((?P<process>[\w.= -]{1,60}pid=\d+[^)]{0,80})\)                  # Ray and vLLM
     | \[pod/[^\]]{1,200}\] | \[\ *\d+\.\d{6}\] | std(?:out|err)\ [FP]\b # kubectl, dmesg, containerd
-    | [\w.-]{1,60}-\d+\ +\|(?=\ )                                       # docker compose
+    | (?:[\w.-]{1,60}-\d+\ +|[a-z][\w.-]{1,60}\ {2,})\|(?=\ )           # docker compose
     | (?:[\w-]{1,60}\d|\d{1,3}(?:\.\d{1,3}){3}):(?=\ )                  # pdsh
     | \#\d+\ \d+\.\d+(?=\ )                                             # docker build
     | \#\#\[error\]

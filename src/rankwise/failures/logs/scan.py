@@ -18,7 +18,7 @@ _KEPT_OF_A_LINE = 4000
 # After this many lines in one block, a rule is not looked for in the rest of it, so a flood costs little.
 _MOST_IN_A_BLOCK = 32
 _TRACEBACK_BYTES = 1 << 15
-_EXCEPTION = re.compile(rb"(?:[\w<>]+\.)*_?[A-Z]\w*[a-z]\w*(?:(: )|$)")
+EXCEPTION = re.compile(rb"(?:[\w<>]+\.)*_?[A-Z]\w*[a-z]\w*(?:(: )|$)")
 _MOST_SHAPES = 10_000
 _DIGITS = b"0123456789"
 _KEPT_AT_EACH_END = 500
@@ -134,7 +134,7 @@ def _exception_after(block: bytes, position: int, opening: SplitLine) -> tuple[i
     for line in block[position : position + _TRACEBACK_BYTES].split(b"\n"):
         parts = split(line[:_KEPT_OF_A_LINE])
         if parts.writer == opening.writer:
-            if (named := _EXCEPTION.match(parts.message)) and (named[1] or not after_frame):
+            if (named := EXCEPTION.match(parts.message)) and (named[1] or not after_frame):
                 return position, parts
             after_frame = parts.message.startswith(b'File "')
         position += len(line) + 1
@@ -143,7 +143,7 @@ def _exception_after(block: bytes, position: int, opening: SplitLine) -> tuple[i
 
 def _with_rank_of_traceback(block: bytes, start: int, parts: SplitLine) -> SplitLine:
     """A logger's prefix is only on the first line of a traceback, so the exception at its end has none."""
-    if parts.rank is not None or parts.time or not _EXCEPTION.match(parts.message):
+    if parts.rank is not None or parts.time or not EXCEPTION.match(parts.message):
         return parts
     if (at := block.rfind(_TRACEBACK, max(start - _TRACEBACK_BYTES, 0), start)) < 0:
         return parts
