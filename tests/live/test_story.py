@@ -32,6 +32,16 @@ def test_a_worked_example(tmp_path):
     assert json.loads(to_json(result))["replay_error"] is None
 
 
+def test_a_job_that_failed_gets_no_bare_all_clear(tmp_path):
+    write(Run(ranks=1), tmp_path, error="ValueError: bad batch")
+    assert rankwise.analyze(tmp_path).verdict.startswith("The job failed after 400 steps. Rank 0 was the first to end")
+
+
+def test_a_slower_forward_pass_on_all_ranks_may_be_waiting(tmp_path):
+    result = analysed(tmp_path, Fault("forward", 0.025, range(200, 400)))
+    assert "takes a profile to tell whether one is late" in result.verdict
+
+
 @pytest.mark.parametrize("ranks", [2, 8])
 @pytest.mark.parametrize(
     ("phase", "cause"),

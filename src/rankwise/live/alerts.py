@@ -213,8 +213,11 @@ def _slowdown(detection: Detection, slowdown: Slowdown, profiles: list[tuple[Win
     else:
         verb = "was" if slowdown.end else "is"
         whose = ", on every rank" if detection.world_size > 1 else ""
-        if whose and cause is None and blame.column != OUTSIDE_COLLECTIVES and not diagnosis:
-            whose = ". Ranks also wait for each other there, so it takes a profile to tell whether one is late"
+        # Under FSDP or tensor parallelism, ranks wait in the forward pass too.
+        may_wait = (cause is None and blame.column != OUTSIDE_COLLECTIVES) or blame.column == Phase.FORWARD
+        if is_open_question := bool(whose) and may_wait and not diagnosis:
+            whose = ". Ranks may also wait for each other there, so it takes a profile to tell whether one is late"
+        otherwise = f"{_WHAT_CHANGED} {_PROFILE_IT}" if is_open_question else _WHAT_CHANGED
         since_profile, profiled_cause = _since_profile(earlier, diagnosis, increase_s)
         alert = replace(
             alert,
@@ -223,7 +226,7 @@ def _slowdown(detection: Detection, slowdown: Slowdown, profiles: list[tuple[Win
                 f"The job {verb} slower {_span(slowdown)}: {paces}. Most of the extra time is in {place}"
                 f"{whose}.{since_profile}"
             ),
-            advice=LOAD_AHEAD if cause is Cause.DATA_LOADING else advice_for(blame, otherwise=_WHAT_CHANGED),
+            advice=LOAD_AHEAD if cause is Cause.DATA_LOADING else advice_for(blame, otherwise),
         )
     return Found(closed(alert, slowdown.end), finding, wants_profile=diagnosis is None and slowdown.end is None)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from rankwise.analysis.results import Alert, FindingKind
@@ -11,7 +10,7 @@ from rankwise.core.text import count, listing, numbered
 from rankwise.live.alerts import Found, closed, iso_time
 from rankwise.live.detection import Window
 from rankwise.live.diagnoses import read_diagnosis
-from rankwise.live.progress import SILENT_S, Heartbeats, no_progress, over
+from rankwise.live.progress import SILENT_S, Heartbeats, no_progress, over, still_stuck
 from rankwise.live.reading import Attempt, RunReader
 from rankwise.live.story import Story
 
@@ -110,7 +109,7 @@ class Follower:
             return
         known = self.story.stuck.get(alert.id)
         # Where the ranks were at first says more than where a launcher's signals later leave them.
-        self.story.stuck[alert.id] = replace(known, lost_s=alert.lost_s) if known else self.story.with_hosts(alert)
+        self.story.stuck[alert.id] = still_stuck(known, alert) if known else self.story.with_hosts(alert)
 
     def _end_stuck(self, time_s: float) -> None:
         for name, alert in self.story.stuck.items():
@@ -127,6 +126,13 @@ class Follower:
                 end = None if alert.end_time or is_still_stuck or not last else (last.number, last.end_s)
                 found.append(Found(closed(alert, end)))
         return sorted(found, key=lambda item: item.alert.time)
+
+    def first_error(self) -> str:
+        logs = self.attempt.logs if self.attempt else {}
+        for rank, log in sorted(logs.items(), key=lambda pair: pair[1].status.time_ns):
+            if log.status.error:
+                return f"Rank {rank} was the first to end with an error: {log.status.error.rstrip('.')}."
+        return ""
 
     def warnings(self) -> Iterator[str]:
         if names := self._reader.unreadable:
@@ -150,8 +156,6 @@ class Follower:
                 f"The records of {count(overwritten, 'step')} were overwritten before a watcher had read them, so the "
                 "figures leave those out."
             )
-        for rank, log in sorted(logs.items(), key=lambda pair: pair[1].status.time_ns):
-            if log.status.error:
-                yield f"Rank {rank} was the first to end with an error: {log.status.error.rstrip('.')}."
-                break
+        if error := self.first_error():
+            yield error
         yield from absent_parts({rank: log.status.absent for rank, log in logs.items()})

@@ -83,6 +83,12 @@ def no_progress(beats: Heartbeats, number: int, detection: Detection | None, tim
     )
 
 
+def still_stuck(first: Alert, latest: Alert) -> Alert:
+    """How long it has lasted by now, with where the ranks were at first."""
+    summary = f"{latest.summary.partition(', ')[0]}, {first.summary.partition(', ')[2]}"
+    return replace(first, summary=summary, lost_s=latest.lost_s)
+
+
 def over(alert: Alert, end_s: float) -> Alert:
     """The alert, once the job has gone on or been restarted."""
     lost_s = max(end_s - datetime.fromisoformat(alert.time).timestamp(), 0)

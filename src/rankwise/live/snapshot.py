@@ -89,6 +89,9 @@ def take_snapshot(follower: Follower, found: list[Found], activity: str = "") ->
     findings = findings_of(story, run, found)
     doubt = _doubt(story, run, findings)
     warnings = [*follower.warnings(), *_notes(story, run, findings)]
+    verdict = findings[0].summary if findings else doubt or ALL_CLEAR
+    if run.state == "failed" and not findings and "KeyboardInterrupt" not in (error := follower.first_error()):
+        verdict = f"The job failed after {count(story.steps, 'step')}. {error} Until then: {verdict}"
     return Snapshot(
         version=_VERSION,
         saved_s=time.time(),
@@ -97,7 +100,7 @@ def take_snapshot(follower: Follower, found: list[Found], activity: str = "") ->
         hosts=story.hosts,
         steps=story.steps,
         step_us=story.step_us,
-        verdict=findings[0].summary if findings else doubt or ALL_CLEAR,
+        verdict=verdict,
         conclusive=doubt is None or any(not finding.upper_bound for finding in findings),
         findings=(*findings, *_costs(story, run, findings)),
         warnings=tuple([doubt, *warnings] if doubt and all(item.upper_bound for item in findings) else warnings),
@@ -147,9 +150,10 @@ def _notes(story: Story, run: WholeRun, findings: list[Finding]) -> Iterator[str
 
 
 def _costs(story: Story, run: WholeRun, findings: list[Finding]) -> Iterator[Finding]:
-    """What the latest profile found to cost all ranks alike."""
+    """What the latest profile found to cost all ranks alike. One of a fault that has ended does not count."""
     kinds = {finding.kind for finding in findings}
-    for profile in run.profiles[-1:]:
+    of_past_faults = {alert.profile for alert in run.alerts if alert.status == "closed"}
+    for profile in [profile for profile in run.profiles if profile.name not in of_past_faults][-1:]:
         for finding in story.diagnoses[profile.name].findings:
             if finding.upper_bound and finding.kind not in kinds:
                 yield replace(finding, summary=f"In the profile from step {profile.first_step:,}: {finding.summary}")
