@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -93,8 +94,13 @@ def test_the_culprit_and_the_reason_among_four_ranks(tmp_path, culprit, fault, r
     if fault == "asleep":
         assert result.causes[0].stack[0].endswith("in take_a_nap")
         assert {each.ranks: each.waiting_for for each in result.waiting} == {(0,): (1,), (2,): (3,), (3,): (1,)}
+    if fault == "killed":
+        assert "records break off" in result.verdict
+    if fault == "kind":
+        assert {(each.ranks, each.collective.kind) for each in result.waiting} >= {((2,), "barrier")}
     if fault == "raises":
         assert "ValueError: bad batch" in result.verdict
+        assert result.causes[0].stack[0].endswith("in step")
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("size", "size_mismatch"), ("order", "wrong_order")])
@@ -199,6 +205,42 @@ def test_an_extra_barrier_is_traced_to_its_line(tmp_path, world_size, confidence
 def test_a_rank_with_more_batches_is_blamed_and_not_those_that_finished(tmp_path):
     run_ranks(with_extra_call, 4, tmp_path, False, timeout_s=3)
     assert [(cause.ranks, cause.reason) for cause in rankwise.hang(tmp_path).causes] == [((0,), "extra_call")]
+
+
+def log_metric():
+    dist.all_reduce(ONES(1))
+
+
+def with_lone_metric(rank, folder):
+    with rankwise.record_collectives(folder), suppress(RuntimeError):
+        if rank == 0:
+            log_metric()
+        dist.all_reduce(ONES(100))
+
+
+def test_calls_that_differ_in_size_and_place_are_not_to_be_padded(tmp_path):
+    with started(with_lone_metric, 3, tmp_path, timeout_s=3) as (processes, _):
+        wait_until(lambda: not any(process.is_alive() for process in processes))
+    (cause,) = rankwise.hang(tmp_path).causes
+    assert (cause.ranks, cause.reason) == ((0,), "size_mismatch")
+    assert "in log_metric, and the second from" in cause.summary
+    assert cause.advice.startswith("A call was skipped")
+
+
+def test_an_exception_that_a_launcher_turns_into_an_exit_is_kept(tmp_path):
+    with started(exiting, 2, tmp_path) as (processes, _):
+        wait_until(lambda: not any(process.is_alive() for process in processes))
+    assert "Rank 1 had raised ValueError: bad batch" in rankwise.hang(tmp_path).verdict
+
+
+def exiting(rank, folder):
+    with rankwise.record_collectives(folder):
+        try:
+            if rank == 1:
+                raise ValueError("bad batch")
+            dist.barrier()
+        except Exception:
+            sys.exit(1)
 
 
 def crashing(rank, folder):

@@ -30,6 +30,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for step in range(5):
     model(torch.ones(8)).sum().backward()
     optimizer.step()
+    fault("training")
 fault("midway")
 if sys.argv[1] == "crash" and dist.get_rank() == 1:
     ctypes.string_at(0)
@@ -87,11 +88,14 @@ def test_all_ranks_stuck_on_a_lock_also_after_ctrl_c(cli, tmp_path, verb, moment
     assert "job.py:10 in fault" in cli("hang", tmp_path / "run").stdout
 
 
-@pytest.mark.parametrize("moment", ["start", "midway"])
-def test_the_rank_that_others_wait_for_on_the_store_is_blamed(tmp_path, moment):
-    with running(tmp_path, "record", moment, "1"):
-        (cause,) = once_stuck(tmp_path, (1,)).causes
-    assert (cause.ranks, cause.reason) == ((1,), "stuck_outside")
+@pytest.mark.parametrize(("verb", "moment"), [("record", "start"), ("record", "midway"), ("watch", "training")])
+def test_the_rank_that_others_wait_for_is_blamed_also_after_ctrl_c(tmp_path, verb, moment):
+    with running(tmp_path, verb, moment, "1") as process:
+        result = once_stuck(tmp_path, (1,))
+        os.killpg(process.pid, signal.SIGINT)
+        process.wait()
+    for answer in (result, rankwise.hang(tmp_path / "run")):
+        assert [(cause.ranks, cause.reason) for cause in answer.causes] == [((1,), "stuck_outside")]
 
 
 def test_a_later_run_is_judged_and_a_healthy_one_leaves_no_heartbeats(tmp_path):

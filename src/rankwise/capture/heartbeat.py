@@ -8,11 +8,13 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-from rankwise.capture.notices import absent, reason, warn
+from rankwise.capture.notices import absent, cause_of_exit, failure_in, reason, warn
 from rankwise.capture.phases import PhaseClock
 from rankwise.records.run_folder import STARTUP
 from rankwise.records.step_log import StepLogWriter
@@ -22,7 +24,14 @@ _STACK_AFTER_S = 2.0  # with no progress
 _MOST_WAITING = 65_536  # records, while the disk does not answer
 _MOST_FRAMES, _LONGEST_HOST = 60, 255
 _EXIT_WAIT_S = 2.0
+_EXIT_S = 10.0  # that a process may take from a signal to its end
 _OWNER = "RANKWISE_WATCHED_PROCESS"
+
+
+class _Stuck(NamedTuple):
+    seen_at: float
+    idle_s: float
+    stack: list[str]
 
 
 class StepLog:
@@ -35,7 +44,7 @@ class StepLog:
         header = {"rank": rank, "world_size": world_size, "host": socket.gethostname()[:_LONGEST_HOST]}
         self._writer = StepLogWriter(folder, header | {"pid": self._owner, "started_ns": time.time_ns()})
         self._ending: dict[str, Any] | None = None
-        self._stack: list[str] = []
+        self._stuck: _Stuck | None = None
         self._stop = threading.Lock()  # a wait on it costs a third of an event's
         self._stop.acquire()
         self._thread = threading.Thread(target=self._run, name="rankwise heartbeat", daemon=True)
@@ -48,8 +57,8 @@ class StepLog:
 
     def close(self, error: BaseException | None = None, discard: bool = False) -> None:
         if self.is_open:
-            has_failed = error is not None and not isinstance(error, SystemExit)
-            self._ending = {"ended": True, "error": reason(error) if error and has_failed else None}
+            stack = stack_of_failure(error)
+            self._ending = {"ended": True, "error": failure_in(error), **({"stack": stack} if stack else {})}
             self._stop.release()
             self._thread.join(_EXIT_WAIT_S)
             if discard:
@@ -69,15 +78,18 @@ class StepLog:
         try:
             records = [self.records.popleft() for _ in range(len(self.records))]
             idle_s = time.monotonic() - self.clock.active_at
-            status: dict[str, Any] = {
-                "time_ns": time.time_ns(),
-                "idle_s": round(idle_s, 3),
-                "phase": self.clock.phase_name,
-            }
-            if self._ending is None:  # an interrupted process is better known by where it was before
-                self._stack = stack_of(self.clock.thread) if idle_s > _STACK_AFTER_S else []
-            status |= {"stack": self._stack, "absent": dict(absent), **(self._ending or {})}
-            self._writer.write(records, status)
+            stack = stack_of(self.clock.thread) if idle_s > _STACK_AFTER_S else []
+            if records:
+                self._stuck = None
+            if self._ending is None and stack and not hasattr(sys, "last_value"):  # set as it exits on an error
+                self._stuck = _Stuck(time.monotonic(), idle_s, stack)
+            status: dict[str, Any] = {"time_ns": time.time_ns(), "phase": self.clock.phase_name, "absent": dict(absent)}
+            if self._ending is not None:
+                # Stopping a stuck job sets its ranks moving again, so they are better known by where they were.
+                was_stuck = self._stuck and time.monotonic() - self._stuck.seen_at < _EXIT_S
+                idle_s, stack = (self._stuck.idle_s, self._stuck.stack) if self._stuck and was_stuck else (0.0, [])
+                status |= self._ending
+            self._writer.write(records, {"idle_s": round(idle_s, 3), "stack": stack, **status})
         except Exception as error:
             warn(f"Cannot write {self._writer.path}: {reason(error)}. The job goes on, and this is tried again.")
 
@@ -93,7 +105,7 @@ class StartupLog(StepLog):
         if not self.is_open:
             return
         super().close(error)
-        if error is None or isinstance(error, SystemExit):
+        if not failure_in(error):
             with suppress(OSError):  # the last rank to get here finds the folders empty
                 for path in self._writer.path.parent.glob(f"rank{self.identity[0]}_*"):
                     path.unlink()
@@ -104,7 +116,17 @@ class StartupLog(StepLog):
 def stack_of(thread: int, most_frames: int = _MOST_FRAMES) -> list[str]:
     """The innermost frame comes first."""
     frame = sys._current_frames().get(thread)
-    frames = traceback.walk_stack(frame) if frame else ()
+    return _as_lines(traceback.walk_stack(frame) if frame else (), most_frames)
+
+
+def stack_of_failure(error: BaseException | None) -> list[str]:
+    """Where the exception that ends the process was raised. Ctrl-C is raised only once a wait in C++ is over."""
+    if (error := cause_of_exit(error)) is None or isinstance(error, KeyboardInterrupt):
+        return []
+    return _as_lines(reversed([*traceback.walk_tb(error.__traceback__)]), _MOST_FRAMES)
+
+
+def _as_lines(frames: Iterable[tuple[FrameType, int]], most_frames: int) -> list[str]:
     lines = (f"{at.f_code.co_filename}:{number} in {at.f_code.co_name}" for at, number in frames)
     return [line for line in lines if not line.startswith("<frozen")][:most_frames]
 

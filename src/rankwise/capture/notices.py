@@ -36,3 +36,15 @@ def reason(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+
+
+def cause_of_exit(error: BaseException | None) -> BaseException | None:
+    """None if the process ends well. `mp.spawn` catches a rank's exception, and exits with 1 instead."""
+    if isinstance(error, SystemExit):
+        return error.__context__ if error.code else None
+    return error
+
+
+def failure_in(error: BaseException | None) -> str | None:
+    cause = cause_of_exit(error)
+    return None if cause is None else reason(cause).removesuffix(": ")

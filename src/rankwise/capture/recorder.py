@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from rankwise.capture import process
 from rankwise.capture.calls import Call, Form, GroupCounter, comms_id
-from rankwise.capture.heartbeat import stack_of
+from rankwise.capture.heartbeat import stack_of, stack_of_failure
 from rankwise.capture.latency import CollectiveStatistics, Latencies
-from rankwise.capture.notices import absent, reason, warn
+from rankwise.capture.notices import absent, failure_in, reason, warn
 from rankwise.capture.prometheus import exposition
 from rankwise.capture.tracker import tracker
 from rankwise.core.errors import RankwiseError
@@ -68,6 +68,7 @@ class CollectiveRecorder:
         self._groups = list(tracker.groups.values())
         tracker.on_group.append(self._add_group)
         tracker.on_finish.append(self._add)
+        tracker.sites.on_new.append(self._add_site)
         process.at_exit(self._stop_at_exit)
         if dist.is_initialized():
             self._open()
@@ -84,6 +85,7 @@ class CollectiveRecorder:
             self._flush(closing=True, error=error)
         tracker.on_group.remove(self._add_group)
         tracker.on_finish.remove(self._add)
+        tracker.sites.on_new.remove(self._add_site)
         if self._has_tail:
             tracker.tail = None
         if self._writer:
@@ -140,6 +142,10 @@ class CollectiveRecorder:
             self._open()
         self._flush()  # at once: without its group, a call in the tail would mean nothing
 
+    def _add_site(self) -> None:
+        if self._writer:
+            self._flush()  # at once: a call from a new place is the likeliest to abort the process
+
     def _add(self, call: Call) -> None:
         if (waiting := len(self._buffer)) >= _MOST_BUFFERED:
             self.dropped += 1
@@ -179,6 +185,7 @@ class CollectiveRecorder:
             elif form.error is None:
                 self._latencies.series_of(form).add(latencies)
         idle = not calls and not self._groups and self._last_number == tracker.last_number
+        idle &= self._sites_written == len(tracker.sites.lines)
         self._last_number = tracker.last_number
         if self._writer is None or (idle and not closing and time.monotonic() - self._written_at < _HEARTBEAT_S):
             if self._writer is None:
@@ -191,9 +198,9 @@ class CollectiveRecorder:
             issued=issued,
             open=[self._as_open(call) for call in still_open if not call.end_ns],
             dropped=self.dropped,
-            stack=stack_of(self._caller, _MOST_FRAMES) if idle and not closing else [],
+            stack=stack_of(self._caller, _MOST_FRAMES) if idle and not closing else stack_of_failure(error),
             closed=closing,
-            error=None if error is None or isinstance(error, SystemExit) else reason(error),
+            error=failure_in(error),
             blind=not tracker.active,
             absent=dict(absent),
             profiled=list(tracker.profiled),

@@ -5,6 +5,7 @@ places are what shows that a rank has made one too many. Large collectives are t
 """
 
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 from rankwise.records.log_writer import line
@@ -15,6 +16,7 @@ _MOST_SITES, _MOST_FRAMES = 4096, 12
 
 class CallSites:
     def __init__(self) -> None:
+        self.on_new: list[Callable[[], None]] = []
         self.lines: list[str] = []  # for the log, in order of number
         self._numbers: dict[tuple[int, ...], int] = {}
         self._codes: list[CodeType] = []  # kept alive, so that no other takes the id of one
@@ -34,4 +36,6 @@ class CallSites:
             self._codes += [frame.f_code for frame in frames]
             stack = [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in frames]
             self.lines.append(line("site", number=number, stack=stack))
+            for listener in self.on_new:
+                listener()
         return number

@@ -100,6 +100,7 @@ class Tracker:
         """A child of a rank is a helper. A child of a launcher is a rank, and starts afresh."""
         self.active = self.active and not self.groups and not torch.distributed.is_initialized()
         self.on_call, self.on_group, self.on_finish, self.tail = None, [], [], None
+        self.sites.on_new = []
         self._host_clock.callbacks_due.clear()
 
     def _hook(self, name: str, operator: HookedOperator) -> Callable[..., Any]:

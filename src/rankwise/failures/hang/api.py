@@ -32,7 +32,7 @@ def hang(path: Paths, *, world_size: int | None = None) -> Hang:
         raise RankwiseError(
             f"No usable dump or collective record in {where}. {problems}Run the job under rankwise record "
             "--collectives-only, or set TORCH_NCCL_DUMP_ON_TIMEOUT=1 and point TORCH_FR_DUMP_TEMP_FILE at a shared "
-            "folder."
+            "folder. If it failed before any rank started, give its output to rankwise logs."
         )
     known = max(found.highest_rank + 1, *(state.world_size for state in found.states))
     if world_size is not None and not known <= world_size <= MOST_RANKS:

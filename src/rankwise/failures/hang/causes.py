@@ -84,6 +84,12 @@ def cause_of_root(job: StuckJob, root: Root) -> HangCause:
     if root.confidence is Confidence.LOW and len(root.ranks) > 1:
         summary += " The files cannot tell which of these ranks is at fault."
     advice = _advice(job, root.reason, first)
+    if (
+        root.reason is Reason.SIZE_MISMATCH
+        and wait
+        and len({_place(job, wait, rank) for rank in wait.calls} - {""}) > 1
+    ):
+        advice = _ADVICE[Reason.KIND_MISMATCH]
     return HangCause(tuple(root.ranks), root.reason, collective, root.confidence, summary, advice, stack)
 
 
@@ -146,7 +152,15 @@ def _summary(job: StuckJob, root: Root, collective: StuckCollective | None) -> s
     place = where.partition(" ")[2] if not own.is_message else f"{own.seq:,} between them"
     swapped = " The two calls are in the wrong order." * (root.reason is Reason.WRONG_ORDER)
     contrast = f"{capitalised(sides[0])} called {_contents(own)} where {sides[1]} called {_contents(other)}"
-    return f"{contrast}, as call {place}.{swapped}"
+    places = _place(job, wait, root.ranks[0]), _place(job, wait, next(rank for rank in unlike if unlike[rank] is other))
+    origins = f" The first came from {places[0]}, and the second from {places[1]}." if all(places) else ""
+    return f"{contrast}, as call {place}.{swapped}{origins if places[0] != places[1] else ''}"
+
+
+def _place(job: StuckJob, wait: Wait, rank: int) -> str:
+    """In the job's own code. For a large collective, records have only where the rank was last seen waiting."""
+    site = site_of(wait.calls[rank].stack or (job.states[rank].stack if rank in wait.at_front else ()))
+    return short_name(site[0], 100) if site else ""
 
 
 def _divergence_summary(job: StuckJob, found: Divergence, wait: Wait, collective: StuckCollective) -> str:
@@ -171,7 +185,10 @@ def _divergence_summary(job: StuckJob, found: Divergence, wait: Wait, collective
 def _breaks_off(job: StuckJob, rank: int) -> bool:
     """A rank that was idle in Python until the job's end was only killed with the rest."""
     state = job.states[rank]
-    return is_silent(job, rank) and not (state.stack and job.last_seen_ns - (state.seen_ns or 0) < 3 * STALL_NS)
+    has_lost_it = job.any_failed and state.seen_ns is not None and not state.exited and state.too_late_ns is None
+    return (is_silent(job, rank) or has_lost_it) and not (
+        state.stack and job.last_seen_ns - (state.seen_ns or 0) < 3 * STALL_NS
+    )
 
 
 def _fate(job: StuckJob, rank: int) -> str:
@@ -180,6 +197,8 @@ def _fate(job: StuckJob, rank: int) -> str:
         return f" Rank {rank} went on {duration(state.too_late_ns / 1000)} after the first of them had timed out."
     if state.error:
         return f" Rank {rank} had raised {short_name(state.error, 300)}"
+    if state.exited and state.stack:
+        return f" Rank {rank} exited {duration(state.idle_ns / 1000)} after its last collective."
     if state.exited:
         return f" Rank {rank} had exited."
     if _breaks_off(job, rank):

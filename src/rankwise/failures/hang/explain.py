@@ -1,5 +1,7 @@
 """Finds a hang's roots, and gives the verdict."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rankwise.core.confidence import Confidence
@@ -24,15 +26,7 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
         causes = [cause_of_standstill(job, standstill)]
     culprits = {rank for cause in causes for rank in cause.ranks}
     fronts = sorted({id(wait): wait for wait in job.front.values()}.values(), key=lambda wait: wait.at_front)
-    waiting = [
-        Waiting(
-            tuple(wait.at_front),
-            stuck_collective(job, wait.at_front[0], wait.call),
-            tuple(sorted(wait.awaited + wait.unknown)),
-        )
-        for wait in fronts
-        if culprits or is_stalled(job)
-    ]
+    waiting = [row for wait in fronts for row in _waiting(job, wait)] if culprits or is_stalled(job) else []
     if unjudged := [rank for rank in job.missing if rank not in culprits]:
         warnings = [*warnings, f"No usable file for {numbered('rank', unjudged)}, which may be at fault too."]
     if any(state.backend == "gloo" for state in states):
@@ -59,6 +53,16 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
         tuple(warnings),
         stacks=tuple(groups) if has_stacks else (),
     )
+
+
+def _waiting(job: StuckJob, wait: Wait) -> Iterator[Waiting]:
+    """In a mismatch, the ranks are in different kinds of call."""
+    by_kind: dict[object, list[int]] = defaultdict(list)
+    for rank in wait.at_front:
+        by_kind[None if wait.call.is_message else wait.calls[rank].signature.kind].append(rank)
+    awaited = tuple(sorted(wait.awaited + wait.unknown))
+    for ranks in by_kind.values():
+        yield Waiting(tuple(ranks), stuck_collective(job, ranks[0], wait.calls[ranks[0]]), awaited)
 
 
 def _sees_ends(job: StuckJob) -> bool:
@@ -96,8 +100,8 @@ def _verdict(job: StuckJob, causes: list[HangCause], fronts: list[Wait]) -> str:
                 f"them the devices finished. {_FOR_ENDS}"
             )
         return (
-            "No hang shows: the job was getting on when these records were last written. If it died, give its output "
-            "to rankwise logs. If it is alive and they have stopped, py-spy dump shows what holds Python's lock."
+            "No hang shows: the job was getting on when these records were last written. If it has died since, give "
+            "its output to rankwise logs."
         )
     if gathered := [wait for wait in fronts if not (wait.awaited or wait.unknown)]:
         wait = max(gathered, key=lambda wait: len(wait.at_front))

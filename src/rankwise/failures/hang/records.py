@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from rankwise.core.collectives import POINT_TO_POINT, Kind, members_of
 from rankwise.core.dtypes import dtype_of
-from rankwise.core.stacks import Stack, without_rankwise
+from rankwise.core.stacks import Stack, own_frames, without_rankwise
 from rankwise.failures.hang.state import STALL_NS, CallStatus, GroupId, RankState, RecordedCall, Signature
 from rankwise.records.log_reader import CallLine, GroupLine, Line, LogHeader, SiteLine, State, read_tail
 from rankwise.records.log_writer import Clock
@@ -58,8 +58,9 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
     seen_ns = max(state.clock_ns or header.started_ns, calls[-1].start_ns if calls else 0)
     busy_ns = max((max(call.start_ns, call.end_ns) for call in calls), default=header.started_ns)
     stack = without_rankwise(state.stack)
-    if state.error and stacks and stacks[-1][0] - busy_ns > STALL_NS:
-        stack = stacks[-1][1]  # where it stood until it was interrupted, or timed out
+    if state.closed and not stack:  # `mp.spawn` hides Ctrl-C, so a rank that seems to end well may have been stuck
+        idle_stacks = (found for time_ns, found in reversed(stacks) if time_ns - busy_ns > STALL_NS)
+        stack = next(filter(own_frames, idle_stacks), ())
     return header, RankState(
         header.rank,
         calls,

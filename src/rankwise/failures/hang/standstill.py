@@ -89,6 +89,7 @@ def _what_stopped(live: list[RankState]) -> str:
 def _has_not_moved(state: RankState) -> bool:
     since_ns = (state.seen_ns or 0) - state.idle_ns
     places = [own_frames(stack) for time_ns, stack in state.stacks if time_ns > since_ns + STALL_NS]
+    places = [place for place in places if place]  # one that is exiting has none
     return places.count(own_frames(state.stack)) >= _UNMOVED_SHARE * len(places)
 
 

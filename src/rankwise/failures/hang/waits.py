@@ -39,6 +39,7 @@ class StuckJob:
         self.missing = [rank for rank in range(world_size) if rank not in self.states]
         self.labels = {group: label for state in self.states.values() for group, label in state.labels.items()}
         self.last_seen_ns = max(state.seen_ns or 0 for state in states)
+        self.any_failed = any(call.status is CallStatus.FAILED for state in states for call in state.calls)
         self.any_failed_and_exited = any(
             call.status is CallStatus.FAILED for state in states if state.exited for call in state.calls
         )
