@@ -47,6 +47,7 @@ def test_an_extra_call_is_blamed_and_not_the_ranks_that_had_finished(tmp_path):
         ([*STEPS, "save", *STEPS, "finalize"], [*STEPS, *STEPS, "finalize"], "1 call more"),
         ([*STEPS, "save", "save", *STEPS], [*STEPS, *STEPS], "2 calls more"),
         ([*STEPS, *STEPS, "finalize"], [*STEPS, "save", *STEPS, "finalize"], "skipped 1 call"),
+        (["train", "metric"] * 3 + ["metric", "train", "metric"], ["train", "metric"] * 5, "skipped 1 call"),
         ([*STEPS, "save", "metric"], [*STEPS, "finalize"], "fit.py:30 in save"),
         ([*STEPS, "metric"], [*STEPS, "train"], "fit.py:20 in metric"),
     ],
@@ -75,10 +76,17 @@ def test_between_two_ranks_it_is_the_one_that_broke_the_habit(tmp_path, odd, usu
     [
         (["train", "release", *STEPS], ["train", "wait_first", *STEPS]),
         (["train", "release", "train"], ["train", "wait_first", "train"]),
+        (["save"] + ["train", "metric"] * 4, ["save"] + ["metric", "train"] * 4),
         (["save"] * 7, ["train"] * 7),
         (["train", "save"] * 4, ["train", "metric"] * 4),
     ],
-    ids=["rank 0 went first", "and only just", "it runs another program", "it always takes its own branch"],
+    ids=[
+        "rank 0 went first",
+        "and only just",
+        "they alternate",
+        "it runs another program",
+        "it always takes its own branch",
+    ],
 )
 def test_healthy_ranks_may_meet_from_different_places(tmp_path, first, others):
     late = hang(tmp_path, [first, others, others, others[:-1]])

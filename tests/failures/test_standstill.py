@@ -98,6 +98,39 @@ def test_the_rank_that_others_wait_for_is_blamed_also_after_ctrl_c(tmp_path, ver
         assert [(cause.ranks, cause.reason) for cause in answer.causes] == [((1,), "stuck_outside")]
 
 
+SPAWNED = """
+import sys, time, torch.distributed as dist, torch.multiprocessing as mp
+
+def rank_main(rank, store):
+    dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    if rank == 1 and sys.argv[1] == "raises":
+        raise ValueError("bad batch")
+    if rank == 1:
+        time.sleep(100)
+    dist.barrier()
+
+if __name__ == "__main__":
+    mp.spawn(rank_main, (f"file://{__file__}.store",), 2)
+"""
+
+
+@pytest.mark.parametrize("fault", ["raises", "sleeps"])
+def test_mp_spawn_hides_neither_an_exception_nor_ctrl_c(tmp_path, fault):
+    def is_blamed():
+        with suppress(rankwise.RankwiseError):
+            result = rankwise.hang(tmp_path / "run")
+            return result.culprits == (1,) and "in rank_main" in "".join(result.causes[0].stack[:1])
+
+    (tmp_path / "job.py").write_text(SPAWNED)
+    command = [sys.executable, "-m", "rankwise", "watch", "-o", "run", "--", sys.executable, "job.py", fault]
+    with subprocess.Popen(command, env=os.environ | LOOPBACK, cwd=tmp_path, start_new_session=True) as process:
+        if fault == "sleeps":
+            wait_until(is_blamed, 120)
+            os.killpg(process.pid, signal.SIGINT)
+    assert is_blamed()
+    assert rankwise.analyze(tmp_path / "run").run.state == "failed"
+
+
 def test_a_later_run_is_judged_and_a_healthy_one_leaves_no_heartbeats(tmp_path):
     def run_well():
         with running(tmp_path, "record", "never", "") as process:

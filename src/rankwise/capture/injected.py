@@ -14,7 +14,7 @@ from rankwise.capture import heartbeat, process
 from rankwise.capture.boundaries import Boundaries
 from rankwise.capture.internals import Patches
 from rankwise.capture.iterations import Iteration
-from rankwise.capture.notices import absent, optional, reason, warn
+from rankwise.capture.notices import absent, optional, reason, swallowed, warn
 from rankwise.capture.profiler import Profile
 from rankwise.capture.recorder import CollectiveRecorder
 from rankwise.capture.step_function import StepFunction
@@ -38,6 +38,8 @@ class Injected:
         Patches().replace(dist, "init_process_group", self._joining(dist.init_process_group))
         with optional("the collectives before the first step"):
             Patches().on_world_made(self._on_world)
+        with optional("Ctrl-C in the ranks of mp.spawn"):
+            Patches().on_spawned_interrupt(swallowed.append)
         os.register_at_fork(after_in_child=self._after_fork)
         if plan.step_function:
             self._step_function = StepFunction(plan.step_function, self._boundaries.as_step)

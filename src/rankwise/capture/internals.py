@@ -6,6 +6,7 @@ Importing this module uses none of them, so that a missing one costs only the pa
 
 import ctypes
 import gc
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cache, wraps
@@ -190,6 +191,24 @@ class Patches:
 
     def on_world_made(self, callback: Callable[[], None]) -> None:
         self.around(_c10d, "_update_default_pg", after=lambda _, group: None if group is None else callback())
+
+    def on_spawned_interrupt(self, callback: Callable[[KeyboardInterrupt], None]) -> None:
+        """A rank of `mp.spawn` swallows Ctrl-C, and ends as if it had finished."""
+        module: Any = sys.modules["torch.multiprocessing.spawn"]
+        run_rank = module._wrap
+
+        @wraps(run_rank)
+        def run(function: Callable[..., Any], *arguments: Any) -> Any:
+            def observed(*own_arguments: Any) -> Any:
+                try:
+                    return function(*own_arguments)
+                except KeyboardInterrupt as interrupt:
+                    callback(interrupt)
+                    raise
+
+            return run_rank(observed, *arguments)
+
+        self.replace(module, "_wrap", run)
 
     def on_batch(self, opened: Callable[[], None], closed: Callable[[Any], None]) -> None:
         """NCCL launches nothing between the two, and then one kernel, whose work `closed` gets."""

@@ -38,11 +38,14 @@ def reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
 
 
+swallowed: list[BaseException] = []  # what ended the job's function, and was caught by its launcher
+
+
 def cause_of_exit(error: BaseException | None) -> BaseException | None:
     """None if the process ends well. `mp.spawn` catches a rank's exception, and exits with 1 instead."""
     if isinstance(error, SystemExit):
-        return error.__context__ if error.code else None
-    return error
+        error = error.__context__ if error.code else None
+    return error or next(iter(swallowed), None)
 
 
 def failure_in(error: BaseException | None) -> str | None:

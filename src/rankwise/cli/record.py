@@ -105,7 +105,7 @@ def _report(output: str, plan: RecordingPlan, status: int, as_json: bool, verbos
     from rankwise.capture.recorded import what_was_recorded
 
     found, folder = what_was_recorded(plan), shlex.quote(output)
-    if status and not found.ranks and (Path(plan.folder) / STARTUP).is_dir():
+    if not found.ranks and (Path(plan.folder) / STARTUP).is_dir():
         raise RankwiseError(
             f"The job ended before it had a process group. For where its ranks were: rankwise hang {folder}"
         )

@@ -187,6 +187,10 @@ def _slowdown(detection: Detection, slowdown: Slowdown, profiles: list[tuple[Win
         summary = f"{finding.summary} {capitalised(_span(slowdown))}, {paces}."
         if slowdown.end:
             summary = f"{_held_back(finding, detection)} {_span(slowdown)}: {paces}. {_BACK_THEN} {finding.summary}"
+        confidence = finding.confidence
+        if blame.ranks and diagnosis and not diagnosis.is_pipeline and set(blame.ranks).isdisjoint(finding.ranks):
+            summary += f" When it began, the step records pointed to {numbered('rank', blame.ranks)}, so it may move."
+            confidence = Confidence.MEDIUM if confidence is Confidence.HIGH else confidence
         alert = replace(
             alert,
             kind=finding.kind,
@@ -195,7 +199,7 @@ def _slowdown(detection: Detection, slowdown: Slowdown, profiles: list[tuple[Win
             gain_us=finding.gain_us,
             summary=summary,
             advice=finding.advice,
-            confidence=finding.confidence,
+            confidence=confidence,
         )
     elif blame.ranks:
         holds = "held" if slowdown.end else "holds" if len(blame.ranks) == 1 else "hold"

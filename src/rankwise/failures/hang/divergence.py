@@ -86,12 +86,19 @@ def _divergence(job: StuckJob, wait: Wait) -> Divergence | None:
         others,
         own[parting.position],
         usual[parting.position],
-        extra_calls=parting.shifts[0] if len({shift > 0 for shift in parting.shifts}) == 1 else 0,
+        extra_calls=_extra_calls(parting, lead=len(own) - len(usual)),
         confidence=Confidence.HIGH if parting.shifts else Confidence.MEDIUM if parting.position else Confidence.LOW,
     )
     if len(ranks) >= len(others):
         found = _without_majority(found, earlier=usual[: parting.position])
     return found if _explains(found, wait) else None
+
+
+def _extra_calls(parting: _Parting, lead: int) -> int:
+    """In a loop both directions may fit. Then `lead` tells, which is how many more calls the ranks have made."""
+    if len({shift > 0 for shift in parting.shifts}) == 1:
+        return parting.shifts[0]
+    return next((shift for shift in parting.shifts if shift * lead > 0), 0)
 
 
 def _paths(job: StuckJob, wait: Wait) -> tuple[dict[int, list[RecordedCall]], int]:
@@ -121,13 +128,19 @@ def _are_apart(one: RecordedCall, other: RecordedCall) -> bool:
 
 def _shifted(own: list[RecordedCall], usual: list[RecordedCall], common: int) -> _Parting | None:
     """The first call from which on one path is the other, moved by a few calls."""
+    made_together: set[Stack] = set()
+    sizes = range(1, _MOST_SHIFT + 1)
     for position in range(common):
-        if _are_apart(own[position], usual[position]):
-            sizes = range(1, _MOST_SHIFT + 1)
-            shifts = [size for size in sizes if _go_together(own, position + size, usual, position)]
-            shifts += [-size for size in sizes if _go_together(own, position, usual, position + size)]
-            if shifts:
-                return _Parting(position, tuple(shifts))
+        site = site_of(usual[position].stack)
+        if not _are_apart(own[position], usual[position]):
+            made_together.add(site)
+            continue
+        extra = [size for size in sizes if _go_together(own, position + size, usual, position)]
+        skipped = [-size for size in sizes if _go_together(own, position, usual, position + size)]
+        if extra and skipped and site not in made_together:
+            return None  # they go round a loop in turns, and always have
+        if extra or skipped:
+            return _Parting(position, (*extra, *skipped))
     return None
 
 

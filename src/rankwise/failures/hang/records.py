@@ -58,7 +58,7 @@ def read_records(batches: Iterable[list[Line]], tail: BinaryIO | None) -> tuple[
     seen_ns = max(state.clock_ns or header.started_ns, calls[-1].start_ns if calls else 0)
     busy_ns = max((max(call.start_ns, call.end_ns) for call in calls), default=header.started_ns)
     stack = without_rankwise(state.stack)
-    if state.closed and not stack:  # `mp.spawn` hides Ctrl-C, so a rank that seems to end well may have been stuck
+    if state.closed and not stack:  # it may have been stuck until it was interrupted
         idle_stacks = (found for time_ns, found in reversed(stacks) if time_ns - busy_ns > STALL_NS)
         stack = next(filter(own_frames, idle_stacks), ())
     return header, RankState(
