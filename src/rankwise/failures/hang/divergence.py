@@ -152,7 +152,7 @@ def _go_together(one: list[RecordedCall], one_at: int, other: list[RecordedCall]
 
 
 def _first_time_apart(own: list[RecordedCall], usual: list[RecordedCall], common: int) -> _Parting | None:
-    """Where the latest calls came from different places, unless the job has done that before."""
+    """Where the latest calls came from different places, unless the job does that again and again."""
     position = common
     while position and _are_apart(own[position - 1], usual[position - 1]):
         position -= 1
@@ -163,7 +163,8 @@ def _first_time_apart(own: list[RecordedCall], usual: list[RecordedCall], common
     is_mostly_apart = 2 * sum(one != other for one, other in earlier) > len(earlier)
     # Ranks that were started in different ways, as a server's driver and its workers are, differ in outer frames.
     may_be_one_place = not earlier and sites[-1][0][0] == sites[-1][1][0]
-    return None if sites[-1] in earlier or is_mostly_apart or may_be_one_place else _Parting(position, ())
+    later = [(site_of(own[at].stack), site_of(usual[at].stack)) for at in range(position + 1, common)]
+    return None if sites[-1] in earlier + later or is_mostly_apart or may_be_one_place else _Parting(position, ())
 
 
 def _without_majority(found: Divergence, earlier: list[RecordedCall]) -> Divergence:
