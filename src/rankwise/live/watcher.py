@@ -24,7 +24,7 @@ from rankwise.live.profiling import Profiling
 from rankwise.live.snapshot import Snapshot, read_alerts, read_snapshot, save_alerts, save_snapshot, take_snapshot
 from rankwise.live.view import alert_news
 from rankwise.records.plan import WatchSettings
-from rankwise.records.watch_folder import Lease
+from rankwise.records.watch_folder import Lease, is_first_to_tell
 
 POLL_S = 0.5
 _MOST_BUSY_SHARE = 0.5  # of a core. For a very large job, it looks less often
@@ -43,7 +43,7 @@ class Update(NamedTuple):
 class Watcher:
     def __init__(self, settings: WatchSettings, complain: Callable[[str], None]) -> None:
         self._settings, self._folder, self._complain = settings, Path(settings.folder), complain
-        self._lease = Lease(self._folder)
+        self._lease = Lease(self._folder, is_follower=not settings.is_of_a_launch)
         self._notifier = Notifier(settings.on_alert, complain) if settings.on_alert else None
         self._follower: Follower | None = None
         self._profiling: Profiling | None = None
@@ -140,14 +140,23 @@ class Watcher:
 
     def _update(self) -> Update:
         changed = [alert for alert in self._raised if self._told.get(alert.id) != alert.status]
-        # Each host of a launch has the same command, which must run once.
-        if self._notifier and (self._is_leading or not self._settings.is_of_a_launch):
-            for alert in changed:
+        ours = [alert for alert in changed if self._is_ours_to_tell(alert)]
+        if self._notifier:
+            for alert in ours:
                 if alert.id not in self._told:
                     self._notifier.send(alert)
         self._told |= {alert.id: alert.status for alert in changed}
         self._write_metrics()
-        return Update(self._snapshot, changed if self._is_leading or not self._settings.is_of_a_launch else [])
+        return Update(self._snapshot, ours)
+
+    def _is_ours_to_tell(self, alert: Alert) -> bool:
+        """Each host of a launch has the same command, which must run once, even if a follower holds the lease."""
+        if not self._settings.is_of_a_launch:
+            return True
+        try:
+            return is_first_to_tell(self._folder, f"{alert.id} {alert.status if alert.id in self._told else 'new'}")
+        except OSError:
+            return self._is_leading
 
     def _write_metrics(self) -> None:
         snapshot, place = self._snapshot, self._settings.prometheus
@@ -155,7 +164,7 @@ class Watcher:
             return
         self._metrics_due = time.monotonic() + _METRICS_S
         try:
-            if self._is_leading or not self._settings.is_of_a_launch:
+            if self._is_leading or not self._settings.is_of_a_launch or self._lease.is_a_followers:
                 with atomic(Path(place, metrics.file_name(self._folder.name))) as file:
                     file.write(metrics.exposition(snapshot, self._folder.name).encode(errors="replace"))
         except RankwiseError as error:

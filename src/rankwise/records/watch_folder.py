@@ -1,6 +1,8 @@
 """Who watches a run's folder, and how the folder is cleared for a new run."""
 
+import hashlib
 import os
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -12,7 +14,8 @@ from rankwise.core.files import atomic
 from rankwise.records.run_folder import ALERTS, COLLECTIVES, EARLIER, PROFILES, SNAPSHOT
 from rankwise.records.step_log import NAME, STEPS, header_and_status
 
-_LEASE = ".watcher"
+_LEASE, _TOLD = ".watcher", ".told"
+_FOLLOWER = "follower"
 _UNCHANGED_S = 10.0  # a lease that has not been renewed for this long is free
 _ANCIENT_S = 60.0  # by the file's own time, for which two hosts' clocks must agree
 _BEATING_S = 5.0
@@ -24,9 +27,11 @@ class Lease:
     It is a file that the holder keeps rewriting, since locks do not work on every shared file system.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_follower: bool = False) -> None:
         self._path = folder / _LEASE
-        self._name = f"{socket.gethostname()} {os.getpid()} {os.urandom(4).hex()}"
+        self._name = (
+            f"{socket.gethostname()} {os.getpid()} {os.urandom(4).hex()} {_FOLLOWER if is_follower else 'launch'}"
+        )
         self._renewals = 0
         self._seen: tuple[str, float] = ("", 0.0)
 
@@ -49,6 +54,11 @@ class Lease:
     def is_taken(self) -> bool:
         """By any watcher."""
         return _is_held(self._path) and (not self._seen[0] or time.monotonic() - self._seen[1] <= _UNCHANGED_S)
+
+    @property
+    def is_a_followers(self) -> bool:
+        """Then its holder has none of the launch's options."""
+        return self._seen[0].split()[3:4] == [_FOLLOWER]
 
     def release(self) -> None:
         if _read(self._path).startswith(self._name):
@@ -78,6 +88,16 @@ def is_watched(folder: Path) -> bool:
     return _is_held(folder / _LEASE)
 
 
+def is_first_to_tell(folder: Path, news: str) -> bool:
+    """True for just one of the watchers that ask about this news. Raises OSError where the folder takes no file."""
+    (folder / _TOLD).mkdir(exist_ok=True)
+    try:
+        (folder / _TOLD / hashlib.sha256(news.encode()).hexdigest()[:24]).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 def set_earlier_run_aside(folder: Path, with_recordings: bool) -> Path | None:
     """Moves a watched run's files out of the way of a new run, and says where to.
 
@@ -99,6 +119,7 @@ def set_earlier_run_aside(folder: Path, with_recordings: bool) -> Path | None:
             moved = target / path.relative_to(folder)
             moved.parent.mkdir(parents=True, exist_ok=True)
             path.rename(moved)
+        shutil.rmtree(folder / _TOLD, ignore_errors=True)
         with suppress(OSError):
             (folder / STEPS).rmdir()
         return target
