@@ -39,7 +39,7 @@ def explain(states: list[RankState], world_size: int, source: str, warnings: lis
         ]
     verdict = standstill.summary if standstill else _verdict(job, causes, fronts)
     if standstill and not _sees_ends(job):
-        verdict += " On a GPU, a line that reads a tensor may also be waiting for a collective that is stuck there."
+        verdict += " Too little evidence to rule out the devices: a line that reads a tensor may wait for a collective."
     has_stacks = (standstill or is_stalled(job)) and any(group.stack for group in groups)
     return Hang(
         SCHEMA,
