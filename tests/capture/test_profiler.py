@@ -191,6 +191,7 @@ def emits_ranges(_, folder, enabled):
             profile.step()
 
 
+@pytest.mark.skipif(not torch.profiler.itt.is_available(), reason="this PyTorch was built without ITT")
 @pytest.mark.parametrize(("enabled", "steps"), [(True, [1, 2]), (False, [1, 2, 3, 4, 5])])
 def test_a_window_makes_way_for_the_ranges_of_another_tool(tmp_path, enabled, steps):
     run_ranks(emits_ranges, 1, tmp_path, enabled)
