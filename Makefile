@@ -2,9 +2,11 @@ PYTHON ?= python3
 INSTALL = pip install --quiet --disable-pip-version-check
 OUT ?= build/gpu-check
 WHEELS = build/wheels
+VENDOR = src/rankwise/report/html/vendor
+VENDORED = LICENSE dist/uPlot.iife.min.js dist/uPlot.min.css
 TUTORIAL = tests/docs/test_tutorial.py
 
-.PHONY: demo test install lint docs test-oldest gpu-check gpu-check-wheels
+.PHONY: demo test install lint vendor docs test-oldest gpu-check gpu-check-wheels
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
@@ -33,11 +35,20 @@ gpu-check-wheels:
 
 install: .venv/ready
 
-lint: install
+lint: install node_modules/.package-lock.json
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	node_modules/.bin/eslint src
+	for file in $(VENDORED); do cmp node_modules/uplot/$$file $(VENDOR)/$${file##*/} || exit; done
+
+# The pages carry uPlot's files as its package has them, so that installing rankwise needs no npm.
+vendor: node_modules/.package-lock.json
+	cd node_modules/uplot && cp $(VENDORED) $(CURDIR)/$(VENDOR)
+
+node_modules/.package-lock.json: package-lock.json
+	npm ci --silent --ignore-scripts
 
 docs: install
 	.venv/bin/mkdocs build --strict

@@ -6,6 +6,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.browsers import fail_on_problems
 from tests.programs import program
 from tests.simulator import Fault, Job, write_traces
 
@@ -63,13 +64,15 @@ def s3(tmp_path_factory):
     yield from s3_server(tmp_path_factory.mktemp("s3"))
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    """The system's own, and not one of Playwright's builds."""
     from playwright.sync_api import sync_playwright
 
-    path = program("chromium", "chromium-browser", "google-chrome")
+    is_firefox = request.param == "firefox"
+    path = program("firefox-esr", "firefox") if is_firefox else program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright[request.param].launch(executable_path=path, channel="moz-firefox" if is_firefox else None)
 
 
 @pytest.fixture
@@ -81,10 +84,8 @@ def visit(browser, tmp_path):
         result.write_html(path := tmp_path / "report.html")
         contexts.append(browser.new_context(offline=True, **options))
         page = contexts[-1].new_page()
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        fail_on_problems(page, problems)
+        page.on("request", lambda request: request.url in (path.as_uri(), "data:,") or problems.append(request.url))
         page.goto(path.as_uri())
         return page
 

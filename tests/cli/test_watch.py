@@ -101,6 +101,7 @@ def assert_names_the_loader(alert):
     assert alert["gain_us"] == pytest.approx(60_000, rel=0.25)
 
 
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 def test_a_slowdown_is_profiled_explained_sent_once_and_closed(run, job_python, cli, browser):
     Path("slow").touch()
     options = ["-o", run, "--on-alert", "cat >> sent", "--prometheus", "metrics", "--json", "--"]
