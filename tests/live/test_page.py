@@ -1,10 +1,10 @@
-"""The page of a whole run, in real Chromium."""
+"""The page of a whole run, in real browsers."""
 
 from playwright.sync_api import expect
 
 import rankwise
 from tests import long_runs
-from tests.report.test_html import MARKUP, hover
+from tests.browsers import MARKUP, hover, press
 from tests.step_logs import Fault, Run, write
 
 
@@ -20,6 +20,9 @@ def test_it_plots_the_steps_and_the_ranks_and_lists_the_alerts(visit, tmp_path):
     tip = hover(page, page.locator("#ranks canvas"), 0.9, 9)
     assert tip.startswith("Rank 4-7")
     assert tip.endswith("50 ms late a step")
+    page.locator("#steps .plot").focus()
+    assert "150 ms on average" in press(page, "End")
+    expect(page.locator(".inputs")).to_contain_text(str(tmp_path / "run"))
     expect(page.locator("#alerts li")).to_contain_text("straggler · open")
     expect(page.locator("#time")).to_contain_text("straggler (rank 5)")
     expect(page.locator("#missing")).to_contain_text(MARKUP)

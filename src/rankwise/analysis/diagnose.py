@@ -10,9 +10,11 @@ from rankwise.analysis.study import Study
 from rankwise.analysis.tables.critical_path import critical_path
 from rankwise.analysis.tables.limits import limits, missing_ranks
 from rankwise.analysis.tables.ranks import rank_results, step_count, step_kinds, step_us
+from rankwise.analysis.tables.totals import top_kernels, top_operators
 from rankwise.analysis.tables.traffic import traffic
 from rankwise.core.text import count, numbered
 
+_MOST_TOTALS = 10
 _FEWEST_STEPS_TO_CLEAR = 3  # of one kind, before the verdict says that no rank holds the job back
 # With one step, the first waits are start-up skew, and it takes this many collectives to see past that.
 _FEWEST_COLLECTIVES_IN_ONE_STEP = 11
@@ -63,6 +65,8 @@ def diagnose(study: Study) -> AnalysisData:
         ranks=rank_results(study),
         unprofiled_step_us=study.unprofiled_step_us,
         combined_gain_us=judgement.combined_gain_us,
+        top_kernels=top_kernels(study.job, _MOST_TOTALS),
+        top_operators=top_operators(study.job, _MOST_TOTALS),
     )
 
 

@@ -7,6 +7,7 @@ and rank, and the two runs' totals are subtracted.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import SCHEMA, Delta, DiffData, KindChange, Run
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
+from rankwise.analysis.tables.rank_changes import changes_by_rank
 from rankwise.analysis.tables.ranks import step_count, step_kinds
 from rankwise.core.arrays import Floats, groups, sum_by
 from rankwise.core.errors import RankwiseError
@@ -76,6 +78,7 @@ def compare(before: Study, after: Study) -> DiffData:
         warnings=tuple(_warnings(before, after, pairs)),
         step_kind=shown.change.name,
         step_kinds=tuple(pair.change for pair in pairs),
+        rank_work=changes_by_rank(before.job, shown.before, after.job, shown.after),
     )
 
 
@@ -143,8 +146,8 @@ def _warnings(before: Study, after: Study, pairs: list[_Pair]) -> Iterator[str]:
             if steps not in paired:
                 alone = f"{count(int(steps.all.sum()), f'{steps.kind} step')} of {duration(steps.step_ns / 1000)}"
                 yield f"Only the run {side} has {alone}, which the comparison leaves out."
-    for side, study in (("Before", before), ("After", after)):
-        yield from (f"{side}: {text}" for text in limits(study))
+    for texts in zip_longest(limits(before), limits(after)):  # in turns, since each run's gravest come first
+        yield from (f"{side}: {text}" for side, text in zip(("Before", "After"), texts, strict=True) if text)
 
 
 def _run(study: Study, steps: StepSet) -> Run:

@@ -204,6 +204,17 @@ class Total:
 
 
 @dataclass(frozen=True)
+class JobTotal:
+    """One kernel's or operator's calls and time over the whole trace, on the average rank, and its most on any."""
+
+    name: str
+    count: float
+    mean_us: float
+    most_us: float
+    rank: int  # that has the most
+
+
+@dataclass(frozen=True)
 class Rank:
     """One process of the job, by its global number: where its time went, its steps, and its largest kernels."""
 
@@ -272,6 +283,12 @@ class Bandwidth:
     algorithm_gb_per_s: float | None
     bus_gb_per_s: float | None
     lower_bound: bool  # members are missing, so the transfer may hold waiting
+    # The rest are only from traces. A collective lasts from its first member's arrival to its end.
+    total_us: float | None = None
+    longest_us: float | None = None
+    matched: int | None = None  # how many of them. With none, the wait is not known
+    last_rank: int | None = None  # the one that most often arrived last
+    last_rank_count: int | None = None  # how often it did
 
 
 @dataclass(frozen=True)
@@ -447,6 +464,8 @@ class AnalysisData:
     imbalance: Imbalance | None = None  # None where ranks cannot be compared
     rest_of_run: RestOfRun | None = None  # where the traces came with records of enough other steps
     run: WholeRun | None = None  # from the records of a whole run, where they mark steps
+    top_kernels: tuple[JobTotal, ...] = ()  # without those of collectives
+    top_operators: tuple[JobTotal, ...] = ()  # on the host
 
 
 @dataclass(frozen=True)
@@ -490,6 +509,18 @@ class Delta:
     before_count: float
     after_count: float
     status: str  # "new", "gone" or "both"
+
+
+@dataclass(frozen=True)
+class RankDelta:
+    """A kernel, operator or pause on the rank where its time per step changed most."""
+
+    name: str
+    rank: int
+    before_us: float
+    after_us: float
+    change_us: float
+    others_change_us: float  # on the median of the other ranks
 
 
 @dataclass(frozen=True)
@@ -540,3 +571,4 @@ class DiffData:
     warnings: tuple[str, ...]
     step_kind: str | None
     step_kinds: tuple[KindChange, ...]  # every kind that both runs have
+    rank_work: tuple[RankDelta, ...] = ()  # where both runs have the same two ranks or more

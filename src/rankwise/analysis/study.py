@@ -35,6 +35,7 @@ class Study:
     layout: Layout
     unrecorded_waits: UnrecordedWaits
     warnings: tuple[str, ...]  # from reading the files
+    repairs: tuple[str, ...]  # likewise, of what changes little
 
     @cached_property
     def absent_waits(self) -> AbsentWaits:
@@ -132,7 +133,9 @@ class Study:
         return (self.trivial_operator_ns or 0) >= limit_ns
 
 
-def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[str, ...] = ()) -> Study:
+def study(
+    recordings: list[list[Recording]], world_size: int, warnings: tuple[str, ...] = (), repairs: tuple[str, ...] = ()
+) -> Study:
     """`recordings` has a list for each profiling window, sorted by rank."""
     windows, set_aside = [], []
     for in_window in recordings:
@@ -156,4 +159,5 @@ def study(recordings: list[list[Recording]], world_size: int, warnings: tuple[st
         layout=layout,
         unrecorded_waits=unrecorded_waits,
         warnings=warnings,
+        repairs=repairs,
     )

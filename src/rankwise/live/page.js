@@ -17,6 +17,8 @@ function binAt(x, width) {
   return chart.start_s.findIndex((start, bin) => start <= time && time <= chart.end_s[bin]);
 }
 
+const middleOf = (bin) => (chart.start_s[bin] + chart.end_s[bin]) / 2;
+
 function timeAxis(pen, width, y) {
   pen.fillStyle = colour("soft");
   const ticks = width < 500 ? 2 : 4;
@@ -28,52 +30,44 @@ function timeAxis(pen, width, y) {
 }
 
 function stepTimeChart() {
-  const [height, top, bottom] = [260, 26, 236];
   // A few stalls must not flatten the rest, so the axis stops at three times the longest of most bins.
   const sorted = [...chart.mean_us].sort((a, b) => a - b);
-  const wanted = Math.min(Math.max(...chart.longest_us), 3 * sorted[Math.floor(0.9 * (sorted.length - 1))]) || 1;
-  const power = 10 ** Math.floor(Math.log10(wanted / 4));
-  const most = 4 * power * [1, 1.5, 2, 2.5, 3, 4, 5, 7.5, 10, 15].find((factor) => 4 * power * factor > wanted);
-  const yOf = (us) => bottom - Math.min(us / most, 1) * (bottom - top);
-  const [canvas] = surface(height, "Step time over the run, with the alerts marked", (pen, width) => {
-    pen.textAlign = "right";
-    for (let line = 0; line <= 4; line++) {
-      pen.fillStyle = colour("line");
-      pen.fillRect(LEFT, yOf((line * most) / 4), width - LEFT - 8, 1);
-      pen.fillStyle = colour("soft");
-      pen.fillText(line ? duration((line * most) / 4) : "0", LEFT - 6, yOf((line * most) / 4));
-    }
-    pen.fillStyle = colour("blame");
-    pen.textAlign = "left";
-    data.alerts.forEach((alert, index) => {
-      const [from, to] = [xOf(alert.start_s, width), xOf(alert.end_s ?? lastTime, width)];
-      pen.globalAlpha = 0.1;
-      pen.fillRect(from, top, to - from, bottom - top);
-      pen.globalAlpha = 1;
-      pen.fillRect(from, top - 20, 1.5, bottom - top + 20);
-      pen.fillText(`${index + 1}`, from + 5, top - 12);
-    });
-    const [longest, mean] = [colour("host"), colour("compute")];
-    chart.start_s.forEach((start, bin) => {
-      const [x, y] = [xOf(start, width), yOf(chart.mean_us[bin])];
-      const wide = Math.max(xOf(chart.end_s[bin], width) - x, 1);
-      pen.fillStyle = longest;
-      pen.fillRect(x, yOf(chart.longest_us[bin]), wide, y - yOf(chart.longest_us[bin]));
-      pen.fillStyle = mean;
-      pen.fillRect(x, y - 1.5, wide, 3);
-    });
-    pen.fillStyle = colour("communication");
-    data.profiles.forEach((profile) => pen.fillRect(xOf(profile.start_s, width) - 3, bottom - 8, 6, 8));
-    timeAxis(pen, width, height - 10);
+  const most = 1.1 * Math.min(Math.max(...chart.longest_us), 3 * sorted[Math.floor(0.9 * (sorted.length - 1))]) || 1;
+  // Each bin is a stair, with a gap after it where no step ran, as during a restart.
+  const stops = chart.start_s.flatMap((start, bin) => {
+    const isJoined = chart.start_s[bin + 1] - chart.end_s[bin] < chart.end_s[bin] - start;
+    return isJoined ? [[start, bin]] : [[start, bin], [chart.end_s[bin], bin], [chart.end_s[bin], null]];
   });
-  tooltip(canvas, (x) => {
-    const bin = binAt(x, canvas.clientWidth);
-    if (bin < 0) return null;
-    const times = `${duration(chart.mean_us[bin])} on average, longest ${duration(chart.longest_us[bin])}`;
-    return `From step ${figure(chart.step[bin])}, ${clock(chart.start_s[bin])}\n${times}`;
+  const heights = (times) => stops.map(([, bin]) => (bin === null ? null : Math.min(times[bin], most)));
+  function markAlerts(drawn) {
+    data.alerts.forEach((alert, index) => {
+      const start = Math.max(alert.start_s, firstTime) - firstTime;
+      stripe(drawn, start, (alert.end_s ?? lastTime) - firstTime, colour("blame"), 0.1);
+      stripe(drawn, start, start, colour("blame"));
+      Object.assign(drawn.ctx, { fillStyle: colour("blame"), textAlign: "left", textBaseline: "bottom" });
+      drawn.ctx.fillText(`${index + 1}`, drawn.valToPos(start, "x", true), drawn.bbox.top - 2);
+    });
+    data.profiles.forEach((profile) => stripe(drawn, profile.start_s - firstTime, profile.start_s - firstTime, colour("communication"), 0.6));
+  }
+  const { node, toPoint } = plot(260, "Step time over the run, with the alerts marked", () => ({
+    data: [stops.map(([time]) => time - firstTime), heights(chart.longest_us), heights(chart.mean_us)],
+    series: [{}, stairs("host"), stairs("compute", { width: 2 })],
+    scales: { x: { time: false, range: [0, lastTime - firstTime] }, y: { range: [0, most] } },
+    axes: [axis((seconds) => (seconds ? span(seconds) : "start"), { size: 26, space: 90 }), axis((us) => (us ? duration(us) : "0"), { size: LEFT })],
+    padding: [20, 8, 0, 0],
+    hooks: { draw: [markAlerts] },
+  }));
+  inspect(node, {
+    columns: chart.step.length,
+    cellAt: (x) => [0, binAt(x, node.clientWidth)],
+    pointOf: (_, bin) => toPoint(middleOf(bin) - firstTime, Math.min(chart.mean_us[bin], most)),
+    describe(_, bin) {
+      const times = `${duration(chart.mean_us[bin])} on average, longest ${duration(chart.longest_us[bin])}`;
+      return `From step ${figure(chart.step[bin])}, ${clock(chart.start_s[bin])}\n${times}`;
+    },
   });
   const entries = [["Mean step", "compute"], ["Longest step", "host"], ["Alert", "blame"], ["Profile", "communication"]];
-  return card(canvas, legend(entries.map(([name, paint]) => [name, `var(--${paint})`])));
+  return card(node, legend(entries.map(([name, paint]) => [name, `var(--${paint})`])));
 }
 
 function rankMap() {
@@ -101,10 +95,12 @@ function rankMap() {
     });
     timeAxis(pen, width, height - 10);
   });
-  tooltip(canvas, (x, y) => {
-    const [bin, row] = [binAt(x, canvas.clientWidth), Math.floor(y / rowHeight)];
-    if (bin < 0 || !rows[row]) return null;
-    return `Rank ${rowName(row)}, from step ${figure(chart.step[bin])}\n${duration(rows[row][bin])} late a step`;
+  inspect(canvas, {
+    rows: rows.length,
+    columns: chart.step.length,
+    cellAt: (x, y) => [Math.floor(y / rowHeight), binAt(x, canvas.clientWidth)],
+    pointOf: (row, bin) => [xOf(middleOf(bin), canvas.clientWidth), (row + 0.5) * rowHeight],
+    describe: (row, bin) => `Rank ${rowName(row)}, from step ${figure(chart.step[bin])}\n${duration(rows[row][bin])} late a step`,
   });
   return card(canvas, legend([["Late by a quarter of the step or more", "var(--blame)"]]));
 }
@@ -124,14 +120,15 @@ function alertItem(alert) {
     return el("details", {}, el("summary", {}, `${group.who}: ${group.state}`), el("pre", { className: "sheet" }, group.stack.join("\n")));
   });
   const tags = el("span", { className: "tags" }, [words(alert.kind), alert.status, clock(alert.start_s)].join(" · "));
-  return el("li", {}, `${alert.summary} `, linkTo(alert), tags, stacks);
+  return el("li", {}, prose(`${alert.summary} `), linkTo(alert), tags, stacks);
 }
 
 function profileItem(profile) {
   const steps = `Steps ${figure(profile.first_step)} to ${figure(profile.first_step + profile.steps - 1)}`;
-  return el("li", {}, el("b", {}, profile.attempt ? `${steps}, after restart ${profile.attempt}` : steps), `: ${profile.verdict} `, linkTo(profile));
+  return el("li", {}, el("b", {}, profile.attempt ? `${steps}, after restart ${profile.attempt}` : steps), prose(`: ${profile.verdict} `), linkTo(profile));
 }
 
+introduce();
 facts([
   ["Ranks", figure(data.world_size)],
   ["Steps", data.step_us ? `${figure(data.steps)} of ${duration(data.step_us)}` : figure(data.steps)],
@@ -155,5 +152,5 @@ section("findings", "Findings", "What each fix alone would save while its fault 
   data.findings.length ? data.findings.map((finding) => findingCard(finding)) : card("There are none."),
 );
 if (data.profiles.length) section("profiles", "Profiles", "", card(el("ul", {}, data.profiles.map(profileItem))));
-warningSection(data.warnings, 0);
+warningSection();
 repaintAll();

@@ -11,13 +11,12 @@ from rankwise.live.chart import ChartData
 from rankwise.records.run_folder import PROFILES
 from rankwise.report.analyze import lost_label
 from rankwise.report.html.analyze import finding_data
-from rankwise.report.html.page import page
+from rankwise.report.html.page import page, warnings_data
 
 _MOST_ROWS = 200
-_LONGEST_WARNING = 1000
 
 
-def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: set[str]) -> bytes:
+def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: set[str], label: str) -> bytes:
     """`to_folder` leads from the page to the run's folder. `has_page` names the profiles that have a page there."""
     run = result.run
     assert run
@@ -35,6 +34,7 @@ def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: s
     data = {
         "world_size": result.world_size,
         "has_steps": True,
+        "inputs": [("From", label)],
         "steps": result.steps,
         "step_us": result.step_us,
         "run": {"wall_s": run.wall_s, "state": run.state, "restarts": run.restarts, "started_s": time_s(run.started)},
@@ -61,6 +61,6 @@ def run_page(result: AnalysisData, chart: ChartData, to_folder: str, has_page: s
             asdict(profile) | {"start_s": time_s(profile.time), "link": link(profile.name)}
             for profile in run.profiles[-_MOST_ROWS:]
         ],
-        "warnings": [warning[:_LONGEST_WARNING] for warning in result.warnings[:_MOST_ROWS]],
+        **warnings_data(result.verdict, result.warnings),
     }
-    return page(result.verdict, data, ("findings.js", files(__package__) / "page.js"))
+    return page(result.verdict, data, ("charts.js", "findings.js", files(__package__) / "page.js"))

@@ -50,6 +50,7 @@ def analyze(
         from rankwise.pipeline.long_run import analyze_records
 
         fields, chart = analyze_records(files.logs, settings)
+        chart = chart and chart._replace(label=files.label)
     else:
         loaded = load(files, job, settings)
         fields = diagnose(loaded.study)
@@ -143,7 +144,7 @@ def diff(
     settings = ReadSettings(**reading)
     old = load(find_files(before), before_job, settings, job_flag="--before-job")
     new = load(find_files(after), after_job, settings, job_flag="--after-job")
-    return Diff(**vars(compare(old.study, new.study)))
+    return Diff._of(compare(old.study, new.study), old, new)
 
 
 def _canonical(choice: str | None) -> str | None:

@@ -35,6 +35,8 @@ class LoadedJob:
     study: Study
     sources: dict[str, Source]  # by name
     step_marker: str | None
+    label: str  # what the user named
+    workers: int | None
 
     def traces(self, ranks: Iterable[int] | None = None) -> Iterator[tuple[Recording, Trace]]:
         """Reads these ranks' traces again, one at a time, with every operator's inputs."""
@@ -45,14 +47,19 @@ class LoadedJob:
             raise RankwiseError(
                 f"There is no usable trace for {numbered('rank', absent)}. Choose among {numbered('rank', present)}."
             )
-        return (self._reread(recording) for recording in recordings if recording.rank in wanted)
+        return (
+            (recording, read_again(self.sources[recording.path], recording, self.step_marker, every_input=True))
+            for recording in recordings
+            if recording.rank in wanted
+        )
 
-    def _reread(self, recording: Recording) -> tuple[Recording, Trace]:
-        trace = read_source(self.sources[recording.path], self.step_marker, every_input=True)
-        expected = (recording.summary.origin_ns, recording.summary.damage.event_count)
-        if isinstance(trace, ReadFailure) or (trace.origin_ns, trace.damage.event_count) != expected:
-            raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")
-        return recording, trace
+
+def read_again(source: Source, recording: Recording, step_marker: str | None, *, every_input: bool) -> Trace:
+    trace = read_source(source, step_marker, every_input=every_input)
+    expected = (recording.summary.origin_ns, recording.summary.damage.event_count)
+    if isinstance(trace, ReadFailure) or (trace.origin_ns, trace.damage.event_count) != expected:
+        raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")
+    return trace
 
 
 @dataclass(frozen=True)
@@ -108,22 +115,27 @@ def load(files: InputFiles, job: int | None, reading: ReadSettings, job_flag: st
     chosen = choose_job(sort_into_jobs(traces), job, label=files.label, shown=shown, flag=job_flag)
 
     used = {trace.path for trace in chosen.traces}
+    repairs = []
     for copy, original in copies:
         if original in used:
-            warnings.append(f"{shown[copy]} is a copy of {shown[original]}, and is passed over.")
+            repairs.append(f"{shown[copy]} is a copy of {shown[original]}, and is passed over.")
     for trace in chosen.traces:
         # Files in different windows often have the same name.
         name = trace.path.name if len(chosen.windows) == 1 else shown[trace.path]
-        warnings += _damage_warnings(trace.summary, name)
+        damage = trace.summary.damage
+        has_lost_events = damage.stopped or damage.lost_passages or damage.doubled
+        (warnings if has_lost_events else repairs).extend(_damage_warnings(trace.summary, name))
 
     recordings = [
         [Recording(shown[trace.path], trace.rank or 0, trace.epoch_ns, trace.summary) for trace in window]
         for window in chosen.windows
     ]
     return LoadedJob(
-        study=study(recordings, chosen.world_size, tuple(warnings)),
+        study=study(recordings, chosen.world_size, tuple(warnings), tuple(repairs)),
         sources={source.name: source for source in files.candidates},
         step_marker=reading.step_marker,
+        workers=reading.workers,
+        label=f"{files.label}, job {job}" if job else files.label,
     )
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
@@ -32,6 +33,7 @@ class Timeline(NamedTuple):
 
 class RunChart(NamedTuple):
     data: "ChartData"
+    label: str = ""  # what the user named
     folder: Path | None = None  # of a watched run, whose profiles have pages there
 
 
@@ -83,6 +85,7 @@ class Analysis(results.AnalysisData):
     def write_html(self, path: Target) -> None:
         """Writes the report as one page that needs no network."""
         from rankwise.analysis.ops.profile import Request, profile
+        from rankwise.pipeline.lanes import read_lanes
         from rankwise.report.html.analyze import analysis_page
 
         if self._chart:
@@ -95,7 +98,7 @@ class Analysis(results.AnalysisData):
         rank = next((rank for rank in blamed if rank in ranks), ranks[0])
         with atomic(self._not_a_trace(path)) as file:
             operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings)
-            file.write(analysis_page(self, loaded.study, operators))
+            file.write(analysis_page(self, loaded.study, operators, partial(read_lanes, loaded), loaded.label))
 
     def _write_run_page(self, path: Target, chart: RunChart) -> None:
         from rankwise.live.page import run_page
@@ -104,7 +107,7 @@ class Analysis(results.AnalysisData):
         has_page = {page.stem for page in (folder / PROFILES).glob("*.html")}
         to_folder = os.path.relpath(folder.resolve(), Path(path).expanduser().resolve().parent)
         with atomic(path) as file:
-            file.write(run_page(self, chart.data, to_folder, has_page))
+            file.write(run_page(self, chart.data, to_folder, has_page, chart.label))
 
     def write_timeline(
         self, path: Target, *, ranks: Iterable[int] | None = None, steps: Iterable[int] | None = None
@@ -170,12 +173,20 @@ class Analysis(results.AnalysisData):
 class Diff(results.DiffData):
     """What `rankwise.diff` returns: whether the step time changed between two runs, and where."""
 
+    _labels: tuple[str, str]
+
+    @classmethod
+    def _of(cls, fields: results.DiffData, before: LoadedJob, after: LoadedJob) -> "Diff":
+        result = cls(**vars(fields))
+        object.__setattr__(result, "_labels", (before.label, after.label))  # the dataclass is frozen
+        return result
+
     def write_html(self, path: Target) -> None:
         """Writes the comparison as one page that needs no network."""
         from rankwise.report.html.diff import diff_page
 
         with atomic(path) as file:
-            file.write(diff_page(self))
+            file.write(diff_page(self, *self._labels))
 
     def _repr_html_(self) -> str:
         from rankwise.report.diff import render

@@ -37,7 +37,7 @@ def analyze_watched(folder: Path, reading: ReadSettings) -> tuple[AnalysisData, 
     snapshot = read_snapshot(folder)
     if snapshot is None or not _is_current(snapshot, folder):
         snapshot = _from_records(folder, reading)
-    return _as_analysis(snapshot), RunChart(snapshot.chart, folder)
+    return _as_analysis(snapshot), RunChart(snapshot.chart, str(folder), folder)
 
 
 def _is_current(snapshot: Snapshot, folder: Path) -> bool:

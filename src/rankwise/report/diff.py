@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import Delta, DiffData, Run
+from rankwise.analysis.results import Delta, DiffData, RankDelta, Run
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, short_name
 from rankwise.report.analyze import step_summary
@@ -13,6 +13,7 @@ _MOST_CHANGED = 3
 _MOST_NEW_OR_GONE = 2
 _MOST_WARNINGS = 2
 
+_TIMES_THE_OTHERS = 2
 _MOST_WHEN_VERBOSE = 40  # changed rows, and as many again that are new or gone
 
 
@@ -33,7 +34,27 @@ def render(result: DiffData, verbose: bool) -> Iterator[Block]:
         if shown := _worth_showing(deltas, result.before.step_us, verbose):
             headings = (f"<{name}", "Before", "After", "Change", "<Calls")
             yield TextTable(_title(name, deltas), headings, [_row(delta) for delta in shown])
+    if standing_out := on_one_rank(result)[: _MOST_WHEN_VERBOSE if verbose else _MOST_CHANGED]:
+        rows = [
+            (short_name(delta.name, 80), str(delta.rank), _signed(delta.change_us), _signed(delta.others_change_us))
+            for delta in standing_out
+        ]
+        yield TextTable("Changes on one rank", ("<Work", "Rank", "Change", "On the others"), rows)
     yield from warning_blocks(result.warnings, None if verbose else _MOST_WARNINGS)
+
+
+def on_one_rank(result: DiffData) -> list[RankDelta]:
+    """The changes that matter to the step, and are far larger on one rank than on the others."""
+    least_us = max(_LEAST_CHANGE * result.before.step_us, result.noise_us or 0)
+    return [
+        delta
+        for delta in result.rank_work
+        if abs(delta.change_us) > max(least_us, _TIMES_THE_OTHERS * abs(delta.others_change_us))
+    ]
+
+
+def _signed(change_us: float) -> str:
+    return ("+" if change_us > 0 else "") + duration(change_us)
 
 
 def _run_summary(run: Run) -> str:
@@ -63,8 +84,7 @@ def _title(name: str, deltas: tuple[Delta, ...]) -> str:
 def _row(delta: Delta) -> tuple[str, ...]:
     before = "new" if delta.status == "new" else duration(delta.before_us)
     after = "gone" if delta.status == "gone" else duration(delta.after_us)
-    sign = "+" if delta.change_us > 0 else ""
-    return short_name(delta.name, 80), before, after, sign + duration(delta.change_us), _calls(delta)
+    return short_name(delta.name, 80), before, after, _signed(delta.change_us), _calls(delta)
 
 
 def _calls(delta: Delta) -> str:

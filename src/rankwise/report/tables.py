@@ -1,29 +1,27 @@
 """The tables of `analyze --verbose`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
-from rankwise.analysis.results import AnalysisData, Breakdown, Group, Rank, Step, Total
+from rankwise.analysis.results import AnalysisData, Breakdown, Group, JobTotal, Rank, Step
 from rankwise.core.terminal import TextTable
 from rankwise.core.text import duration, numbered, percent, rate, short_name, size
 
 _MOST_ROWS = 32
-_TOP = 10  # rows in a table of the longest waits, kernels or operators
+_TOP = 10  # rows in the table of the longest waits
 _BREAKDOWN_HEADINGS = ("Compute", "Exposed comm", "Exposed memory", "Idle", "Overlap")
 
 
 def tables(result: AnalysisData) -> Iterator[TextTable]:
-    kernels = [total for rank in result.ranks for total in rank.top_kernels]
-    operators = [total for rank in result.ranks for total in rank.top_operators]
     everything = (
         _lateness(result) if result.source == "steps" else _ranks(result),
         _profiles(result),
         _steps(result),
         _bandwidth(result),
         _waits(result),
-        _totals("Top kernels", kernels, len(result.ranks)),
-        _totals("Top operators on the host", operators, len(result.ranks)),
+        _totals("Top kernels, without those of collectives", result.top_kernels),
+        _totals("Top operators on the host", result.top_operators),
         _path(result),
     )
     for table in everything:
@@ -53,8 +51,10 @@ def _ranks(result: AnalysisData) -> TextTable:
     if len(ranks) > _MOST_ROWS:  # the table will be cut short, so those that matter go first
         ranks.sort(key=lambda rank: -rank.caused_wait_us)
     headings = ["Rank", "Stage"] if has_stages else ["Rank"]
-    headings += ["Clock", "Span", *_BREAKDOWN_HEADINGS, "Waited", "Made others wait"]
-    return TextTable("Ranks", headings, [_rank_row(rank, has_stages) for rank in ranks])
+    headings += ["Clock", "Span", *_BREAKDOWN_HEADINGS]
+    if result.collectives.matched:  # or no wait can be known
+        headings += ["Waited", "Made others wait"]
+    return TextTable("Ranks", headings, [_rank_row(rank, has_stages)[: len(headings)] for rank in ranks])
 
 
 def _lateness(result: AnalysisData) -> TextTable:
@@ -107,7 +107,7 @@ def _bandwidth(result: AnalysisData) -> TextTable:
             group_title(result.collectives.groups[row.group]),
             "?" if row.size_bytes is None else size(row.size_bytes),
             f"{row.count:,}",
-            duration(row.wait_us),
+            "-" if row.matched == 0 else duration(row.wait_us),
             duration(row.transfer_us),
             _rate_cell(row.algorithm_gb_per_s, row.lower_bound),
             _rate_cell(row.bus_gb_per_s, row.lower_bound),
@@ -146,14 +146,8 @@ def _waits(result: AnalysisData) -> TextTable:
     return TextTable("Longest waits", headings, rows[:_TOP])
 
 
-def _totals(title: str, totals: list[Total], ranks: int) -> TextTable:
-    times: dict[str, float] = defaultdict(float)
-    calls: Counter[str] = Counter()
-    for total in totals:
-        times[total.name] += total.total_us
-        calls[total.name] += total.count
-    top = sorted(times, key=lambda name: -times[name])[:_TOP]
-    rows = [(short_name(name, 100), f"{calls[name] / ranks:,.0f}", duration(times[name] / ranks)) for name in top]
+def _totals(title: str, totals: tuple[JobTotal, ...]) -> TextTable:
+    rows = [(short_name(total.name, 100), f"{total.count:,.0f}", duration(total.mean_us)) for total in totals]
     return TextTable(f"{title}, on the average rank", ("<Name", "Calls", "Time"), rows)
 
 

@@ -28,6 +28,7 @@ def missing_ranks(study: Study) -> list[int]:
 
 
 def limits(study: Study) -> list[str]:
+    """Those that change the answer most come first."""
     return [
         *study.warnings,
         *_ranks(study),
@@ -36,6 +37,7 @@ def limits(study: Study) -> list[str]:
         *_accuracy(study),
         *_clocks(study),
         *_recording(study),
+        *study.repairs,
     ]
 
 

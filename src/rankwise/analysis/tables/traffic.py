@@ -1,6 +1,7 @@
 """The job's collectives: how many matched, their bandwidth, and who came last."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def _bandwidth(job: Job) -> Iterator[Bandwidth]:
             # Where a member has no trace, waiting for it passes as transfer. Those count only for want of others.
             complete, first = collectives.complete[alike], alike[0]
             timed = alike[complete] if complete.any() else alike
-            yield bandwidth_row(
+            row = bandwidth_row(
                 kind=KINDS[collectives.kind[first]],
                 group=int(collectives.group[first]),
                 group_size=int(collectives.group_size[first]),
@@ -56,6 +57,17 @@ def _bandwidth(job: Job) -> Iterator[Bandwidth]:
                 waits=collectives.wait[timed],
                 transfers=collectives.transfer[timed],
                 lower_bound=not complete.any(),
+            )
+            lengths_us = (collectives.wait[alike] + collectives.transfer[alike]) / 1000
+            matched = alike[collectives.matched[alike]]
+            last_rows, times = np.unique(job.parts.row[collectives.last[matched]], return_counts=True)
+            yield replace(
+                row,
+                total_us=round(float(lengths_us.sum()), 3),
+                longest_us=round(float(lengths_us.max()), 3),
+                matched=len(matched),
+                last_rank=job.ranks[last_rows[times.argmax()]] if len(matched) else None,
+                last_rank_count=int(times.max()) if len(matched) else None,
             )
 
 

@@ -1,15 +1,20 @@
 // A sortable table. A column is [heading, key, format]; one with no format holds text, which a fourth item may link.
+// A column with nothing in it is left out. On a narrow screen, each row becomes a block of labelled values.
 
-function sortableTable(columns, rows) {
+function sortableTable(columns, unsorted) {
   const firstRows = 12;
+  const rows = [...unsorted];
   const body = el("tbody");
   const more = el("button", { hidden: rows.length <= firstRows }, `Show all ${figure(rows.length)} rows`);
-  const shown = columns.filter(([, key]) => rows.some((row) => row[key] !== null && row[key] !== ""));
-  rows = [...rows];
+  const lacks = (row, key) => row[key] === null || row[key] === undefined;
+  const shown = columns.filter(([, key]) => rows.some((row) => !lacks(row, key) && row[key] !== ""));
 
-  function cell([, key, format, linked], row) {
-    if (!format) return el("td", { className: "text", title: row[key] ?? "" }, linked ? linked(row) : row[key]);
-    return el("td", {}, row[key] === null ? "–" : format(row[key], row));
+  function cell([heading, key, format, linked], row) {
+    const node = format
+      ? el("td", {}, lacks(row, key) ? (row.instead?.[key] ?? "–") : format(row[key], row))
+      : el("td", { className: "text", title: row[key] ?? "" }, linked ? linked(row) : row[key]);
+    node.dataset.heading = heading;
+    return node;
   }
 
   function fill() {
@@ -24,8 +29,7 @@ function sortableTable(columns, rows) {
       heads.forEach((other) => (other.ariaSort = null));
       head.ariaSort = rising ? "ascending" : "descending";
       const order = (a, b) => (format ? a - b : a.localeCompare(b, "en", { numeric: true })) * (rising ? 1 : -1);
-      const lacks = (row) => row[key] === null;
-      rows.sort((a, b) => (lacks(a) || lacks(b) ? lacks(a) - lacks(b) : order(a[key], b[key])));
+      rows.sort((a, b) => (lacks(a, key) || lacks(b, key) ? lacks(a, key) - lacks(b, key) : order(a[key], b[key])));
       fill();
     });
     return head;
@@ -33,8 +37,13 @@ function sortableTable(columns, rows) {
   more.addEventListener("click", () => {
     more.hidden = true;
     fill();
+    Object.assign(body.children[firstRows], { tabIndex: -1 }).focus();
   });
   fill();
-  const table = el("table", {}, el("thead", {}, el("tr", {}, heads)), body);
-  return rows.length ? card(el("div", { className: "sheet" }, table), more) : card("The traces hold none.");
+  const table = el("table", { className: "sortable" }, el("thead", {}, el("tr", {}, heads)), body);
+  return card(el("div", { className: "sheet" }, table), more);
+}
+
+function tableSection(id, title, note, columns, rows) {
+  if (rows.length) section(id, title, note, sortableTable(columns, rows));
 }
