@@ -45,6 +45,37 @@ def test_uploads(cli, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("curl_first", [False, True])
+def test_a_posted_file_goes_on_with_the_series_of_its_runner(monkeypatch, curl_first):
+    monkeypatch.setenv("RANKWISE_TOKEN", token := tokens.create(Store(), "box", private=False))
+    other = tokens.create(Store(), "other", private=False)
+    with serving() as address:
+
+        def post(token, commit):
+            query = f"name=r.csv&commit={commit}&branch=main"
+            assert ask(f"{address}api/results?{query}", GOOD, Authorization=f"Bearer {token}")[0] == 201
+
+        def add():
+            history.add(write("r.csv", GOOD.decode()), server=address, commit="b", branch="main")
+
+        for upload in sorted([add, lambda: post(token, "a")], key=lambda upload: (upload is add) == curl_first):
+            upload()
+        assert rows("SELECT count(DISTINCT series), count(*) FROM results") == [(1, 2)]
+        post(other, "c")
+        assert rows("SELECT count(DISTINCT series) FROM results") == [(2,)]
+
+
+def test_refusals_say_in_json_what_to_do():
+    plant({"m": [1]})
+    authorisation = {"Authorization": f"Bearer {tokens.create(Store(), 'box', private=False)}"}
+    with serving("--max-upload-mib", "0.1") as address:
+        status, answer = ask(f"{address}api/results?name=r.csv&commit=new", GOOD, **authorisation)
+        assert (status, "branch= in the query" in json.loads(answer)["error"]) == (422, True)
+        assert ask(f"{address}api/results?name=r.csv&commit=c0", GOOD, **authorisation)[0] == 201
+        status, answer = ask(f"{address}api/results?branch=main", GOOD * 3200, **authorisation)
+        assert (status, "0.1 MiB" in json.loads(answer)["error"]) == (413, True)
+
+
 def test_private_results_change_no_public_byte(cli):
     def site():
         assert cli("history", "dashboard", "-o", "site").returncode == 0

@@ -64,7 +64,9 @@ def dashboard(
     from rankwise.history.storage.store import Store as Opened
 
     rules = Policy(**policy(thresholds, better))
-    page, has_results = write_site(lambda: Content(Opened(store), branch, rules, private), Path(output).expanduser())
+    page, has_results = write_site(
+        lambda: Content(Opened(store), branch, rules, private, is_static=True), Path(output).expanduser()
+    )
     verdict = f"Wrote {page}."
     if private:
         verdict += " It holds private results."

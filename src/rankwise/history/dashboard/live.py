@@ -25,6 +25,7 @@ class Live:
         self._lock = threading.Lock()
         self._built: tuple[_State, Content | None] | None = None
         self._quick = True
+        self._has_failed = False  # in its latest try at reading the store
         self._has_private: dict[str, bool] = {}  # by the name of a part
         self._refresh()
 
@@ -45,6 +46,7 @@ class Live:
                     if isinstance(error, UnknownBranchError) and self._built is None:
                         raise
                 self._built, self._quick = (state, content), time.thread_time() - began < _QUICK_S
+                self._has_failed = False
             return self._built[1]
 
     def _refresh_or_complain(self) -> None:
@@ -52,16 +54,28 @@ class Live:
             self._refresh()
         except RankwiseError as error:
             self._complain(error)
+            self._has_failed = True
 
     def content(self, newest: bool) -> Content | None:
         """It never has what is private by now. Without `newest`, it otherwise stays what the page began with."""
         assert self._built is not None
         built, content = self._built
-        if self._store.retrying(lambda: self._may_show_too_much(built)) or (newest and self._quick):
+        if self._store.retrying(lambda: self._may_show_too_much(built)) or (newest and (self._quick or not content)):
             return self._refresh()
         if newest and not self._lock.locked():
             threading.Thread(target=self._refresh_or_complain, daemon=True).start()
         return content
+
+    def staleness(self) -> str | None:
+        """For visitors: why the content is not the store's latest, if it is not."""
+        assert self._built is not None
+        if self._state()[0] == self._built[0]:
+            return None
+        if self._has_failed:
+            return (
+                "These results are out of date, since a file in the store cannot be read. The server's log says which."
+            )
+        return "Newer results are being read. Load the page again in a minute."
 
     def _may_show_too_much(self, built: _State) -> bool:
         now, parts = self._state()

@@ -34,7 +34,7 @@ def _replace_files(folder: Path, names: list[str], script_of: Callable[[str], by
             file.write(script_of(name))
     with atomic(folder / "index.html") as file:
         file.write(shell())
-    earlier = {path for kind in ("series", "models", "commits") for path in data.glob(f"{kind}/*.js")}
+    earlier = {path for kind in ("series", "models", "commits", "verdicts") for path in data.glob(f"{kind}/*.js")}
     for stale in earlier - files.keys():
         with stale.open("rb") as file:
             ours = file.read(9) == b"received("

@@ -1,4 +1,8 @@
-"""The overview's figures at each commit, as sums that a page can add up for any filter."""
+"""The overview's figures at each commit, as sums that a page can add up for any filter.
+
+A series counts with its latest result from its first until it stops reporting. So a nightly suite, or a shard that has
+yet to report, stays in the figures, and a retired one leaves them.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.core.arrays import Floats, Ints, Mask
+from rankwise.history.detect.checking import STOPPED_AFTER_GAPS
 from rankwise.history.detect.points import Points
 from rankwise.history.importers.metrics import SECONDS, role_of
 from rankwise.history.importers.record import LABELS
@@ -17,36 +23,46 @@ _ROLES = ("speedup", "execution", "compile")
 class Trends:
     """For each model and commit, pairs of a sum and a count.
 
-    They are of the logarithm of each role and of passing. Then comes each logarithm's change since its last value.
+    They are of the logarithm of each role and of passing. Then comes each logarithm's change since the commit before.
     """
 
-    def __init__(self, points: Points, branch: str | None) -> None:
-        self.commits = [at for at, each in enumerate(points.commits) if branch in each.branches][-MOST_COMMITS:]
+    def __init__(self, points: Points, branch: str | None, stopped: set[str]) -> None:
+        """`stopped` has the ids of the series that `check` takes to have ended."""
+        self.commits = [at for at, commit in enumerate(points.commits) if branch in commit.branches][-MOST_COMMITS:]
         numbers: dict[tuple[str, ...], int] = {}
-        model = np.array(
-            [numbers.setdefault(tuple(getattr(each, name) for name in LABELS), len(numbers)) for each in points.series],
-            int,
-        )
+        keys = (tuple(getattr(series, name) for name in LABELS) for series in points.series)
+        model_of = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
         self._models = [dict(zip(LABELS, key, strict=True)) for key in numbers]
+
+        def by_model(by_series: Floats | Mask) -> Floats:
+            totals = np.zeros((len(numbers), len(self.commits)))
+            np.add.at(totals, model_of, by_series)
+            return totals
+
+        # These tables are by series and commit.
         at = np.flatnonzero(np.isin(points.commit, self.commits))
-        owner = points.owner[at]
-        cell = model[owner] * len(self.commits) + np.searchsorted(self.commits, points.commit[at])
-        size = len(numbers) * len(self.commits)
-        ran = np.bincount(cell, minlength=size) > 0
-        passes = ran & (np.bincount(cell, points.passed[at] == 0, size) == 0)
-        roles = np.array([role_of(each.metric, each.unit) or "" for each in points.series])
-        values = points.value[at] * np.array([SECONDS.get(each.unit, 1) for each in points.series])[owner]
-        columns = []
+        cells = (points.owner[at], np.searchsorted(self.commits, points.commit[at]))
+        shape = (len(points.series), len(self.commits))
+        ran, failed, values = np.zeros(shape, bool), np.zeros(shape, bool), np.full(shape, np.nan)
+        ran[cells], failed[cells], values[cells] = True, points.passed[at] == 0, points.value[at]
+        values *= np.array([SECONDS.get(series.unit, 1) for series in points.series])[:, None]
+        counts = _counts(points, ran, stopped)
+
+        is_present = by_model(counts) > 0
+        passes = is_present & (_carried(by_model(failed), by_model(ran) > 0) == 0)
+        is_known = values > 0
+        logs = _carried(np.log(np.where(is_known, values, 1)), is_known)
+        has_value = counts & np.logical_or.accumulate(is_known, axis=1) & passes[model_of]
+        had_value = np.roll(np.logical_or.accumulate(is_known, axis=1), 1, axis=1) & (np.arange(shape[1]) > 0)
+        changes = np.where(had_value, logs - np.roll(logs, 1, axis=1), 0)
+        roles = np.array([role_of(series.metric, series.unit) or "" for series in points.series])
+        pairs, moves = [], []
         for role in _ROLES:
-            own = (roles == role)[owner] & passes[cell] & (values > 0)
-            counts = np.bincount(cell[own], minlength=size)
-            columns += [np.bincount(cell[own], np.log(values[own]), size) / np.maximum(counts, 1), counts > 0]
-        sums = np.stack([*columns, passes, ran], 1).reshape(len(numbers), len(self.commits), 8)
-        logs, known = sums[..., 0:6:2], sums[..., 1:6:2] > 0
-        latest = np.maximum.accumulate(np.where(known, np.arange(len(self.commits))[:, None], -1), axis=1)
-        previous = np.concatenate([np.full_like(latest[:, :1], -1), latest[:, :-1]], 1)
-        linked = known & (previous >= 0)
-        self._sums = np.concatenate([sums, (logs - np.take_along_axis(logs, previous, 1)) * linked], -1)
+            counted = has_value & (roles == role)[:, None]
+            number = by_model(counted)
+            pairs += [by_model(np.where(counted, logs, 0)) / np.maximum(number, 1), number > 0]
+            moves.append(by_model(np.where(counted, changes, 0)) / np.maximum(number, 1))
+        self._sums = np.stack([*pairs, passes, is_present, *moves], -1)
 
     def grouped(self, names: tuple[str, ...], wanted: Callable[[str], bool] = lambda _: True) -> list[dict[str, Any]]:
         groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -54,6 +70,29 @@ class Trends:
             if wanted(model["model"]):
                 groups[tuple(model[name] for name in names)].append(number)
         return [
-            dict(zip(names, key, strict=True)) | {"sums": self._sums[own].sum(0).round(5).tolist()}
-            for key, own in groups.items()
+            dict(zip(names, key, strict=True)) | {"sums": self._sums[members].sum(0).round(5).tolist()}
+            for key, members in groups.items()
         ]
+
+
+def _latest(is_known: Mask) -> Ints:
+    """For each cell, the latest column up to it that is known, or -1."""
+    return np.maximum.accumulate(np.where(is_known, np.arange(is_known.shape[1]), -1), axis=1)
+
+
+def _carried(table: Floats, is_known: Mask) -> Floats:
+    return np.take_along_axis(table, np.maximum(_latest(is_known), 0), 1)
+
+
+def _counts(points: Points, ran: Mask, stopped: set[str]) -> Mask:
+    """By series and commit: whether it is part of the figures."""
+    latest, columns = _latest(ran), np.arange(ran.shape[1])
+    last_run = latest[:, -1]
+    has_stopped = np.array([series.id in stopped for series in points.series], bool)
+    # A series with one result has no pace of its own, so it goes by its suite's.
+    suites = np.array([series.suite for series in points.series])
+    for suite in set(suites.tolist()):
+        members = suites == suite
+        gap = np.diff(np.flatnonzero(ran[members].any(0))).max(initial=1)
+        has_stopped |= members & (np.diff(points.starts) == 1) & (columns[-1] - last_run > STOPPED_AFTER_GAPS * gap)
+    return (latest >= 0) & ~(has_stopped[:, None] & (columns > last_run[:, None]))

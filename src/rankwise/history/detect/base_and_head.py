@@ -36,6 +36,11 @@ class BaseAndHead(NamedTuple):
     commits: list[Commit]  # the history, the base, and then the head if it is another
     warnings: list[str]
 
+    @property
+    def varied(self) -> set[str]:
+        """The fields in which two configurations differ. It is empty where two commits are compared."""
+        return self.base.selector.keys() | self.head.selector.keys()
+
 
 def fields_of(series: Series) -> dict[str, str]:
     return params_of(series.params) | {name: getattr(series, name) for name in LABELS}
@@ -64,6 +69,12 @@ def resolve_base_and_head(commits: list[Commit], base: str, head: str, at: str |
         )
     needed = _with_history(commits, known[base_target.commit], known[head_target.commit], trunk)
     return BaseAndHead(base_target, head_target, needed, warnings)
+
+
+def of_two_commits(commits: list[Commit], base: int, head: int) -> BaseAndHead:
+    """For two positions among the commits, with no look at git."""
+    needed = _with_history(commits, commits[base], commits[head], choose_branch(commits, None))
+    return BaseAndHead(ComparisonTarget(commits[base].id, {}), ComparisonTarget(commits[head].id, {}), needed, [])
 
 
 def _default_commit(known: dict[str, Commit], trunk: str | None) -> str:

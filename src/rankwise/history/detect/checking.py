@@ -33,7 +33,7 @@ _LISTS = {
     EventKind.CHANGE: "other_changes",
 }
 _RECENT_POINTS = 20  # whose gaps tell how often a series usually runs
-_STOPPED_AFTER_GAPS = 2  # it has stopped once it misses over this many times its longest recent gap
+STOPPED_AFTER_GAPS = 2  # it has stopped once it misses over this many times its longest recent gap
 _SURELY_STOPPED_GAPS, _SURELY_STOPPED_POINTS = 5, 5  # and surely so after this many, if it had this many points
 _SUCCESSOR_POINTS = 10  # the first ones, which give the level on a new `arch`
 _FAILURE_METRIC = "FAILURE_REPORT"  # ExecuTorch's
@@ -210,7 +210,7 @@ def _endings(histories: list[SeriesHistory], places: Ints) -> Iterator[Event]:
             series_places = places[history.commits]
             missed = int(places[-1] - series_places[-1])
             longest_gap = int(np.diff(series_places[-_RECENT_POINTS:]).max(initial=1))
-            if len(series_places) < 2 or missed <= _STOPPED_AFTER_GAPS * longest_gap:
+            if len(series_places) < 2 or missed <= STOPPED_AFTER_GAPS * longest_gap:
                 continue
             successors = [
                 other for other in family if other is not history and places[other.first_commit] >= series_places[-1]

@@ -6,14 +6,15 @@ judges each pair of values, and `models` judges failures and gives the figures o
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import count, listing
-from rankwise.history.detect.base_and_head import resolve_base_and_head
+from rankwise.history.detect.base_and_head import BaseAndHead, resolve_base_and_head
 from rankwise.history.detect.differences import Readings, judge, largest_time_changes
 from rankwise.history.detect.models import (
     Model,
@@ -54,38 +55,57 @@ class _StoredReadings(NamedTuple):
     unit: str
 
 
-_ReadingsAt = dict[tuple[int, int], _StoredReadings]  # by series and commit
+ReadingsAt = dict[tuple[str, str], _StoredReadings]  # by the ids of a series and a commit
+
+
+class JudgedSides(NamedTuple):
+    old: _Models
+    new: _Models
+    base_by_suite: dict[str, int]
+    pairs: dict[ModelKey, list[PointPair]]  # for the models that both sides ran
+    differences: _Differences
+    failures: dict[ModelKey, str]  # the kind of each
+
+
+def judge_sides(
+    points: Points, targets: BaseAndHead, policy: Policy, read: Callable[[set[int]], ReadingsAt]
+) -> JudgedSides:
+    """Every judgement of a comparison, for the command and the dashboard alike. `read` gets positions of commits."""
+    commit_ids = [commit.id for commit in points.commits]
+    base_commit, head_commit = commit_ids.index(targets.base.commit), commit_ids.index(targets.head.commit)
+    bases = base_by_suite(points, base_commit, head_commit)
+    old = models_at(points, targets.base, targets.varied, bases)
+    new = models_at(points, targets.head, targets.varied, {series.suite: head_commit for series in points.series})
+    pairs = {key: _pairs(old[key], new[key]) for key in new if key in old}
+    differences = _differences(
+        points,
+        read({*bases.values(), head_commit}),
+        [pair for model_pairs in pairs.values() for pair in model_pairs],
+        policy,
+        of_configurations=bool(targets.varied),
+    )
+    failures = {key: kind for key, model in new.items() if (kind := failure_kind(points, old.get(key), model))}
+    return JudgedSides(old, new, bases, pairs, differences, failures)
 
 
 def compare(connection: Connection, base: str, head: str, at: str | None, policy: Policy) -> Comparison:
     targets = resolve_base_and_head(load_commits(connection), base, head, at)
-    points = load_points(connection, targets.commits)
-    commit_ids = [commit.id for commit in points.commits]
-    base_commit, head_commit = commit_ids.index(targets.base.commit), commit_ids.index(targets.head.commit)
-    varied = targets.base.selector.keys() | targets.head.selector.keys()  # empty where two commits are compared
-
-    base_by_suite = _base_by_suite(points, base_commit, head_commit)
-    old = models_at(points, targets.base, varied, base_by_suite)
-    new = models_at(points, targets.head, varied, {series.suite: head_commit for series in points.series})
+    points, varied = load_points(connection, targets.commits), targets.varied
+    sides = judge_sides(points, targets, policy, partial(load_readings, connection, points))
+    old, new, differences = sides.old, sides.new, sides.differences
     labels = [name for name in distinguishing_labels(points.series) if name not in varied]
     names = {key: _model_name(points, model, labels) for key, model in (old | new).items()}
-    common = [key for key in new if key in old]
-    pairs_by_model = {key: _pairs(old[key], new[key]) for key in common}
-    pairs = [pair for model_pairs in pairs_by_model.values() for pair in model_pairs]
-    passing = [pairs_by_model[key] for key in common if not old[key].fails and not new[key].fails]
-
-    readings = _load_readings(connection, {*base_by_suite.values(), head_commit})
-    differences = _differences(points, readings, pairs, policy, of_configurations=bool(varied))
+    common, tested = list(sides.pairs), sum(map(len, sides.pairs.values()))
+    passing = [sides.pairs[key] for key in common if not old[key].fails and not new[key].fails]
     failures: dict[str, list[ModelFailure]] = defaultdict(list)
-    for key, model in new.items():
-        if kind := failure_kind(points, old.get(key), model):
-            failures[kind].append(ModelFailure(names[key], model.text))
+    for key, kind in sides.failures.items():
+        failures[kind].append(ModelFailure(names[key], new[key].text))
 
     warnings = [*targets.warnings, *withheld(connection), *policy.unused(points.series)]
     warnings += [
-        f"The suite {suite} did not run at the base, so its base is {short(commit_ids[commit])}."
-        for suite, commit in base_by_suite.items()
-        if commit != base_commit
+        f"The suite {suite} did not run at the base, so its base is {short(points.commits[commit].id)}."
+        for suite, commit in sides.base_by_suite.items()
+        if points.commits[commit].id != targets.base.commit
     ]
     if "arch" not in varied and _some_differ_only_in_arch(old, new):
         warnings.append(
@@ -100,11 +120,11 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
 
     return Comparison(
         schema=SCHEMA,
-        verdict=_verdict(differences, failures["new"], tested=len(pairs)),
+        verdict=_verdict(differences, failures["new"], tested=tested),
         base=targets.base.name if varied else targets.base.commit,
         head=f"{targets.head.name} at {short(targets.head.commit)}" if varied else targets.head.commit,
         worse=bool(_number_sure(differences[EventKind.REGRESSION]) or failures["new"]),
-        series=len(pairs),
+        series=tested,
         models=len(common),
         relative_speed=relative_speed(points, passing),
         geomean_speedup=speedups(points, passing),
@@ -122,7 +142,7 @@ def compare(connection: Connection, base: str, head: str, at: str | None, policy
     )
 
 
-def _base_by_suite(points: Points, base: int, head: int) -> dict[str, int]:
+def base_by_suite(points: Points, base: int, head: int) -> dict[str, int]:
     """A suite that ran at the head and not at the base, as a nightly one may, goes back to its latest run."""
     latest: dict[str, int] = {}  # up to the base, or -1
     ran_at_head = set()
@@ -167,7 +187,7 @@ def _pass_rate(models: _Models, keys: list[ModelKey]) -> float:
     return round(sum(not models[key].fails for key in keys) / len(keys), 4)
 
 
-def _load_readings(connection: Connection, commits: Iterable[int]) -> _ReadingsAt:
+def load_readings(connection: Connection, points: Points, commits: Iterable[int]) -> ReadingsAt:
     """From the views `taken` and `known`, which `load_points` leaves behind."""
     rows = connection.execute(f"""
         SELECT known.number, commit_number, list(value), flatten(list(samples)),
@@ -175,11 +195,14 @@ def _load_readings(connection: Connection, commits: Iterable[int]) -> _ReadingsA
         FROM taken JOIN known ON series = known.name
         WHERE commit_number IN ({", ".join(map(str, commits))}) AND value IS NOT NULL GROUP BY ALL
     """).fetchall()
-    return {(series, commit): _StoredReadings(*readings) for series, commit, *readings in rows}
+    return {
+        (points.series[series].id, points.commits[commit].id): _StoredReadings(*readings)
+        for series, commit, *readings in rows
+    }
 
 
 def _differences(
-    points: Points, readings: _ReadingsAt, pairs: list[PointPair], policy: Policy, *, of_configurations: bool
+    points: Points, readings: ReadingsAt, pairs: list[PointPair], policy: Policy, *, of_configurations: bool
 ) -> _Differences:
     """By kind. The sure ones come first, and then the largest."""
     numeric = [pair for pair in pairs if not np.isnan(points.value[[pair.base.point, pair.head.point]]).any()]
@@ -196,7 +219,7 @@ def _differences(
 
 
 def _difference(
-    points: Points, readings: _ReadingsAt, pair: PointPair, policy: Policy, *, tested: int, of_configurations: bool
+    points: Points, readings: ReadingsAt, pair: PointPair, policy: Policy, *, tested: int, of_configurations: bool
 ) -> SeriesDifference | None:
     series = points.series[pair.head.series]
     to_head_unit = unit_factor(points.series[pair.base.series].unit, series.unit)
@@ -205,7 +228,9 @@ def _difference(
         return None
 
     def readings_at(side: SeriesPoint, value: float) -> Readings:
-        stored = readings[side.series, points.commit[side.point]]
+        key = points.series[side.series].id, points.commits[points.commit[side.point]].id
+        # A server reads these later than the points, and the store may have changed in between.
+        stored = readings.get(key) or _StoredReadings([value], [], None, series.unit)
         factor = unit_factor(stored.unit, series.unit)
         attempts, samples = np.array(stored.attempts) * factor, np.array(stored.samples) * factor
         return Readings(value, attempts, samples, json.loads(stored.details or "{}"))

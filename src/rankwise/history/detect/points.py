@@ -52,6 +52,34 @@ class Points:
         """The series' points as far as this one, which is included."""
         return slice(self.starts[series], point + 1)
 
+    def at_commits(self, commits: list[Commit]) -> "Points":
+        """As `load_points` gives them for these commits, in this order, without reading the store again."""
+        position = {commit.id: at for at, commit in enumerate(commits)}
+        new_commit = np.array([position.get(commit.id, -1) for commit in self.commits], np.int32)
+        kept = np.flatnonzero(new_commit[self.commit] >= 0)
+        owner = np.searchsorted(self.starts, kept, "right") - 1
+        order = np.lexsort((new_commit[self.commit[kept]], owner))
+        kept, owner = kept[order], owner[order]
+        present, new_owner = np.unique(owner, return_inverse=True)
+        failing = np.flatnonzero(self.failed[kept]).tolist()
+        return Points(
+            series=[self.series[index] for index in present.tolist()],
+            commits=commits,
+            machines=self.machines,
+            starts=np.searchsorted(new_owner, np.arange(len(present) + 1)),
+            commit=new_commit[self.commit[kept]],
+            value=self.value[kept],
+            passed=self.passed[kept],
+            failed=self.failed[kept],
+            machine=self.machine[kept],
+            texts={
+                (int(new_owner[at]), int(new_commit[self.commit[kept[at]]])): self.texts[
+                    owner[at], self.commit[kept[at]]
+                ]
+                for at in failing
+            },
+        )
+
     @property
     def owner(self) -> NDArray[np.int64]:
         """For each point, its series' position in `series`."""

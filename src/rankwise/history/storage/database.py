@@ -11,7 +11,7 @@ import pyarrow as pa
 from rankwise.core.errors import RankwiseError
 from rankwise.history.storage import privacy
 from rankwise.history.storage.files import GoneError
-from rankwise.history.storage.rows import NOT_PUBLIC
+from rankwise.history.storage.rows import KEY, NOT_PUBLIC
 from rankwise.history.storage.store import Store
 
 Connection = duckdb.DuckDBPyConnection
@@ -86,12 +86,39 @@ def _define(connection: Connection, scan: str, store: Store, private: bool, verb
         is_hidden = "EXISTS (FROM hidden WHERE hidden.batch = marked.batch AND hidden.position = marked.position)"
         changes.append(f"private OR {is_hidden} AS private")
     replaced = f"REPLACE ({', '.join(changes)})" if changes else ""
+    connection.execute(f"CREATE VIEW as_uploaded AS SELECT * {replaced} FROM marked")
     masked = ", ".join(f"NULL::VARCHAR AS {name}" for name in NOT_PUBLIC)
     shown = "* FROM whole" if private else f"* REPLACE ({masked}) FROM whole WHERE NOT private"
     connection.execute(f"""
-        CREATE VIEW whole AS SELECT * {replaced} FROM marked;
+        CREATE VIEW whole AS {_with_runners_machines(connection, private)};
         CREATE VIEW stored AS SELECT {shown};
         CREATE VIEW withheld AS SELECT 1 FROM whole WHERE private AND NOT {private} LIMIT 1;
         CREATE VIEW results AS SELECT *, row_number() OVER (
             PARTITION BY series, commit ORDER BY time, added, position) AS attempt FROM stored;
     """)
+
+
+def _with_runners_machines(connection: Connection, private: bool) -> str:
+    """The query that puts a runner's bare uploads into the series of its full ones, if those are of one machine.
+
+    `add --server` tells the device and the hardware, which are part of a series. A file that is posted does not.
+    """
+    is_bare = "runner IS NOT NULL AND machine = '{}' AND arch = ''"
+    if not connection.execute(f"SELECT 1 FROM marked WHERE {is_bare} LIMIT 1").fetchall():
+        return "FROM as_uploaded"
+    same = ", ".join(name for name in KEY if name not in ("device", "arch"))
+    connection.execute(f"""
+        CREATE TABLE rejoined AS SELECT runner, bare.series AS bare_series, any_value(described.series) AS new_series,
+            any_value(described.device) AS new_device, any_value(described.arch) AS new_arch
+        FROM (SELECT DISTINCT runner, series, device, {same} FROM as_uploaded WHERE {is_bare}) AS bare
+        JOIN (
+            SELECT DISTINCT runner, series, device, arch, {same} FROM as_uploaded
+            WHERE runner IS NOT NULL AND machine != '{{}}' AND ({private} OR NOT private)
+        ) AS described USING (runner, {same})
+        WHERE bare.device IN ('', described.device) GROUP BY ALL HAVING count(*) = 1
+    """)
+    return """
+        SELECT as_uploaded.* REPLACE (coalesce(new_series, series) AS series, coalesce(new_device, device) AS device,
+            coalesce(new_arch, arch) AS arch)
+        FROM as_uploaded LEFT JOIN rejoined ON as_uploaded.runner = rejoined.runner AND series = bare_series
+    """
