@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.capture import heartbeat, process
+from rankwise.capture import heartbeat, out_of_memory, process
 from rankwise.capture.boundaries import Boundaries
 from rankwise.capture.internals import Patches
 from rankwise.capture.iterations import Iteration
@@ -41,6 +41,8 @@ class Injected:
         with optional("Ctrl-C in the ranks of mp.spawn"):
             Patches().on_spawned_interrupt(swallowed.append)
         os.register_at_fork(after_in_child=self._after_fork)
+        if plan.memory or plan.watches:  # a model may not even load
+            out_of_memory.watch.start(Path(plan.folder), with_history=plan.memory)
         if plan.step_function:
             self._step_function = StepFunction(plan.step_function, self._boundaries.as_step)
         else:

@@ -334,3 +334,70 @@ def module_call() -> Callable[..., Any]:
 
 def set_module_call(function: Callable[..., Any]) -> None:
     torch.nn.Module._call_impl = function  # type: ignore[method-assign]
+
+
+def is_initialised(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def inner_tensors(tensor: Any) -> list[Any]:
+    """Those that a wrapper such as a DTensor is made of."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return []
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def pipeline_buffers(objects: list[Any]) -> list[Any]:
+    """The tensors that a pipeline's stages receive into."""
+    kind = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_RecvInfo", None)
+    return [getattr(found, "buffer", None) for found in objects if type(found) is kind]
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+
+def event_tree(profiler: Any) -> list[Any]:
+    return profiler.profiler.kineto_results.experimental_event_tree()
+
+
+def allocated_address(event: Any) -> int | None:
+    """None for any event but an allocation."""
+    if event.tag != _C._profiler._EventType.Allocation:
+        return None
+    return event.extra_fields.ptr if event.extra_fields.alloc_size > 0 else None
+
+
+def called_function(event: Any) -> Place | None:
+    """Where the Python function of an event begins. None for any other event."""
+    if event.tag != _C._profiler._EventType.PyCall:
+        return None
+    start = event.extra_fields.callsite
+    return Place(start.file_name, start.line_number, start.function_name)
+
+
+def calling_line(event: Any) -> int | None:
+    """The line that a function was called from, whether it is Python's or built in."""
+    kinds = _C._profiler._EventType
+    return event.extra_fields.caller.line_number if event.tag in (kinds.PyCall, kinds.PyCCall) else None
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
+    """It gets the device, and the bytes that were asked for, that the process may use, and that are free."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
+def keep_allocation_history(entries: int) -> None:
+    """Unwinding C++'s frames would take seconds at a dump. A history that the job keeps itself is left as it is."""
+    if not getattr(_C, "_cuda_isHistoryEnabled", bool)():
+        torch.cuda.memory._record_memory_history(stacks="python", max_entries=entries)
+
+
+def allocator_snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()

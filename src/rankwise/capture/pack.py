@@ -5,6 +5,7 @@ It runs in a process of its own, streams the file twice, and keeps each number's
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from rankwise.capture.stamps import Stamper
 from rankwise.core.compression import text_chunks
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
+from rankwise.records.memory_notes import LINE_ARGUMENT, HeldTensor
 from rankwise.records.trace_notes import CALL_MARKER, CLOCK_MARKER, CallNote, Notes, unpacked_paths
 from rankwise.traces.kineto.events import Span
 from rankwise.traces.kineto.splitter import EventStream
@@ -48,7 +50,7 @@ def pack(raw: Path, notes: Notes, target: Path) -> None:
         raise RankwiseError("PyTorch's export ends early, as it does on a full disk.")
     header = json.loads((stream.before + b'"traceEvents":[]' + stream.after).decode(errors="replace"), strict=False)
     del header["traceEvents"]
-    header |= {"traceName": target.name, "rankwise": notes.facts}
+    header |= {"traceName": target.name, "rankwise": notes.facts | _tensors(notes, stamper)}
     level = _LEVEL if raw.stat().st_size < _QUICK_FROM_BYTES else _QUICK_LEVEL
     with atomic(target) as out:
         text, separator = bytearray(json.dumps(header, separators=(",", ":"))[:-1].encode() + b',"traceEvents":['), b""
@@ -62,6 +64,15 @@ def pack(raw: Path, notes: Notes, target: Path) -> None:
         out.write(deflate.gzip_compress(text + b"]}", level))
 
 
+def _tensors(notes: Notes, stamper: Stamper) -> dict[str, Any]:
+    """The census, with its times moved from the rank's clock to the trace's."""
+    if notes.tensors is None or (offset_us := stamper.offset_us) is None:
+        return {}
+    tensors = [HeldTensor(*tensor) for tensor in notes.tensors]
+    moved = [tensor._replace(freed_us=tensor.freed_us and round(tensor.freed_us + offset_us, 3)) for tensor in tensors]
+    return {"tensors": moved}
+
+
 def _minified(events: list[_Event]) -> bytes:
     ordered = [{key: event[key] for key in _ORDER if key in event} | event for event in events]
     text = msgspec.json.format(msgspec.json.encode(ordered), indent=-1)[1:-1]
@@ -71,6 +82,9 @@ def _minified(events: list[_Event]) -> bytes:
 def _events(raw: Path, notes: Notes, stamper: Stamper) -> Iterator[list[_Event]]:
     stamps, foreign_steps, position = stamper.stamps(), stamper.foreign_steps(), -1
     by_external_id: dict[bytes, CallNote] = {}
+    lines_by_address: dict[int, list[str]] = defaultdict(list)  # the earliest last
+    for address, line in reversed(notes.allocation_lines or ()):
+        lines_by_address[address].append(line)
     unfinished = f"ProfilerStep#{notes.unfinished_step}"
     with raw.open("rb") as file:
         for batch in EventStream(text_chunks(file)):
@@ -84,6 +98,8 @@ def _events(raw: Path, notes: Notes, stamper: Stamper) -> Iterator[list[_Event]]
                         event["name"] = Raw(b'"after the last step"')
                     if position in stamps or (typed.cat == "kernel" and is_comm_kernel(typed.name)):
                         _stamp(event, stamps.get(position), by_external_id)
+                elif lines_by_address and bytes(event.get("name", b"")) == b'"[memory]"':
+                    _add_line(event, lines_by_address)
                 kept.append(event)
             yield kept
     yield list(_collections(notes, stamper))
@@ -99,6 +115,13 @@ def _stamp(event: _Event, note: CallNote | None, by_external_id: dict[bytes, Cal
         args |= {"comms_kind": note.kind, "comms_group": note.group, "comms_size_bytes": note.size_bytes}
         args |= {"comms_dtype": note.dtype, "comms_reduction": note.reduction} if note.reduction else {}
         event["args"] = args | ({} if note.peer is None else {"comms_peer": note.peer}) | {"comms_id": note.comms_id}
+
+
+def _add_line(event: _Event, lines_by_address: dict[int, list[str]]) -> None:
+    args = msgspec.json.decode(event["args"])
+    lines = lines_by_address.get(args.get("Addr"))
+    if args.get("Bytes", 0) > 0 and lines and (line := lines.pop()):
+        event["args"] = args | {LINE_ARGUMENT: line}
 
 
 def _collections(notes: Notes, stamper: Stamper) -> Iterator[_Event]:

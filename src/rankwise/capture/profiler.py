@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic_ns
 from weakref import WeakSet
 
-from rankwise.capture import internals, process
+from rankwise.capture import internals, out_of_memory, process
 from rankwise.capture.notices import absent, optional, reason, warn
 from rankwise.capture.requests import Progress, Requests
 from rankwise.capture.tracker import tracker
@@ -55,6 +55,8 @@ class Profile:
         with optional("a way to make room for the job's own profiler"):
             self._patches.on_profiler(self._make_way, self._other_profilers.discard)
             self._other_profilers.update(internals.prepared_profilers())
+        if plan.memory or plan.watches:
+            out_of_memory.watch.start(Path(plan.folder), with_history=plan.memory)
         process.at_exit(self.stop)
         os.register_at_fork(after_in_child=self._after_fork)
         if plan.on_request or self._listens:

@@ -15,9 +15,11 @@ import torch.distributed as dist
 
 from rankwise.capture import internals, process
 from rankwise.capture.calls import Call, comms_id
+from rankwise.capture.census import Census
 from rankwise.capture.notices import absent, optional
 from rankwise.capture.passes import mark_passes
 from rankwise.capture.pauses import name_pauses
+from rankwise.capture.source_lines import allocation_lines
 from rankwise.capture.tracker import COLLECTIVES, tracker
 from rankwise.core.priority import give_way_to_the_job
 from rankwise.records.plan import VARIABLE, RecordingPlan
@@ -53,12 +55,13 @@ class ProfilingWindow:
         self._patches = internals.Patches()
         self._who = process.identity()
         self._facts = _facts()
-        config = None
+        self._census: Census | None = None
+        config, stacks = None, plan.stacks or plan.memory  # an allocation is known by its modules and its line
         with optional("the job's helper threads"):
-            config = internals.profiler_config(plan.threads, plan.stacks)
+            config = internals.profiler_config(plan.threads, stacks)
         self._profiler = torch.profiler.profile(
             record_shapes=plan.shapes,
-            with_stack=plan.stacks,
+            with_stack=stacks,
             profile_memory=plan.memory,
             experimental_config=config,
         )
@@ -71,6 +74,9 @@ class ProfilingWindow:
 
     def open_step(self, number: int) -> None:
         if not self.recording:
+            if self._plan.memory:
+                with optional("the tensors from before the recording"):
+                    self._census = Census(notes_frees=not torch.cuda.is_initialized())
             self._start()
             self.recording = True
             tracker.on_call = self._mark_call
@@ -101,6 +107,8 @@ class ProfilingWindow:
 
     def detach(self) -> None:
         tracker.on_call = None
+        if self._census:
+            self._census.stop()
         self._patches.undo()
         with suppress(ValueError):
             gc.callbacks.remove(self._note_collection)
@@ -136,9 +144,14 @@ class ProfilingWindow:
         ]
         facts = {"version": NOTES_VERSION, **self._who._asdict(), "launch": self._plan.launch, **self._facts}
         facts |= {"groups": groups, "unprofiled_step_us": [round(each / 1000, 1) for each in unprofiled_ns]}
+        lines = None
+        if self._plan.memory:
+            with optional("the exact lines of allocations"):
+                lines = allocation_lines(self._profiler)
         facts["absent"] = dict(absent)
         calls = [_note(call) for call in self._calls if call.seq]
-        notes = Notes(facts, calls, self._collections, self._clock_ns, unfinished_step)
+        tensors = self._census.tensors if self._census else None
+        notes = Notes(facts, calls, self._collections, self._clock_ns, unfinished_step, tensors, lines)
         try:
             notes_path.write_text(json.dumps(notes._asdict()))
             self._profiler.export_chrome_trace(str(raw))

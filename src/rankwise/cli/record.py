@@ -23,7 +23,7 @@ _JSON = "Print the analysis as JSON, and send what the job prints to standard er
 _DEVICE_TIMES = "Time NCCL's collectives on the device for the whole run. This can slow a job."
 _Shapes = Annotated[bool, typer.Option("--shapes", help="Add each operator's shapes.")]
 _Stacks = Annotated[bool, typer.Option("--stacks", help="Add Python's calls.")]
-_Memory = Annotated[bool, typer.Option("--memory", help="Add allocations.")]
+_Memory = Annotated[bool, typer.Option("--memory", help="Add allocations with their stacks, for rankwise memory.")]
 StepFunction = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="Each call of this function or method is a step.")
 ]

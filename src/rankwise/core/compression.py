@@ -42,12 +42,16 @@ class _Input:
 
 
 def text_chunks(raw: BinaryIO, most_expansion: int = MOST_EXPANSION) -> Iterator[bytes]:
+    return _transcoded(byte_chunks(raw, most_expansion))
+
+
+def byte_chunks(raw: BinaryIO, most_expansion: int = MOST_EXPANSION) -> Iterator[bytes]:
     file = _Input(raw)
     if file.magic.startswith(_GZIP):
-        return _transcoded(_bounded(_gunzip(file), file, most_expansion))
+        return _bounded(_gunzip(file), file, most_expansion)
     if file.magic == _ZSTD or file.magic[1:] == _ZSTD_SKIPPABLE:
-        return _transcoded(_bounded(_unzstd(file), file, most_expansion))
-    return _transcoded(iter(lambda: file.read(CHUNK_BYTES), b""))
+        return _bounded(_unzstd(file), file, most_expansion)
+    return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
 def whole_text(opener: Opener, name: str, most_bytes: int) -> bytes:

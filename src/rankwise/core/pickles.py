@@ -1,8 +1,12 @@
 """Reads pickles of plain containers, and runs nothing from them."""
 
+import gc
+import io
 import pickle
 import pickletools
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NoReturn
 
 _PLAIN = (
     "PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE SHORT_BINUNICODE "
@@ -21,6 +25,7 @@ _TUPLES = frozenset(b"t\x85\x86\x87")
 _CLOSE_A_CONTAINER = frozenset(b"aesu")
 # Python hashes a nested tuple by recursion, with no check of its own.
 _MOST_NESTED_TUPLES = 20
+_MOST_WALKED_BYTES = 2 << 20  # which takes a tenth of a second
 
 
 class NotPlainError(ValueError):
@@ -33,6 +38,52 @@ def load_plain(data: bytes) -> Any:
         return pickle.loads(data, encoding="latin-1")
     except Exception as error:  # a damaged pickle raises nearly anything
         raise NotPlainError("it is damaged") from error
+
+
+def load_plain_stream(chunks: Iterator[bytes]) -> Any:
+    """For a pickle of any size. A large one's opcodes would take ten times as long to walk as to load.
+
+    So it is loaded by an unpickler that knows no class or function, and can call none. One that was made to do so
+    can still exhaust the process's memory or stack, which is a reason to load it in a worker.
+    """
+    start = bytearray()
+    for chunk in chunks:
+        start += chunk
+        if len(start) > _MOST_WALKED_BYTES:
+            break
+    else:
+        return load_plain(bytes(start))
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would search the growing heap again and again, which doubles the time
+    try:
+        return _PlainUnpickler(io.BufferedReader(_Chunks(chain([bytes(start)], chunks)))).load()
+    except (NotPlainError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        is_cut = isinstance(error, EOFError) or "truncated" in str(error)
+        raise NotPlainError("it ends early" if is_cut else "it is damaged") from error
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise NotPlainError("it holds more than plain data (a class or function), which is never loaded")
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
 
 
 def _check(data: bytes) -> None:

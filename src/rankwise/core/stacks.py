@@ -4,9 +4,11 @@ A stack is a tuple of lines like `/job/train.py:8 in load_batch`, with the inner
 """
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rankwise.core.confidence import Confidence
 from rankwise.core.text import capitalised, listing, numbered, short_name
@@ -20,6 +22,11 @@ _WAITS = re.compile(
     r"/torch/(?:distributed/(?!checkpoint)|nn/parallel/|cuda/.* in synchronize)| in _engine_run_backward"
 )
 _GROUPS_IN_A_SENTENCE = 4
+_FRAMEWORK_FILE = re.compile(
+    r"^<(?!stdin|string|ipython)|(?:^|-packages/)(?:torch|triton|typing_extensions)[/.]|/torchinductor_[^/]*/"
+    r"|/torch/(?:amp|autograd|cuda|distributed|nn|optim|utils|_\w+)[/.]|/python3\.\d+/(?!(?:site|dist)-packages)"
+    r"|(?:^|/)rankwise/(?:capture|checkpoint|comms|core|embedding|graph|kernels|parallel)/"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,19 @@ def without_rankwise(stack: Iterable[str]) -> Stack:
 def own_frames(stack: Iterable[str]) -> Stack:
     """The job's frames, as against those of PyTorch, Python's library, rankwise or C++."""
     return tuple(frame for frame in without_rankwise(stack) if _PYTHON.search(frame) and not _LIBRARY.search(frame))
+
+
+@lru_cache(maxsize=1 << 12)
+def is_own_file(path: str) -> bool:
+    """Whether a file is the job's. The profiler gives paths from the folder that they are imported from."""
+    package = path.partition("/")[0].removesuffix(".py")
+    return not _FRAMEWORK_FILE.search(path) and package not in sys.stdlib_module_names
+
+
+def source_line(file: str, line: int, function: str, last: int | None = None, is_open: bool = False) -> str:
+    """`train.py:8 in step`. Where it is known only roughly, `train.py:8-10 in step`, or with no end `train.py:8+`."""
+    rest = "+" if is_open else f"-{last}" if last and last != line else ""
+    return f"{file}:{line}{rest} in {function}"
 
 
 def short_frame(frame: str) -> str:

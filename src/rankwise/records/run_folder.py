@@ -11,6 +11,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.records.step_log import STEPS
 
 COLLECTIVES = "collectives"
+MEMORY = "memory"  # the snapshots of GPUs that ran out
 STARTUP = "startup"  # the heartbeats that `record` keeps until a process has its group
 # What the watcher writes.
 ALERTS, SNAPSHOT, PROFILES = "alerts.jsonl", "watch.json", "profiles"
@@ -20,7 +21,7 @@ REQUEST, ANSWER = ".request", ".answer"
 RUNNING, ENDED, HEARTBEAT_S = ".running", ".ended", 2.0
 LOG_NAME = re.compile(r"rank(\d{1,7})_collectives(?:\.older)?\.jsonl(?:\.gz)?", re.IGNORECASE)
 
-_OWN_FILE = re.compile(r"rank(\d+)_(?:trace\.json|collectives\.)")
+_OWN_FILE = re.compile(r"rank(\d+)_(?:trace\.json|collectives\.|out_of_memory\.)")
 
 
 def absolute(folder: str | os.PathLike[str]) -> str:
@@ -32,6 +33,10 @@ def absolute(folder: str | os.PathLike[str]) -> str:
 
 def trace_path(folder: Path, first_step: int, rank: int) -> Path:
     return folder / f"iteration_{first_step}" / f"rank{rank}_trace.json.gz"
+
+
+def snapshot_path(folder: Path, rank: int) -> Path:
+    return folder / MEMORY / f"rank{rank}_out_of_memory.pickle"
 
 
 def log_path(folder: Path, rank: int) -> Path:
@@ -79,7 +84,7 @@ def set_aside(folder: Path, rank: int, world_size: int) -> Path | None:
     """
 
     def owned(root: Path) -> list[Path]:
-        paths = [*root.glob("iteration_*/rank*"), *root.glob(f"{COLLECTIVES}/rank*")]
+        paths = [*root.glob("iteration_*/rank*"), *root.glob(f"{COLLECTIVES}/rank*"), *root.glob(f"{MEMORY}/rank*")]
         owners = [(path, int(found[1])) for path in paths if (found := _OWN_FILE.match(path.name))]
         return [path for path, owner in owners if owner == rank or (rank == 0 and owner >= world_size)]
 

@@ -33,6 +33,8 @@ class Notes(NamedTuple):
     collections: list[tuple[int, int, int]]  # start, end and generation
     clock_ns: list[int]  # by clock marker
     unfinished_step: int | None
+    tensors: list[Any] | None = None  # each a `HeldTensor`, from when the window began
+    allocation_lines: list[tuple[int, str]] | None = None  # each one's address and source line, in order of time
 
 
 def unpacked_paths(target: Path) -> tuple[Path, Path]:
