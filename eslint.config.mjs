@@ -3,6 +3,7 @@ import js from "@eslint/js";
 import globals from "globals";
 
 const REPORT = "src/rankwise/report/html", LIVE = "src/rankwise/live", DASHBOARD = "src/rankwise/history/dashboard";
+const MEMORY = "src/rankwise/allocations";
 const SHARED = ["common.js", "table.js", "charts.js", "findings.js"].map((name) => `${REPORT}/${name}`);
 const scriptsIn = (folder) => readdirSync(folder).filter((name) => name.endsWith(".js")).map((name) => `${folder}/${name}`);
 
@@ -16,7 +17,7 @@ function declaredIn(paths) {
   return Object.fromEntries(names.map((name) => [name, "writable"]));
 }
 
-export default [REPORT, LIVE, DASHBOARD].map((folder) => ({
+export default [REPORT, LIVE, DASHBOARD, MEMORY].map((folder) => ({
   files: [`${folder}/*.js`],
   languageOptions: {
     sourceType: "script",

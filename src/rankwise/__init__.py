@@ -7,6 +7,7 @@ from rankwise.core.errors import MixedJobsError, RankwiseError
 from rankwise.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from rankwise.allocations.api import Memory, memory
     from rankwise.analysis.ops.results import OperatorProfile
     from rankwise.analysis.results import Finding, Prediction, Remedy
     from rankwise.capture.api import profile, record_collectives, watch
@@ -19,6 +20,7 @@ __all__ = [
     "Analysis",
     "Diff",
     "Finding",
+    "Memory",
     "MixedJobsError",
     "OperatorProfile",
     "Prediction",
@@ -29,6 +31,7 @@ __all__ = [
     "diff",
     "hang",
     "logs",
+    "memory",
     "ops",
     "profile",
     "record_collectives",
@@ -37,9 +40,11 @@ __all__ = [
 ]
 _MODULES = {
     "Finding": "analysis.results",
+    "Memory": "allocations.api",
     "Remedy": "analysis.results",
     "hang": "failures.hang.api",
     "logs": "failures.logs.api",
+    "memory": "allocations.api",
     "profile": "capture.api",
     "record_collectives": "capture.api",
     "watch": "capture.api",

@@ -16,6 +16,7 @@ from rankwise.cli.diff import diff
 from rankwise.cli.doctor import doctor
 from rankwise.cli.hang import hang
 from rankwise.cli.logs import logs
+from rankwise.cli.memory import memory
 from rankwise.cli.ops import ops
 from rankwise.cli.record import record, request
 from rankwise.cli.timeline import timeline
@@ -35,7 +36,21 @@ Examples:
 _UsageError: Any = typer.BadParameter.__base__  # Click's in some releases of Typer, and its own in others
 
 app = group(
-    _ABOUT, doctor, bench, record, watch, request, analyze, ops, what_if, diff, timeline, hang, logs, completion=True
+    _ABOUT,
+    doctor,
+    bench,
+    record,
+    watch,
+    request,
+    analyze,
+    ops,
+    memory,
+    what_if,
+    diff,
+    timeline,
+    hang,
+    logs,
+    completion=True,
 )
 app.add_typer(history.app, name="history")
 app.add_typer(checkpoint.app, name="checkpoint")

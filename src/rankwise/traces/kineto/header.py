@@ -26,7 +26,7 @@ _LONGEST_STEP_US = 1e12  # 11 days
 
 def parse_header(before: bytes, after: bytes) -> Header:
     """From the text on both sides of the events array."""
-    values = _top_level_values((before + b'"traceEvents":[]' + after).decode("utf-8", "replace"))
+    values = _top_level_values(before, after)
     distributed = _object(values.get("distributedInfo"))
     notes = _object(values.get("rankwise"))
     if not distributed and notes.get("backend"):  # the group was made after the profiler started
@@ -48,8 +48,14 @@ def parse_header(before: bytes, after: bytes) -> Header:
     )
 
 
-def _top_level_values(text: str) -> _Object:
+def own_notes(before: bytes, after: bytes) -> _Object:
+    """What rankwise added to a trace that it recorded, unchecked."""
+    return _object(_top_level_values(before, after).get("rankwise"))
+
+
+def _top_level_values(before: bytes, after: bytes) -> _Object:
     """The whole object if it parses, and otherwise each of the wanted keys by itself."""
+    text = (before + b'"traceEvents":[]' + after).decode("utf-8", "replace")
     try:
         whole = _VALUE.raw_decode(text.lstrip())[0]
         if isinstance(whole, dict):

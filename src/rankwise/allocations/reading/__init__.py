@@ -1,0 +1,1 @@
+"""Turns snapshots, traces and step records into histories of allocations."""
