@@ -253,4 +253,5 @@ def test_any_recorded_job_takes_a_request_for_more_detail(tmp_path, options):
         assert any("Input Dims" in event.get("args", {}) for event in events)
         assert any(event.get("cat") == "python_function" and "module.py" in event["name"] for event in events)
         assert any(event["name"] == "[memory]" for event in events)
-    assert rankwise.analyze(tmp_path).collectives.unmatched == 0
+    # On a busy machine one rank may pass over a repeating window, so only the one that was asked for must be whole.
+    assert rankwise.analyze(tmp_path / f"iteration_{window.start}").collectives.unmatched == 0

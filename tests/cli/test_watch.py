@@ -137,7 +137,9 @@ def test_a_slowdown_is_profiled_explained_sent_once_and_closed(run, job_python, 
     assert page.locator("h1").text_content() == "Rank 1's data loader holds the job back"
 
 
-def test_a_hang_is_placed_and_the_story_goes_on_through_a_restart(run, job_python):
+def test_a_hang_is_placed_and_the_story_goes_on_through_a_restart(run, job_python, monkeypatch):
+    # In a store that outlives the restart, a gloo rank may read its peer's old address and fail to connect.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     Path("hang").touch()
     launcher = torchrun(job_python, "--standalone", "--nproc-per-node=2", "--max-restarts=1")
     with running(*WATCH, "-o", run, "--stall-timeout", 4, "--profile-budget", 0, "--", *launcher) as job:
