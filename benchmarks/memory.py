@@ -135,8 +135,9 @@ def snapshot(folder, size_bytes):
         peer = measured("-c", "import os, pickle, sys; kept = pickle.load(open(sys.argv[1], 'rb')); os._exit(0)", path)
         ours = measured("-m", "rankwise", "memory", path)
         print(
-            f"{name}, {path.stat().st_size / 1e9:.2f} GB: {ours[0]:.1f} s against {peer[0]:.1f} ({ours[0] / peer[0]:.2f} times), "
-            f"{ours[1] / 1e9:.2f} GB against {peer[1] / 1e9:.2f} ({ours[1] / peer[1]:.2f} times)"
+            f"{name}, {path.stat().st_size / 1e9:.2f} GB: {ours[0]:.1f} s against {peer[0]:.1f} "
+            f"({ours[0] / peer[0]:.2f} times), {ours[1] / 1e9:.2f} GB against {peer[1] / 1e9:.2f} "
+            f"({ours[1] / peer[1]:.2f} times)"
         )
 
 

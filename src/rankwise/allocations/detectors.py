@@ -217,15 +217,13 @@ def fragmentation(history: History, live: Floats) -> MemoryFinding | None:
     reserved, peak_bytes = int(history.reserved.max()), int(live.max())
     waste = reserved - peak_bytes
     least = max(_LEAST_WASTE * reserved, _LEAST_WASTE_BYTES)
-    grew = np.flatnonzero(np.diff(history.reserved) > 0)
-    unused_then = (history.reserved[grew] - live[grew]).max(initial=0)
-    if waste < least or max(unused_then, history.split_bytes) < least:
+    growth, unused = np.diff(history.reserved), (history.reserved - live)[:-1]
+    needless = int(growth[(growth > 0) & (unused >= growth)].sum())
+    if waste < least or max(needless, history.split_bytes) < least:
         return None
-    if unused_then >= least:
-        confidence, evidence = (
-            Confidence.HIGH,
-            f"The allocator asked the device for more while {size(unused_then)} lay unused.",
-        )
+    if needless >= least:
+        confidence = Confidence.HIGH
+        evidence = f"The allocator took {size(needless)} from the device at times when it had enough unused."
     else:
         confidence = Confidence.MEDIUM if history.step_count else Confidence.LOW
         evidence = f"{size(history.split_bytes)} is free inside segments that are partly in use."

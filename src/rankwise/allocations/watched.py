@@ -18,6 +18,7 @@ from rankwise.records.memory_notes import Category
 _HOST, _DEVICE = PLACES.index("host"), PLACES.index("device")
 _MOST_POINTS = 800
 _LEAST_S = 15.0  # growth is judged over ten readings
+_LONG_GROWTH = 5  # times the steps that it took to find
 _RECORD_MEMORY = "While the job runs, rankwise request --memory records the allocations, which give the line."
 _BETWEEN_STEPS = (
     "The records of watch have a reading between steps, which is lower than the peak within one, and do not say what "
@@ -40,7 +41,7 @@ def read_watched(folder: Path, capacity_bytes: int | None) -> dict[int, DeviceSu
         highest = np.fmax(highest, np.fmax.reduce(steps.memory))
         times_s += steps.end_s[-step_count % stride :: stride].tolist()
         readings += list(np.nan_to_num(steps.memory[-step_count % stride :: stride]))
-        step_count += len(steps.number)
+        step_count, last_step = step_count + len(steps.number), int(steps.number[-1])
         while len(times_s) > _MOST_POINTS:
             times_s, readings, stride = times_s[::2], readings[::2], 2 * stride
     if not highest.any():
@@ -56,7 +57,7 @@ def read_watched(folder: Path, capacity_bytes: int | None) -> dict[int, DeviceSu
             rank, PLACES[place], "steps", log.path, peak_bytes, capacity_bytes=capacity_bytes, steps=step_count
         )
         findings = [
-            _leak(growth, highest[rank, growth.place], capacity_bytes if growth.place == place else None)
+            _leak(growth, last_step, highest[rank, growth.place], capacity_bytes if growth.place == place else None)
             for growth in memory.growths
             if growth.rows[rank] and not growth.end
         ]
@@ -70,19 +71,20 @@ def read_watched(folder: Path, capacity_bytes: int | None) -> dict[int, DeviceSu
     return summaries
 
 
-def _leak(growth: Growth, highest_bytes: float, capacity_bytes: int | None) -> MemoryFinding:
-    left, until_full = steps_left(growth.bytes_per_step, highest_bytes, capacity_bytes)
+def _leak(growth: Growth, last_step: int, highest_bytes: float, capacity_bytes: int | None) -> MemoryFinding:
+    pace = growth.bytes_per_step  # of the latest readings, which is the better measure only while there are few
+    if (steps := last_step - growth.step) > _LONG_GROWTH * (growth.detected_step - growth.step):
+        pace = (growth.to_bytes - growth.from_bytes) / steps
+    left, until_full = steps_left(pace, highest_bytes, capacity_bytes)
     return MemoryFinding(
         kind=FindingKind.LEAK,
         ranks=(),
-        summary=(
-            f"The {PLACES[growth.place]}'s memory leaks on {WHO}, by {size(growth.bytes_per_step)} a step. {until_full}"
-        ),
+        summary=(f"The {PLACES[growth.place]}'s memory leaks on {WHO}, by {size(pace)} a step. {until_full}"),
         advice=_RECORD_MEMORY,
         confidence=Confidence.MEDIUM,
         size_bytes=int(growth.to_bytes - growth.from_bytes),
         device=PLACES[growth.place],
         evidence=(f"It has gone from {size(growth.from_bytes)} at step {growth.step:,} to {size(growth.to_bytes)}.",),
-        bytes_per_step=round(growth.bytes_per_step),
+        bytes_per_step=round(pace),
         steps_left=left,
     )

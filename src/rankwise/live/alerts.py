@@ -54,7 +54,7 @@ _RECURS = (
 _COLLECT_RARELY = "Keep fewer Python objects alive, or call gc.freeze() after the job's set-up."
 _LEAK = (
     "Look for something that keeps every step's tensors, such as a list of losses that were not detached. "
-    "rankwise request --memory records the allocations."
+    "rankwise request --memory records the allocations, and rankwise memory then names the line."
 )
 
 

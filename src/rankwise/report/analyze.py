@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, Load, LostTime, StepKind, WholeRun
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
-from rankwise.core.text import a_step, count, duration, listing, numbered, percent, seconds, short_name
+from rankwise.core.text import a_step, count, duration, listing, numbered, percent, seconds, short_name, size
 from rankwise.report.tables import fabric_table, tables
 
 # How much is shown without --verbose, so that the answer stays short.
@@ -162,6 +162,19 @@ def _overview(result: AnalysisData) -> Iterator[Block]:
         yield from _whole_run(result.run)
     yield from _time_breakdown(result)
     yield from _critical_path(result)
+    yield from _memory(result)
+
+
+def _memory(result: AnalysisData) -> Iterator[Block]:
+    fullest = max(result.ranks, key=lambda rank: rank.peak_memory_bytes or 0, default=None)
+    if not fullest or not fullest.peak_memory_bytes:
+        return
+    peak = f"{size(fullest.peak_memory_bytes)} on rank {fullest.rank}"
+    if fullest.peak_reserved_bytes:
+        line = f"peaks at {peak}, of {size(fullest.peak_reserved_bytes)} reserved; rankwise memory says what holds it"
+    else:  # the host's allocator counts only while it is profiled
+        line = f"the recorded steps allocate up to {peak}; rankwise memory adds older tensors, and says what holds it"
+    yield Text(line, "Memory:        ")
 
 
 def _whole_run(run: WholeRun) -> Iterator[Block]:

@@ -11,7 +11,7 @@ import numpy as np
 from rankwise.allocations.history import UNKNOWN_SITE, Blocks, Failure, History, ModuleCall, Phase, Site, next_of
 from rankwise.allocations.reading.pairing import pair
 from rankwise.allocations.reading.sites import Frame, Sites, held_tensors, shown, site_of, site_of_tensor
-from rankwise.core.arrays import Floats, Ints, groups, innermost, parents
+from rankwise.core.arrays import Floats, Ints, Mask, groups, innermost, parents
 from rankwise.core.stacks import short_frame
 from rankwise.records.memory_notes import HOST, HeldTensor
 from rankwise.traces import vocabulary
@@ -175,11 +175,14 @@ def _blocks(
     addresses = [tensor.address or -1 - row for row, tensor in enumerate(held)] + [event.address for event in events]
     site = np.array([sites[each] for each in (*map(site_of_tensor, held), *spans.sites(events))], np.int64)
     position = np.maximum(np.arange(len(size)) - len(held) + 1, 0)
-    pairs = pair(size > 0, np.array(addresses, np.int64))
+    address = np.array(addresses, np.int64)
+    pairs = pair(size > 0, address)
     died = np.where(pairs.ends < 0, length, position[pairs.ends])
     freed_us = np.array([np.inf if tensor.freed_us is None else tensor.freed_us for tensor in held])
     died[: len(held)] = np.minimum(died[: len(held)], np.searchsorted(time_us[1:], freed_us) + 1)
     freed_at = np.where(pairs.ends < 0, -1, np.where(pairs.is_lost, _LOST, site[pairs.ends]))
+    if is_host:
+        freed_at[_overwritten(address[pairs.births], size[pairs.births], died == length)] = _LOST
 
     early = pairs.early_frees[:0] if is_host and census else pairs.early_frees
     blocks = Blocks(
@@ -189,6 +192,18 @@ def _blocks(
         site=np.append(np.full(len(early), UNKNOWN_SITE), site[pairs.births]),
     )
     return blocks, np.append(site[early], freed_at)
+
+
+def _overwritten(address: Ints, size: Ints, is_unfreed: Mask) -> list[int]:
+    """The blocks with no free, inside which a later block begins."""
+    order = np.argsort(address, kind="stable")
+    rows = np.flatnonzero(is_unfreed & (address > 0))
+    firsts, ends = np.searchsorted(address[order], (address[rows], address[rows] + size[rows]))
+    return [
+        row
+        for row, first, end in zip(rows.tolist(), firsts, ends, strict=True)
+        if order[first:end].max(initial=0) > row
+    ]
 
 
 def _add_totals(history: History, events: list[MemoryEvent], change: Ints, follows_totals: bool) -> None:
@@ -216,10 +231,13 @@ def _end_lost_blocks(history: History) -> None:
     """The host reports no free on a thread that is not profiled, as when gloo drops the last hold on a tensor.
 
     That shows when the address is allocated again. The site's other unseen frees are then taken to be lost too, or
-    they would look like a leak. Each such block is given the life of those at its site whose free was seen.
+    they would look like a leak, and so are those of the copies that a collective makes for itself. Each such block is
+    given the life of those at its site whose free was seen.
     """
     blocks, is_lost = history.blocks, (history.freed_at == _LOST) & (history.blocks.born > 0)
     history.freed_at[history.freed_at == _LOST] = -1
+    in_collective = np.array([site.operator.startswith("c10d::") for site in history.sites])[blocks.site]
+    is_lost |= in_collective & (history.freed_at < 0)
     step_end = next_of(history.step_starts, blocks.born - 1, history.length - 1) + 1
     for site in np.unique(blocks.site[is_lost]).tolist():
         own = blocks.site == site
