@@ -32,7 +32,7 @@ nav:
   - Start: [tutorial.md, concepts.md, symptoms.md, install.md, commands.md]
   - Check the nodes: [doctor.md, bench.md]
   - Record: [record.md, watch.md, alerts.md, collectives.md, monitoring.md]
-  - Diagnose: [analyze.md, findings.md, ops.md, what-if.md, timeline.md, reports.md, hang.md, logs.md, scale.md]
+  - Diagnose: [analyze.md, findings.md, ops.md, memory.md, what-if.md, timeline.md, reports.md, hang.md, logs.md, scale.md]
   - Fix: [kernels.md, comms.md, parallel.md, graph.md, checkpoint.md, embedding.md]
   - Keep it fixed: [diff.md, history.md, regressions.md, suites.md, dashboard.md]
   - Reference: [api.md, performance.md, formats.md, changelog.md]

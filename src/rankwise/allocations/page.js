@@ -201,8 +201,10 @@ facts([
 if (data.findings.length) section("findings", "Findings", "", data.findings.map(memoryFinding));
 if (data.comparison) comparisonSection(data.comparison);
 const saving = (size, fix) => (size < 0 ? `${bytes(-size)} more` : `${fix.upper_bound ? "at most " : ""}${bytes(size)}`);
-const fixColumns = [["Fix", "summary"], ["New peak", "predicted_peak_bytes", bytes], ["Saves", "saved_bytes", saving], ["Peak then in", "peak_phase"], ["How", "advice"]];
-tableSection("fixes", "What a fix would save", `From a replay of the allocations. ${data.largest_micro_batch?.summary ?? ""}`, fixColumns, data.fixes);
+const fixColumns = [["Fix", "summary"], ["New peak", "predicted_peak_bytes", bytes], ["Saves", "saved_bytes", saving], ["Peak then in", "peak_phase"]];
+const fixAdvice = data.fixes.filter((fix) => fix.advice).map((fix) => el("li", {}, el("b", {}, `${fix.summary}. `), fix.advice));
+const fixNote = `From a replay of the allocations. ${data.largest_micro_batch?.summary ?? ""}`;
+if (data.fixes.length) section("fixes", "What a fix would save", fixNote, sortableTable(fixColumns, data.fixes), fixAdvice.length && card(el("ul", {}, fixAdvice)));
 if (data.details.length) rankSection();
 if (data.ranks.length > 1) ranksSideBySide();
 warningSection();

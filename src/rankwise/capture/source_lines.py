@@ -37,5 +37,12 @@ def _with_lines(children: list[Any], function: Place) -> Iterator[tuple[Any, str
     previous = function.line
     for child, own, after in zip(children, called_from, following, strict=False):
         previous = own or previous
-        last = after if after and after >= previous else None  # a loop has gone round, or the function has ended
-        yield child, source_line(function.file, previous, function.name, last, is_open=last is None)
+        yield child, source_line(function.file, _between(previous, own or after), function.name)
+
+
+def _between(previous: int, following: int | None) -> str:
+    if following is None:
+        return f"{previous}+"
+    if following < previous:  # a loop has gone round
+        return f"~{following}"
+    return f"{previous}-{following}" if following > previous else str(previous)

@@ -54,10 +54,9 @@ def is_own_file(path: str) -> bool:
     return not _FRAMEWORK_FILE.search(path) and package not in sys.stdlib_module_names
 
 
-def source_line(file: str, line: int, function: str, last: int | None = None, is_open: bool = False) -> str:
-    """`train.py:8 in step`. Where it is known only roughly, `train.py:8-10 in step`, or with no end `train.py:8+`."""
-    rest = "+" if is_open else f"-{last}" if last and last != line else ""
-    return f"{file}:{line}{rest} in {function}"
+def source_line(file: str, line: int | str, function: str) -> str:
+    """`train.py:8 in step`. A line that is known only roughly is a text such as `8-10`, and an unknown one is 0."""
+    return f"{file}:{line} in {function}" if line else f"{file} in {function}"
 
 
 def short_frame(frame: str) -> str:

@@ -105,8 +105,10 @@ def site_of(stack: Sequence[Frame], has_lines: bool) -> Site:
         if frame.module:
             modules.append(frame.module)
         if meaning.is_own:
-            line = shown(source_line(frame.file, frame.line, frame.name, is_open=not has_lines))
-            frames.append(short_frame(line))
+            line = shown(
+                source_line(frame.file, frame.line if has_lines else frame.line and f"{frame.line}+", frame.name)
+            )
+            frames.append(short_frame(line if has_lines else shown(source_line(frame.file, 0, frame.name))))
             operator = ""
         elif frame.module:
             frames.append(frame.module)

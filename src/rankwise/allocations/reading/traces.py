@@ -42,6 +42,7 @@ class _Spans:
         for rows in self._rows.values():
             self._parent[rows] = np.append(rows, -1)[parents(self._ns(self.end_us[rows]))]
         self._frames = [_frame(name) for name in spans.names]
+        self._forget_lines_of_first_stack()
         # A path is a chain of names. Spans that share one share their site, which is worked out once.
         self._path_of_row: dict[int, int] = {-1: 0}
         self._paths: dict[tuple[int, int, int], int] = {}
@@ -49,6 +50,15 @@ class _Spans:
         self._forward_path = [0]  # by path: for a backward node, the path of its operator in the forward pass
         self._sites: dict[tuple[int, str], Site] = {}
         self._forward_row = self._forward_rows(order, spans.sequence)
+
+    def _forget_lines_of_first_stack(self) -> None:
+        """A function that was running when the profiler started has the line that it was at, and not its first."""
+        for rows in self._rows.values():
+            for depth, row in enumerate(rows[:_MOST_DEPTH].tolist()):
+                frame = self._frames[self.name[row]]
+                if not frame.file or (depth and self._parent[row] != row - 1):
+                    break
+                self._frames[self.name[row]] = frame._replace(line=0)
 
     def _ns(self, times_us: Floats) -> Ints:
         return np.rint((times_us - self._origin_us) * 1000).astype(np.int64)
@@ -94,10 +104,11 @@ class _Spans:
     def _site(self, path: int, line: str) -> Site:
         if (path, line) not in self._sites:
             site = site_of(self._stacks[path], has_lines=False)
-            if line:
-                own = short_frame(site.line)
-                frames = tuple(short_frame(shown(line)) if frame == own else frame for frame in site.frames)
-                site = site._replace(line=shown(line), frames=frames)
+            if line := shown(line):
+                function = re.sub(r":\S* in ", " in ", short_frame(line), count=1)
+                innermost_call = max((at for at, frame in enumerate(site.frames) if frame == function), default=-1)
+                frames = (short_frame(line) if at == innermost_call else frame for at, frame in enumerate(site.frames))
+                site = site._replace(line=line, frames=tuple(frames))
             if site.phase is Phase.BACKWARD and (forward := self._forward_path[path]):
                 modules = self._site(forward, "").modules
                 site = site._replace(modules=modules, frames=(*site.frames, *modules))
