@@ -77,13 +77,36 @@ def test_with_no_history_the_state_is_given_and_no_all_clear(tmp_path):
 
 
 @pytest.mark.parametrize("annotated", [True, False])
-@pytest.mark.parametrize(("every", "steps"), [(1, 6), (1, 40), (5, 120)])
+@pytest.mark.parametrize(("every", "steps"), [(1, 6), (1, 40), (3, 30), (25, 200)])
 def test_a_leak_has_its_line_its_pace_and_the_steps_left(read, annotated, every, steps):
     allocator = leaking(2 * MB * every, every, steps, annotated=annotated)
     (leak,) = read(allocator, capacity=allocator.peak + 200 * MB).findings
     assert (leak.kind, leak.ranks, leak.line) == ("leak", (0,), "/job/train.py:25 in main")
     assert leak.bytes_per_step == pytest.approx(2 * MB, rel=0.1)
     assert leak.steps_left == pytest.approx(100, rel=0.1)
+
+
+def test_a_leak_that_begins_late_has_its_own_pace(read):
+    allocator = Allocator()
+    train(allocator, 30, each_step=lambda step, at: step >= 20 and allocator.alloc(MB, at(25)))
+    assert read(allocator).findings[0].bytes_per_step == MB
+
+
+def test_a_rank_that_cannot_be_read_is_in_the_verdict(tmp_path):
+    whole = save(tmp_path / "rank0.pickle", train(Allocator()).snapshot()).read_bytes()
+    for damaged in (whole[:-20], b""):
+        (tmp_path / "rank1.pickle").write_bytes(damaged)
+        result = rankwise.memory(tmp_path)
+        assert result.verdict.endswith("That leaves out rank1.pickle, which could not be read.")
+        assert not result.conclusive
+
+
+def test_names_with_no_rank_may_be_of_steps_or_of_devices(tmp_path):
+    for number in (4, 5):
+        save(tmp_path / "steps" / f"snapshot_step{number}.pkl", train(Allocator()).snapshot())
+        save(tmp_path / "devices" / f"gpu{number}_step100.pkl", train(Allocator(number)).snapshot())
+    assert [rank.rank for rank in rankwise.memory(tmp_path / "steps").ranks] == [0]
+    assert [rank.rank for rank in rankwise.memory(tmp_path / "devices").ranks] == [4, 5]
 
 
 def test_a_tensor_that_is_extended_in_each_step_leaks(read):
@@ -98,15 +121,19 @@ def test_a_tensor_that_is_extended_in_each_step_leaks(read):
 
 
 @pytest.mark.parametrize("annotated", [True, False])
-@pytest.mark.parametrize("healthy", ["bounded", "fading", "once", "tiny"])
+@pytest.mark.parametrize("healthy", ["bounded", "fading", "once", "tiny", "cleared"])
 def test_what_grows_only_at_first_is_no_leak(read, healthy, annotated):
     allocator, cache = Allocator(), []
 
     def grow(step, at):
-        size = {"bounded": 5 * MB, "fading": 20 * MB >> step, "once": 30 * MB * (step == 9), "tiny": 4}[healthy]
+        size = {"bounded": 5 * MB, "fading": 20 * MB >> step, "once": 30 * MB * (step == 9), "tiny": 4, "cleared": MB}[
+            healthy
+        ]
         cache.extend([allocator.alloc(size, at(25))] if size else [])
         if healthy == "bounded" and len(cache) > 6:
             allocator.free(cache.pop(0))
+        while healthy == "cleared" and step == 5 and cache:
+            allocator.free(cache.pop())
 
     assert "leak" not in kinds(read(train(allocator, 11, each_step=grow, annotated=annotated)))
 
@@ -136,6 +163,7 @@ def test_each_cause_of_running_out(read):
     assert cause(train(Allocator()), 50 * MB, 40 * MB, capacity="210MB") == "live_tensors"
     assert cause(train(Allocator()), 50 * MB, 40 * MB, capacity="1GB") == "outside_allocator"
     assert cause(train(Allocator()), 50 * MB, 10 * GB) == "limit"
+    assert cause(train(Allocator()), 50 * GB, 10 * GB) == "oversized_request"
     assert cause(leaking(20 * MB), 50 * MB, 45 * MB) == "leak"
     fragmented = Allocator()
     for _ in range(20):
@@ -208,7 +236,9 @@ def test_every_device_of_a_process_is_examined(tmp_path):
         "segments": first["segments"] + second["segments"],
         "device_traces": [first["device_traces"][0], second["device_traces"][1]],
     }
+    both["external_annotations"] += second["external_annotations"]
     result = rankwise.memory(save(tmp_path / "both.pickle", both))
+    assert result.findings[0].bytes_per_step == MB
     assert result.ranks[0].device == "cuda:0"
     assert list(result.ranks[0].device_peaks_bytes) == ["cuda:0", "cuda:1"]
     assert "rank 0 (cuda:1)" in result.verdict

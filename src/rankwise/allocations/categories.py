@@ -43,6 +43,7 @@ def categorise(history: History) -> Ints:
     category[is_backward & (survives | _of_frees(history, "takes_gradients"))] = CODES[Category.GRADIENTS]
     # FSDP's sharded gradient is the output of its reduce-scatter.
     is_reduced = (held == CODES[Category.COMMUNICATION]) & survives & history.of_sites("takes_gradients").astype(bool)
+    is_reduced &= ~np.array([site.operator.startswith("c10d::") for site in history.sites])[blocks.site]
     is_told = (held >= 0) & ~is_reduced
     category[is_told] = held[is_told]
     category[(blocks.site == UNKNOWN_SITE) & ((blocks.born == 0) | (len(history.sites) == 1))] = CODES[

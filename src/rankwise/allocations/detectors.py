@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.allocations.history import History, Site
-from rankwise.allocations.leaks import Leak
+from rankwise.allocations.leaks import LEAST_STEPS, Leak
 from rankwise.allocations.peak import Holder, by_category
 from rankwise.allocations.replay import has_gone_on
 from rankwise.allocations.results import Cause, FindingKind, MemoryFinding
@@ -109,6 +109,10 @@ def out_of_memory(
         cause, advice = Cause.LIMIT, _LIMIT
         why = "The device had room, so the process is held to a part of it"
         confidence = Confidence.MEDIUM
+    elif requested > (capacity or room.usable_bytes or requested):
+        cause, advice = Cause.OVERSIZED_REQUEST, "Check the shapes at that line, or split that work into chunks."
+        why = f"That one request is larger than all the {size(capacity or room.usable_bytes or 0)} that there is"
+        confidence = Confidence.HIGH if capacity else Confidence.MEDIUM
     elif outside >= _LEAST_OUTSIDE * (capacity or reserved + outside) and outside + unused + (free or 0) >= requested:
         cause, advice = Cause.OUTSIDE_ALLOCATOR, _OUTSIDE
         why = f"The cause is memory outside PyTorch's allocator: at least {size(outside)} of the device"
@@ -125,10 +129,9 @@ def out_of_memory(
         )
         if failure.site.in_loss:
             advice += " The request was for the logits' size, which rankwise.kernels.linear_cross_entropy avoids."
-        if requested > (room.usable_bytes or capacity or requested):
-            advice = (
-                "No device of this size could meet this one request. Check the shapes at that line, or split the work."
-            )
+        if (holder := holders[0] if holders else None) and holder.category is Category.OTHER and holder.site.line:
+            why += f". Of that, {size(holder.size_bytes)} is from {short_frame(holder.site.line)}"
+            why += ", which may be a leak: too few steps show to tell" if history.step_count < LEAST_STEPS else ""
         confidence = Confidence.HIGH if capacity else Confidence.MEDIUM
     evidence = [f"{size(live_bytes)} was live of {size(reserved)} reserved, which leaves {size(unused)} unused."]
     if capacity is None and room.usable_bytes and cause is not Cause.LIMIT:
@@ -180,7 +183,9 @@ def steps_left(bytes_per_step: float, peak_bytes: float, usable_bytes: int | Non
 def leak_finding(history: History, leak: Leak, peak_bytes: int, room: Room) -> MemoryFinding:
     (line, _), others = leak.lines[0], leak.lines[1:]
     left, until_full = steps_left(leak.bytes_per_step, peak_bytes, room.usable_bytes)
-    rest = f" and {count(len(others), 'other line')}" if others else ""
+    if history.failure and not has_gone_on(history):
+        left, until_full = 0, "The memory is full."
+    rest = f" and {count(len(others), 'other line' if leak.has_line else 'other place')}" if others else ""
     evidence = [
         f"It grew steadily over the last {count(leak.steps, 'step')}, and holds {size(leak.leaked_bytes)} or more."
     ]
@@ -232,8 +237,8 @@ def fragmentation(history: History, live: Floats) -> MemoryFinding | None:
         kind=FindingKind.FRAGMENTATION,
         ranks=(),
         summary=(
-            f"Memory is fragmented on {WHO}: {size(reserved)} is reserved for at most {size(peak_bytes)} of tensors, "
-            f"which wastes {percent(waste / reserved)}."
+            f"Memory {'may be' if confidence is Confidence.LOW else 'is'} fragmented on {WHO}: {size(reserved)} is "
+            f"reserved for at most {size(peak_bytes)} of tensors, which wastes {percent(waste / reserved)}."
         ),
         advice=_against_fragmentation(history, waste),
         confidence=confidence,

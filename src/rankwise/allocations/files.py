@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankwise.allocations.fixes import Question
 from rankwise.allocations.history import History
-from rankwise.allocations.reading.snapshots import NotASnapshotError, read_snapshot
+from rankwise.allocations.reading.snapshots import DamagedSnapshotError, NotASnapshotError, read_snapshot
 from rankwise.allocations.reading.traces import read_histories
 from rankwise.allocations.summary import DeviceSummary, summarise
 from rankwise.allocations.watched import read_watched
@@ -36,6 +36,8 @@ _LARGE_BYTES = 2 << 20
 _PICKLE_START = b"\x80"
 _SNAPSHOT_KEYS = re.compile(rb"segments|device_traces|total_size")
 _SNAPSHOT_NAME = re.compile(r"(?:snapshot|memory).*\.(?:pickle|pkl)", re.IGNORECASE)
+_PICKLE_NAME = re.compile(r"\.(?:pickle|pkl)", re.IGNORECASE)
+_MOMENT = re.compile(r"(?:step|iter(?:ation)?|epoch)[-_]?\d+", re.IGNORECASE)
 _WINDOW_FOLDER = re.compile(r"(?:iteration|step)_\d+\w*")
 _HOW_TO_RECORD = (
     "Run the job under rankwise record --memory, or call torch.cuda.memory._record_memory_history() at its start and "
@@ -55,6 +57,7 @@ class _Read(NamedTuple):
 class Run:
     by_rank: dict[int, list[DeviceSummary]] = field(default_factory=lambda: defaultdict(list))
     world_size: int = 0
+    unread: list[str] = field(default_factory=list)  # the files that should have had memory
     warnings: list[str] = field(default_factory=list)
 
 
@@ -71,6 +74,7 @@ def read_run(names: list[str], question: Question, workers: int | None) -> Run:
         if read.problem
     ]
     run.warnings += problems
+    run.unread = [source.path.name for source, read in zip(sources, results, strict=True) if read.problem]
 
     ranks = _ranks(usable, run.warnings)
     _check_one_job(
@@ -123,8 +127,11 @@ def _read(source: Source, question: Question, named_ranks: int) -> _Read:
     gc.disable()  # it would search a snapshot's millions of objects again and again, and find nothing
     try:
         kind, rank, world_size, histories = _histories(source, is_expected)
-    except (NotATraceError, NotASnapshotError, NotPlainError, BrokenStreamError) as error:
-        return _Read(problem=str(error) if is_expected else None)
+    except (NotPlainError, DamagedSnapshotError) as error:
+        return _Read(problem=str(error))
+    except (NotATraceError, NotASnapshotError, BrokenStreamError) as error:
+        is_lost = isinstance(error, BrokenStreamError) or not source.size_bytes
+        return _Read(problem=str(error) if is_expected or (is_lost and _PICKLE_NAME.search(source.path.name)) else None)
     except OSError as error:
         return _Read(problem=f"it cannot be read: {reason_of(error)}" if is_expected else None)
     finally:
@@ -164,7 +171,7 @@ def _histories(source: Source, is_expected: bool) -> tuple[str, int | None, int 
 
 
 def _ranks(usable: list[tuple[Source, _Read]], warnings: list[str]) -> list[int]:
-    """From each file, or else its name. Files that say nothing are ranks only if their names count from 0."""
+    """From each file, or else its name. Files that say nothing need names that differ only in a number."""
     told = [
         read.rank if read.rank is not None else (rank_in_name(source.path) or (0, None))[1] for source, read in usable
     ]
@@ -175,14 +182,19 @@ def _ranks(usable: list[tuple[Source, _Read]], warnings: list[str]) -> list[int]
         and len({source.path.parent for source, _ in usable}) == 1
     ):
         return [rank or 0 for rank in told]  # a trace with no rank is of a job with no process group
-    numbers = [[int(digits) for digits in re.findall(r"\d{1,18}", source.path.name)] for source, _ in usable]
-    if len({re.sub(r"\d+", "0", source.path.name) for source, _ in usable}) == 1:
-        for column in zip(*numbers, strict=False):
-            if sorted(column) == list(range(len(usable))):
-                warnings.append(
-                    "The files name no rank, so the number that counts from 0 in their names was taken for it."
-                )
-                return list(column)
+    if len({_MOMENT.sub("", str(source.path)) for source, _ in usable}) == 1:
+        return [0] * len(usable)  # moments of one process
+    if len({re.sub(r"\d+", "0", str(source.path)) for source, _ in usable}) == 1:
+        devices = [max(read.summaries, key=lambda summary: summary.row.peak_bytes).row.device for _, read in usable]
+        if len(set(devices)) == len(usable) and "cpu" not in devices:
+            warnings.append("The files name no rank, so each one's device was taken for it.")
+            return [int(device.partition(":")[2]) for device in devices]
+        numbers = [[int(digits) for digits in re.findall(r"\d{1,18}", str(source.path))] for source, _ in usable]
+        if column := next(
+            (each for each in zip(*numbers, strict=False) if sorted(each) == [*range(len(usable))]), None
+        ):
+            warnings.append("The files name no rank, so the number that counts from 0 in their names was taken for it.")
+            return list(column)
     unknown = [source.name for (source, _), rank in zip(usable, told, strict=True) if rank is None]
     raise MixedJobsError(
         f"It is not known which rank or run these are of: {listing(unknown, 4)}. Name one file, put rank0, rank1 and "

@@ -55,7 +55,7 @@ def predict(
 ) -> Predictions:
     modules = replay.modules()
     plans = [question.plan, *(Plan(checkpoint=(name,)) for name in modules[:_MOST_MODULES_TRIED])]
-    if replay.has_activations:
+    if replay.has_activations and question.micro_batch != 1:
         plans.append(Plan(batch_scale=0.5))
         if replay.has_gradients:
             plans.append(Plan(batch_scale=0.5, accumulates=True))
@@ -85,9 +85,16 @@ def predict(
             else _USUAL_OVERHEAD
         )
         factor = _largest_factor(replay, question.plan, usable_bytes / overhead)
-    can_expand = not history.is_expandable and not replay.has_failed
+    if history.failure and replay.has_failed and history.reserved is not None:
+        reserved_bytes = int(history.reserved[history.failure.position]) + history.failure.requested_bytes
     return Predictions(
-        recorded_bytes, outcomes, modules, unmet, replay.is_whole, reserved_bytes if can_expand else None, factor
+        recorded_bytes,
+        outcomes,
+        modules,
+        unmet,
+        replay.is_whole,
+        None if history.is_expandable else reserved_bytes,
+        factor,
     )
 
 
@@ -132,7 +139,7 @@ def _expandable_segments(ranks: Sequence[Predictions], live_bytes: int) -> list[
     after = round(live_bytes * _ROUNDING) + _PAGES_BYTES
     if reserved_bytes - after < 5 * _LEAST_SAVING * reserved_bytes or not reserved_bytes:
         return []
-    summary = f"Expandable segments, for the {size(reserved_bytes)} that is reserved"
+    summary = f"Expandable segments, which lower the {size(reserved_bytes)} to reserve"
     return [Fix("expandable_segments", summary, after, reserved_bytes - after, _ADVICE["expandable_segments"], True)]
 
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from rankwise.core.arrays import Floats, Ints, Mask
 from rankwise.records.memory_notes import Category
 
+MOST_REPLAYED_BLOCKS = 150_000  # of a longer history, fixes are replayed on the latest
+
 
 class Phase(IntEnum):
     NONE = 0  # outside the others, or unknown

@@ -36,6 +36,11 @@ _UNEVEN_STATE = (
     "Find what only these ranks hold, such as an average of the weights or gathered results. Spread it over the "
     "ranks, or move it to the host."
 )
+_MORE_STEPS = {
+    "snapshot": f"Record {LEAST_STEPS} or more with their stacks, and with a max_entries that holds them.",
+    "trace": f"Record {LEAST_STEPS} or more.",
+    "steps": "Let the job run for a minute.",
+}
 _UNMET = {
     "batch_scale": "No activations show, so another micro-batch cannot be replayed. Record a step with its stacks.",
     "optimizer_shards": "No optimiser state shows, so sharding cannot be replayed. Use rankwise record --memory.",
@@ -72,6 +77,9 @@ def diagnose(run: Run, question: Question, comparison: Comparison | None = None)
         verdict = (
             f"{_peak_sentence(fullest(rows), len(rows))} It may be fragmented, but the file shows too little to tell."
         )
+    if run.unread:
+        verdict += f" That leaves out {listing(run.unread, 3)}, which could not be read."
+    is_sure = any(finding.confidence is not Confidence.LOW for finding in findings)
     return MemoryData(
         schema=SCHEMA,
         verdict=f"{comparison.summary} {verdict}"
@@ -79,7 +87,7 @@ def diagnose(run: Run, question: Question, comparison: Comparison | None = None)
         else comparison.summary
         if comparison
         else verdict,
-        conclusive=could_show_leak or any(finding.confidence is not Confidence.LOW for finding in findings),
+        conclusive=is_sure or (could_show_leak and not run.unread),
         peak_bytes=fullest(rows).peak_bytes,
         ranks=rows,
         findings=tuple(findings),
@@ -195,7 +203,7 @@ def _peak_sentence(row: RankMemory, rank_count: int) -> str:
 def _no_finding(summaries: list[DeviceSummary], run: Run, could_show_leak: bool) -> str:
     peak = _peak_sentence(fullest(summary.row for summary in summaries), len(summaries))
     if not could_show_leak:
-        return f"{peak} There are too few steps to look for a leak: record {LEAST_STEPS} or more."
+        return f"{peak} Too few steps show to look for a leak. {_MORE_STEPS[summaries[0].row.source]}"
     steps = min(max(summary.row.steps for summary in own) for own in run.by_rank.values())
     return f"{peak} No leak shows in {count(steps, 'step')}."
 
@@ -208,7 +216,7 @@ def _check_plan(plan: Plan, predictions: list[Predictions]) -> None:
         known = (
             f"Those that keep activations are {listing(modules, _MOST_NAMED_MODULES)}."
             if modules
-            else "None shows: record with rankwise record --memory."
+            else "No module keeps activations here."
         )
         raise RankwiseError(f"No module is called {listing(unknown)}. {known}")
     for name, problem in _UNMET.items():
@@ -217,6 +225,7 @@ def _check_plan(plan: Plan, predictions: list[Predictions]) -> None:
 
 
 def _warnings(run: Run, summaries: list[DeviceSummary]) -> Iterable[str]:
+    yield from run.warnings
     row = fullest(summary.row for summary in summaries)
     if not all(summary.predictions.is_whole for summary in summaries if summary.predictions):
         yield (
@@ -232,4 +241,3 @@ def _warnings(run: Run, summaries: list[DeviceSummary]) -> Iterable[str]:
             "stack or is older than the history. rankwise record --memory says what such tensors are for."
         )
     yield from dict.fromkeys(warning for summary in summaries for warning in summary.warnings)
-    yield from run.warnings

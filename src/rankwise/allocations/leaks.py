@@ -1,8 +1,8 @@
 """Finds source lines whose live memory keeps growing from step to step.
 
-Only the later steps count, since a healthy job's optimiser and caches grow at first. They are put into a few stretches,
-each with its lowest reading, so that a leak in every tenth step shows too, and a tensor kept for a while does not. A
-line leaks if nearly every stretch is above the one before, by amounts that do not fade, and the total grows with it.
+A line's floor at a step is the least that it holds from then on. It leaks if its floor has risen again and again, in
+every step or at longer gaps, up to the history's end and at a pace that does not fade, and if the total has grown with
+it. A healthy job's optimiser and caches stop growing, and a list that is cleared now and then has shrunk before.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.allocations.history import History, Phase, Site
-from rankwise.core.arrays import Floats, Ints, Mask
+from rankwise.core.arrays import Floats, Ints
 
 LEAST_STEPS = 4
-_MOST_STRETCHES = 8
 _MOST_STEPS = 2000  # of a longer history, every few are read
 _MOST_LINES = 2000  # those that carry the most from one step to the next
-_LEAST_RISING = 0.75  # of the stretches
+_LEAST_RISES, _LEAST_LATE_RISES = 3, 5  # the second for growth that began in the history's later half
+_LONGEST_GAP = 4  # times the usual one. Rises before a longer gap are the job's warm-up
+_LONGEST_QUIET = 1.25  # times the longest gap. After that, growth has ended
+_LEAST_NEW_BLOCKS = 0.75  # for each rise, or else one tensor is being replaced by a larger one
 _LEAST_LATE_PACE = 0.6  # the last rises, against the first
 # A step's growth, as a share of the peak and in bytes. A list of losses as tensors does no harm.
 _LEAST_SHARE, _LEAST_BYTES = 1e-4, 4096
@@ -32,51 +34,73 @@ class Leak(NamedTuple):
     steps: int  # over which it was seen to grow
 
 
+class _Growth(NamedTuple):
+    first: int  # the bounds of its first and its last rise
+    last: int
+    rises: int
+    size_bytes: float  # gained between those
+
+
 def find_leak(history: History, peak_bytes: int) -> Leak | None:
     if history.step_count < LEAST_STEPS:
         return None
     stride = -(-history.step_count // _MOST_STEPS)
     bounds = history.step_starts[::-stride][::-1]
     names, sizes, counts, made = _live_by_line(history, bounds)
-    judged = max(len(bounds) // 2, min(len(bounds) - 1, _MOST_STRETCHES))
-    width = -(-judged // _MOST_STRETCHES)
-    judged -= judged % width
-
-    def floors(readings: Floats) -> Floats:
-        return readings[:, -judged:].reshape(len(readings), -1, width).min(2)
-
-    levels = floors(sizes)
-    rises = np.diff(levels)
-    is_growing = _keeps_rising(rises)
-    has_more_blocks = np.diff(floors(counts)).sum(1) >= _LEAST_RISING * rises.shape[1]
-    if not _only_replacements_grow(history, made[:, -judged + 1 :], is_growing & ~has_more_blocks):
-        is_growing &= has_more_blocks
-    pace = np.where(is_growing, rises.mean(1), 0) / (width * stride)
-    total_pace = np.diff(floors(sizes.sum(0, keepdims=True))).mean() / (width * stride)
-    if pace.sum() < max(_LEAST_SHARE * peak_bytes, _LEAST_BYTES) or total_pace < pace.sum() / 2:
+    floors, total_floor = _floor(sizes), _floor(sizes.sum(0))
+    growths = {}
+    for row in np.flatnonzero(floors[:, -1] > floors[:, 1]).tolist():
+        if not (growth := _growth(sizes[row], floors[row])):
+            continue
+        has_more_blocks = counts[row, growth.last] - counts[row, growth.first] >= _LEAST_NEW_BLOCKS * (growth.rises - 1)
+        is_extended = growth.rises >= _LEAST_LATE_RISES and _rest_is_steady(history, made, row, growth)
+        if (has_more_blocks or is_extended) and total_floor[growth.last] - total_floor[
+            growth.first
+        ] >= growth.size_bytes / 2:
+            growths[row] = growth
+    paces = {row: growth.size_bytes / (growth.last - growth.first) / stride for row, growth in growths.items()}
+    if sum(paces.values()) < max(_LEAST_SHARE * peak_bytes, _LEAST_BYTES):
         return None
-    order = np.argsort(-pace)[: is_growing.sum()].tolist()
+    order = sorted(paces, key=paces.__getitem__, reverse=True)
     return Leak(
-        lines=tuple((names[row], round(pace[row])) for row in order),
+        lines=tuple((names[row], round(paces[row])) for row in order),
         has_line=any(site.line == names[order[0]] for site in history.sites),
-        bytes_per_step=round(pace.sum()),
-        leaked_bytes=int(sizes[is_growing, -1].sum()),
-        steps=(judged - 1) * stride,
+        bytes_per_step=round(sum(paces.values())),
+        leaked_bytes=int(sizes[order, -1].sum()),
+        steps=(len(bounds) - growths[order[0]].first) * stride,
     )
 
 
-def _keeps_rising(rises: Floats) -> Mask:
-    third = max(rises.shape[1] // 3, 1)
-    is_steady = rises[:, -third:].mean(1) >= _LEAST_LATE_PACE * rises[:, :third].mean(1)
-    return ((rises > 0).mean(1) >= _LEAST_RISING) & (rises[:, -1] > 0) & is_steady & (rises.sum(1) > 0)
+def _floor(levels: Floats) -> Floats:
+    return np.minimum.accumulate(levels[..., ::-1], -1)[..., ::-1]
 
 
-def _only_replacements_grow(history: History, made: Floats, is_replaced: Mask) -> bool:
+def _growth(levels: Floats, floor: Floats) -> _Growth | None:
+    """The first step is left out, since it makes much that later ones only replace."""
+    rises = np.flatnonzero(np.diff(floor[1:]) > 0) + 2
+    if len(rises) < _LEAST_RISES:
+        return None
+    gaps = np.diff(rises)
+    breaks = np.flatnonzero(gaps > _LONGEST_GAP * np.median(gaps))
+    if len(breaks) and len(gaps) - breaks[-1] >= _LEAST_LATE_RISES:
+        rises, gaps = rises[breaks[-1] + 1 :], gaps[breaks[-1] + 1 :]
+    first, last, end = int(rises[0]), int(rises[-1]), len(floor) - 1
+    gained = floor[last] - floor[first]
+    began_late = first > max(end / 2, 2) and len(rises) < _LEAST_LATE_RISES
+    has_ended = end - last >= max(_LONGEST_QUIET * gaps.max() - 0.25, 1)
+    has_shrunk = (levels[1:] - floor[1:]).max() > gained / 2
+    third = max(len(gaps) // 3, 1)
+    amounts = np.diff(floor[rises])
+    fades = amounts[-third:].sum() / gaps[-third:].sum() < _LEAST_LATE_PACE * amounts[:third].sum() / gaps[:third].sum()
+    return None if began_late or has_ended or has_shrunk or fades else _Growth(first, last, len(rises), gained)
+
+
+def _rest_is_steady(history: History, made: Floats, row: int, growth: _Growth) -> bool:
     """A tensor that `torch.cat` extends in each step is a leak. A cache of keys while generating is not, and nor are
     the logits of ever longer batches, with which everything else grows too."""
-    rest = made[~is_replaced].sum(0)
-    is_training = any(site.phase is Phase.BACKWARD for site in history.sites)
-    return is_training and len(rest) >= LEAST_STEPS and np.ptp(rest) <= _STEADY * rest.max()
+    steps = slice(growth.first, growth.last + 1)
+    rest = made[:, steps].sum(0) - made[row, steps]
+    return any(site.phase is Phase.BACKWARD for site in history.sites) and np.ptp(rest) <= _STEADY * rest.max()
 
 
 def _live_by_line(history: History, bounds: Ints) -> tuple[list[str], Floats, Floats, Floats]:

@@ -12,11 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.allocations.categories import CODES, survives_backward
-from rankwise.allocations.history import Blocks, History, ModuleCall, Phase, curve, last_highest, next_of
+from rankwise.allocations.history import (
+    MOST_REPLAYED_BLOCKS,
+    Blocks,
+    History,
+    ModuleCall,
+    Phase,
+    curve,
+    last_highest,
+    next_of,
+)
 from rankwise.core.arrays import Floats, Ints, Mask
 from rankwise.records.memory_notes import Category
 
-_MOST_BLOCKS = 300_000  # of a longer history, the latest are replayed
 _PRODUCTS = ("aten::linear", "aten::mm", "aten::addmm", "aten::matmul")
 _CASTS = ("aten::linear", "aten::to", "aten::_to_copy", "aten::matmul")
 _SAME_SIZE = 0.05  # a model may drop each sequence's last logits
@@ -61,7 +69,7 @@ class Replay:
         survives = survives_backward(history, phase)
         # A failed request ends the replay: what follows is only the exception's unwinding.
         self.has_failed = history.failure is not None and not has_gone_on(history)
-        self._offset = int(blocks.born[-_MOST_BLOCKS]) if len(blocks.born) > _MOST_BLOCKS else 0
+        self._offset = int(blocks.born[-MOST_REPLAYED_BLOCKS]) if len(blocks.born) > MOST_REPLAYED_BLOCKS else 0
         end = history.failure.position + 1 if history.failure and self.has_failed else history.length
         self._offset = min(self._offset, end - 1)
         self._length = end - self._offset

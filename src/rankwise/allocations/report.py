@@ -1,5 +1,6 @@
 """A job's memory for the terminal."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from rankwise.allocations.detectors import CATEGORY_NAMES
@@ -33,7 +34,8 @@ def _findings(result: MemoryData, verbose: bool) -> Iterator[Block]:
             yield from (Text(), Text(finding.summary, f"{number}. "))
         for index, evidence in enumerate(finding.evidence):
             yield Text(evidence, " " * 15 if index else "   Evidence:   ")
-        yield Text(finding.advice, "   Do:         ")
+        if number == 1 or finding.advice != shown[number - 2].advice:
+            yield Text(finding.advice, "   Do:         ")
         yield Text(f"{finding.confidence}.", "   Confidence: ")
     if hidden := len(result.findings) - len(shown):
         yield Text(f"{count(hidden, 'more finding')} with --verbose.")
@@ -65,8 +67,9 @@ def _peak(row: RankMemory, verbose: bool) -> Iterator[Block]:
             [(_short_path(name, verbose), *rest) for name, *rest in modules],
         )
     if lines := rows(row.by_line):
+        is_rough = any(re.search(r"\d\+ in |:~\d", name) for name, *_ in lines)
         yield TextTable(
-            "By line",
+            "By line" + (" (+ is that line or later, and ~ is near it)" if is_rough else ""),
             ("<Line", "Size", "Share", "<Mostly"),
             [(name if verbose else short_frame(name), *rest) for name, *rest in lines],
         )
@@ -133,7 +136,10 @@ def _fixes(result: MemoryData, verbose: bool) -> Iterator[Block]:
             )
             for fix in result.fixes
         ]
-        yield TextTable("What a fix would save", ("<Fix", "New peak", "Saves", "<Peak then in"), rows)
+        before = result.fixes[0].predicted_peak_bytes + result.fixes[0].saved_bytes
+        has_failed = any(finding.requested_bytes for finding in result.findings) and before > result.peak_bytes
+        title = "What a fix would save" + (", counting the request that failed" if has_failed else "")
+        yield TextTable(title, ("<Fix", "New peak", "Saves", "<Peak then in"), rows)
         for fix in result.fixes if verbose else result.fixes[:1]:
             if fix.advice:
                 yield Text(f"{fix.summary}. {fix.advice}", "  ")

@@ -23,6 +23,7 @@ class Cause(StrEnum):
     FRAGMENTATION = "fragmentation"
     LEAK = "leak"
     OUTSIDE_ALLOCATOR = "outside_allocator"
+    OVERSIZED_REQUEST = "oversized_request"  # it would not fit on an empty device
     LIMIT = "limit"  # the process may use only a part of the device
 
 
@@ -47,7 +48,7 @@ class RankMemory:
     reserved_bytes: int | None = None  # the most that the allocator held
     capacity_bytes: int | None = None
     steps: int = 0
-    peak_step: int | None = None
+    peak_step: int | None = None  # None also where several steps reach it
     peak_phase: str | None = None
     peak_time_us: float | None = None  # after the history's start
     peak_line: str | None = None  # which made the allocation that reached the peak

@@ -47,7 +47,11 @@ def summarise(history: History, source: str, file: str, question: Question, worl
     elif findings and findings[0].cause is Cause.FRAGMENTATION:
         findings.append(detectors.fragmentation_at(findings[0]))
 
+    # Where something else made it fail, the micro-batch is not what decides whether it fits.
+    is_size_decisive = not findings or findings[0].cause in (None, Cause.LIVE_TENSORS, Cause.OVERSIZED_REQUEST)
+    usable_bytes = room.usable_bytes if is_size_decisive else None
     sizes, site = peak.by_category(holders), peak.site_at(history, position)
+    step = peak.step_at(history, position)
     is_older = history.live_at(position) & (history.blocks.born == 0)
     row = RankMemory(
         rank=0,
@@ -58,7 +62,7 @@ def summarise(history: History, source: str, file: str, question: Question, worl
         reserved_bytes=None if history.reserved is None else int(history.reserved.max()),
         capacity_bytes=room.capacity_bytes,
         steps=history.step_count,
-        peak_step=peak.step_at(history, position),
+        peak_step=step if step == peak.step_at(history, int(live.argmax())) else None,
         peak_phase=peak.phase_name(site),
         peak_time_us=round(float(history.time_us[position] - history.time_us[0]), 3) if history.length > 1 else None,
         peak_line=site.line or None,
@@ -71,7 +75,7 @@ def summarise(history: History, source: str, file: str, question: Question, worl
     return DeviceSummary(
         row=row,
         findings=tuple(findings),
-        predictions=predict(history, Replay(history, category), question, world_size, room.usable_bytes),
+        predictions=predict(history, Replay(history, category), question, world_size, usable_bytes),
         chart=peak.chart(history, category, live, holders),
         could_show_leak=history.step_count >= LEAST_STEPS,
         is_pipeline=any(site.in_pipeline for site in history.sites),

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rankwise.allocations.history import UNKNOWN_SITE, Blocks, Failure, History, Phase, Site
+from rankwise.allocations.history import MOST_REPLAYED_BLOCKS, UNKNOWN_SITE, Blocks, Failure, History, Phase, Site
 from rankwise.allocations.reading.pairing import pair
 from rankwise.allocations.reading.sites import Sites, held_tensors, site_of_tensor
 from rankwise.allocations.reading.snapshot_stacks import Stacks, loop_starts, module_calls
@@ -26,8 +26,6 @@ from rankwise.records.memory_notes import Category
 _MOST_BYTES = 2**50
 _MOST_DEVICES = 1024
 _MOST_BLOCKS = 20_000_000
-# Finding the modules' calls takes Python's time for each block, and a fix is replayed on only so many.
-MOST_REPLAYED_BLOCKS = 300_000
 _Size = Annotated[int, msgspec.Meta(ge=0, le=_MOST_BYTES)]
 _Address = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
@@ -35,6 +33,10 @@ _STEP = re.compile(r"ProfilerStep#(\d{1,15})$")
 
 class NotASnapshotError(ValueError):
     """The message is a clause that says why."""
+
+
+class DamagedSnapshotError(ValueError):
+    """Likewise."""
 
 
 class _Action(IntEnum):
@@ -81,6 +83,7 @@ class _Annotation(msgspec.Struct, gc=False):
     name: str = ""
     stage: str = ""
     time_us: float = 0.0
+    device: int = 0
 
 
 class _OwnFailure(msgspec.Struct):
@@ -140,12 +143,12 @@ def read_snapshot(loaded: Any) -> Snapshot:
         for segment in snapshot.segments:
             segments[segment.device].append(segment)
         if sum(len(segment.blocks) for segment in snapshot.segments) > _MOST_BLOCKS:
-            raise NotASnapshotError(f"it is over the limit of {_MOST_BLOCKS:,} blocks")
+            raise DamagedSnapshotError(f"it is over the limit of {_MOST_BLOCKS:,} blocks")
         failure = snapshot.rankwise.out_of_memory
         devices = sorted({*traces, *segments, *([failure.device] if failure else [])})
         histories = [_history(snapshot, device, traces.get(device, []), segments[device]) for device in devices]
     except (msgspec.ValidationError, TypeError) as error:
-        raise NotASnapshotError(f"it is not laid out as a memory snapshot ({error})") from None
+        raise DamagedSnapshotError(f"it is not laid out as a memory snapshot ({error})") from None
     return Snapshot(snapshot.rankwise.rank, snapshot.rankwise.world_size, histories)
 
 
@@ -158,9 +161,11 @@ def _events(entries: Any) -> _Events:
         action = np.frombuffer(bytes(map(_ACTIONS.get, names, repeat(_Action.OTHER))), np.int8)
         address, size, time_us = column("addr", np.int64), column("size", np.int64), column("time_us", np.float64)
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise NotASnapshotError("an event in its history lacks its action, or has a value of the wrong type") from None
+        raise DamagedSnapshotError(
+            "an event in its history lacks its action, or has a value of the wrong type"
+        ) from None
     if not ((size >= 0) & (size <= _MOST_BYTES) & np.isfinite(time_us)).all():
-        raise NotASnapshotError("an event in its history has an impossible size or time")
+        raise DamagedSnapshotError("an event in its history has an impossible size or time")
     return _Events(
         entries, action, address, size, np.maximum.accumulate(np.append(time_us[:1] if entries else 0, time_us))
     )
@@ -206,7 +211,7 @@ def _history(snapshot: _Snapshot, device: int, entries: Any, segments: list[_Seg
     history = History(f"cuda:{device}", blocks, list(sites), events.time_us, np.append(np.full(before, -1), freed_at))
     _add_allocator(history, events, segments)
     _add_failure(history, events, stacks, empty, snapshot.rankwise.out_of_memory, device)
-    _add_marked_steps(history, snapshot.external_annotations)
+    _add_marked_steps(history, snapshot.external_annotations, device)
     if not history.step_count and len(births):
         history.step_starts, history.steps_are_marked = loop_starts(stacks, stack, births + 1, phase, length), False
     latest = slice(-MOST_REPLAYED_BLOCKS, None)
@@ -278,8 +283,12 @@ def _add_failure(
         )
 
 
-def _add_marked_steps(history: History, annotations: list[_Annotation]) -> None:
+def _add_marked_steps(history: History, annotations: list[_Annotation], device: int) -> None:
     """By the profiler's steps, or else by the end of each step of the first optimiser."""
+    # They are filed under the device that was current, which in a process with several may be any one, or each.
+    marks = [each for each in annotations if each.name.startswith(("ProfilerStep#", "Optimizer.step#"))]
+    filed_under = device if any(each.device == device for each in marks) or not marks else marks[0].device
+    annotations = [each for each in marks if each.device == filed_under]
     steps = [each for each in annotations if _STEP.match(each.name)]
     updates = [each for each in annotations if each.name.startswith("Optimizer.step#") and each.stage == "END"]
     # Annotations are not dropped along with the oldest events, and a profiler may have run for only a few steps.

@@ -23,7 +23,8 @@ _MOST_DEPTH = 2000
 _LOST = -2  # in place of the site of a free that was not seen
 _NO_BASELINE = (
     "A trace of the CPU leaves out what was allocated before it began, such as the parameters and the optimiser's "
-    "state. Record with rankwise record --memory, which counts those too."
+    "state. It may also count what an earlier profile saw, and has since been freed. rankwise record --memory gets "
+    "both right."
 )
 _NO_ADDRESSES = "The trace is of a PyTorch that gives no addresses, so it shows only the total since it began."
 
@@ -254,7 +255,9 @@ def _end_lost_blocks(history: History) -> None:
         own = blocks.site == site
         is_seen = own & (history.freed_at >= 0)
         unseen = own & ~is_seen
-        end = step_end[unseen]
+        end = np.where(
+            in_collective[unseen], next_of(blocks.born[~own], blocks.born[unseen], history.length), step_end[unseen]
+        )
         if is_seen.any():
             end = blocks.born[unseen] + int(np.median((blocks.died - blocks.born)[is_seen]))
         blocks.died[unseen] = np.minimum(blocks.died[unseen], end)
