@@ -327,3 +327,12 @@ def test_a_public_job_that_ran_out():
     assert (finding.live_bytes, finding.reserved_bytes) == (36_227_688_704, 37_073_453_056)
     assert result.ranks[0].before_history_bytes == 4_016_179_200
     assert all(fix.upper_bound for fix in result.fixes)
+
+
+@needs_data
+def test_public_traces_that_show_little_claim_little():
+    serving = rankwise.memory(TRACES / "tracelens-graph-capture/capture-sglang.json.gz")
+    assert (serving.peak_bytes, serving.largest_micro_batch) == (151_821_681_664, None)
+    assert rankwise.memory(TRACES / "kineto-2021").verdict.startswith("What was allocated during the recording")
+    with pytest.raises(RankwiseError, match="allocates only on the host"):
+        rankwise.memory(TRACES / "tracelens-allocator-stall")

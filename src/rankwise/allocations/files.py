@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankwise.allocations.fixes import Question
 from rankwise.allocations.history import History
-from rankwise.allocations.reading.snapshots import DamagedSnapshotError, NotASnapshotError, read_snapshot
+from rankwise.allocations.reading.snapshots import NotASnapshotError, UnusableError, read_snapshot
 from rankwise.allocations.reading.traces import read_histories
 from rankwise.allocations.summary import DeviceSummary, summarise
 from rankwise.allocations.watched import read_watched
@@ -127,7 +127,7 @@ def _read(source: Source, question: Question, named_ranks: int) -> _Read:
     gc.disable()  # it would search a snapshot's millions of objects again and again, and find nothing
     try:
         kind, rank, world_size, histories = _histories(source, is_expected)
-    except (NotPlainError, DamagedSnapshotError) as error:
+    except (NotPlainError, UnusableError) as error:
         return _Read(problem=str(error))
     except (NotATraceError, NotASnapshotError, BrokenStreamError) as error:
         is_lost = isinstance(error, BrokenStreamError) or not source.size_bytes
@@ -158,6 +158,8 @@ def _histories(source: Source, is_expected: bool) -> tuple[str, int | None, int 
             raise NotATraceError(
                 f"it is no memory snapshot, and no trace either ({error})" if start else "it is empty"
             ) from None
+    if trace.has_kernels and {*trace.events, *trace.failures} == {None}:
+        raise UnusableError("it runs kernels but allocates only on the host, as when PyTorch's cache is off")
     histories = read_histories(trace)
     for history in histories:
         history.warnings += [

@@ -12,6 +12,7 @@ from rankwise.core.text import listing, size
 
 _MOST_MODULES_TRIED = 6
 _LEAST_SAVING = 0.01  # of the peak, for a fix that was not asked for
+_PROBED_FACTOR, _LEAST_GROWTH = 16.0, 1.05  # so much larger a micro-batch must raise the peak by so much
 _LARGEST_FACTOR, _HALVINGS = 4096.0, 18
 # What expandable segments may still waste: they are mapped in pages of 20 MiB, and blocks are rounded up.
 _PAGES_BYTES, _ROUNDING = 40 << 20, 1.005
@@ -78,7 +79,9 @@ def predict(
     unmet |= {name for name, is_possible in possible.items() if not is_possible}
     reserved_bytes = None if history.reserved is None else int(history.reserved.max())
     factor = None
-    if usable_bytes and replay.has_activations and history.has_baseline:
+    # If next to nothing that was seen grows with the batch, then what does was not seen.
+    grown_bytes = replay.run(Plan(batch_scale=_PROBED_FACTOR)).peak_bytes if usable_bytes else recorded_bytes
+    if usable_bytes and history.has_baseline and grown_bytes > _LEAST_GROWTH * recorded_bytes:
         overhead = (
             min(max(reserved_bytes / max(recorded_bytes, 1), _USUAL_OVERHEAD), _MOST_OVERHEAD)
             if reserved_bytes

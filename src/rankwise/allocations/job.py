@@ -192,11 +192,12 @@ def _peak_sentence(row: RankMemory, rank_count: int) -> str:
     where = f" on rank {row.rank}" if rank_count > 1 else ""
     if row.source == "steps":
         return f"The {row.device}'s memory reaches {size(row.peak_bytes)} between steps{where}."
-    of = f" of {size(row.capacity_bytes)}" if row.capacity_bytes else ""
-    parts = main_parts(row.by_category) if row.unattributed_bytes < row.peak_bytes else ""
+    of = f" of {size(row.capacity_bytes)}" if row.capacity_bytes and not row.lower_bound else ""
+    parts = main_parts(row.by_category) if row.unattributed_bytes < 0.99 * row.peak_bytes else ""
     opening = (
         "Memory peaks at" if row.peak_time_us is not None else "The snapshot has no history, and at its dump holds"
     )
+    opening = "What was allocated during the recording peaks at" if row.lower_bound else opening
     return f"{opening} {size(row.peak_bytes)}{of}{where}{when(row)}{f': {parts}' if parts else ''}."
 
 

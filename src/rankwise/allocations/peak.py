@@ -13,6 +13,7 @@ from rankwise.core.arrays import Floats, Ints
 from rankwise.records.memory_notes import Category
 
 _MOST_SHARES = 40
+_MOST_PASSED_OVER = 8
 _CHART_POINTS = 800
 _MOST_FLAME_STACKS, _MOST_FLAME_DEPTH = 600, 24
 
@@ -73,9 +74,12 @@ def _shares(named: Iterable[tuple[str, Holder]]) -> tuple[Share, ...]:
 
 
 def site_at(history: History, position: int) -> Site:
-    """That of the latest allocation up to a position."""
-    row = int(np.searchsorted(history.blocks.born, position, "right")) - 1
-    return history.sites[history.blocks.site[row]] if row >= 0 and history.blocks.born[row] else Site()
+    """That of the latest allocation up to a position. A backend's own thread has no stack, so it is passed over."""
+    blocks = history.blocks
+    end = int(np.searchsorted(blocks.born, position, "right"))
+    rows = [row for row in reversed(range(max(end - _MOST_PASSED_OVER, 0), end)) if blocks.born[row]]
+    sites = [history.sites[blocks.site[row]] for row in rows]
+    return next((site for site in sites if site.phase or site.line), sites[0] if sites else Site())
 
 
 def phase_name(site: Site) -> str | None:

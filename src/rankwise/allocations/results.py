@@ -53,6 +53,7 @@ class RankMemory:
     peak_time_us: float | None = None  # after the history's start
     peak_line: str | None = None  # which made the allocation that reached the peak
     before_history_bytes: int = 0  # of the peak
+    lower_bound: bool = False  # the file leaves out what was allocated before it began
     unattributed_bytes: int = 0
     by_category: dict[Category, int] = field(default_factory=dict)
     by_module: tuple[Share, ...] = ()

@@ -67,6 +67,7 @@ def summarise(history: History, source: str, file: str, question: Question, worl
         peak_time_us=round(float(history.time_us[position] - history.time_us[0]), 3) if history.length > 1 else None,
         peak_line=site.line or None,
         before_history_bytes=int(history.blocks.size[is_older].sum()) + max(history.unseen_at(0), 0),
+        lower_bound=not history.has_baseline,
         unattributed_bytes=sizes[Category.UNATTRIBUTED],
         by_category=sizes,
         by_module=peak.by_module(holders),

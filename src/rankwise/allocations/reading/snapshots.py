@@ -35,8 +35,8 @@ class NotASnapshotError(ValueError):
     """The message is a clause that says why."""
 
 
-class DamagedSnapshotError(ValueError):
-    """Likewise."""
+class UnusableError(ValueError):
+    """The file is of the right kind, and still cannot be used. The message is a clause that says why."""
 
 
 class _Action(IntEnum):
@@ -143,12 +143,12 @@ def read_snapshot(loaded: Any) -> Snapshot:
         for segment in snapshot.segments:
             segments[segment.device].append(segment)
         if sum(len(segment.blocks) for segment in snapshot.segments) > _MOST_BLOCKS:
-            raise DamagedSnapshotError(f"it is over the limit of {_MOST_BLOCKS:,} blocks")
+            raise UnusableError(f"it is over the limit of {_MOST_BLOCKS:,} blocks")
         failure = snapshot.rankwise.out_of_memory
         devices = sorted({*traces, *segments, *([failure.device] if failure else [])})
         histories = [_history(snapshot, device, traces.get(device, []), segments[device]) for device in devices]
     except (msgspec.ValidationError, TypeError) as error:
-        raise DamagedSnapshotError(f"it is not laid out as a memory snapshot ({error})") from None
+        raise UnusableError(f"it is not laid out as a memory snapshot ({error})") from None
     return Snapshot(snapshot.rankwise.rank, snapshot.rankwise.world_size, histories)
 
 
@@ -161,11 +161,9 @@ def _events(entries: Any) -> _Events:
         action = np.frombuffer(bytes(map(_ACTIONS.get, names, repeat(_Action.OTHER))), np.int8)
         address, size, time_us = column("addr", np.int64), column("size", np.int64), column("time_us", np.float64)
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise DamagedSnapshotError(
-            "an event in its history lacks its action, or has a value of the wrong type"
-        ) from None
+        raise UnusableError("an event in its history lacks its action, or has a value of the wrong type") from None
     if not ((size >= 0) & (size <= _MOST_BYTES) & np.isfinite(time_us)).all():
-        raise DamagedSnapshotError("an event in its history has an impossible size or time")
+        raise UnusableError("an event in its history has an impossible size or time")
     return _Events(
         entries, action, address, size, np.maximum.accumulate(np.append(time_us[:1] if entries else 0, time_us))
     )

@@ -48,6 +48,7 @@ class Allocations(NamedTuple):
     events: dict[int | None, list[MemoryEvent]]  # by the device's index, or None for the host
     failures: dict[int | None, list[MemoryEvent]]  # the requests that could not be met
     tensors: Any  # the census, unchecked, where rankwise took one
+    has_kernels: bool
     stopped: str | None  # why the file could not be read to its end
 
 
@@ -90,6 +91,7 @@ def read_allocations(file: BinaryIO) -> Allocations:
         events=reader.events,
         failures=reader.failures,
         tensors=own_notes(stream.before, stream.after).get("tensors"),
+        has_kernels=reader.has_kernels,
         stopped=None if stream.closed else stream.broken or "it ends early",
     )
 
@@ -99,6 +101,7 @@ class _Reader:
         self.spans = HostSpans()
         self.events: dict[int | None, list[MemoryEvent]] = {}
         self.failures: dict[int | None, list[MemoryEvent]] = {}
+        self.has_kernels = False
         self._names: dict[str, int] = {}
         self._threads: dict[tuple[str, str], int] = {}
 
@@ -108,9 +111,11 @@ class _Reader:
     def add_spans(self, batch: EventBatch) -> None:
         spans, operators = self.spans, {}
         for event in batch.events:
-            if type(event) is not Span or (role := vocabulary.role_of(event.cat, event.name)) not in _HOST_ROLES:
+            if type(event) is not Span:
                 continue
-            if not (abs(event.ts) < _LATEST_US and 0 <= event.dur < _LATEST_US):
+            role = vocabulary.role_of(event.cat, event.name)
+            self.has_kernels |= role is Role.COMPUTE
+            if role not in _HOST_ROLES or not (abs(event.ts) < _LATEST_US and 0 <= event.dur < _LATEST_US):
                 continue
             if role in (Role.OPERATOR, Role.WRAPPER):
                 operators[len(spans.name)] = event.args
