@@ -92,6 +92,21 @@ def test_a_leak_that_begins_late_has_its_own_pace(read):
     assert read(allocator).findings[0].bytes_per_step == MB
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_leak_shows_beside_outputs_of_varying_size_and_a_replaced_buffer_does_not(read, seed):
+    chance = random.Random(seed)
+    for is_leak in (True, False):
+        allocator, outputs = Allocator(), []
+        buffer = [allocator.alloc(2 * MB, frames("/job/train.py:3:main")) for _ in range(20)]
+
+        def hold(step, at, allocator=allocator, outputs=outputs, buffer=buffer, is_leak=is_leak):
+            outputs.append(allocator.alloc(chance.randrange(1, 30) * MB, at(25)))
+            allocator.free(*outputs[-2:-1], *([] if is_leak else [buffer[step]]))
+            allocator.alloc(2 * MB, at(26))
+
+        assert ("leak" in kinds(read(train(allocator, 8, each_step=hold)))) == is_leak
+
+
 def test_a_rank_that_cannot_be_read_is_in_the_verdict(tmp_path):
     whole = save(tmp_path / "rank0.pickle", train(Allocator()).snapshot()).read_bytes()
     for damaged in (whole[:-20], b""):

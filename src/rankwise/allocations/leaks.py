@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.allocations.history import History, Phase, Site
+from rankwise.allocations.history import History, Phase, Site, curve
 from rankwise.core.arrays import Floats, Ints
 
 LEAST_STEPS = 4
 _MOST_STEPS = 2000  # of a longer history, every few are read
 _MOST_LINES = 2000  # those that carry the most from one step to the next
-_LEAST_RISES, _LEAST_LATE_RISES = 3, 5  # the second for growth that began in the history's later half
+_LEAST_RISES, _LEAST_LATE_RISES = 3, 5  # the second if their gaps differ, or they began in the history's later half
 _LONGEST_GAP = 4  # times the usual one. Rises before a longer gap are the job's warm-up
 _LONGEST_QUIET = 1.25  # times the longest gap. After that, growth has ended
 _LEAST_NEW_BLOCKS = 0.75  # for each rise, or else one tensor is being replaced by a larger one
@@ -47,16 +47,17 @@ def find_leak(history: History, peak_bytes: int) -> Leak | None:
     stride = -(-history.step_count // _MOST_STEPS)
     bounds = history.step_starts[::-stride][::-1]
     names, sizes, counts, made = _live_by_line(history, bounds)
-    floors, total_floor = _floor(sizes), _floor(sizes.sum(0))
+    floors, whole, lasting = _floor(sizes), _floor(sizes.sum(0)), _floor(_lasting_bytes(history, bounds))
     growths = {}
     for row in np.flatnonzero(floors[:, -1] > floors[:, 1]).tolist():
         if not (growth := _growth(sizes[row], floors[row])):
             continue
         has_more_blocks = counts[row, growth.last] - counts[row, growth.first] >= _LEAST_NEW_BLOCKS * (growth.rises - 1)
         is_extended = growth.rises >= _LEAST_LATE_RISES and _rest_is_steady(history, made, row, growth)
-        if (has_more_blocks or is_extended) and total_floor[growth.last] - total_floor[
-            growth.first
-        ] >= growth.size_bytes / 2:
+        end = min(growth.last, len(bounds) - 2)  # of the last step's blocks, it is not known which last
+        total = lasting if has_more_blocks else whole
+        gained, in_total = (floor[end] - floor[growth.first] for floor in (floors[row], total))
+        if (has_more_blocks or is_extended) and in_total >= gained / 2:
             growths[row] = growth
     paces = {row: growth.size_bytes / (growth.last - growth.first) / stride for row, growth in growths.items()}
     if sum(paces.values()) < max(_LEAST_SHARE * peak_bytes, _LEAST_BYTES):
@@ -69,6 +70,15 @@ def find_leak(history: History, peak_bytes: int) -> Leak | None:
         leaked_bytes=int(sizes[order, -1].sum()),
         steps=(len(bounds) - growths[order[0]].first) * stride,
     )
+
+
+def _lasting_bytes(history: History, bounds: Ints) -> Floats:
+    """By bound: the total, without what each step hands on to only the next, since that varies with the batch."""
+    blocks = history.blocks
+    born, died = np.searchsorted(bounds, blocks.born), np.searchsorted(bounds, blocks.died)
+    lasts = (died - born > 1) | (died == len(bounds))
+    total = curve(blocks.size[lasts], born[lasts], died[lasts], len(bounds))
+    return total if history.unseen is None else total + history.unseen[bounds]
 
 
 def _floor(levels: Floats) -> Floats:
@@ -86,13 +96,20 @@ def _growth(levels: Floats, floor: Floats) -> _Growth | None:
         rises, gaps = rises[breaks[-1] + 1 :], gaps[breaks[-1] + 1 :]
     first, last, end = int(rises[0]), int(rises[-1]), len(floor) - 1
     gained = floor[last] - floor[first]
-    began_late = first > max(end / 2, 2) and len(rises) < _LEAST_LATE_RISES
+    is_doubtful = len(rises) < _LEAST_LATE_RISES and (first > max(end / 2, 2) or np.ptp(gaps) > 0)
     has_ended = end - last >= max(_LONGEST_QUIET * gaps.max() - 0.25, 1)
     has_shrunk = (levels[1:] - floor[1:]).max() > gained / 2
+    if is_doubtful or has_ended or has_shrunk or _fades(np.diff(floor[rises]), gaps):
+        return None
+    return _Growth(first, last, len(rises), gained)
+
+
+def _fades(amounts: Floats, gaps: Ints) -> bool:
+    """A few rises differ by chance, so of those each must be slower than the one before."""
     third = max(len(gaps) // 3, 1)
-    amounts = np.diff(floor[rises])
-    fades = amounts[-third:].sum() / gaps[-third:].sum() < _LEAST_LATE_PACE * amounts[:third].sum() / gaps[:third].sum()
-    return None if began_late or has_ended or has_shrunk or fades else _Growth(first, last, len(rises), gained)
+    early, late = (amounts[part].sum() / gaps[part].sum() for part in (slice(third), slice(-third, None)))
+    is_telling = third >= _LEAST_RISES or (np.diff(amounts / gaps) <= 0).all()
+    return bool(is_telling and late < _LEAST_LATE_PACE * early)
 
 
 def _rest_is_steady(history: History, made: Floats, row: int, growth: _Growth) -> bool:

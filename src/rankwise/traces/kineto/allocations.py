@@ -56,7 +56,7 @@ class _Instant(msgspec.Struct, gc=False):
     name: Any = None
     pid: Any = 0
     tid: Any = 0
-    ts: Any = None
+    ts: float | None = None
     args: msgspec.Raw = NO_ARGS
 
 
@@ -74,7 +74,7 @@ class _Sequence(msgspec.Struct, gc=False):
     number: Any = msgspec.field(default=None, name="Sequence number")
 
 
-_instants_decoder = msgspec.json.Decoder(list[_Instant])
+_instants_decoder = msgspec.json.Decoder(list[_Instant], strict=False)
 _args_decoder = msgspec.json.Decoder(list[_Args], strict=False)
 _sequence_decoder = msgspec.json.Decoder(list[_Sequence])
 
@@ -141,8 +141,7 @@ class _Reader:
         instants = [event for event in instants if event.name in ("[memory]", "[OutOfMemory]")]
         decoded = decode_each(_args_decoder, [event.args for event in instants], _Args())
         for event, args in zip(instants, decoded, strict=True):
-            has_time = type(event.ts) in (int, float) and abs(event.ts) < _LATEST_US
-            if not has_time or not args.size or abs(args.size) > _MOST_BYTES:
+            if event.ts is None or not abs(event.ts) < _LATEST_US or not args.size or abs(args.size) > _MOST_BYTES:
                 continue
             kept = self.events if event.name == "[memory]" else self.failures
             kept.setdefault(args.device if args.device_type else None, []).append(
