@@ -15,7 +15,7 @@ from torch import nn
 import rankwise
 from tests.ranks import run_ranks
 
-STOCK_NAMES = {"shapes": "record_shapes", "stacks": "with_stack", "memory": "profile_memory"}
+STOCK_NAMES = {"shapes": ["record_shapes"], "stacks": ["with_stack"], "memory": ["profile_memory", "with_stack"]}
 
 
 def record(rank, folder, option):
@@ -23,7 +23,7 @@ def record(rank, folder, option):
     model = nn.parallel.DistributedDataParallel(model)
     optimiser = torch.optim.AdamW(model.parameters())
     plan = torch.profiler.schedule(wait=1, warmup=1, active=5, repeat=1)
-    stock = torch.profiler.profile(schedule=plan, **({STOCK_NAMES[option]: True} if option else {}))
+    stock = torch.profiler.profile(schedule=plan, **dict.fromkeys(STOCK_NAMES.get(option, ()), True))
     for profiler in (stock, rankwise.profile(folder, skip=2, steps=5, **({option: True} if option else {}))):
         with profiler:
             for _ in range(7):
