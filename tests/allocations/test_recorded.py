@@ -61,7 +61,7 @@ def test_an_operator_has_the_lines_that_it_lies_between(tmp_path):
     kept, values = [], torch.ones(100_000)
     with rankwise.profile(tmp_path, skip=1, steps=6, memory=True) as profile:
         for _ in range(7):
-            first = len(inspect.stack(0)) and inspect.currentframe().f_lineno
+            first = inspect.currentframe().f_lineno
             doubled = values * 2
             kept.append(doubled)
             profile.step()

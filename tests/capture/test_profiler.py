@@ -113,8 +113,17 @@ def with_helper(_, folder, options):
             profile.step()
 
 
-@pytest.mark.parametrize("option", ["", "shapes", "stacks", "memory", "threads"])
-def test_each_option_adds_its_detail_alone(tmp_path, option):
+@pytest.mark.parametrize(
+    ("option", "details"),
+    [
+        ("", []),
+        ("shapes", ["shapes"]),
+        ("stacks", ["stacks"]),
+        ("memory", ["stacks", "memory"]),
+        ("threads", ["threads"]),
+    ],
+)
+def test_each_option_adds_only_its_details(tmp_path, option, details):
     if option == "threads" and torch.__version__ < "2.7":
         pytest.skip("this PyTorch profiles one thread")
     run_ranks(with_helper, 1, tmp_path, {option: True} if option else {})
@@ -125,7 +134,7 @@ def test_each_option_adds_its_detail_alone(tmp_path, option):
         "memory": any(each["name"] == "[memory]" for each in events),
         "threads": len(named(loaded, "aten::cumsum")) == 2,
     }
-    assert [name for name, found in present.items() if found] == [option] * bool(option)
+    assert [name for name, found in present.items() if found] == details
     assert [len(each["args"]["comms_id"]) for each in named(loaded, ("c10d::", "gloo:"))] == [16] * 4
 
 
