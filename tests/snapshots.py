@@ -156,5 +156,8 @@ def large_snapshot(size_bytes, shares_lists):
             for event in step
         ]
 
-    count = size_bytes * 20 // len(pickle.dumps(repeated(20)))
-    return snapshot | {"device_traces": [first + repeated(count)]}
+    def with_steps(count):
+        return snapshot | {"device_traces": [first + repeated(count)]}
+
+    bytes_per_step = (len(pickle.dumps(with_steps(20))) - len(pickle.dumps(with_steps(10)))) // 10
+    return with_steps(size_bytes // bytes_per_step)
