@@ -13,7 +13,7 @@ from rankwise.traces.header import Header
 from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, Span, decode_each
 from rankwise.traces.kineto.header import own_notes, parse_header
 from rankwise.traces.kineto.splitter import EventBatch, EventStream
-from rankwise.traces.kineto.values import whole_number
+from rankwise.traces.values import whole_number
 
 _HOST_ROLES = {Role.STEP, Role.OPERATOR, Role.WRAPPER, Role.ANNOTATION, Role.PYTHON, Role.COMM_CALL, Role.HOST_COMM}
 _MOST_BYTES = 2**50

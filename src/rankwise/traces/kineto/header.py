@@ -10,7 +10,7 @@ from typing import Any
 from rankwise.core.collectives import MOST_RANKS, Members
 from rankwise.core.settings import communication_settings
 from rankwise.traces.header import Header
-from rankwise.traces.kineto.values import parse_members, whole_number
+from rankwise.traces.values import parse_members, whole_number
 
 _Object = dict[str, Any]
 

@@ -6,8 +6,8 @@ import msgspec
 
 from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
 from rankwise.traces.kineto.splitter import EventBatch
-from rankwise.traces.kineto.values import whole_number
 from rankwise.traces.memory import PeakMemory
+from rankwise.traces.values import whole_number
 
 
 class _MemoryEvent(msgspec.Struct, gc=False):

@@ -18,17 +18,18 @@ from rankwise.inputs.sources import Source
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Damage, Events, Role, Trace, role_table
-from rankwise.traces.kineto.comm_args import CommArgs, decode_comm_args
-from rankwise.traces.kineto.events import Span, decode_each
+from rankwise.traces.inputs import InputTable
+from rankwise.traces.kineto.events import DECODE_ERRORS, Span, decode_each
 from rankwise.traces.kineto.header import parse_header
-from rankwise.traces.kineto.inputs import InputTable
+from rankwise.traces.kineto.inputs import read_inputs
 from rankwise.traces.kineto.memory import MemoryWatch
-from rankwise.traces.kineto.parts import find_parts
 from rankwise.traces.kineto.repair import LOST
 from rankwise.traces.kineto.splitter import EventBatch, EventStream
 from rankwise.traces.kineto.times import TimeReader
-from rankwise.traces.kineto.values import whole_number
+from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs
+from rankwise.traces.parts.finding import find_parts
 from rankwise.traces.spans import SortedSpans, SpanTable
+from rankwise.traces.values import whole_number
 
 _LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause
 _MOVED_STREAM = re.compile(r"(\d{1,15})(?:_hack)+")
@@ -88,6 +89,7 @@ class _LaunchArgs(msgspec.Struct, gc=False):
 
 
 _launch_args_decoder = msgspec.json.Decoder(list[_LaunchArgs])
+_comm_args_decoder = msgspec.json.Decoder(CommArgs)
 
 
 class _Kinds(dict[_SpanKey, int]):
@@ -149,10 +151,10 @@ class _TraceBuilder:
         role[named_collectives] = Role.COMM
         first_position = self.table.span_count
         for row in np.flatnonzero(_HAS_COMM_ARGS.take(role)).tolist():
-            self._comm_args[first_position + row] = decode_comm_args(spans[row].args)
+            self._comm_args[first_position + row] = _read_comm_args(spans[row].args)
         wants_inputs = _HAS_INPUTS.take(role) if self._every_input else np.frombuffer(kinds.is_product, bool)[kind]
         if rows := np.flatnonzero(wants_inputs).tolist():
-            inputs, sequence = self.input_table.read([spans[row].args for row in rows])
+            inputs, sequence = read_inputs(self.input_table, [spans[row].args for row in rows])
             self.table.add_inputs(np.add(rows, first_position), inputs, sequence)
         self.table.append(start=start, length=length, kind=kind, role=role, correlation=correlation)
 
@@ -192,6 +194,13 @@ def _read_launch_args(spans: list[Span], role: Ints) -> tuple[Ints, list[int]]:
         return correlation, []
     named = np.array([row for row, args in zip(rows, decoded, strict=True) if args.collective])
     return correlation, named[role[named] == Role.COMPUTE].tolist()
+
+
+def _read_comm_args(text: msgspec.Raw) -> CommArgs:
+    try:
+        return _comm_args_decoder.decode(bytes(text).decode("utf-8", "replace"))
+    except DECODE_ERRORS:
+        return NO_COMM_ARGS
 
 
 def _correlation_ids(values: list[Any]) -> Ints:

@@ -9,8 +9,7 @@ import msgspec
 from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.core.dtypes import dtype_of, element_bytes
 from rankwise.traces.columns import CommSpec
-from rankwise.traces.kineto.events import DECODE_ERRORS
-from rankwise.traces.kineto.values import parse_members, whole_number
+from rankwise.traces.values import parse_members, whole_number
 
 _KEYS = {
     "collective": "Collective name",
@@ -65,14 +64,6 @@ class CommArgs(msgspec.Struct, gc=False, rename=_KEYS):
 
 
 NO_COMM_ARGS = CommArgs()
-_decode = msgspec.json.Decoder(CommArgs).decode
-
-
-def decode_comm_args(text: msgspec.Raw) -> CommArgs:
-    try:
-        return _decode(bytes(text).decode("utf-8", "replace"))
-    except DECODE_ERRORS:
-        return NO_COMM_ARGS
 
 
 def stamp_of(args: CommArgs, groups: dict[str, Members]) -> tuple[CommSpec, int] | None:

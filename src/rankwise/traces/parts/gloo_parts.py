@@ -14,9 +14,9 @@ from rankwise.core.arrays import take
 from rankwise.core.collectives import Kind, Members, kind_of
 from rankwise.traces.columns import CommSpec, Events, Role
 from rankwise.traces.header import Header
-from rankwise.traces.kineto.comm_args import NO_COMM_ARGS, CommArgs, shaped_spec, stamp_of
-from rankwise.traces.kineto.part_events import PartEvent, enclosing, first_known_kind, in_creation_order, name_of
-from rankwise.traces.kineto.values import whole_number
+from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs, shaped_spec, stamp_of
+from rankwise.traces.parts.part_events import PartEvent, enclosing, first_known_kind, in_creation_order, name_of
+from rankwise.traces.values import whole_number
 from rankwise.traces.vocabulary import gloo_transfer
 
 # Ranks that start together take thread ids in turn. Within one pool, gaps of 1 to 4 were seen with four ranks.

@@ -9,10 +9,10 @@ import numpy as np
 from rankwise.core.collectives import POINT_TO_POINT, Kind, kind_of
 from rankwise.traces.columns import CommSpec, Events, Role, TraceParts
 from rankwise.traces.header import Header
-from rankwise.traces.kineto.comm_args import NO_COMM_ARGS, CommArgs, is_no_float_sum
-from rankwise.traces.kineto.device_parts import device_parts
-from rankwise.traces.kineto.gloo_parts import gloo_parts
-from rankwise.traces.kineto.part_events import PartEvent, enclosing
+from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs, is_no_float_sum
+from rankwise.traces.parts.device_parts import device_parts
+from rankwise.traces.parts.gloo_parts import gloo_parts
+from rankwise.traces.parts.part_events import PartEvent, enclosing
 
 
 def find_parts(events: Events, args: dict[int, CommArgs], header: Header, *, is_whole: bool) -> TraceParts:

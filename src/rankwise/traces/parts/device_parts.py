@@ -19,9 +19,9 @@ from rankwise.core.arrays import Ints
 from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.traces.columns import CommSpec, Events, Role
 from rankwise.traces.header import Header
-from rankwise.traces.kineto.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec, stamp_of
-from rankwise.traces.kineto.part_events import PartEvent, enclosing, first_known_kind, in_creation_order, name_of
-from rankwise.traces.kineto.values import whole_number
+from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec, stamp_of
+from rankwise.traces.parts.part_events import PartEvent, enclosing, first_known_kind, in_creation_order, name_of
+from rankwise.traces.values import whole_number
 from rankwise.traces.vocabulary import function_name
 
 _Record = tuple[CommArgs, str]  # a record's args, and the name of the note that goes with it

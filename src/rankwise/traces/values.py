@@ -1,4 +1,4 @@
-"""Reads single values from a trace's JSON, where any of them may be of the wrong type or damaged."""
+"""Reads single values from a trace, where any of them may be of the wrong type or damaged."""
 
 import re
 from typing import Any
