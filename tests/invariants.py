@@ -13,6 +13,7 @@ def check_all(path):
     check_parts(result)
     check_imbalance(result)
     check_waits(result)
+    check_serving(result)
     check_commands_agree(result, path)
     return result
 
@@ -46,6 +47,15 @@ def check_parts(result):
             parts_us = (parts.compute_us, parts.exposed_comm_us, parts.exposed_memory_us, parts.idle_us)
             assert min(parts_us) >= 0
             assert sum(parts_us) == pytest.approx(step.duration_us, abs=ROUNDING_US)
+
+
+def check_serving(result):
+    for kind in result.serving.kinds if result.serving else ():
+        assert 0 < kind.latency.median_us <= kind.latency.p90_us <= kind.latency.p99_us
+        assert not kind.components or sum(part.share for part in kind.components) == pytest.approx(1, abs=1e-3)
+        for part in kind.components:
+            assert part.time_us > 0
+            assert 0 <= (part.gain_us or 0) <= kind.latency.p99_us
 
 
 def check_imbalance(result):

@@ -55,6 +55,14 @@ def test_the_page_says_what_imbalance_costs_and_what_each_expert_received(visit,
     expect(first.get_by_text(f"Rank 0: {result.findings[0].loads[0].tokens:,} tokens")).to_be_visible()
 
 
+def test_a_server_gets_its_latencies_and_why_steps_are_slow(visit, tmp_path):
+    job = Job(dp=1, tp=2, serves=True, kernel_us=80, activation_bytes=20_000, batches=(8, 4), prefill_steps=(4,))
+    serving = visit(rankwise.analyze(write_traces(job, tmp_path / "job"))).locator("#serving").inner_text()
+    assert "a prefill held up the running requests" in serving
+    assert "Doubling the speed of GEMMs would gain most" in serving
+    assert "between tokens" in serving
+
+
 def test_a_remedy_shows_without_a_click(visit, tmp_path):
     page = visit(rankwise.analyze(write_traces(Job(faults=(Fault("gc", 20_000, (1,)),)), tmp_path / "job")))
     expect(page.locator(".finding summary code").first).to_contain_text("rankwise.parallel.synchronize_gc(")

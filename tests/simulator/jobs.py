@@ -47,6 +47,8 @@ class Job:
     experts: bool = False
     serves: bool = False  # decode steps as CUDA graphs, under SGLang's annotations
     prefill_steps: tuple[int, ...] = ()
+    eager_steps: tuple[int, ...] = ()  # decode steps that run outside the graph
+    batches: tuple[int, ...] = (8,)  # of the decode steps, in turn; their work grows with it
     evaluation_steps: tuple[int, ...] = ()
     hidden_barrier: str = ""  # "host" or "device": the replicas meet after each forward pass, and no event shows it
     extra_broadcast: tuple[int, ...] = ()  # these ranks alone run one more small collective

@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.simulator.ranks import PAUSES, TOKEN_BYTES
 from tests.simulator.runs import simulate
 
+EPOCH_NS = 1_735_632_360_000_000_000
 _SPELLINGS = {  # the c10d operator, the annotation and the kernel
     "allreduce": ("allreduce_", "all_reduce", "AllReduce_Sum_bf16_RING_LL"),
     "_allgather_base": ("_allgather_base_", "_all_gather_base", "AllGather_RING_LL"),
@@ -42,6 +43,14 @@ def clock_us(job, style, rank):
 def write_traces(job, folder, style=None):
     style, folder = style or Style(), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    for rank, trace in rank_traces(job, style):
+        text = json.dumps(trace).encode()
+        kept = len(text) // 3 if rank in style.truncated else len(text)
+        (folder / f"rank{rank}_trace.json.gz").write_bytes(gzip.compress(text[:kept], 1))
+    return folder
+
+
+def rank_traces(job, style):
     ranks = [[task for task in tasks if task.step and not _is_hidden(task)] for tasks in simulate(job)]
     draw, dropped = random.Random(f"{job.seed} dropped"), set()
     for index in range(style.dropped):
@@ -50,13 +59,9 @@ def write_traces(job, folder, style=None):
     groups = sorted({(task.comm["purpose"], task.comm["members"]) for tasks in ranks for task in tasks if task.comm})
     names = {group: str(index + 1) for index, group in enumerate(groups)}
     for rank, tasks in enumerate(ranks):
-        if rank in style.missing:
-            continue
-        trace = _header(job, style, rank, names) | {"traceEvents": _Writer(job, style, rank, names).run(tasks, dropped)}
-        text = json.dumps(trace).encode()
-        kept = len(text) // 3 if rank in style.truncated else len(text)
-        (folder / f"rank{rank}_trace.json.gz").write_bytes(gzip.compress(text[:kept], 1))
-    return folder
+        if rank not in style.missing:
+            events = _Writer(job, style, rank, names).run(tasks, dropped)
+            yield rank, _header(job, style, rank, names) | {"traceEvents": events}
 
 
 def _is_hidden(task):
@@ -68,7 +73,7 @@ def _header(job, style, rank, names):
     if style.metadata != "none":
         own = [("0", range(job.world_size)), *((name, group[1]) for group, name in names.items() if rank in group[1])]
         info["pg_config"] = [{"pg_name": name, "pg_size": len(ranks), "ranks": list(ranks)} for name, ranks in own]
-    header = {"schemaVersion": 1, "distributedInfo": info, "baseTimeNanoseconds": 1_735_632_360_000_000_000}
+    header = {"schemaVersion": 1, "distributedInfo": info, "baseTimeNanoseconds": EPOCH_NS}
     return header | ({"host_name": f"node{job.host_of(rank)}"} if style.host_names else {})
 
 

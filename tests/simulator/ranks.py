@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 from statistics import fmean
 
 from tests.simulator.machine import COMPUTE_STREAM
@@ -284,12 +285,13 @@ class ServingRank(TrainingRank):
             machine.host("mark", "step[EXTEND bs=1 toks=512]", 0)
             sampled = self.model(_PREFILL_WEIGHT)
         else:
-            machine.host("mark", "step[DECODE bs=8]", 0)
+            batch = job.batches[step % len(job.batches)]
+            machine.host("mark", f"step[DECODE bs={batch}]", 0)
             self.kernel("aten::copy_", "elementwise_positions", 0.02)
             for cause in ("gc", "host"):
                 self.pause(cause)
-            with machine.graph(self.host_us(10 * job.launch_us)):
-                sampled = self.model(1)
+            with nullcontext() if step in job.eager_steps else machine.graph(self.host_us(10 * job.launch_us)):
+                sampled = self.model(batch / 8)
         machine.host("mark", "end", 0)
         if awaited := (self.last_kernel if job.syncs == "never" else sampled):
             machine.sync(awaited)

@@ -40,6 +40,9 @@ class RowsReader:
     def recognises(self, source):
         return source.path.suffix == ".rows"
 
+    def split(self, sources, workers):
+        return sources, []
+
     def read(self, source, *, every_input, every_frame):
         with source.open() as file:
             rows = json.load(file)

@@ -23,7 +23,7 @@ from rankwise.core.pickles import NotPlainError, load_plain_stream
 from rankwise.core.text import count, listing
 from rankwise.core.urls import without_secrets
 from rankwise.inputs.discover import discover
-from rankwise.inputs.filenames import rank_in_name, run_folder
+from rankwise.inputs.filenames import is_nsight_file, rank_in_name, run_folder
 from rankwise.inputs.pool import in_pool, locally
 from rankwise.inputs.sources import Source
 from rankwise.records import step_log
@@ -123,6 +123,8 @@ def _read_all(sources: list[Source], question: Question, workers: int | None) ->
 
 def _read(source: Source, question: Question, named_ranks: int) -> _Read:
     is_expected = source.expected or bool(_SNAPSHOT_NAME.search(source.path.name))
+    if is_nsight_file(source.path):
+        return _Read(problem="Nsight Systems does not see PyTorch's allocator" if is_expected else None)
     was_collecting = gc.isenabled()
     gc.disable()  # it would search a snapshot's millions of objects again and again, and find nothing
     try:

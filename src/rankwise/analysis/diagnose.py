@@ -6,6 +6,7 @@ from rankwise.analysis.findings.confidence import why_not_comparable
 from rankwise.analysis.findings.imbalance import has_small_remainder
 from rankwise.analysis.findings.judge import Judgement, judge
 from rankwise.analysis.results import ALL_CLEAR, SCHEMA, AnalysisData
+from rankwise.analysis.serving.answers import serving
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.critical_path import critical_path
 from rankwise.analysis.tables.limits import limits, missing_ranks
@@ -67,6 +68,7 @@ def diagnose(study: Study) -> AnalysisData:
         combined_gain_us=judgement.combined_gain_us,
         top_kernels=top_kernels(study.job, _MOST_TOTALS),
         top_operators=top_operators(study.job, _MOST_TOTALS),
+        serving=serving(study),
     )
 
 

@@ -438,6 +438,74 @@ class WholeRun:
 
 
 @dataclass(frozen=True)
+class Latency:
+    """How long some of a server's steps take. `tokens_per_s` is one replica's, where the annotations count tokens."""
+
+    batch_size: int | None  # in requests; None for steps of every size
+    steps: int
+    median_us: float
+    p90_us: float
+    p99_us: float
+    tokens_per_s: float | None
+
+
+@dataclass(frozen=True)
+class StepComponent:
+    """One part of a server's step, such as attention, on the average rank. The parts add up to that rank's step."""
+
+    name: str
+    time_us: float
+    share: float
+    gain_us: float | None  # in a step, if it were twice as fast; None for waits and gaps
+
+
+@dataclass(frozen=True)
+class ServingKind:
+    """A server's prefill, decode or mixed steps."""
+
+    name: str
+    latency: Latency
+    batches: tuple[Latency, ...]  # by size
+    components: tuple[StepComponent, ...]  # the largest first
+
+
+class SlowCause(StrEnum):
+    """Why a server's step took longer than its like."""
+
+    PREFILL = "prefill"
+    OUTSIDE_GRAPH = "outside_graph"
+    FIRST_STEP = "first_step"
+    LATE_RANK = "late_rank"
+    LARGER_BATCH = "larger_batch"
+    COMPONENT = "component"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class SlowSteps:
+    """The steps of one kind that are slow for one cause."""
+
+    step_kind: str
+    cause: SlowCause
+    rank: int | None  # the late one
+    component: str | None  # the one that grew
+    count: int
+    steps: tuple[int, ...]  # the first 200
+    usual_us: float  # the median of the kind
+    longest_us: float
+    excess_us: float  # of all of them together
+
+
+@dataclass(frozen=True)
+class Serving:
+    """An inference server's latencies, where its steps go, and what makes the slow ones slow."""
+
+    kinds: tuple[ServingKind, ...]
+    between_tokens: Latency | None  # from the end of one step that decodes to the end of the next
+    slow_steps: tuple[SlowSteps, ...]  # the costliest cause first
+
+
+@dataclass(frozen=True)
 class AnalysisData:
     """What `analyze` found: the verdict, the findings behind it, and the figures for the job and for each rank."""
 
@@ -466,6 +534,7 @@ class AnalysisData:
     run: WholeRun | None = None  # from the records of a whole run, where they mark steps
     top_kernels: tuple[JobTotal, ...] = ()  # without those of collectives
     top_operators: tuple[JobTotal, ...] = ()  # on the host
+    serving: Serving | None = None  # where the job has prefill or decode steps
 
 
 @dataclass(frozen=True)

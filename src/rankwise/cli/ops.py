@@ -9,6 +9,7 @@ from rankwise.cli.options import Job, Json, NoCache, Scheduler, StepMarker, Trac
 
 _MATCH = "Keep operators whose name, kernel, module or source holds this. * and ? are wildcards. May be repeated."
 _FAMILY = "Keep one family: gemm, attention, convolution, norm, elementwise, layout_change, copy, communication, other."
+_CAPTURE = "Traces of the CUDA graphs' capture, which tie their kernels to operators. May be repeated."
 _PHASE = "Keep one phase: forward, backward, recompute, optimizer, prefill, decode or mixed."
 
 
@@ -23,6 +24,7 @@ def ops(
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Use this device's published peaks.")] = None,
     peak_tflops: Annotated[float | None, typer.Option(metavar="RATE", help="Use this peak, for every dtype.")] = None,
     peak_gbps: Annotated[float | None, typer.Option(metavar="RATE", help="Use this memory bandwidth, in GB/s.")] = None,
+    capture: Annotated[list[str] | None, typer.Option(metavar="PATH", help=_CAPTURE)] = None,
     step_marker: StepMarker = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -49,6 +51,7 @@ def ops(
             device=device,
             peak_tflops=peak_tflops,
             peak_gb_per_s=peak_gbps,
+            capture=capture or None,
             job=job,
             **options,
         )

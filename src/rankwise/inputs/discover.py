@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankwise.core.errors import RankwiseError
-from rankwise.inputs.filenames import is_companion, looks_like_trace, original_of
+from rankwise.inputs.filenames import is_companion, looks_like_trace, stand_in_for
 from rankwise.inputs.remote import remote_sources
 from rankwise.inputs.sources import Source
 
@@ -49,7 +49,7 @@ def discover(names: list[str], what: str = "traces") -> tuple[list[Source], list
     candidates = sorted(found.values(), key=lambda source: source.path)
     paths = {source.path for source in candidates}
     wanted = [
-        source for source in candidates if not is_companion(source.path) and original_of(source.path) not in paths
+        source for source in candidates if not is_companion(source.path) and stand_in_for(source.path) not in paths
     ]
     return wanted or candidates, warnings
 

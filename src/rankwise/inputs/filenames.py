@@ -8,6 +8,7 @@ _SGLANG = re.compile(r"-TP-(\d{1,6})(?!\d)(?:-DP-\d+)?(?:-PP-(\d{1,6}))?")
 _WINDOW = re.compile(r"(?:iter(?:ation)?|step|window|epoch|cycle)s?[-_]?\d+", re.IGNORECASE)
 _CONVERTED = "perfetto-compatible-"
 _TRACE_LIKE = re.compile(r"(?:trace|rank|worker).*\.json(?:\.gz|\.zst)?(?:\.tmp)?$|\.json\.(?:gz|zst)$", re.IGNORECASE)
+_NSIGHT = re.compile(r"(.*)\.(sqlite3?|nsys-rep|qdrep)(?:\.gz|\.zst)?", re.IGNORECASE | re.DOTALL)
 
 
 def rank_in_name(path: Path) -> tuple[int, int] | None:
@@ -38,12 +39,27 @@ def looks_like_trace(path: Path) -> bool:
     return bool(_TRACE_LIKE.search(path.name)) and not re.search(r"[._]et\.json", path.name)
 
 
+def is_nsight_file(path: Path) -> bool:
+    """Whether it is named like a report of Nsight Systems, or like an export of one."""
+    return bool(_NSIGHT.fullmatch(path.name))
+
+
+def is_nsight_report(path: Path) -> bool:
+    found = _NSIGHT.fullmatch(path.name)
+    return bool(found and not found[2].lower().startswith("sqlite"))
+
+
 def is_companion(path: Path) -> bool:
     """vLLM's front end and SGLang's merged copy write traces that are no rank's."""
     return ".async_llm." in path.name or path.name.removeprefix(_CONVERTED).startswith(("merged-", "merged."))
 
 
-def original_of(path: Path) -> Path | None:
-    """Where this is SGLang's copy of a trace for Perfetto, the name of the trace that it was made from."""
+def stand_in_for(path: Path) -> Path | None:
+    """The file to read in place of this one, if it is there.
+
+    For SGLang's copy of a trace for Perfetto that is the trace, and for a report of Nsight Systems its export.
+    """
+    if is_nsight_report(path):
+        return path.with_suffix(".sqlite")
     original = path.name.removeprefix(_CONVERTED)
     return path.parent / original if original and original != path.name else None

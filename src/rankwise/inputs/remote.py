@@ -6,7 +6,7 @@ from typing import Any
 from rankwise.core.errors import RankwiseError
 from rankwise.core.extras import require
 from rankwise.core.urls import without_secrets
-from rankwise.inputs.filenames import looks_like_trace
+from rankwise.inputs.filenames import is_nsight_file, looks_like_trace
 from rankwise.inputs.sources import Source
 
 # What stores call the fields that change with an object's content.
@@ -48,7 +48,11 @@ def _listing(filesystem: Any, root: str) -> tuple[dict[str, dict[str, Any]], boo
             found |= {address: info} if info["type"] == "file" else filesystem.find(address, detail=True)
         return found, False
     # A web server shows a folder as a page of links, which is a file too.
-    if not root.endswith("/") and (not is_http or ".json" in root.lower()) and filesystem.isfile(root):
+    if (
+        not root.endswith("/")
+        and (not is_http or ".json" in root.lower() or is_nsight_file(Path(root)))
+        and filesystem.isfile(root)
+    ):
         return {root: filesystem.info(root)}, True
     return {
         address: info for address, info in filesystem.find(root, detail=True).items() if info["type"] == "file"

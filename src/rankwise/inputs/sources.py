@@ -14,6 +14,7 @@ class Source(NamedTuple):
     stamp: str | None  # changes when the content does; None where nothing is known to
     expected: bool  # named by the user or like a trace, so that failing to read it is worth a warning
     filesystem: Any = None  # fsspec's, for a URL
+    part: Any = None  # in a file that may hold several ranks, what its reader needs to find this one
 
     def open(self) -> BinaryIO:
         if self.filesystem is None:

@@ -10,6 +10,7 @@ from rankwise.analysis.ops.results import OperatorProfile
 from rankwise.analysis.results import Prediction
 from rankwise.core.text import listing
 from rankwise.inputs.discover import Paths, listed
+from rankwise.pipeline.captures import capture_traces
 from rankwise.pipeline.load import find_files, load, watched_folder
 from rankwise.pipeline.results import Analysis, Diff
 from rankwise.pipeline.workers import Progress, ReadSettings
@@ -77,13 +78,15 @@ def ops(
     device: str | None = None,
     peak_tflops: float | None = None,
     peak_gb_per_s: float | None = None,
+    capture: Paths | None = None,
     job: int | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> OperatorProfile:
     """Split one rank's time by operator, shape, phase and module. The default rank is the lowest.
 
     `match` and `family` choose among the operators; `phase` narrows every table. Rates are set against the published
-    peaks of `device`, which by default is the one that the trace names, or against the peaks given.
+    peaks of `device`, which by default is the one that the trace names, or against the peaks given. `capture` names the
+    traces of the captures of CUDA graphs, where they are not among the job's own.
     """
     from rankwise.analysis.ops.profile import Request, profile
 
@@ -99,7 +102,8 @@ def ops(
     )
     loaded = load(find_files(path), job, ReadSettings(**reading))
     rank = loaded.study.job.ranks[0] if rank is None else rank
-    return profile(loaded.study, rank, loaded.traces([rank]), request, judge(loaded.study).findings)
+    captures = capture_traces(loaded, rank, capture)
+    return profile(loaded.study, rank, loaded.traces([rank]), request, judge(loaded.study).findings, captures)
 
 
 def what_if(

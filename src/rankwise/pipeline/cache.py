@@ -23,6 +23,7 @@ from rankwise.analysis.rank.summary import RankSummary
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic, cache_folder
 from rankwise.inputs.sources import Source
+from rankwise.traces.nsight import copies
 
 MOST_BYTES = 8 << 30
 
@@ -101,7 +102,7 @@ class SummaryCache:
         if not self._grew:
             return
         with suppress(OSError):
-            statuses = {path: path.stat() for path in self._folder.glob(f"*{_SUFFIX}")}
+            statuses = {path: path.stat() for path in self._folder.iterdir() if path.suffix in (_SUFFIX, copies.SUFFIX)}
             total_bytes = 0
             for path in sorted(statuses, key=lambda path: statuses[path].st_mtime, reverse=True):
                 total_bytes += statuses[path].st_size
@@ -111,7 +112,7 @@ class SummaryCache:
     def _identity(self, source: Source) -> tuple[object, ...]:
         """Which summary this is. A newer one with the same identity takes its place."""
         url = source.name if source.filesystem else ""  # an address alone does not say which store it is in
-        return source.address, url, self._step_marker
+        return source.address, url, self._step_marker, source.part
 
     def _key(self, source: Source) -> bytes:
         """Changes with anything that could change the summary."""

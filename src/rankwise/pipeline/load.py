@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise.analysis.job.window import Recording
@@ -16,10 +16,11 @@ from rankwise.inputs.discover import Paths, discover, listed
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.job_choice import choose_job
 from rankwise.pipeline.jobs import locate, sort_into_jobs
-from rankwise.pipeline.workers import ReadFailure, ReadSettings, read_source, summarise_all
+from rankwise.pipeline.workers import ReadFailure, ReadSettings, check_settings, read_source, summarise_all
 from rankwise.records.run_folder import LOG_NAME, SNAPSHOT
 from rankwise.records.step_log import STEPS
 from rankwise.traces.columns import Trace
+from rankwise.traces.readers import split_into_ranks
 
 NEEDS_TRACES = "This needs traces: run rankwise record without --collectives-only."
 
@@ -37,6 +38,7 @@ class LoadedJob:
     step_marker: str | None
     label: str  # what the user named
     workers: int | None
+    captures: dict[str, int | None]  # the traces of graphs' captures that lay beside the job's, with their ranks
 
     def traces(self, ranks: Iterable[int] | None = None) -> Iterator[tuple[Recording, Trace]]:
         """Reads these ranks' traces again, one at a time, with every operator's inputs."""
@@ -109,9 +111,17 @@ def load(files: InputFiles, job: int | None, reading: ReadSettings, job_flag: st
     """The study of one job's traces. `job_flag` is the option that messages name for choosing among several jobs."""
     if files.only_collectives:
         raise RankwiseError(f"{files.label} holds collective records and no traces. {NEEDS_TRACES}")
+    check_settings(reading)
+    ranks, unreadable = split_into_ranks(files.candidates, reading.workers)
+    if unreadable and not ranks:
+        raise RankwiseError(f"No usable trace in {files.label}. {_first_warnings(unreadable)}")
+    if not ranks:
+        raise RankwiseError(_nothing_usable(files, files.warnings))
+    files = replace(files, candidates=ranks, warnings=files.warnings + unreadable)
     summaries, warnings = _read_summaries(files, reading)
     shown = {source.path: source.name for source in files.candidates}
-    traces, copies = locate(summaries)
+    captures = _captures_among(summaries)
+    traces, copies = locate({path: summary for path, summary in summaries.items() if path not in captures})
     chosen = choose_job(sort_into_jobs(traces), job, label=files.label, shown=shown, flag=job_flag)
 
     used = {trace.path for trace in chosen.traces}
@@ -135,8 +145,20 @@ def load(files: InputFiles, job: int | None, reading: ReadSettings, job_flag: st
         sources={source.name: source for source in files.candidates},
         step_marker=reading.step_marker,
         workers=reading.workers,
+        captures={shown[path]: rank for path, rank in captures.items()},
         label=f"{files.label}, job {job}" if job else files.label,
     )
+
+
+def _captures_among(summaries: dict[Path, RankSummary]) -> dict[Path, int | None]:
+    """The traces that capture graphs and launch none, with their ranks. Beside one that does, they are no job."""
+    if not any(summary.in_graphs.any() for summary in summaries.values()):
+        return {}
+    return {
+        path: summary.header.rank
+        for path, summary in summaries.items()
+        if summary.captures_graphs and not summary.in_graphs.any()
+    }
 
 
 def _read_summaries(files: InputFiles, reading: ReadSettings) -> tuple[dict[Path, RankSummary], list[str]]:
@@ -157,11 +179,16 @@ def _read_summaries(files: InputFiles, reading: ReadSettings) -> tuple[dict[Path
     raise RankwiseError(_nothing_usable(files, warnings))
 
 
+def _first_warnings(warnings: list[str]) -> str:
+    text = " ".join(warnings[:_MOST_WARNINGS])
+    if len(warnings) > _MOST_WARNINGS:
+        text += f" So it goes for {len(warnings) - _MOST_WARNINGS:,} more."
+    return text
+
+
 def _nothing_usable(files: InputFiles, warnings: list[str]) -> str:
     if warnings:
-        found = " ".join(warnings[:_MOST_WARNINGS])
-        if len(warnings) > _MOST_WARNINGS:
-            found += f" So it goes for {len(warnings) - _MOST_WARNINGS:,} more."
+        found = _first_warnings(warnings)
     elif files.candidates:
         found = f"None of the {count(len(files.candidates), 'file')} there is a profiler trace."
     else:

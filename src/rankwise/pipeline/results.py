@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 from rankwise.analysis import results
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
+from rankwise.pipeline.captures import capture_traces
 from rankwise.pipeline.load import NEEDS_TRACES, LoadedJob
 from rankwise.records.run_folder import PROFILES
 
@@ -97,7 +98,8 @@ class Analysis(results.AnalysisData):
         blamed = (rank for finding in self.findings if not finding.upper_bound for rank in finding.ranks)
         rank = next((rank for rank in blamed if rank in ranks), ranks[0])
         with atomic(self._not_a_trace(path)) as file:
-            operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings)
+            captures = capture_traces(loaded, rank)
+            operators = profile(loaded.study, rank, loaded.traces([rank]), Request(), self.findings, captures)
             file.write(analysis_page(self, loaded.study, operators, partial(read_lanes, loaded), loaded.label))
 
     def _write_run_page(self, path: Target, chart: RunChart) -> None:
@@ -137,7 +139,8 @@ class Analysis(results.AnalysisData):
 
     def _not_a_trace(self, path: Target) -> Target:
         """The path, unless writing to it would destroy one of the traces."""
-        traces = (self._loaded.sources[name] for rank in self.ranks for name in rank.files)
+        names = [*(name for rank in self.ranks for name in rank.files), *self._loaded.captures]
+        traces = (self._loaded.sources[name] for name in names)
         if os.path.realpath(path) in (os.path.realpath(trace.address) for trace in traces):
             raise RankwiseError(f"{path} is one of the traces. Choose another name for the output.")
         return path

@@ -12,7 +12,7 @@ from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import SummaryCache
 from rankwise.traces.columns import Role, Trace
-from rankwise.traces.errors import NotATraceError
+from rankwise.traces.errors import DamagedTraceError, NotATraceError
 from rankwise.traces.markers import common_annotations, with_markers
 from rankwise.traces.readers import reader_for
 
@@ -44,7 +44,7 @@ def read_source(source: Source, step_marker: str | None, *, every_input: bool = 
         trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame)
         return with_markers(trace, step_marker)
     except NotATraceError as error:
-        return ReadFailure(str(error), is_trace=False)
+        return ReadFailure(str(error), is_trace=isinstance(error, DamagedTraceError))
     except OSError as error:
         return ReadFailure(reason_of(error), is_trace=False)
     except MemoryError:
@@ -72,12 +72,15 @@ def summarise_source(source: Source, step_marker: str | None) -> RankSummary | R
         return ReadFailure("there is not enough memory to analyse it", is_trace=True)
 
 
-def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSummary | ReadFailure]:
-    """One result for each source, in their order."""
+def check_settings(reading: ReadSettings) -> None:
     if reading.step_marker is not None and not reading.step_marker.strip():
         raise RankwiseError("The step marker is empty. Give the name of the annotation that spans each step.")
     if reading.workers is not None and reading.workers < 1:
         raise RankwiseError(f"The number of workers must be 1 or more, not {reading.workers}.")
+
+
+def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSummary | ReadFailure]:
+    """One result for each source, in their order."""
     cache = SummaryCache(reading.step_marker) if reading.cache else None
     results: dict[int, RankSummary | ReadFailure] = {}
     for position, source in enumerate(sources):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rankwise.analysis.results import AnalysisData, Evidence, Finding, Imbalance, Load, LostTime, StepKind, WholeRun
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, count, duration, listing, numbered, percent, seconds, short_name, size
+from rankwise.report.serving import serving_blocks
 from rankwise.report.tables import fabric_table, tables
 
 # How much is shown without --verbose, so that the answer stays short.
@@ -26,6 +27,8 @@ def render(result: AnalysisData, verbose: bool) -> Iterator[Block]:
     yield from _findings(result, verbose)
     yield Text()
     yield from _overview(result)
+    if result.serving:
+        yield from serving_blocks(result.serving, verbose)
     if result.fabric:
         yield Text(result.fabric.verdict, "Fabric:        ")
         if result.fabric.transfers:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rankwise.analysis.ops.results import HostSide, Operator, OperatorProfile, Share
+from rankwise.analysis.ops.results import GraphBreakdown, HostSide, Operator, OperatorProfile, Share
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import count, dimensions, duration, percent, short_name
 from rankwise.report.analyze import LEAST_SHOWN_SHARE, remedy_blocks, step_summary
@@ -14,6 +14,8 @@ _IDLE_REASONS = {"host": "the host being late", "host_sync": "after syncs", "unk
 _MOST_ROWS = 3
 _MOST_FINDINGS = 3
 _MOST_WARNINGS = 4
+_MOST_LAYER_KERNELS = 6
+_MOSTLY = 0.5
 
 _MOST_ROWS_WHEN_VERBOSE = 15
 _MODULE_DEPTH = 3  # the innermost classes that name a module
@@ -30,6 +32,10 @@ def render(result: OperatorProfile, top: int, verbose: bool) -> Iterator[Block]:
     yield from _overview(result)
     yield from _operator_table(result, top)
     most = _MOST_ROWS_WHEN_VERBOSE if verbose else _MOST_ROWS
+    # Where a capture gave a graph's operators, they say more than its kernels do.
+    graphs = [graph for graph in result.graphs if verbose or graph.attributed_share < _MOSTLY]
+    for graph in graphs[: most if verbose else 1]:
+        yield from _graph(graph, result, verbose)
     yield from _share_table("By module", "Module", _by_innermost_classes(result.modules)[:most])
     if verbose:
         sources = [replace(source, name=_folder_and_file(source.name)) for source in result.sources[:most]]
@@ -72,7 +78,10 @@ def _attribution(result: OperatorProfile) -> str:
         for what, time_us in times_us.items()
         if time_us > LEAST_SHOWN_SHARE * result.device_us
     ]
-    return ", ".join(gaps) or "all work is tied to an operator"
+    text = ", ".join(gaps) or "all work is tied to an operator"
+    if result.captured_us:
+        text += f"; {percent(result.captured_us / result.device_us)} is tied to one by the capture of its graph"
+    return text
 
 
 def _utilisation(result: OperatorProfile) -> Iterator[Block]:
@@ -137,6 +146,33 @@ def _operator_row(operator: Operator, result: OperatorProfile) -> list[str]:
         _rate(operator.gb_per_s),
         " ".join(filter(None, (operator.bound, peak_share))),
     ]
+
+
+def _graph(graph: GraphBreakdown, result: OperatorProfile, verbose: bool) -> Iterator[Block]:
+    kind = f"{graph.step_kind} " if graph.step_kind and len(result.step_kinds) > 1 else ""
+    launches = f"launched {count(graph.launches, 'time')}, works for {duration(graph.device_us)} each time"
+    yield Text()
+    yield Text(f"A {kind}graph of {count(graph.kernels, 'kernel')}, {launches}.", bold=True)
+    yield from _share_line("Kernels:      ", [(family.name, family.share) for family in graph.families])
+    if not (graph.layers and graph.layer_us):
+        return
+    share = percent(min(graph.layers * graph.layer_us / graph.device_us, 1))
+    yield Text(f"{graph.layers:,} of {duration(graph.layer_us)} each, or {share} of the graph", "Layers:       ")
+    costliest = sorted(graph.layer_kernels, key=lambda kernel: -kernel.device_us)
+    shown = costliest if verbose else costliest[:_MOST_LAYER_KERNELS]
+    rows = [
+        (
+            short_name(kernel.name, 64),
+            kernel.family.replace("_", " "),
+            f"{kernel.calls:.2g}" if kernel.calls < 10 else f"{kernel.calls:,.0f}",
+            duration(kernel.device_us),
+            percent(kernel.device_us / graph.layer_us),
+        )
+        for kernel in graph.layer_kernels
+        if kernel in shown
+    ]
+    title = "One layer" if len(shown) == len(costliest) else f"One layer ({len(shown)} of its {len(costliest)} kernels)"
+    yield TextTable(title, ("<Kernel", "<Family", "Calls", "Time", "Share"), rows)
 
 
 def _sync_table(host: HostSide, most: int, verbose: bool) -> Iterator[Block]:

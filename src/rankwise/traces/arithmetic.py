@@ -219,6 +219,8 @@ def arithmetic_of(name: str, inputs: Inputs) -> Arithmetic | None:
         found = HEAVY[name](inputs) if name in HEAVY else _light(name, inputs)
     except (IndexError, ValueError, TypeError, ArithmeticError):
         return None
+    if found and not inputs.types:  # shapes alone give no bytes, and do not say whether attention is causal
+        found = None if found.family is Family.ATTENTION else found._replace(size_bytes=0)
     if found and 0 <= found.flops < _FLOPS_LIMIT and 0 <= found.size_bytes < _BYTES_LIMIT:
         return found
     return None

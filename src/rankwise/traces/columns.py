@@ -1,6 +1,6 @@
 """A trace as columns, in terms that hold for every era and vendor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 
 import numpy as np
@@ -142,6 +142,8 @@ class Trace:
     step_numbers: dict[int, int]  # by name, for `ProfilerStep` annotations
     damage: Damage
     peak_memory: PeakMemory | None
+    # By the row of a launch, the kernel that it names. Only ROCm gives one, and it is read only to match captures.
+    launched_kernels: dict[int, str] = field(default_factory=dict)
 
     def during(self, activity: Activity) -> Mask:
         """By event: whether it is the host's time in that activity."""

@@ -38,7 +38,10 @@ _PATTERNS = [
             r"^(?!.*(?:conv|gemm|triton_)).*(?:transpose|permute)|nc(?:d?hw)to|n(?:d?hw)cto|tensortransform",
         ),
         (Family.ELEMENTWISE, r"^triton_poi|elementwise_kernel|multi_tensor_apply"),
-        (Family.ATTENTION, r"attention|attn|fmha|flash_?(?:fwd|bwd)|sdpa|mha_|_mla_|batch(?:prefill|decode)"),
+        (
+            Family.ATTENTION,
+            r"attention|attn|fmha|flash_?(?:fwd|bwd)|sdpa|mha_|_mla_|batch(?:prefill|decode)|^reduce_segments$",
+        ),
         (
             Family.CONVOLUTION,
             r"conv(?!er)|[dw]grad|fprop|winograd|igemm_(?:fwd|bwd|wrw)|scudnn|im2col|col2im|bwd_weight",
@@ -46,12 +49,31 @@ _PATTERNS = [
         (Family.NORM, r"(?:layer|rms|batch|group|instance)_?norm|::bn_[fb]w|gammabeta|rowwisemoments"),
         (
             Family.GEMM,
-            r"gemm|gemv|^cijk_|nvjet|matmul|(?:^|_|::)(?:add|b|badd?b)?mm(?:_|$)|splitkreduce|marlin|linear$",
+            r"gemm|gemv|^cijk_|nvjet|matmul|(?:^|_|::)(?:add|b|badd?b)?mm(?:_|$)|splitkreduce|marlin|linear$"
+            r"|^fused_moe_kernel|lora_(?:shrink|expand)",
         ),
         (Family.COPY, r"copy|memcpy|memset|fillbuffer|::cat$|::clone$"),
         (Family.ELEMENTWISE, r"elementwise|act_and_mul|silu|gelu|relu|swiglu|rotary|dropout|subtensorop"),
     )
 ]
+
+# The experts' routing and products. The last is how TensorRT-LLM names its batched products.
+_EXPERTS = re.compile(
+    r"moe|expert|routing|_matmul_ogs|_finalize_matmul|bitmatrix|topk_?(?:gating|softmax|sigmoid|forward)|grouped_?topk"
+    r"|group(?:ed)?_?(?:gemm|mm|problemshape)|^bmm_\w+_t\d+x\d+",
+    re.IGNORECASE,
+)
+_SAMPLING = re.compile(r"argmax|(?<!up)(?<!down)(?<!grid_)sampl|multinomial|top_?[kp]_?(?:renorm|mask)", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1 << 14)
+def is_expert_kernel(name: str) -> bool:
+    """Whether it belongs to a mixture of experts, whatever its family."""
+    return bool(_EXPERTS.search(name[:_SEARCHED_CHARS]))
+
+
+def is_sampling_kernel(name: str) -> bool:
+    return bool(_SAMPLING.search(name[:_SEARCHED_CHARS]))
 
 
 @lru_cache(maxsize=1 << 14)

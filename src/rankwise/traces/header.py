@@ -15,6 +15,8 @@ class Header:
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
+    notes: tuple[str, ...] = ()  # whole sentences from the reader, on what the file lacks
+    hides_collectives: bool = False  # some of its work is opaque, and may hold waits for other ranks
     # The rest is known only where rankwise recorded the trace.
     setup: tuple[tuple[str, str], ...] = ()  # versions and environment variables
     absent: tuple[tuple[str, str], ...] = ()  # what could not be recorded, and why

@@ -51,6 +51,9 @@ class SpanTable:
             self.activities[name_id] = activity
         return name_id
 
+    def activities_by_name(self) -> list[Activity | None]:
+        return [self.activities.get(name_id) for name_id in range(len(self._name_ids))]
+
     def add_kind(self, name_id: int, lane: Lane) -> int:
         """A new kind, for spans with this name on this lane. Kinds count from 0."""
         self._name_of_kind.append(name_id)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from rankwise.core.text import short_name
 from rankwise.traces.vocabulary import SEARCHED_CHARS
 
-_MODULE_PREFIX = "nn.Module: "
+MODULE_PREFIX = "nn.Module: "
 _MOST_PLACE_CHARS = 100
 _FRAME = re.compile(r"(.+?)\.py\(\d+\): ")
 _PLACED_FRAME = re.compile(r"(?:.*/)?([^/]+\.py)\((\d+)\): (.+)")
@@ -25,9 +25,9 @@ _BACKWARD = re.compile(r"^autograd::engine::|Backward\d*$|^[#\W]*(?:backward|bwd
 
 def module_class(name: str) -> str | None:
     """`Linear` from `nn.Module: Linear_12`."""
-    if not name.startswith(_MODULE_PREFIX):
+    if not name.startswith(MODULE_PREFIX):
         return None
-    return re.sub(r"_\d+$", "", name.removeprefix(_MODULE_PREFIX))
+    return re.sub(r"_\d+$", "", name.removeprefix(MODULE_PREFIX))
 
 
 def function_and_place(name: str) -> str | None:

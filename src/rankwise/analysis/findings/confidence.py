@@ -45,6 +45,8 @@ def why_not_comparable(study: Study) -> str | None:
         if job.world_size == 1 and not len(collectives.kind):
             return "this is one process's trace"
         return f"only rank {job.ranks[0]} has a trace fit to compare. Record every rank over the same steps"
+    if any(summary.header.hides_collectives for summary in study.summaries):
+        return "the CUDA graphs were recorded whole, which hides the waits in them. Record with --cuda-graph-trace=node"
     if not len(collectives.kind):
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
     if any(summary.device_ignores_steps for summary in study.summaries):

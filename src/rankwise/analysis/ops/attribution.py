@@ -3,7 +3,9 @@
 On a device the pieces are kernels and copies, placed by their launches. On a CPU they are operators' own time.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from rankwise.core.arrays import Ints, Mask, groups, parents, sum_by, take
 from rankwise.traces import stacks
 from rankwise.traces.arithmetic import HEAVY
 from rankwise.traces.columns import Events, Role, Trace
+from rankwise.traces.inputs import Inputs
 from rankwise.traces.vocabulary import is_autograd_node
 
 PHASES = ("forward", "backward", "recompute", "optimizer", "other", "unattributed")
@@ -23,27 +26,41 @@ _GENERATED_KERNEL_PREFIXES = ("cpp_fused", "triton_")
 _DEEPEST_MODULE = 64
 
 
+class Origin(NamedTuple):
+    """Where a piece of work comes from. Each name is empty where the trace has none."""
+
+    operator: str
+    inputs: Inputs
+    delegates: bool  # its operator leaves the arithmetic to one that it calls, as aten::linear does
+    phase: str
+    forward: str  # for backward work, the operator whose gradient it computes
+    module: str  # the classes of the modules down to its own
+    annotation: str
+    source: str
+
+
+class Origins(NamedTuple):
+    distinct: list[Origin]
+    position: Ints  # by anchor
+    operator: Ints  # by anchor: its operator's row, or -1
+
+
 @dataclass(frozen=True)
 class Attribution:
-    """Columns hold rows of the trace's events, or -1."""
+    """Each column is by piece of work."""
 
-    row: Ints
+    row: Ints  # in the trace's events
     time: Ints
     step: Ints
-    phase: Ints  # position in PHASES
-    in_graph: Mask
-    operator: Ints
-    delegates: Mask  # its operator leaves the arithmetic to one that it calls, as aten::linear does
-    forward: Ints  # for backward work, the operator whose gradient it computes
-    module: Ints
-    annotation: Ints
-    source: Ints
-    module_paths: dict[int, str]
+    from_graph: Mask  # a graph launched it
+    in_graph: Mask  # and no capture gives its operator
+    call: Ints  # the same for the pieces of one call to an operator
+    origin: Ints  # position in `origins`
+    origins: list[Origin]
 
 
 def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
     events = trace.events
-    # A piece's anchor is the host event that places it: its launch or, on a CPU, the operator itself.
     if work.on_device.any():
         on_device = work.on_device
         row, time, step = work.row[on_device], (work.end - work.start)[on_device], work.step[on_device]
@@ -51,35 +68,63 @@ def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
     else:
         row, time = _self_times(events)
         anchor, step = row, steps.locate(events.start[row])
-    in_graph = np.append(named(events, stacks.is_graph_launch), False)[anchor]
+    origins, from_graph = find_origins(trace, anchor), _launches_a_graph(events, anchor)
+    return Attribution(
+        row=row,
+        time=time,
+        step=step,
+        from_graph=from_graph,
+        in_graph=from_graph,
+        call=np.where(origins.operator >= 0, origins.operator, row).astype(np.int64),
+        origin=origins.position,
+        origins=origins.distinct,
+    )
+
+
+def _launches_a_graph(events: Events, anchor: Ints) -> Mask:
+    return np.append(named(events, stacks.is_graph_launch), False)[anchor]
+
+
+def find_origins(trace: Trace, anchor: Ints) -> Origins:
+    """A piece's anchor is the host event that places it: its launch or, on a CPU, the operator itself."""
+    events = trace.events
     is_module = (events.role == Role.PYTHON) & named(events, stacks.module_class)
     backward_node = enclosing(events, _is_backward_node(events), anchor)
     phase = _phases(trace, anchor, backward_node, is_module)
 
     # Backward work belongs to the module and the source line of the operator whose gradient it computes.
     forward = np.where(phase == PHASES.index("backward"), _forward_operators(events, backward_node), -1)
-    origin = np.where(forward >= 0, forward, anchor)
-    module = enclosing(events, is_module, origin)
+    cause = np.where(forward >= 0, forward, anchor)
+    module_paths, module_path = _module_paths(events, is_module, enclosing(events, is_module, cause))
     is_annotation = events.role == Role.ANNOTATION
     annotation = enclosing(events, is_annotation, anchor)
+    annotation = np.where(annotation >= 0, annotation, enclosing(events, is_annotation, forward))
 
     heavy = (events.role == Role.OPERATOR) & named(events, HEAVY.__contains__)
     innermost_heavy = leaves(events, heavy)
-    operator = np.where(in_graph, -1, _operators(events, innermost_heavy, anchor))
-    return Attribution(
-        row=row,
-        time=time,
-        step=step,
-        phase=phase,
-        in_graph=in_graph,
-        operator=operator,
-        delegates=np.append(heavy & ~innermost_heavy, False)[operator],
-        forward=forward,
-        module=module,
-        annotation=np.where(annotation >= 0, annotation, enclosing(events, is_annotation, forward)),
-        source=source_frames(events, origin),
-        module_paths=_module_paths(events, is_module, module),
-    )
+    operator = np.where(_launches_a_graph(events, anchor), -1, _operators(events, innermost_heavy, anchor))
+
+    def name_at(rows: Ints) -> Ints:
+        return take(events.name, rows, -1)
+
+    # A trace has many pieces and few distinct origins, so only those go through Python.
+    names = [*events.names, ""]  # which index -1 picks
+    fields: dict[str, tuple[Ints | Mask, Sequence[Any]]] = {  # each field's column, and the values that it indexes
+        "operator": (name_at(operator), names),
+        "inputs": (take(events.inputs, operator, 0), trace.inputs),
+        "delegates": (np.append(heavy & ~innermost_heavy, False)[operator], (False, True)),
+        "phase": (phase, PHASES),
+        "forward": (name_at(forward), names),
+        "module": (module_path, module_paths),
+        "annotation": (name_at(annotation), names),
+        "source": (name_at(source_frames(events, cause)), names),
+    }
+    keys, index = np.unique(np.stack([column for column, _ in fields.values()], 1), axis=0, return_inverse=True)
+    distinct = [
+        Origin(**{field: values[number] for (field, (_, values)), number in zip(fields.items(), key, strict=True)})
+        for key in keys.tolist()
+    ]
+    return Origins(distinct, index.ravel(), operator)
 
 
 def source_frames(events: Events, rows: Ints) -> Ints:
@@ -186,12 +231,14 @@ def _last_row_before(rows: Ints, key: Ints, *, candidates: Ints, candidate_key: 
     return np.where(same_key, before % row_count, -1)
 
 
-def _module_paths(events: Events, is_module: Mask, used: Ints) -> dict[int, str]:
-    """By row: the classes of the modules down to that one. Layers of one class share a path."""
+def _module_paths(events: Events, is_module: Mask, modules: Ints) -> tuple[list[str], Ints]:
+    """The distinct paths of classes, and each of these rows' position among them. Layers of one class share a path."""
     rows = np.flatnonzero(is_module)
     classes = [stacks.module_class(name) or "" for name in events.names]
     paths: list[str] = []
     for name, parent in zip(events.name[rows].tolist(), _parents(events, rows).tolist(), strict=True):
         above = paths[parent] if parent >= 0 else ""
         paths.append(above if above.count("/") > _DEEPEST_MODULE else f"{above}/{classes[name]}".lstrip("/"))
-    return {row: paths[np.searchsorted(rows, row)] for row in np.unique(used[used >= 0]).tolist()}
+    numbers = {"": 0}
+    path_of_module = np.array([numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
+    return list(numbers), take(path_of_module, np.where(modules >= 0, np.searchsorted(rows, modules), -1), 0)

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from rankwise.analysis.job.step_kinds import SERVING_KINDS
 from rankwise.analysis.job.window import Recording
 from rankwise.analysis.ops.attribution import PHASES, attribute
+from rankwise.analysis.ops.captured import GraphMatcher, captured_graphs
+from rankwise.analysis.ops.graphs import GraphTally
 from rankwise.analysis.ops.host_side import HostTally
 from rankwise.analysis.ops.peaks import choose_peaks, peak_tflops
 from rankwise.analysis.ops.results import Operator, OperatorProfile, Peaks, Share, Utilization
@@ -36,6 +39,9 @@ _TF32_MARKS = ("tf32", "xf32", "tensorop")
 # From these shares of the time, a warning says that the operators are not the whole picture.
 _MUCH_IN_GRAPHS = 0.2
 _MUCH_UNATTRIBUTED = 0.1
+_MOST_DOUBTS = 3  # that a warning spells out
+# No cache is this fast. An operator that seems to be touches only a part of some input, such as an embedding table.
+_IMPOSSIBLE_GB_PER_S = 30_000
 
 
 @dataclass(frozen=True)
@@ -62,13 +68,23 @@ class Request:
 
 
 def profile(
-    study: Study, rank: int, traces: Iterable[tuple[Recording, Trace]], request: Request, findings: Iterable[Finding]
+    study: Study,
+    rank: int,
+    traces: Iterable[tuple[Recording, Trace]],
+    request: Request,
+    findings: Iterable[Finding],
+    captures: Iterable[Trace] = (),
 ) -> OperatorProfile:
-    tally, host, summaries = Tally(), HostTally(), []
+    """`captures` are the traces of the captures of the graphs that this rank launches."""
+    tally, host, graphs, summaries = Tally(), HostTally(), GraphTally(), []
+    matcher = GraphMatcher([graph for capture in captures for graph in captured_graphs(capture)])
     for recording, trace in traces:
-        summary = recording.summary
+        summary, kinds = recording.summary, study.kinds_of(recording)
         work = find_work(trace, summary.steps)
-        tally.add(trace, study.kinds_of(recording), attribute(trace, summary.steps, work), only=request.phase)
+        matcher.add(captured_graphs(trace))
+        attribution = matcher.see_inside(trace, summary.steps, attribute(trace, summary.steps, work))
+        tally.add(trace, kinds, attribution, only=request.phase)
+        graphs.add(trace, kinds, attribution)
         host.add(trace, work)
         summaries.append(summary)
     has_device = any(summary.has_device for summary in summaries)
@@ -101,7 +117,13 @@ def profile(
         utilization=utilization,
         host=host.result(),
         findings=tuple(findings),
-        warnings=(*_warnings(tally, total_ns, peaks, device_name if has_device else None), *limits(study)),
+        warnings=(
+            *_graph_warnings(matcher, tally.time_ns_of("graph") / max(total_ns, 1)),
+            *_warnings(tally, total_ns, peaks, device_name if has_device else None),
+            *limits(study),
+        ),
+        captured_us=tally.captured_ns / 1000,
+        graphs=tuple(graph for graph in graphs.result() if request.phase in (None, "forward", graph.step_kind)),
     )
 
 
@@ -151,6 +173,8 @@ def _roofline(key: TallyKey, row: Row, peaks: Peaks | None) -> tuple[str | None,
 
 
 def _operator(key: TallyKey, row: Row, peaks: Peaks | None) -> Operator:
+    if row.gb_per_s > _IMPOSSIBLE_GB_PER_S and not row.is_product:
+        row = replace(row, flops=0, size_bytes=0)
     bound, peak_share = _roofline(key, row, peaks)
     family = str(row.arithmetic.family) if row.arithmetic and row.is_product else _costliest(row, "family")
     return Operator(
@@ -231,9 +255,23 @@ def _utilization(tally: Tally, peaks: Peaks | None, timed_ns: float) -> Utilizat
     )
 
 
+def _graph_warnings(matcher: GraphMatcher, unexplained_share: float) -> Iterator[str]:
+    in_graphs = f"{percent(unexplained_share)} of the time is in graph launches"
+    if matcher.doubts and unexplained_share:
+        why = "; ".join(islice(matcher.doubts, _MOST_DOUBTS))
+        yield f"{in_graphs} that no capture explains: {why}. Give this run's captures for every batch size."
+    elif unexplained_share > _MUCH_IN_GRAPHS:
+        yield (
+            f"{in_graphs}, which have kernels but no operators or shapes. To see inside, profile the graphs' capture "
+            "with record_shapes=True and with_stack=True, and give that trace with --capture. Or record a few steps "
+            "with graphs turned off."
+        )
+    if matcher.assumed_batch:
+        yield "No annotation gives the steps' batch size, so the graphs' shapes are right only if it is the capture's."
+
+
 def _warnings(tally: Tally, total_ns: float, peaks: Peaks | None, device: str | None) -> Iterator[str]:
     """What the profile cannot show, and how to record so that it can."""
-    graph_share = tally.time_ns_of("graph") / max(total_ns, 1)
     unattributed_share = tally.time_ns_of("unattributed") / max(total_ns, 1)
     if not tally.has_shapes:
         yield "The trace holds no shapes, so there are no rates. Record with --shapes or record_shapes=True."
@@ -241,11 +279,6 @@ def _warnings(tally: Tally, total_ns: float, peaks: Peaks | None, device: str | 
         yield f"No peaks are known for {device or 'this device'}. Give --device, or --peak-tflops and --peak-gbps."
     if not any("source" in row.facets or "module" in row.facets for row in tally.rows.values()) and tally.rows:
         yield "The trace holds no stacks, and so no modules or source lines. Record with --stacks or with_stack=True."
-    if graph_share > _MUCH_IN_GRAPHS:
-        yield (
-            f"{percent(graph_share)} of the time is in graph launches, which have kernels but no operators or "
-            "shapes. For those, record a few steps with graphs turned off."
-        )
     if unattributed_share > _MUCH_UNATTRIBUTED:
         yield (
             f"{percent(unattributed_share)} of the time has no operator: it was launched before the recording, or "

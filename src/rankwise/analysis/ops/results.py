@@ -19,7 +19,7 @@ class Operator:
     gb_per_s: float | None
     bound: str | None  # "compute" or "memory": the roof that it is under
     peak_share: float | None  # of that roof
-    origin: str  # "operator", "graph" (a kernel of a graph launch) or "unattributed"
+    origin: str  # "operator", "graph" (a graph's kernel that no capture explains) or "unattributed"
     step_kind: str | None
     phases: dict[str, float]
     # The rest give where most of its time is.
@@ -36,6 +36,31 @@ class Share:
     device_us: float
     share: float  # of all the work
     compute_share: float | None = None  # of the work that is neither communication nor a memory operation
+
+
+@dataclass(frozen=True)
+class LayerKernel:
+    """One kernel's calls and time in the average layer."""
+
+    name: str
+    family: str
+    calls: float
+    device_us: float
+
+
+@dataclass(frozen=True)
+class GraphBreakdown:
+    """The launches of graphs that have the same kernels. Times are of one launch."""
+
+    step_kind: str | None
+    launches: int
+    kernels: int
+    device_us: float
+    attributed_share: float  # that a capture ties to operators
+    families: tuple[Share, ...]
+    layers: int | None  # None where nothing repeats
+    layer_us: float | None
+    layer_kernels: tuple[LayerKernel, ...]  # in their order
 
 
 @dataclass(frozen=True)
@@ -90,7 +115,7 @@ class OperatorProfile:
     has_device: bool  # if not, every `device_us` is the operators' own time on the CPU
     device_us: float
     unattributed_us: float  # tied to no operator
-    graph_us: float  # in graph launches, which are split by kernel only
+    graph_us: float  # in graph launches that no capture explains, which are split by kernel only
     operators: tuple[Operator, ...]
     families: tuple[Share, ...]
     phases: tuple[Share, ...]
@@ -103,3 +128,5 @@ class OperatorProfile:
     host: HostSide | None
     findings: tuple[Finding, ...]
     warnings: tuple[str, ...]
+    captured_us: float = 0.0  # in graph launches, and tied to operators by the graph's capture
+    graphs: tuple[GraphBreakdown, ...] = ()  # the costliest first

@@ -7,12 +7,13 @@ added up as arrays, and only the distinct ones go through Python, each into the 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.job.step_kinds import SERVING_KINDS
-from rankwise.analysis.ops.attribution import PHASES, Attribution
+from rankwise.analysis.ops.attribution import Attribution
 from rankwise.core.arrays import Ints, Mask, firsts, sum_by, take
 from rankwise.core.dtypes import dtype_of
 from rankwise.traces.arithmetic import Arithmetic, arithmetic_of
@@ -58,21 +59,15 @@ class Row:
 
 
 class _PieceKey(NamedTuple):
-    """All that tells pieces of work apart. Names are indices into the trace's names, or -1."""
+    """All that tells pieces of work apart."""
 
-    operator: int
-    inputs: int
-    delegates: int
+    origin: int  # position in the attribution's origins
+    from_graph: int
     in_graph: int
     step_kind: int
-    phase: int
     in_step: int
     role: int
-    kernel: int
-    module_path: int
-    annotation: int
-    source: int
-    forward: int
+    kernel: int  # position in the trace's names
 
 
 @dataclass
@@ -80,35 +75,34 @@ class Tally:
     rows: dict[TallyKey, Row] = field(default_factory=lambda: defaultdict(Row))
     compute_ns: Counter[str] = field(default_factory=Counter)  # by family
     has_shapes: bool = False
+    captured_ns: float = 0  # in graphs' kernels that have an operator
 
     def add(self, trace: Trace, step_kinds: list[str | None], attribution: Attribution, *, only: str | None) -> None:
         """`only` keeps one phase, or one kind of inference step."""
         self.has_shapes |= any(inputs.shapes for inputs in trace.inputs)
+        self.has_shapes |= any(origin.inputs.shapes for origin in attribution.origins)
         kinds = list(dict.fromkeys([None, *step_kinds]))
         kind_of_step = np.array([kinds.index(kind) for kind in step_kinds], np.int64)
-        # These two lists end in "", which index -1 picks.
-        names = [*trace.events.names, ""]
-        module_paths = [*dict.fromkeys(attribution.module_paths.values()), ""]
-        models: dict[tuple[int, int], Arithmetic | None] = {}
+        model_of = cache(arithmetic_of)
 
-        for piece, time_ns, calls in _distinct_pieces(trace.events, attribution, kind_of_step, module_paths[:-1]):
-            phase, step_kind, role = PHASES[piece.phase], kinds[piece.step_kind], Role(piece.role)
+        for piece, time_ns, calls in _distinct_pieces(trace.events, attribution, kind_of_step):
+            origin, step_kind, role = attribution.origins[piece.origin], kinds[piece.step_kind], Role(piece.role)
+            operator, phase, kernel = origin.operator, origin.phase, trace.events.names[piece.kernel]
             if only not in (None, phase, step_kind):
                 continue
-            operator, kernel, inputs = names[piece.operator], names[piece.kernel], trace.inputs[piece.inputs]
-            if (piece.operator, piece.inputs) not in models:
-                models[piece.operator, piece.inputs] = arithmetic_of(operator, inputs)
-            model = None if piece.delegates else models[piece.operator, piece.inputs]
+            model = None if origin.delegates else model_of(operator, origin.inputs)
             key = TallyKey(
-                name=operator if piece.operator >= 0 else kernel,
-                shapes=inputs.shapes,
-                dtype=model.dtype if model else _first_dtype(inputs),
-                origin=_origin(piece),
+                name=operator or kernel,
+                shapes=origin.inputs.shapes,
+                dtype=model.dtype if model else _first_dtype(origin.inputs),
+                origin=_kind_of_origin(operator, in_graph=bool(piece.in_graph)),
                 step_kind=step_kind,
             )
             row = self.rows[key]
             row.calls += int(calls)
             row.time_ns += time_ns
+            if piece.from_graph and not piece.in_graph:
+                self.captured_ns += time_ns
             if model:
                 row.arithmetic = model
                 row.counted_ns += time_ns
@@ -122,10 +116,10 @@ class Tally:
                 "family": family,
                 "phase": step_kind if phase == "forward" and step_kind in SERVING_KINDS else phase,
                 "kernel": kernel if role in DEVICE_ROLES else "",
-                "module": module_paths[piece.module_path],
-                "annotation": names[piece.annotation],
-                "source": names[piece.source],
-                "forward": names[piece.forward],
+                "module": origin.module,
+                "annotation": origin.annotation,
+                "source": origin.source,
+                "forward": origin.forward,
             }
             for facet, value in facets.items():
                 if value:
@@ -138,45 +132,32 @@ class Tally:
 
 
 def _distinct_pieces(
-    events: Events, attribution: Attribution, kind_of_step: Ints, module_paths: list[str]
+    events: Events, attribution: Attribution, kind_of_step: Ints
 ) -> Iterator[tuple[_PieceKey, float, float]]:
     """Each distinct piece of work, with its total time and its number of calls."""
-    path_number = {path: number for number, path in enumerate(module_paths)}
-    path_by_row = np.full(len(events.start), -1)
-    path_by_row[list(attribution.module_paths)] = [path_number[path] for path in attribution.module_paths.values()]
-
-    def name_at(rows: Ints) -> Ints:
-        return take(events.name, rows, -1)
-
     columns: dict[str, Ints | Mask] = {
-        "operator": name_at(attribution.operator),
-        "inputs": take(events.inputs, attribution.operator, 0),
-        "delegates": attribution.delegates,
+        "origin": attribution.origin,
+        "from_graph": attribution.from_graph,
         "in_graph": attribution.in_graph,
         "step_kind": take(kind_of_step, attribution.step, 0),
-        "phase": attribution.phase,
         "in_step": attribution.step >= 0,
         "role": events.role[attribution.row],
-        "kernel": name_at(attribution.row),
-        "module_path": take(path_by_row, attribution.module, -1),
-        "annotation": name_at(attribution.annotation),
-        "source": name_at(attribution.source),
-        "forward": name_at(attribution.forward),
+        "kernel": events.name[attribution.row],
     }
     keys, key_position = np.unique(
         np.stack([columns[name] for name in _PieceKey._fields], 1), axis=0, return_inverse=True
     )
     # An operator is one call, however many kernels it launches.
-    opens_call = firsts(np.where(attribution.operator >= 0, attribution.operator, attribution.row))
+    opens_call = firsts(attribution.call)
     time_ns = sum_by(key_position.ravel(), attribution.time, len(keys))
     calls = sum_by(key_position.ravel(), opens_call, len(keys))
     return zip(map(_PieceKey._make, keys.tolist()), time_ns.tolist(), calls.tolist(), strict=True)
 
 
-def _origin(piece: _PieceKey) -> str:
-    if piece.in_graph:
+def _kind_of_origin(operator: str, *, in_graph: bool) -> str:
+    if in_graph:
         return "graph"
-    return "operator" if piece.operator >= 0 else "unattributed"
+    return "operator" if operator else "unattributed"
 
 
 def _first_dtype(inputs: Inputs) -> str | None:

@@ -3,14 +3,14 @@
 How long each step takes is another matter, since the device may run behind the host: see `step_times`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
 from rankwise.core.arrays import NEVER, Ints, Mask, changes, median, time_within, union
 from rankwise.traces.columns import DEVICE_ROLES, Events, Role, Trace
-from rankwise.traces.markers import DECODE, step_kind
+from rankwise.traces.markers import DECODE, Batch, batch_of, step_kind
 
 OUTSIDE = -1
 
@@ -34,6 +34,7 @@ class Steps:
     marked: bool
     after_break: Mask  # a server stood idle before it
     kinds: tuple[str | None, ...] = (None,)  # prefill, decode or mixed, where its annotation says
+    batches: tuple[Batch, ...] = ()  # only of a server's steps
 
     def __len__(self) -> int:
         return len(self.number)
@@ -69,6 +70,7 @@ class Steps:
             marked=self.marked,
             after_break=self.after_break[keep],
             kinds=tuple(compress(self.kinds, keep)),
+            batches=tuple(compress(self.batches, keep)),
         )
 
 
@@ -84,7 +86,8 @@ def find_steps(trace: Trace) -> Steps:
     start, end = events.start[rows], _step_ends(events, rows)
     kinds = tuple(step_kind(events.names[name]) for name in names)
     if any(kinds):
-        return _server_steps(events, start, end, kinds)
+        batches = tuple(batch_of(events.names[name]) for name in names)
+        return replace(_server_steps(events, start, end, kinds), batches=batches)
 
     number = _step_numbers(trace, names)
     steps = Steps(number=number, start=start, end=end, marked=True, after_break=np.zeros(len(rows), bool), kinds=kinds)

@@ -18,12 +18,14 @@ from rankwise.analysis.rank.idioms import Idioms, find_idioms
 from rankwise.analysis.rank.kernel_shapes import KernelShapes, find_kernel_shapes
 from rankwise.analysis.rank.labels import Cost, Label, Labels
 from rankwise.analysis.rank.passes import Passes, count_passes
+from rankwise.analysis.rank.serving import ServingTimes, find_serving_times
 from rankwise.analysis.rank.step_times import StepTimes, time_steps
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
 from rankwise.analysis.rank.work import Work, find_work
 from rankwise.core.arrays import Ints, Mask, median, min_by, take
 from rankwise.core.collectives import Kind
+from rankwise.traces.captures import Capture, find_captures
 from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
 from rankwise.traces.header import Header
 from rankwise.traces.memory import PeakMemory
@@ -70,6 +72,7 @@ class RankSummary:
     lost_work: Ints  # by step: launches and calls whose kernel or collective is not in the trace
     device_ops: Ints  # by step
     in_graphs: Ints  # by step: those of them that graphs launched
+    captures_graphs: bool
     has_device: bool
     lost_device: bool  # it used a device, and no event of that is in the trace
     has_launches: bool
@@ -86,6 +89,7 @@ class RankSummary:
     idioms: Idioms
     specs: list[CommSpec]
     parts: RankParts
+    serving: ServingTimes | None
 
 
 def summarise(trace: Trace) -> RankSummary:
@@ -115,6 +119,7 @@ def summarise(trace: Trace) -> RankSummary:
     work_begins = _work_begins(work, host, labels, steps)
     del host  # it is large, and nothing below needs it
     kernel_shapes = find_kernel_shapes(trace, work, starts=starts, node=builder.node, labels=labels)
+    captures = find_captures(events)
     rank_parts = RankParts(
         spec=parts.spec,
         seq=parts.seq,
@@ -138,7 +143,8 @@ def summarise(trace: Trace) -> RankSummary:
         allocator=find_allocator_calls(trace, steps),
         passes=count_passes(trace, steps),
         cut_steps=tuple(all_steps.number[~whole].tolist()),
-        lost_work=_lost_work(trace, steps),
+        lost_work=_lost_work(trace, steps, captures),
+        captures_graphs=bool(captures),
         device_ops=steps.count(work.step[work.on_device]),
         in_graphs=steps.count(work.step[_launched_by_graphs(events, work)]),
         has_device=has_device,
@@ -157,6 +163,7 @@ def summarise(trace: Trace) -> RankSummary:
         idioms=find_idioms(trace, work, waits=blocking.waits, graph=graph, node=builder.node),
         specs=parts.specs,
         parts=rank_parts,
+        serving=find_serving_times(trace, work, steps=steps, step_times=step_times, graph=graph, node=builder.node),
     )
 
 
@@ -190,13 +197,15 @@ def _whole_steps(trace: Trace, steps: Steps) -> Mask:
     return steps.end <= reached
 
 
-def _lost_work(trace: Trace, steps: Steps) -> Ints:
+def _lost_work(trace: Trace, steps: Steps, captures: list[Capture]) -> Ints:
     events = trace.events
     launches_with_work = events.launch[events.launch >= 0]
     lost = np.zeros(len(events.start), bool)
     if len(launches_with_work):  # otherwise the trace ties no work to launches at all
         lost = (events.role == Role.LAUNCH) & (events.correlation >= 0)
         lost[launches_with_work] = False
+    for capture in captures:
+        lost[capture.launches] = False
     lost[trace.parts.lost_calls] = True
     return steps.count(steps.locate(events.start[lost]))
 

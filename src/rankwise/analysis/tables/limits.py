@@ -59,7 +59,11 @@ def _ranks(study: Study) -> Iterator[str]:
             "figures describe the host alone. Record again, with device activity."
         )
     if not study.job.steps.marked:
-        yield "No steps are marked, so figures cover the whole trace. Call profiler.step() after each step."
+        yield (
+            "No steps are marked, so figures cover the whole trace. Call profiler.step() after each step, or name the "
+            "annotation that spans one with --step-marker."
+        )
+    yield from dict.fromkeys(note for summary in study.summaries for note in summary.header.notes)
 
 
 def _lost_events(study: Study) -> Iterator[str]:

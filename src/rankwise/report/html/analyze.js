@@ -98,11 +98,25 @@ function fabricSection({ verdict, warnings, rows }) {
   section("fabric", "Fabric", "The job's transfers against the benchmark.", answer, table);
 }
 
+function servingSection({ answers, remark, latencies, components }) {
+  const said = answers.length > 0 && card(el("ul", {}, answers.map((answer) => el("li", {}, prose(answer)))));
+  const byBatch = sortableTable([
+    ["Step", "step"], ["Batch", "batch_size", figure], ["Steps", "steps", figure], ["Median", "median_us", duration],
+    ["p90", "p90_us", duration], ["p99", "p99_us", duration], ["Tokens/s", "tokens_per_s", figure],
+  ], latencies.map((row) => ({ ...row, instead: { batch_size: "all" } })));
+  const byComponent = components.length > 0 && sortableTable([
+    ["Step", "step"], ["Goes to", "name"], ["Time", "time_us", duration], ["Share", "share", percent],
+    ["Gain if twice as fast", "gain_us", duration],
+  ], components);
+  section("serving", "Serving", remark ?? "", said, byBatch, byComponent);
+}
+
 introduce();
 overviewFacts();
 section("findings", "Findings", data.findings.length ? "What each fix alone would save. Click one for its evidence." : "",
   data.findings.length ? data.findings.map(markingCard) : card("Nothing costs 2% of the step or more."),
 );
+if (data.serving) servingSection(data.serving);
 if (data.fabric) fabricSection(data.fabric);
 rankSection();
 if (timeline) section("timeline", "Timeline", timeline.note, timeline.node);

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.analysis.ops.results import Operator, OperatorProfile
 from rankwise.analysis.rank.labels import WORK_COSTS
-from rankwise.analysis.results import AnalysisData, Bandwidth, Collective, Fabric, Finding, Rank, Shortfall
+from rankwise.analysis.results import AnalysisData, Bandwidth, Collective, Fabric, Finding, Rank, Serving, Shortfall
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.step_view import locate
 from rankwise.analysis.tables.totals import largest
@@ -16,6 +16,7 @@ from rankwise.core.text import dimensions, numbered, short_name
 from rankwise.report.analyze import imbalance_summary, largest_loads, step_summary
 from rankwise.report.html.page import page, warnings_data
 from rankwise.report.html.timeline import ReadLanes, timeline_data
+from rankwise.report.serving import COMPONENT_NAMES, best_gains, latency_rows, percentile_remark, slow_step_sentences
 from rankwise.report.tables import group_title
 
 _MOST_ROWS = 500  # of a table
@@ -45,12 +46,13 @@ def analysis_page(
         "has_stages": bool(study.layout.stage),
         "has_steps": bool(result.steps),
         "has_device": job.has_device,
-        "has_shapes": any(summary.has_shapes for summary in study.summaries),
+        "has_shapes": study.has_shapes,
         "matched": [collectives.matched, collectives.unmatched],
         "replay_error": result.replay_error,
         "imbalance": imbalance_summary(result),
         "path": result.critical_path.by_kind,
         "findings": [finding_data(finding, places[index]) for index, finding in enumerate(result.findings)],
+        "serving": result.serving and _serving(result.serving),
         "ranks": [_rank(rank) for rank in result.ranks],
         "heat": _heat_map(result) if collectives.matched else None,
         "timeline": timeline_data(result, job, evidence_steps, read_lanes),
@@ -75,6 +77,21 @@ def _in_group(row: Bandwidth | Collective | Shortfall, groups: list[str]) -> dic
 def _fabric(fabric: Fabric, groups: list[str]) -> dict[str, Any]:
     rows = [_in_group(shortfall, groups) for shortfall in fabric.transfers[:_MOST_ROWS]]
     return {"verdict": fabric.verdict, "warnings": fabric.warnings[:_MOST_ROWS], "rows": rows}
+
+
+def _serving(serving: Serving) -> dict[str, Any]:
+    gains = [best_gains(kind) for kind in serving.kinds]
+    latencies = [asdict(latency) | {"step": name} for name, latency in latency_rows(serving, _MOST_ROWS)]
+    return {
+        "answers": [*filter(None, gains), *slow_step_sentences(serving)[:_MOST_ROWS]],
+        "remark": percentile_remark(serving),
+        "latencies": latencies,
+        "components": [
+            asdict(component) | {"step": kind.name, "name": COMPONENT_NAMES[component.name]}
+            for kind in serving.kinds
+            for component in kind.components
+        ],
+    }
 
 
 def finding_data(finding: Finding, places: list[_Place | None]) -> dict[str, Any]:

@@ -19,6 +19,11 @@ _VALUE = json.JSONDecoder(strict=False)
 _RANK_OR_WORLD_SIZE = re.compile(r'"(rank|world_size)"\s*:\s*(\d+)\s*[,}]')
 _SALVAGED_CHARS = 200  # how far into a damaged value to look for those two
 _PLACEHOLDER_LABELS = ("default_pg", "undefined")
+# Some ROCm releases leave the name empty. By the architecture's two numbers, the compute units and the GiB of memory.
+_UNNAMED_DEVICES: dict[tuple[int | None, ...], str] = {
+    (9, 4, 304, 192): "AMD Instinct MI300X",
+    (9, 4, 304, 256): "AMD Instinct MI325X",
+}
 # Values past these limits are taken for damage.
 _LATEST_BASE_NS = 2**62
 _LONGEST_STEP_US = 1e12  # 11 days
@@ -40,7 +45,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
         host=_text(values.get("host_name")) or _text(notes.get("host")),
         base_ns=whole_number(values.get("baseTimeNanoseconds"), _LATEST_BASE_NS),
         groups=_groups(distributed, notes, world_size),
-        device=(_text(device.get("name")) or "", whole_number(device.get("totalGlobalMem")) or 0),
+        device=_device(device),
         group_labels=_group_labels(distributed, notes),
         setup=_setup(notes),
         absent=tuple(_text_items(notes.get("absent"))),
@@ -70,6 +75,13 @@ def _top_level_values(before: bytes, after: bytes) -> _Object:
             except (ValueError, RecursionError):
                 values[key] = dict(_RANK_OR_WORLD_SIZE.findall(text[found.end() : found.end() + _SALVAGED_CHARS]))
     return values
+
+
+def _device(properties: _Object) -> tuple[str, int]:
+    memory_bytes = whole_number(properties.get("totalGlobalMem")) or 0
+    described = [whole_number(properties.get(key)) for key in ("computeMajor", "computeMinor", "numSms")]
+    unnamed = _UNNAMED_DEVICES.get((*described, round(memory_bytes / 2**30)), "")
+    return _text(properties.get("name")) or unnamed, memory_bytes
 
 
 def _groups(distributed: _Object, notes: _Object, world_size: int | None) -> tuple[tuple[str, Members], ...]:

@@ -6,6 +6,7 @@ event's args are decoded only if its role needs them.
 
 import re
 import struct
+import sys
 from itertools import compress
 from typing import Any, BinaryIO
 
@@ -17,6 +18,7 @@ from rankwise.core.compression import text_chunks
 from rankwise.inputs.sources import Source
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
+from rankwise.traces.captures import CAPTURE_BEGIN
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Damage, Events, Role, Trace, role_table
 from rankwise.traces.inputs import InputTable
 from rankwise.traces.kineto.events import DECODE_ERRORS, Span, decode_each
@@ -26,7 +28,8 @@ from rankwise.traces.kineto.memory import MemoryWatch
 from rankwise.traces.kineto.repair import LOST
 from rankwise.traces.kineto.splitter import EventBatch, EventStream
 from rankwise.traces.kineto.times import TimeReader
-from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs
+from rankwise.traces.markers import step_numbers
+from rankwise.traces.parts.comm_args import COMM_ROLES, NO_COMM_ARGS, CommArgs
 from rankwise.traces.parts.finding import find_parts
 from rankwise.traces.spans import SortedSpans, SpanTable
 from rankwise.traces.values import whole_number
@@ -35,8 +38,7 @@ _LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause
 _MOVED_STREAM = re.compile(r"(\d{1,15})(?:_hack)+")
 
 # By role: which args are worth decoding.
-_COMM_ROLES = (Role.COMM, Role.COMM_CALL, Role.COMM_RECORD, Role.COMM_NOTE, Role.HOST_COMM)
-_HAS_COMM_ARGS = role_table(*_COMM_ROLES)
+_HAS_COMM_ARGS = role_table(*COMM_ROLES)
 _HAS_CORRELATION = role_table(*LAUNCH_ROLES, *DEVICE_ROLES)
 _HAS_INPUTS = role_table(Role.OPERATOR, Role.WRAPPER)
 
@@ -49,6 +51,9 @@ class KinetoReader:
     def recognises(self, source: Source) -> bool:
         """These traces have any name, compression and encoding, so only reading a file tells whether it is one."""
         return True
+
+    def split(self, sources: list[Source], workers: int | None) -> tuple[list[Source], list[str]]:
+        return sources, []
 
     def read(self, source: Source, *, every_input: bool, every_frame: bool) -> Trace:
         with source.open() as file:
@@ -69,17 +74,17 @@ def read_trace(file: BinaryIO, *, every_input: bool = False, every_frame: bool =
     spans = builder.table.sort(keep_sequence=every_input)
     events = spans.events
     header = parse_header(stream.before, stream.after)
-    step_names = set(events.name[events.role == Role.STEP].tolist())
     return Trace(
         header=header,
         origin_ns=spans.origin_ns,
         events=events,
         inputs=builder.input_table.inputs,
         parts=find_parts(events, builder.comm_args_by_row(spans), header, is_whole=stream.closed),
-        activities=[builder.table.activities.get(name) for name in range(len(events.names))],
-        step_numbers={name: vocabulary.step_number(events.names[name]) or 0 for name in step_names},
+        activities=builder.table.activities_by_name(),
+        step_numbers=step_numbers(events),
         damage=_damage(stream, spans, builder.event_count),
         peak_memory=memory.peak,
+        launched_kernels=builder.launched_kernels_by_row(spans),
     )
 
 
@@ -88,6 +93,11 @@ class _LaunchArgs(msgspec.Struct, gc=False):
     collective: Any = msgspec.field(default=None, name="Collective name")
 
 
+class _KernelArg(msgspec.Struct, gc=False):
+    kernel: str = ""
+
+
+_kernel_arg_decoder = msgspec.json.Decoder(list[_KernelArg])
 _launch_args_decoder = msgspec.json.Decoder(list[_LaunchArgs])
 _comm_args_decoder = msgspec.json.Decoder(CommArgs)
 
@@ -99,6 +109,7 @@ class _Kinds(dict[_SpanKey, int]):
         super().__init__()
         self._table = table
         self._classified: dict[tuple[str, str], tuple[int, Role]] = {}  # by category and name: the name's id and role
+        self.has_capture = False  # of a graph, so far
         # By kind. These are bytes so that NumPy can index them without a copy.
         self.roles = bytearray()
         self.is_product = bytearray()
@@ -108,6 +119,7 @@ class _Kinds(dict[_SpanKey, int]):
         name, category, process, thread = key
         if (category, name) not in self._classified:
             role = vocabulary.role_of(category, name)
+            self.has_capture |= CAPTURE_BEGIN in name
             self._classified[category, name] = (self._table.add_name(name, role), role)
         name_id, role = self._classified[category, name]
         self.roles.append(role)
@@ -129,6 +141,7 @@ class _TraceBuilder:
         self._kinds = _Kinds(self.table)
         self._times = TimeReader()
         self._comm_args: dict[int, CommArgs] = {}  # by position in the table
+        self._launched_kernels: dict[int, str] = {}  # likewise
 
     def add(self, batch: EventBatch) -> None:
         self.event_count += len(batch.events)
@@ -156,12 +169,23 @@ class _TraceBuilder:
         if rows := np.flatnonzero(wants_inputs).tolist():
             inputs, sequence = read_inputs(self.input_table, [spans[row].args for row in rows])
             self.table.add_inputs(np.add(rows, first_position), inputs, sequence)
+        if self._every_input and kinds.has_capture and (rows := np.flatnonzero(role == Role.LAUNCH).tolist()):
+            named = decode_each(_kernel_arg_decoder, [spans[row].args for row in rows], _KernelArg())
+            for row, args in zip(rows, named, strict=True):
+                if args.kernel:
+                    self._launched_kernels[first_position + row] = sys.intern(args.kernel)
         self.table.append(start=start, length=length, kind=kind, role=role, correlation=correlation)
 
     def comm_args_by_row(self, spans: SortedSpans) -> dict[int, CommArgs]:
-        rows = spans.events.rows(*_COMM_ROLES)
+        rows = spans.events.rows(*COMM_ROLES)
         positions = spans.positions[rows].tolist()
         return {row: self._comm_args[position] for row, position in zip(rows.tolist(), positions, strict=True)}
+
+    def launched_kernels_by_row(self, spans: SortedSpans) -> dict[int, str]:
+        if not self._launched_kernels:
+            return {}
+        rows = np.flatnonzero(np.isin(spans.positions, list(self._launched_kernels))).tolist()
+        return {row: self._launched_kernels[int(spans.positions[row])] for row in rows}
 
 
 def _true_thread(thread: int | str) -> int | str:

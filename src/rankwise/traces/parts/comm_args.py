@@ -8,8 +8,10 @@ import msgspec
 
 from rankwise.core.collectives import ARROW, MOST_RANKS, POINT_TO_POINT, Kind, Members, kind_of
 from rankwise.core.dtypes import dtype_of, element_bytes
-from rankwise.traces.columns import CommSpec
+from rankwise.traces.columns import CommSpec, Role
 from rankwise.traces.values import parse_members, whole_number
+
+COMM_ROLES = (Role.COMM, Role.COMM_CALL, Role.COMM_RECORD, Role.COMM_NOTE, Role.HOST_COMM)  # whose events have them
 
 _KEYS = {
     "collective": "Collective name",

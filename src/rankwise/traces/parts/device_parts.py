@@ -11,12 +11,13 @@ The kernel of a batch of sends and recvs gives one part for each of them.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.core.arrays import Ints
-from rankwise.core.collectives import POINT_TO_POINT, Kind, Members, kind_of
+from rankwise.core.collectives import POINT_TO_POINT, UNEVEN, Kind, Members, kind_of
 from rankwise.traces.columns import CommSpec, Events, Role
 from rankwise.traces.header import Header
 from rankwise.traces.parts.comm_args import NO_COMM_ARGS, CommArgs, recorded_spec, shaped_spec, stamp_of
@@ -38,7 +39,9 @@ class _KernelRows(NamedTuple):
     call: int
 
 
-def device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> Iterator[PartEvent]:
+def device_parts(
+    events: Events, args: dict[int, CommArgs], header: Header, described: dict[int, list[CommSpec]]
+) -> Iterator[PartEvent]:
     kernels = events.rows(Role.COMM)
     launches = events.launch[kernels]
     records = enclosing(events, Role.COMM_RECORD, launches)
@@ -50,8 +53,23 @@ def device_parts(events: Events, args: dict[int, CommArgs], header: Header) -> I
     describer = _KernelDescriber(events, args, dict(header.groups), batches)
     for rows in map(_KernelRows._make, np.stack([kernels, launches, records, notes, calls], 1).tolist()):
         channel = channels[events.lane[rows.kernel]]
-        for spec, seq in describer.describe(rows):
+        descriptions = describer.describe(rows)
+        if rows.kernel in described:
+            descriptions = [(spec, -1) for spec in _as_called(described[rows.kernel], descriptions[0][0].kind)]
+        for spec, seq in descriptions:
             yield PartEvent(row=rows.kernel, call=rows.launch, spec=spec, seq=seq, channel=channel)
+
+
+def _as_called(specs: list[CommSpec], called: Kind) -> list[CommSpec]:
+    """NCCL sees only what PyTorch made of a call: an all-reduce for a barrier, or sends and recvs for a gather."""
+    first = specs[0]
+    if called is Kind.BARRIER:
+        return [replace(first, kind=called)]
+    if called in UNEVEN and first.kind in POINT_TO_POINT:
+        sent = sum(spec.size_bytes or 0 for spec in specs if spec.kind is Kind.SEND)
+        size_bytes = sent if called is Kind.ALL_TO_ALL else None
+        return [replace(first, kind=called, size_bytes=size_bytes, peer=None, local_peer=None)]
+    return specs
 
 
 class _Batches:

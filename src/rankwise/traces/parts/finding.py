@@ -15,12 +15,22 @@ from rankwise.traces.parts.gloo_parts import gloo_parts
 from rankwise.traces.parts.part_events import PartEvent, enclosing
 
 
-def find_parts(events: Events, args: dict[int, CommArgs], header: Header, *, is_whole: bool) -> TraceParts:
-    """`args` is by row. `is_whole` says that the file was read to the end of its events."""
+def find_parts(
+    events: Events,
+    args: dict[int, CommArgs],
+    header: Header,
+    *,
+    is_whole: bool,
+    described: dict[int, list[CommSpec]] | None = None,
+) -> TraceParts:
+    """`args` is by row. `is_whole` says that the file was read to the end of its events.
+
+    `described` has, by row, the kernels whose parts the reader knows from something other than PyTorch's events.
+    """
     on_host, lost_calls = gloo_parts(events, args, header, is_whole=is_whole)
     first_kernels = _first_kernels(events, args)
     last_kernels = {first: later for later, first in first_kernels.items()}
-    on_device = [part for part in device_parts(events, args, header) if part.row not in first_kernels]
+    on_device = [part for part in device_parts(events, args, header, described or {}) if part.row not in first_kernels]
     parts, batch_copies = _join_batches(events, [*on_device, *on_host])
 
     spec_ids: dict[CommSpec, int] = {}

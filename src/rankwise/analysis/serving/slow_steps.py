@@ -1,0 +1,168 @@
+"""Finds the steps that make a server's tail latency, and gives each a cause.
+
+A step is slow if it takes clearly longer than the median of its kind. A decode is also slow, for the requests in it, if
+prefills ran since the decode before it. The first cause that fits is taken.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise.analysis.findings.confidence import why_not_comparable
+from rankwise.analysis.job.step_sets import StepSet
+from rankwise.analysis.rank.serving import Component
+from rankwise.analysis.results import SlowCause, SlowSteps
+from rankwise.analysis.serving.steps import ServingSteps
+from rankwise.analysis.study import Study
+from rankwise.core.arrays import Floats, Ints, median
+from rankwise.traces.markers import DECODE, MIXED, PREFILL
+
+FEWEST_STEPS = 3  # of one kind, before any of them can be called slow
+# A slow step is this share longer than the median, and this many median deviations.
+_LEAST_EXCESS_SHARE = 0.2
+_LEAST_DEVIATIONS = 5
+# A cause must account for this share of the excess. A late rank must also be behind most of the waiting.
+_EXPLAINS = 0.5
+_MOST_WAITS = 0.6
+_IN_GRAPH, _OUTSIDE_GRAPH = 0.5, 0.1  # shares of a step's operations
+_LARGER_BATCH = 1.2  # times the median
+_KERNELS = [Component.SAMPLING, Component.ATTENTION, Component.GEMM, Component.EXPERTS, Component.OTHER_KERNELS]
+_MOST_STEPS_LISTED = 200
+
+
+class _Why(NamedTuple):
+    cause: SlowCause
+    rank: int | None = None
+    component: str | None = None
+
+
+class TokenGaps(NamedTuple):
+    """From the end of one step that decodes to the end of the next: what a running request waits for a token."""
+
+    step: Ints  # the later of the two
+    length_ns: Floats
+    prefill_ns: Floats  # of that
+
+
+def token_gaps(study: Study, serving: ServingSteps) -> TokenGaps:
+    gaps = []
+    since_ns: float | None = None  # the time in prefills since the last decode, if this run has had one
+    kinds = _kinds(study)
+    whole = np.any([steps.whole for steps in study.step_sets], 0)
+    for step, length_ns in enumerate(serving.length_ns.tolist()):
+        if study.job.steps.opens[step]:
+            since_ns = None
+        if kinds[step] in (DECODE, MIXED):
+            if since_ns is not None and whole[step]:
+                gaps.append((step, since_ns + length_ns, since_ns))
+            since_ns = 0.0
+        elif since_ns is not None:
+            since_ns += length_ns
+    step_column, length_column, prefill_column = np.array(gaps).reshape(-1, 3).T
+    return TokenGaps(step_column.astype(np.int64), length_column, prefill_column)
+
+
+def _kinds(study: Study) -> list[str | None]:
+    kinds: list[str | None] = [None] * len(study.job.steps.number)
+    for steps in study.step_sets:
+        for step in np.flatnonzero(steps.all).tolist():
+            kinds[step] = steps.kind
+    return kinds
+
+
+def find_slow_steps(study: Study, serving: ServingSteps, gaps: TokenGaps) -> list[SlowSteps]:
+    """By cause, with the one that costs most first."""
+    found = [*_behind_prefills(study, serving, gaps)]
+    for steps in study.step_sets:
+        found += _slow_of_kind(study, serving, steps)
+    return sorted(found, key=lambda slow: -slow.excess_us)
+
+
+def _behind_prefills(study: Study, serving: ServingSteps, gaps: TokenGaps) -> Iterator[SlowSteps]:
+    """A mixed step is a prefill too: its running requests wait for the new ones' tokens."""
+    decodes = next((steps for steps in study.step_sets if steps.kind == DECODE), None)
+    if decodes is None:
+        return
+    usual_ns = median(decodes.lengths_ns)
+    is_mixed = np.array([kind == MIXED for kind in _kinds(study)])[gaps.step]
+    held_ns = np.where(is_mixed, gaps.length_ns - usual_ns, gaps.prefill_ns)
+    if (slow := held_ns > _LEAST_EXCESS_SHARE * usual_ns).any():
+        lengths_ns = gaps.length_ns[slow]
+        yield _result(study, DECODE, _Why(SlowCause.PREFILL), gaps.step[slow], lengths_ns, held_ns[slow], usual_ns)
+
+
+def _slow_of_kind(study: Study, serving: ServingSteps, steps: StepSet) -> Iterator[SlowSteps]:
+    whole = np.flatnonzero(steps.whole)
+    if len(whole) < FEWEST_STEPS:
+        return
+    usual_ns = median(serving.length_ns[whole])
+    excess_ns = serving.length_ns[whole] - usual_ns
+    is_slow = excess_ns > max(_LEAST_EXCESS_SHARE * usual_ns, _LEAST_DEVIATIONS * median(np.abs(excess_ns)))
+    usual = _Usual(study, serving, whole[~is_slow])
+    by_cause: dict[_Why, list[int]] = defaultdict(list)
+    for step in whole[is_slow].tolist():
+        by_cause[usual.why_slow(step, serving.length_ns[step] - usual_ns)].append(step)
+    for why, slow in by_cause.items():
+        lengths_ns = serving.length_ns[slow]
+        yield _result(study, steps.kind or PREFILL, why, np.array(slow), lengths_ns, lengths_ns - usual_ns, usual_ns)
+
+
+class _Usual:
+    """The steps of one kind that are not slow, to set a slow one against."""
+
+    def __init__(self, study: Study, serving: ServingSteps, steps: Ints) -> None:
+        self._study, self._serving = study, serving
+        self._in_graphs = median(serving.in_graphs[steps])
+        self._tokens = median(serving.tokens[steps])
+        self._times_ns = None if serving.times_ns is None else np.median(serving.times_ns[steps], 0)
+        self._compares_ranks = not why_not_comparable(study)
+        self._caused_waits = np.median(study.blame.caused_waits[:, steps], 1)
+
+    def why_slow(self, step: int, excess_ns: float) -> _Why:
+        serving = self._serving
+        if self._in_graphs >= _IN_GRAPH and serving.in_graphs[step] <= _OUTSIDE_GRAPH:
+            return _Why(SlowCause.OUTSIDE_GRAPH)
+        if self._study.job.steps.opens[step]:
+            return _Why(SlowCause.FIRST_STEP)
+        if (rank := self._late_rank(step, excess_ns)) is not None:
+            return _Why(SlowCause.LATE_RANK, rank=rank)
+        is_larger = serving.tokens[step] >= _LARGER_BATCH * self._tokens > 0
+        if serving.times_ns is None or self._times_ns is None:
+            return _Why(SlowCause.LARGER_BATCH if is_larger else SlowCause.UNKNOWN)
+        grown_ns = serving.times_ns[step] - self._times_ns
+        if is_larger and grown_ns[[*_KERNELS, Component.ALL_REDUCE]].sum() >= _EXPLAINS * excess_ns:
+            return _Why(SlowCause.LARGER_BATCH)
+        most = Component(int(grown_ns.argmax()))
+        if grown_ns[most] >= _EXPLAINS * excess_ns:
+            return _Why(SlowCause.COMPONENT, component=most.name.lower())
+        return _Why(SlowCause.UNKNOWN)
+
+    def _late_rank(self, step: int, excess_ns: float) -> int | None:
+        if not self._compares_ranks:
+            return None
+        job = self._study.job
+        more_ns = np.maximum(self._study.blame.caused_waits[:, step] - self._caused_waits, 0)
+        row = int(more_ns.argmax())
+        # The waits that it causes are summed over the others in its group.
+        group_sizes = job.collectives.group_size[job.collectives.step == step]
+        others = max(median(group_sizes) - 1, 1)
+        is_late = more_ns[row] / others >= _EXPLAINS * excess_ns and more_ns[row] >= _MOST_WAITS * more_ns.sum()
+        return job.ranks[row] if is_late else None
+
+
+def _result(
+    study: Study, kind: str, why: _Why, steps: Ints, lengths_ns: Floats, excess_ns: Floats, usual_ns: float
+) -> SlowSteps:
+    return SlowSteps(
+        step_kind=kind,
+        cause=why.cause,
+        rank=why.rank,
+        component=why.component,
+        count=len(steps),
+        steps=tuple(study.job.steps.number[steps[:_MOST_STEPS_LISTED]].tolist()),
+        usual_us=round(usual_ns) / 1000,
+        longest_us=round(lengths_ns.max()) / 1000,
+        excess_us=round(excess_ns.sum()) / 1000,
+    )
