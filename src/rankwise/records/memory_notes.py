@@ -1,13 +1,13 @@
 """What a rank knows about its memory and PyTorch's files do not say. It goes into a trace's header or a snapshot."""
 
-from enum import StrEnum
+from enum import Enum
 from typing import NamedTuple
 
 LINE_ARGUMENT = "source_line"  # of a `[memory]` event: the job's own line that made the allocation
 HOST = -1  # in place of a device's index
 
 
-class Category(StrEnum):
+class Category(str, Enum):  # a job may run Python 3.10, which has no StrEnum
     """What memory is used for."""
 
     PARAMETERS = "parameters"  # with modules' buffers, and the copies that FSDP gathers
@@ -18,6 +18,8 @@ class Category(StrEnum):
     TEMPORARIES = "temporaries"
     OTHER = "other"  # known tensors that are none of those, such as data, caches and leaks
     UNATTRIBUTED = "unattributed"
+
+    __str__ = str.__str__
 
 
 class HeldTensor(NamedTuple):
