@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, which doubles the simulator's time
+    gc.set_threshold(50_000)  # likewise for what tests import later
 
 
 def pytest_unconfigure():
