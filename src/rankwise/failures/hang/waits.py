@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from rankwise.core.collectives import SYNCHRONISING, Kind, members_of
-from rankwise.failures.hang.state import STALL_NS, CallStatus, GroupId, RankState, RecordedCall
+from rankwise.failures.hang.state import STALL_NS, CallStatus, GroupId, RankState, RecordedCall, Signature
 
 # A rank's host may run thousands of calls ahead of its device. What holds it is among the first.
 _MOST_BLOCKERS = 64
@@ -45,7 +45,7 @@ class StuckJob:
         )
         self.hosts = {state.host for state in states}
         self._collectives = {rank: _by_group_and_seq(state) for rank, state in self.states.items()}
-        self._finished_by_any: dict[tuple[GroupId, int], bool] = {}
+        self._finished_by_any: dict[tuple[GroupId, int, Signature], bool] = {}
         self._failed_unseen: dict[tuple[GroupId, int], bool] = {}
         self.blockers = {rank: self._blockers(state) for rank, state in self.states.items()}
         self.front: dict[int, Wait] = {}
@@ -72,9 +72,11 @@ class StuckJob:
         """A rank that dies suddenly may not have noted the end of its last calls, which its peers have finished."""
         if state.seen_ns is None or call.is_message or state.seen_ns - call.start_ns >= STALL_NS:
             return False
-        if (key := (call.group, call.seq)) not in self._finished_by_any:
-            parts = (self.collective(rank, *key) for rank in call.group.members)
-            self._finished_by_any[key] = any(part and part.status is CallStatus.FINISHED for part in parts)
+        if (key := (call.group, call.seq, call.signature)) not in self._finished_by_any:
+            parts = (self.collective(rank, call.group, call.seq) for rank in call.group.members)
+            self._finished_by_any[key] = any(
+                part and part.status is CallStatus.FINISHED and part.signature == call.signature for part in parts
+            )
         return self._finished_by_any[key]
 
     def _must_have_failed(self, call: RecordedCall) -> bool:
@@ -87,7 +89,9 @@ class StuckJob:
             parts = {part.signature for rank in present if (part := self.collective(rank, *key))}
             last = call.seq >= max(issued, default=0)
             alone = call.seq > min(issued, default=0) and (call.signature.kind in SYNCHRONISING or last)
-            self._failed_unseen[key] = alone or (last and len(parts) > 1)
+            # The odd rank may get through a call that the others die in, such as one that sends them too much.
+            is_last_of_any = call.seq >= min(issued, default=0)
+            self._failed_unseen[key] = alone or (is_last_of_any and len(parts) > 1)
         return self._failed_unseen[key]
 
     def _waits(self) -> list[Wait]:
