@@ -11,8 +11,9 @@ TUTORIAL = tests/docs/test_tutorial.py
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
 
+# Many tests wait for other processes, so three keep two cores busy.
 test: install
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --ignore $(TUTORIAL)
+	.venv/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(TUTORIAL)
 	.venv/bin/pytest $(TUTORIAL)
 
 # The recording tests on torch 2.6, and the command around a job that also has the oldest Python.

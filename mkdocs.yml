@@ -31,8 +31,8 @@ nav:
   - index.md
   - Start: [tutorial.md, concepts.md, symptoms.md, install.md, commands.md]
   - Check the nodes: [doctor.md, bench.md]
-  - Record: [record.md, watch.md, alerts.md, collectives.md, monitoring.md]
-  - Diagnose: [analyze.md, findings.md, ops.md, memory.md, what-if.md, timeline.md, reports.md, hang.md, logs.md, scale.md]
+  - Record: [record.md, watch.md, alerts.md, collectives.md, nsight.md, monitoring.md]
+  - Diagnose: [analyze.md, findings.md, serving.md, ops.md, memory.md, what-if.md, timeline.md, reports.md, hang.md, logs.md, scale.md]
   - Fix: [kernels.md, comms.md, parallel.md, graph.md, checkpoint.md, embedding.md]
   - Keep it fixed: [diff.md, history.md, regressions.md, suites.md, dashboard.md]
   - Reference: [api.md, performance.md, formats.md, changelog.md]

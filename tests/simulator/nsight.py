@@ -122,15 +122,17 @@ def write_exports(job, folder, style=None, *, by_rank=False, payloads=True, whol
         name = f"report.{9000 - rank}" if by_rank else f"node{host}"  # which says nothing of the rank
         if name not in exports:
             variables = {"RANK": rank, "WORLD_SIZE": job.world_size} if by_rank else {}
-            arguments = () if by_rank else ("--nnodes", str(len(hosts)), f"--node-rank={hosts.index(host)}")
+            on_host = sum(job.host_of(other) == host for other in range(job.world_size))
+            torchrun = ("--nnodes", str(len(hosts)), f"--node-rank={host}", f"--nproc-per-node={on_host}")
+            arguments = () if by_rank else torchrun
             exports[name] = ExportWriter(f"node{host}", variables, arguments)
-        _add_rank(exports[name], trace["traceEvents"], rank, payloads, whole_graphs)
+        _add_rank(exports[name], trace["traceEvents"], rank, rank % job.ranks_per_host, payloads, whole_graphs)
     for name, export in exports.items():
         export.save(Path(folder, f"{name}.sqlite"))
     return Path(folder)
 
 
-def _add_rank(export, events, rank, payloads, whole_graphs):
+def _add_rank(export, events, rank, device, payloads, whole_graphs):
     pid = 4000 + rank
     kernels = {event["args"]["correlation"]: event for event in events if event["cat"] == "kernel"}
     graphs = {event["args"]["correlation"]: [] for event in events if event["name"] == "cudaGraphLaunch"}
@@ -140,7 +142,7 @@ def _add_rank(export, events, rank, payloads, whole_graphs):
         if event["cat"] == "kernel" and whole_graphs and args["correlation"] in graphs:
             graphs[args["correlation"]] += [start, end]
         elif event["cat"] == "kernel":
-            export.kernel(pid, name, start, end, args["correlation"], device=event["pid"], stream=event["tid"])
+            export.kernel(pid, name, start, end, args["correlation"], device=device, stream=event["tid"])
         elif event["cat"] == "cuda_runtime":
             export.call(pid, name, start, end, args["correlation"])
             if "Collective name" in (launched := kernels.get(args["correlation"], {}).get("args", {})):
@@ -151,7 +153,7 @@ def _add_rank(export, events, rank, payloads, whole_graphs):
             export.range(pid, name, start, end)
     for correlation, times in graphs.items():
         if times:
-            export.on_stream("GRAPH_TRACE", pid, min(times), max(times), correlation, 1, device=rank % 8)
+            export.on_stream("GRAPH_TRACE", pid, min(times), max(times), correlation, 1, device=device)
 
 
 def _add_nccl_calls(export, pid, args, start, end, payloads):

@@ -74,6 +74,12 @@ def bus_factor(kind: Kind, group_size: int) -> float:
     return 1.0
 
 
+def mesh_shapes(world_size: int) -> list[tuple[int, int]]:
+    """The size and the stride of every kind of group that a device mesh over this many ranks can have."""
+    divisors = [number for number in range(1, world_size + 1) if world_size % number == 0]
+    return [(size, stride) for size in divisors[1:] for stride in divisors if world_size % (size * stride) == 0]
+
+
 def members_of(ranks: Iterable[int]) -> Members:
     """The one form of a group, so that equal groups compare and hash as equal."""
     listed = tuple(ranks)

@@ -3,6 +3,7 @@
 import pytest
 
 import rankwise
+from tests.handmade import save
 from tests.simulator.nsight import ExportWriter, collective_blob, init_blob
 
 SECOND_NS = 10**9
@@ -57,6 +58,27 @@ def test_one_hosts_export_of_a_larger_job_says_which_ranks_are_missing(tmp_path,
     assert result.missing_ranks == (0, 1, 2, 3, 6, 7)
     assert result.collectives.groups[0].ranks is None
     assert not result.conclusive
+
+
+def test_a_process_that_left_no_work_is_a_missing_rank(tmp_path):
+    result = rankwise.analyze(export_of([0, 2, 3], arguments=["--nproc-per-node", "4"]).save(tmp_path / "a.sqlite"))
+    assert result.missing_ranks == (1,)
+    assert result.collectives.groups[0].ranks == (0, 1, 2, 3)
+    assert not warns(result, "job's size")
+
+
+def test_hosts_may_have_different_numbers_of_ranks(tmp_path):
+    for host, ranks in enumerate((2, 3, 1)):
+        arguments = ["--nnodes=3", f"--node_rank={host}", f"--nproc_per_node={ranks}"]
+        export_of(range(ranks), host=f"node{host}", arguments=arguments).save(tmp_path / f"{host}.sqlite")
+    result = rankwise.analyze(tmp_path)
+    assert ([rank.host[-1] for rank in result.ranks], result.world_size) == (list("001112"), 6)
+
+
+def test_an_elastic_jobs_size_is_not_taken_to_be_one_hosts(tmp_path):
+    path = export_of([0, 1], arguments=["--nnodes=1:4", "--nproc-per-node=2"]).save(tmp_path / "a.sqlite")
+    assert warns(rankwise.analyze(path), "No export gives the job's size")
+    assert warns(rankwise.analyze(save(tmp_path / "b.sqlite.gz", path.read_bytes())), "No export gives the job's size")
 
 
 def test_without_numbers_the_hosts_go_in_order_and_a_warning_says_so(tmp_path):

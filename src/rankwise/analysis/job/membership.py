@@ -15,7 +15,7 @@ import numpy as np
 
 from rankwise.analysis.job.window import Window
 from rankwise.core.arrays import Floats, Ints, median, median_along, ordinals
-from rankwise.core.collectives import Kind, Members
+from rankwise.core.collectives import Kind, Members, mesh_shapes
 from rankwise.traces.columns import CommSpec
 
 PartsByRecording = dict[int, Ints]  # each recording's parts, in the order they were called
@@ -203,12 +203,9 @@ def _global_peer(rank: int, spec: CommSpec, members: Members | None) -> int | No
 
 def _even_splits(world_size: int) -> Iterator[Members]:
     """Every group that a device mesh over this many ranks can have."""
-    divisors = [number for number in range(1, world_size + 1) if world_size % number == 0]
-    for size in divisors[1:]:
-        for stride in divisors:
-            if world_size % (size * stride) == 0:
-                for block in range(0, world_size, size * stride):
-                    yield from (range(first, first + size * stride, stride) for first in range(block, block + stride))
+    for size, stride in mesh_shapes(world_size):
+        for block in range(0, world_size, size * stride):
+            yield from (range(first, first + size * stride, stride) for first in range(block, block + stride))
 
 
 def _measure(groups: dict[Members, list[int]], times: _PartTimes) -> _Fit:

@@ -11,14 +11,15 @@ Exports that were recorded at the same time are one job's. Their ranks come from
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankwise.core.collectives import MOST_RANKS, Members, members_of
+from rankwise.core.collectives import MOST_RANKS, Members, members_of, mesh_shapes
 from rankwise.inputs.filenames import rank_in_name
 from rankwise.inputs.sources import Source
 from rankwise.traces.nsight.database import ID_MASK
-from rankwise.traces.nsight.place import LAUNCHERS
+from rankwise.traces.nsight.place import LAUNCHERS, RANKS_PER_LAUNCH
 from rankwise.traces.nsight.survey import CommunicatorUse, Process, Survey
 
 # Hosts' clocks differ, and their recordings begin up to seconds apart.
@@ -94,20 +95,28 @@ def _sources(job: list[SurveyedFile], lost_launches: int) -> Iterator[Source]:
     job = sorted(job, key=_natural_order)
     members = [(file, process) for file in job for process in file.survey.processes]
     processes = [process for _, process in members]
-    per_launch = max(len(file.survey.processes) for file in job)
-    launches = _launch_numbers(job)
-    stated_size = max(_launch_count(job, per_launch) * per_launch, _largest_communicator(processes))
+    per_launch = max(_stated_ranks(file) or len(file.survey.processes) for file in job)
+    numbers = _launch_numbers(job)
+    launches = dict(zip(numbers or range(len(job)), job, strict=True))
+
+    def ranks_before(launch: int) -> int:
+        """A launch that does not say how many ranks it has, or has no export, is taken to be like the largest."""
+        fewer = (
+            per_launch - (_stated_ranks(file) or per_launch) for number, file in launches.items() if number < launch
+        )
+        return launch * per_launch - sum(fewer)
+
+    stated_size = max(ranks_before(_launch_count(job, per_launch)), _largest_communicator(processes))
     ranks = _nccl_ranks(processes, stated_size)
-    is_order_guessed = ranks is None and launches is None and len(job) + lost_launches > 1
+    is_order_guessed = ranks is None and numbers is None and len(job) + lost_launches > 1
     if ranks is None:
-        ranks = [
-            launch * per_launch + position
-            for file, launch in zip(job, launches or range(len(job)), strict=True)
-            for position in _positions(file.survey.processes, per_launch)
-        ]
-    least_size = max(max(ranks) + 1, len(processes) + lost_launches * per_launch if not stated_size else 0)
+        ranks = []
+        for launch, file in launches.items():
+            first = launch if per_launch == 1 else ranks_before(launch)
+            ranks += [first + position for position in _positions(file.survey.processes, per_launch)]
+    least_size = max(max(ranks) + 1, 0 if stated_size else len(processes) + lost_launches * per_launch)
     world_size = min(max(stated_size, least_size), MOST_RANKS)
-    groups = _groups(dict(zip(ranks, processes, strict=True)), is_whole_job=len(ranks) == world_size)
+    groups = _groups(dict(zip(ranks, processes, strict=True)), world_size)
     for (file, process), rank in zip(members, ranks, strict=True):
         part = NsightRank(
             process=process.id,
@@ -127,6 +136,12 @@ def _sources(job: list[SurveyedFile], lost_launches: int) -> Iterator[Source]:
                 path=source.path.with_name(source.path.name + process_name), name=source.name + process_name
             )
         yield source
+
+
+def _stated_ranks(file: SurveyedFile) -> int:
+    """How many ranks its launch has, or 0."""
+    stated = file.survey.place.numbers.get(RANKS_PER_LAUNCH, 0)
+    return stated and max(stated, len(file.survey.processes))
 
 
 def _natural_order(file: SurveyedFile) -> tuple[object, ...]:
@@ -176,18 +191,37 @@ def _positions(processes: list[Process], per_launch: int) -> list[int]:
     return list(range(len(processes)))
 
 
-def _groups(processes: dict[int, Process], *, is_whole_job: bool) -> dict[int, Members]:
-    """By communicator: its members, where all of them are known to be among the ranks that used it."""
+def _groups(processes: dict[int, Process], world_size: int) -> dict[int, Members]:
+    """By communicator: its members, where the ranks that used it tell."""
     uses: dict[int, dict[int, CommunicatorUse]] = defaultdict(dict)  # by communicator, and by rank
     for rank, process in processes.items():
         for key, use in process.communicators.items():
             uses[key][rank] = use
+    is_whole_job = len(processes) == world_size
+    shapes = [] if is_whole_job else mesh_shapes(world_size)
     groups = {}
     for key, by_rank in uses.items():
         size = max(use.size or 0 for use in by_rank.values())
-        has_other_peers = any(use.highest_peer >= len(by_rank) for use in by_rank.values())
-        if len(by_rank) == size or (not size and is_whole_job and len(by_rank) > 1 and not has_other_peers):
+        least_size = max(size, 2, *(use.highest_peer + 1 for use in by_rank.values()))
+        if len(by_rank) == size or (is_whole_job and len(by_rank) >= least_size):
             has_ranks = all(use.rank is not None for use in by_rank.values())
             order = {rank: (use.rank or 0) if has_ranks else rank for rank, use in by_rank.items()}
             groups[key] = members_of(sorted(order, key=order.__getitem__))
+            continue
+        possible = [shape for shape in shapes if least_size <= shape[0] <= (size or world_size)]
+        if members := _only_mesh_group(set(by_rank), processes.keys(), possible):
+            groups[key] = members
     return groups
+
+
+def _only_mesh_group(users: set[int], present: AbstractSet[int], shapes: list[tuple[int, int]]) -> Members | None:
+    """Ranks with no export may be members too. If only one group of a device mesh fits the users, it is that one."""
+    rank = min(users)
+    firsts = ((rank - rank // stride % size * stride, size, stride) for size, stride in shapes)
+    candidates = (range(first, first + size * stride, stride) for first, size, stride in firsts)
+    fitting = [
+        group
+        for group in candidates
+        if all(user in group for user in users) and users.issuperset(filter(present.__contains__, group))
+    ]
+    return fitting[0] if len(fitting) == 1 else None

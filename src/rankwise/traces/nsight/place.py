@@ -22,13 +22,15 @@ LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
 )
-_NAMES = {name for pair in LAUNCHERS for name in pair}
+RANKS_PER_LAUNCH = "--nproc_per_node"
+_NAMES = {RANKS_PER_LAUNCH, *(name for pair in LAUNCHERS for name in pair)}
+_NAMES_FOR_HOSTS = ("--nnodes", "PET_NNODES")
 _SETTING = re.compile(r'([\w-]{1,40})="?(\d{1,7})"?')
 
 
 class Place(NamedTuple):
     host: str | None
-    numbers: dict[str, int]  # by a name in LAUNCHERS
+    numbers: dict[str, int]  # by a name in LAUNCHERS, or RANKS_PER_LAUNCH
 
 
 def read_place(export: Export) -> Place:
@@ -36,10 +38,14 @@ def read_place(export: Export) -> Place:
     if export.has(SYSTEM, "name", "value"):
         host = export.first(f"SELECT CAST(value AS TEXT) FROM {SYSTEM} WHERE name = 'Hostname'")
     numbers = {}
+    names_hosts = False
     for setting in _settings(export):
-        found = _SETTING.fullmatch(setting.replace("--node-rank", "--node_rank"))
+        names_hosts |= setting.startswith(_NAMES_FOR_HOSTS)
+        found = _SETTING.fullmatch(setting.replace("-rank", "_rank").replace("-per-", "_per_"))
         if found and found[1] in _NAMES and (number := whole_number(found[2], MOST_RANKS)) is not None:
             numbers[found[1]] = number
+    if RANKS_PER_LAUNCH in numbers and not names_hosts:
+        numbers["--nnodes"] = 1  # torchrun's default
     return Place(host=host or None, numbers=numbers)
 
 
@@ -47,7 +53,10 @@ def rows_of(place: Place) -> dict[str, list[tuple[str, str]]]:
     """By table: the names and values from which `read_place` reads the same place again."""
     return {
         SYSTEM: [("Hostname", place.host or "")],
-        LAUNCH_SETTINGS: [(_VARIABLE, f"{name}={number}") for name, number in place.numbers.items()],
+        # An empty --nnodes keeps its default from being taken where the job gave a range.
+        LAUNCH_SETTINGS: [
+            (_VARIABLE, f"{name}={number}") for name, number in ({"--nnodes": ""} | place.numbers).items()
+        ],
     }
 
 
