@@ -67,7 +67,9 @@ def test_each_figure_agrees_with_the_raw_events(name):
             part: fmean(times[part] for step in counted for _, _, times in by_step[step]) for part in (*KERNELS, None)
         }
         slack_us = 0.02 * kind.latency.median_us
-        for part in ("attention", "gemm", "collectives") if later else ("attention", "gemm"):
+        if later == counted:  # elsewhere the ranks begin the step apart, and their waiting for that is not the step's
+            assert ours["collectives"] == pytest.approx(raw["collectives"], abs=slack_us)
+        for part in ("attention", "gemm"):
             assert ours[part] == pytest.approx(raw[part], abs=slack_us), part
         # Kernels with no telling name are the experts' too, where they run among theirs.
         assert raw["experts"] - slack_us < ours["experts"] < raw["experts"] + raw[None] + slack_us

@@ -97,7 +97,16 @@ def test_a_capture_may_be_named_or_be_in_the_trace_itself(tmp_path, cli):
 
 @pytest.mark.parametrize(
     ("batch", "captured", "expected"),
-    [(8, (4, 8, 16), 8), (5, (4, 8, 16), 8), (30, (32,), 32), (4, (8,), None), (20, (32,), None), (9, (4, 8), None)],
+    [
+        (8, (4, 8, 16), 8),
+        (5, (4, 8, 16), 8),
+        (30, (32,), 32),
+        (4, (8,), None),
+        (20, (32,), None),
+        (9, (4, 8), None),
+        (32, (8, 256), None),
+        (900, (896, 1024), 1024),
+    ],
 )
 def test_the_capture_must_be_the_one_for_the_steps_batch(tmp_path, batch, captured, expected):
     profile = profile_of(tmp_path, replay(batch), *(capture(size) for size in captured))
@@ -120,6 +129,29 @@ def test_another_graphs_capture_explains_nothing(tmp_path, named, other):
     profile = profile_of(tmp_path, replay(), capture(named=named, graph=other(nodes(8))))
     assert profile.captured_us == 0
     assert warns(profile, "no captured graph has the same kernels")
+
+
+def test_without_names_a_kernel_must_suit_its_operator(tmp_path):
+    swapped = {"rms_norm_kernel": "paged_attention", "paged_attention": "rms_norm_kernel"}
+    graph = [(*node[:3], swapped.get(node[3], node[3]), node[4]) for node in nodes(8)]
+    assert profile_of(tmp_path, replay(graph=graph), capture(named=False)).captured_us == 0
+
+
+@pytest.mark.parametrize(("width", "is_explained"), [(1, True), (10, False)])
+def test_a_wider_models_capture_is_refused_for_its_impossible_rates(tmp_path, width, is_explained):
+    graph = [
+        (
+            *node[:2],
+            [[rows, width * columns] if rows == 1000 else [rows, columns] for rows, columns in node[2]],
+            *node[3:],
+        )
+        for node in nodes(8)
+    ]
+    save(tmp_path / "capture.json", trace(capture(graph=graph)))
+    save(tmp_path / "trace.json", trace(replay(), deviceProperties=[{"name": "NVIDIA H100 80GB HBM3"}]))
+    profile = rankwise.ops(tmp_path)
+    assert bool(profile.captured_us) == is_explained
+    assert warns(profile, "faster than the device can be") != is_explained
 
 
 def test_on_parallel_branches_only_a_name_with_one_operator_is_attributed(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import rankwise
 from rankwise.traces.markers import batch_of
-from tests.handmade import kernel, launch, save, span, trace
+from tests.handmade import kernel, launch, save, span, trace, verdicts
 from tests.simulator import Fault, Job, Noise, write_traces
 from tests.simulator.runs import step_lengths_us, step_us
 
@@ -114,6 +114,39 @@ def test_a_prefill_between_decodes_delays_the_next_token(tmp_path):
 )
 def test_a_slow_step_gets_its_cause(tmp_path, changes, expected):
     assert causes(serving_of(tmp_path, **changes)) == [expected]
+
+
+def test_a_late_rank_is_seen_among_batches_that_vary_more_than_it_is_late(tmp_path):
+    fault = Fault("host", 1500, (2,), steps=(6,))
+    assert ("late_rank", 2, (5,)) in causes(serving_of(tmp_path, steps=18, batches=(4, 16, 32), faults=(fault,)))
+
+
+def test_steps_outside_the_graph_are_named_also_where_they_are_the_majority(tmp_path):
+    eager = (2, 3, 5, 6, 8, 9, 11, 12)
+    serving = serving_of(tmp_path, eager_steps=eager, launch_us=120)
+    assert causes(serving) == [("outside_graph", None, tuple(step - 1 for step in eager))]
+
+
+def test_a_prefill_holds_up_nobody_where_requests_run_one_at_a_time(tmp_path):
+    assert causes(serving_of(tmp_path, batches=(1,), prefill_steps=(1, 6))) == []
+
+
+def test_a_rank_that_stands_still_while_requests_run_is_late_and_not_idle(tmp_path):
+    job = replace(SERVER, prefill_steps=(6,), faults=(Fault("idle", 80_000, (1,), steps=(6,)),))
+    assert verdicts(rankwise.analyze(write_traces(job, tmp_path))) == [("straggler", (1,), "host")]
+
+
+def test_a_break_counts_only_if_every_rank_takes_it(tmp_path):
+    def analysed(name, ranks):
+        fault = Fault("idle", 80_000, ranks, steps=(6,))
+        job = replace(SERVER, batches=(1,), prefill_steps=(6,), faults=(fault,))
+        return rankwise.analyze(write_traces(job, tmp_path / name))
+
+    together, alone = analysed("together", (0, 1, 2, 3)), analysed("alone", (1,))
+    assert any("The server stood idle 1 time" in warning for warning in together.warnings)
+    assert together.serving.kinds[1].latency.p99_us < 60_000 < alone.serving.kinds[1].latency.p99_us
+    assert not alone.conclusive
+    assert "rank 1" in alone.verdict.lower()
 
 
 def test_a_step_that_is_slow_on_every_rank_names_the_component_and_no_rank(tmp_path):

@@ -1,5 +1,7 @@
 """One simulated job, written for PyTorch's profiler and for Nsight Systems, gets one answer."""
 
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -69,3 +71,21 @@ def test_graphs_that_were_recorded_whole_blame_and_clear_no_rank(tmp_path):
     assert verdicts(result) == []
     assert not result.conclusive
     assert "--cuda-graph-trace=node" in result.verdict
+
+
+def test_groups_that_cannot_be_told_apart_clear_no_rank(tmp_path):
+    """With no payloads, the tensor and the data groups' all-reduces look alike if they share a stream."""
+    job = Job(dp=2, tp=4, layers=2, ranks_per_host=8, faults=(Fault("compute", 0.3, (5,)),))
+    path = write_exports(job, tmp_path, payloads=False) / "node0.sqlite"
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET streamId = 20 WHERE streamId != 7")
+    result = rankwise.analyze(path)
+    assert "Too little evidence" in result.verdict or verdicts(result) == [("straggler", (5,), "compute")]
+
+
+def test_an_all_clear_says_so_where_the_jobs_size_is_a_guess(tmp_path):
+    path = write_exports(Job(dp=2, layers=2), tmp_path) / "node0.sqlite"
+    assert rankwise.analyze(path).verdict.endswith("No rank holds the job back.")
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("DROP TABLE META_DATA_CAPTURE")
+    assert rankwise.analyze(path).verdict.endswith("No rank holds the job back, if it has only these 2.")

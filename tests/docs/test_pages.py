@@ -77,8 +77,10 @@ def test_every_name_that_the_manual_gives_is_public():
 
 def test_every_flag_that_the_manual_gives_exists():
     flags = {flag for command in COMMANDS.values() for each in command.params for flag in each.opts}
+    of_nsys = ("--capture-range", "--cuda-graph-trace", "--include-blobs", "--pytorch")
+    of_torchrun = ("--nnodes", "--node-rank", "--nproc-per-node")
     described = "".join(prose(page) for page in PAGES if page.stem not in ("performance", "contributing"))
-    assert set(re.findall(r"`(--[\w-]+)", described)) - flags == {"--help"}
+    assert set(re.findall(r"`(--[\w-]+)", described)) - flags == {"--help", *of_nsys, *of_torchrun}
 
 
 def test_every_kind_of_finding_is_described():

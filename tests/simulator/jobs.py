@@ -21,6 +21,7 @@ class Fault:
     """
     compute: `ranks` run kernels whose names hold `kernel` slower by the share `size`; stage: the same, as more work
     data_loading, gc, checkpoint, compile, allocator, host: `ranks` pause for `size` in `steps`, or in every step
+    idle: a server's `ranks` do nothing for `size` before `steps`
     rotating_gc, rotating_host, rotating_data_loading: one rank, chosen anew in each step, pauses for `size`
     lengths: each replica's micro-batch varies in work by the share `size`
     experts: the experts of `ranks` draw more tokens by the share `size`; with no ranks, every rank's vary by that much

@@ -281,6 +281,8 @@ class ServingRank(TrainingRank):
         job, machine = self.job, self.machine
         self.begin_step(step)
         machine.host("host", "", self.host_us(job.loader_us))
+        if idle_us := self.pause_us("idle"):
+            machine.host("host", "", idle_us)
         if step in job.prefill_steps:
             machine.host("mark", "step[EXTEND bs=1 toks=512]", 0)
             sampled = self.model(_PREFILL_WEIGHT)

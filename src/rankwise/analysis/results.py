@@ -491,7 +491,7 @@ class SlowSteps:
     component: str | None  # the one that grew
     count: int
     steps: tuple[int, ...]  # the first 200
-    usual_us: float  # the median of the kind
+    usual_us: float  # of the steps that the longest was set against
     longest_us: float
     excess_us: float  # of all of them together
 

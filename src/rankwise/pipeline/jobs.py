@@ -188,6 +188,8 @@ def _distance(one: Located, other: Located) -> _Distance:
 
 def _same_world(one: Located, other: Located) -> bool:
     header, other_header = one.summary.header, other.summary.header
+    if header.job_id != other_header.job_id:
+        return False
     same_size = header.world_size == other_header.world_size
     if header.world_size is None or other_header.world_size is None:
         return same_size or _named_alike(one, other)

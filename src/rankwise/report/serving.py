@@ -28,6 +28,7 @@ _MOST_SLOW = 3
 _LEAST_SHARE = 0.005
 
 _KERNELS = ("attention", "gemm", "experts")
+_ON_THE_HOST = ("scheduler", "launching")
 _HELD_BACK = 0.5  # the share of a saving that reaches the step, below which that needs saying
 _MOST_GAINS = 3
 _MOST_STEPS_NAMED = 5
@@ -100,6 +101,8 @@ def best_gains(kind: ServingKind) -> str:
     text = f"Doubling the speed of {first} would gain most: {first_gain} {a_step(kind.name)}"
     if others:
         text += ", against " + listing([f"{gain} for {name}" for name, gain in zip(others, other_gains, strict=True)])
+    if any(part.name in _ON_THE_HOST and gain_us(part) > part.time_us for part in best):
+        text += ". The host's code also runs while the device is busy, and delays the launches after it"
     largest = next((part for part in kind.components if part.name in _KERNELS), None)
     if largest and gain_us(largest) < _HELD_BACK * largest.time_us / 2:
         text += ". Faster kernels gain less than their time, since the host would not keep up as it was recorded"

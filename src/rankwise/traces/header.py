@@ -15,6 +15,8 @@ class Header:
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
+    job_id: int | None = None  # the same for all ranks of a job, where the reader can tell them from another job's
+    is_size_guessed: bool = False  # `world_size` only counts the ranks that were found
     notes: tuple[str, ...] = ()  # whole sentences from the reader, on what the file lacks
     hides_collectives: bool = False  # some of its work is opaque, and may hold waits for other ranks
     # The rest is known only where rankwise recorded the trace.

@@ -49,6 +49,7 @@ def test_a_front_end_that_barely_uses_a_device_is_no_rank(tmp_path):
         {"arguments": ["--nnodes", "4", "--node_rank", "2"]},
         {"variables": {"SLURM_PROCID": 2, "SLURM_STEP_NUM_TASKS": 4}},
         {"variables": {"RANK": 2, "WORLD_SIZE": 4}, "arguments": ["--nnodes=4"]},
+        {"variables": {"RANK": 4, "WORLD_SIZE": 8}},
         {"init": lambda device: (77, 8, 4 + device)},
         {"init": lambda device: (78, 2, device), "arguments": ["--nnodes=4", "--node-rank=2"]},
     ],
@@ -56,7 +57,7 @@ def test_a_front_end_that_barely_uses_a_device_is_no_rank(tmp_path):
 def test_one_hosts_export_of_a_larger_job_says_which_ranks_are_missing(tmp_path, options):
     result = rankwise.analyze(export_of([0, 1], **options).save(tmp_path / "a.sqlite"))
     assert result.missing_ranks == (0, 1, 2, 3, 6, 7)
-    assert result.collectives.groups[0].ranks is None
+    assert result.collectives.groups[0].ranks in (None, tuple(range(8)))
     assert not result.conclusive
 
 
@@ -118,6 +119,26 @@ def test_two_runs_in_one_folder_are_two_jobs(tmp_path, later_s):
         "then.sqlite (process 900)",
         "then.sqlite (process 901)",
     }
+
+
+def test_jobs_that_ran_at_once_are_kept_apart(tmp_path):
+    for host in ("a", "b"):
+        export_of([0, 1], host=host, arguments=["--nproc-per-node=2"]).save(tmp_path / f"{host}.sqlite")
+    with pytest.raises(rankwise.MixedJobsError, match="holds 2 different jobs"):
+        rankwise.analyze(tmp_path)
+    assert {rank.host for rank in rankwise.analyze(tmp_path, job=2).ranks} == {"b"}
+
+
+def test_a_world_size_below_one_hosts_ranks_counts_hosts(tmp_path):
+    path = export_of(range(4), variables={"RANK": 1, "WORLD_SIZE": 2}).save(tmp_path / "a.sqlite")
+    assert rankwise.analyze(path).missing_ranks == (0, 1, 2, 3)
+
+
+def test_a_process_with_several_devices_is_said_to_be_one_rank(tmp_path):
+    export = ExportWriter()
+    for device in range(2):
+        export.kernel(5, "gemm", 0, 100, device, device=device)
+    assert warns(rankwise.analyze(export.save(tmp_path / "a.sqlite")), "A process drives 2 devices")
 
 
 def test_a_copy_of_an_export_adds_no_ranks(tmp_path):

@@ -52,7 +52,15 @@ def why_not_comparable(study: Study) -> str | None:
     if any(summary.device_ignores_steps for summary in study.summaries):
         return "the device lags behind the steps, and no launches tie the two. Record both CPU and device activity"
     if _has_nameless_sends(study):
-        return "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity"
+        return (
+            "nothing tells sends from recvs, or who their peers are. Record both CPU and device activity or, with "
+            "Nsight Systems, export NCCL's payloads"
+        )
+    if _guessed_groups_fall_apart(study):
+        return (
+            "the collectives name no groups, and those that were inferred do not join all the ranks. Record with "
+            "`rankwise record` or, with Nsight Systems, export NCCL's payloads"
+        )
     peerless = np.array([group.point_to_point and group.members is None for group in job.groups])
     if peerless[collectives.group].mean() > _MOST_PEERLESS:
         return "the sends and recvs name no peers. Record with `rankwise record`, or with record_shapes=True"
@@ -62,6 +70,19 @@ def why_not_comparable(study: Study) -> str | None:
     if len(job.ranks) < _LEAST_TRACED_SHARE * job.world_size and len(job.ranks) < _LEAST_TRACED_RANKS:
         return f"only {len(job.ranks)} of {job.world_size} ranks have traces. Record every rank over the same steps"
     return None
+
+
+def _guessed_groups_fall_apart(study: Study) -> bool:
+    """Like collectives of two groups on one stream pass for one group's, and what joins those groups is then lost.
+
+    A server's replicas are apart by design.
+    """
+    return not any(study.job.steps.annotated_kinds) and any(
+        len(window.recordings) == window.world_size
+        and not matching.clocks.aligned.all()
+        and any(channel.is_guess for channel in matching.channels)
+        for window, matching in zip(study.windows, study.matchings, strict=True)
+    )
 
 
 def _has_nameless_sends(study: Study) -> bool:

@@ -58,7 +58,7 @@ class _StepTable:
         self.begin, self.end = np.full((2, len(self.number)), NEVER)
         self.kinds: list[str | None] = [None] * len(self.number)
         shape = (ranks, len(self.number))
-        self.present = np.zeros(shape, bool)
+        self.present, self.after_break = np.zeros((2, *shape), bool)
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
         self.backward, self.updates, self.marks, self.in_graphs = np.zeros((4, *shape), np.int64)
         self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
@@ -77,13 +77,15 @@ class _StepTable:
         self.in_graphs[cells] = summary.in_graphs
         self.rank_begins[cells] = summary.step_times.begin + shift
         self.work_begins[cells] = summary.work_begins + shift
-        self.opens[steps] |= summary.steps.after_break
+        self.after_break[cells] = summary.steps.after_break
         self.begin[steps] = np.maximum(self.begin[steps], summary.step_times.begin + shift)
         self.end[steps] = np.maximum(self.end[steps], summary.step_times.end + shift)
         for step, kind in zip(steps.tolist(), summary.steps.kinds, strict=True):
             self.kinds[step] = self.kinds[step] or kind
 
     def finish(self) -> JobSteps:
+        # A server is idle only if all its ranks are. One that stands still while the others wait for it is late.
+        self.opens |= self.after_break.any(0) & (self.after_break == self.present).all(0)
         end = running_max(self.end, np.cumsum(self.opens))
         return JobSteps(
             number=self.number,
@@ -94,6 +96,7 @@ class _StepTable:
             annotated_kinds=self.kinds,
             cut_short=(self.lost_work > np.maximum(_CUT_SHORT_SHARE * self.device_ops, _CUT_SHORT_KERNELS)).any(0),
             present=self.present,
+            idled_alone=self.after_break & ~self.opens,
             rank_begins=self.rank_begins,
             work_begins=self.work_begins,
             backward=self.backward,

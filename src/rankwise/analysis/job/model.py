@@ -33,6 +33,7 @@ class JobSteps:
     cut_short: Mask  # the recording of some rank stops well before its end
     # The rest are by row and step.
     present: Mask
+    idled_alone: Mask  # the rank took a break before it, and the others did not. That time is in no node
     rank_begins: Ints
     work_begins: Ints  # when its first kernel was launched or, on a CPU, its first operator began
     backward: Ints  # how many events show a backward pass

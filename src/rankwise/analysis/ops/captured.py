@@ -4,11 +4,13 @@ A replay's kernels share one launch, and have no operators. A capture has the op
 kernels. The two are matched node by node, and only where nothing is in doubt:
 
 1. They must have the same nodes. ROCm names the kernel of each launch, so the names must agree. CUDA does not, so the
-   counts must agree, like calls must get like kernels, and each matrix product must get a product's kernel.
-2. A server captures the same kernels for many batch sizes. The capture must be the one for the step's batch.
-3. Where several captures still fit, they must agree on every operator and shape.
+   counts must agree, like calls must get like kernels, and each kernel must suit its operator.
+2. The shapes must not make the products faster than the device can be.
+3. A server captures the same kernels for many batch sizes. The capture must be the one for the step's batch.
+4. Where several captures still fit, they must agree on every operator and shape.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,14 +21,15 @@ import numpy as np
 
 from rankwise.analysis.ops.attribution import Attribution, Origin, find_origins
 from rankwise.analysis.ops.graphs import Replay, replays
+from rankwise.analysis.ops.results import Peaks
 from rankwise.analysis.rank.enclosing import enclosing, named
 from rankwise.analysis.rank.steps import Steps
-from rankwise.core.arrays import ordinals
+from rankwise.core.arrays import Ints, ordinals
 from rankwise.core.text import listing
-from rankwise.traces.arithmetic import PRODUCTS
+from rankwise.traces.arithmetic import PRODUCTS, arithmetic_of
 from rankwise.traces.captures import Capture, find_captures
 from rankwise.traces.columns import Role, Trace
-from rankwise.traces.families import Family, family_of
+from rankwise.traces.families import ARITHMETIC, Family, family_of
 from rankwise.traces.vocabulary import SEARCHED_CHARS
 
 # A graph may run a copy or a fill as a kernel of the driver's.
@@ -35,6 +38,10 @@ _DRIVER_COPY = re.compile(r"mem(?:cpy|set)\d*(?:_\w+)?$|__amd_rocclr_(?:copy|fil
 _SIZE_IN_ANNOTATION = re.compile(r"(?:capture_|(?<![a-z])bs[=_])(\d{1,9})")
 # Servers pad a batch to the next size that they captured. From 16 on, those sizes are at least this far apart.
 _SIZE_SPACING, _SPACED_FROM = 8, 16
+_WIDEST_SPACING_SHARE = 1 / 8  # of a large size. Across a wider gap, captures are missing
+# Published peaks are rounded, and a cache can serve a part of the bytes.
+_MOST_OF_PEAK = 1.2
+_LIGHT_FAMILIES = {Family.NORM, Family.ELEMENTWISE, Family.COPY}
 
 
 @dataclass(frozen=True)
@@ -103,13 +110,14 @@ def _launched_kernels(trace: Trace, capture: Capture) -> Iterator[str]:
 
 
 class GraphMatcher:
-    """`doubts` says why any replay was left unmatched, and `assumed_batch` whether a match's batch went unchecked."""
+    """`doubts` says why any replay was left unmatched."""
 
     def __init__(self, graphs: list[CapturedGraph]) -> None:
         self._graphs: dict[int, list[CapturedGraph]] = defaultdict(list)  # by their number of nodes
         self._matches: dict[tuple[tuple[str, ...], bool, int], _Match | None] = {}
         self.doubts: dict[str, None] = {}
-        self.assumed_batch = False
+        self.assumed_batch = False  # a match was made with no batch size to check
+        self.went_by_order = False  # or with no kernels' names
         self.add(graphs)
 
     @property
@@ -121,7 +129,7 @@ class GraphMatcher:
             self._graphs[len(graph.kernels)].append(graph)
             self._matches.clear()
 
-    def see_inside(self, trace: Trace, steps: Steps, attribution: Attribution) -> Attribution:
+    def see_inside(self, trace: Trace, steps: Steps, attribution: Attribution, peaks: Peaks | None) -> Attribution:
         """The attribution, with the matched kernels given to their operators."""
         if not self.has_graphs:
             return attribution
@@ -131,7 +139,7 @@ class GraphMatcher:
         for replay in replays(trace, attribution):
             batch = steps.batches[replay.step] if steps.batches and replay.step >= 0 else None
             size = (batch.tokens or batch.requests) if batch else 0
-            if (match := self._match(replay, size)) is None:
+            if (match := self._match(replay, size, attribution.time[replay.pieces], peaks)) is None:
                 continue
             for piece, node in zip(replay.pieces.tolist(), match.nodes, strict=True):
                 if node >= 0:
@@ -146,10 +154,14 @@ class GraphMatcher:
             attribution, origins=[*attribution.origins, *numbers], origin=origin, call=call, in_graph=in_graph
         )
 
-    def _match(self, replay: Replay, size: int) -> _Match | None:
+    def _match(self, replay: Replay, size: int, time_ns: Ints, peaks: Peaks | None) -> _Match | None:
         key = (replay.kernels, replay.is_on_one_stream, size)
         if key not in self._matches:
-            self._matches[key] = self._only_match(replay, size)
+            match = self._only_match(replay, size)
+            if match and peaks and _is_too_fast(match, time_ns, peaks):
+                match = self._doubt("with the captured shapes, the products would be faster than the device can be")
+            self._matches[key] = match
+            self.went_by_order |= bool(match and _UNNAMED in match.graph.kernels)
         return self._matches[key]
 
     def _only_match(self, replay: Replay, size: int) -> _Match | None:
@@ -177,6 +189,18 @@ class GraphMatcher:
         return None
 
 
+def _is_too_fast(match: _Match, time_ns: Ints, peaks: Peaks) -> bool:
+    """Another model of the same design has the same kernels, and other shapes."""
+    least_ns = {}  # by call
+    taken_ns = 0
+    for node, origin, kernel_ns in zip(match.nodes, match.origins(), time_ns.tolist(), strict=True):
+        if origin and origin.operator in PRODUCTS and (model := arithmetic_of(origin.operator, origin.inputs)):
+            computing_ns = model.flops / 1000 / max(peaks.tflops.values(), default=math.inf)
+            least_ns[match.graph.calls[node]] = max(computing_ns, model.size_bytes / (peaks.gb_per_s or math.inf))
+            taken_ns += kernel_ns
+    return sum(least_ns.values()) > _MOST_OF_PEAK * taken_ns
+
+
 def _is_copy(kernel: str) -> bool:
     return kernel.startswith(("Memcpy", "Memset")) or bool(_DRIVER_COPY.match(kernel[:SEARCHED_CHARS]))
 
@@ -184,9 +208,12 @@ def _is_copy(kernel: str) -> bool:
 def _padded_size(size: int, captured: list[int]) -> int | None:
     """The captured size that serves a batch, unless a nearer one may have been captured and not given."""
     padded = next((larger for larger in captured if larger >= size), None)
-    if padded is None or padded == size or captured[0] < size:
+    if padded is None or padded == size:
         return padded
-    return padded if size > _SPACED_FROM and padded - size < _SIZE_SPACING and not padded % _SIZE_SPACING else None
+    previous = max((smaller for smaller in captured if smaller < size), default=None)
+    follows_closely = previous is not None and padded - previous <= max(_SIZE_SPACING, padded * _WIDEST_SPACING_SHARE)
+    is_next_multiple = size > _SPACED_FROM and padded - size < _SIZE_SPACING and not padded % _SIZE_SPACING
+    return padded if follows_closely or is_next_multiple else None
 
 
 def _nodes(graph: CapturedGraph, kernels: tuple[str, ...], is_on_one_stream: bool) -> list[int] | None:
@@ -225,8 +252,11 @@ def _fits_without_names(graph: CapturedGraph, kernels: tuple[str, ...]) -> bool:
             and seen.setdefault((origin, len(launched_by_call)), launched_by_call) != launched_by_call
         ):
             return False
+        families = set(map(family_of, launched_by_call))
         if origin.operator in PRODUCTS:
             products += 1
-            if not {Family.GEMM, Family.CONVOLUTION} & set(map(family_of, launched_by_call)):
+            if families.isdisjoint((Family.GEMM, Family.CONVOLUTION)):
                 return False
+        elif family_of(origin.operator) in _LIGHT_FAMILIES and not families.isdisjoint(ARITHMETIC):
+            return False
     return products > 0  # with none, only the count would speak for the match

@@ -82,7 +82,8 @@ def profile(
         summary, kinds = recording.summary, study.kinds_of(recording)
         work = find_work(trace, summary.steps)
         matcher.add(captured_graphs(trace))
-        attribution = matcher.see_inside(trace, summary.steps, attribute(trace, summary.steps, work))
+        published = choose_peaks(*summary.header.device, device=None, tflops=None, gb_per_s=None)
+        attribution = matcher.see_inside(trace, summary.steps, attribute(trace, summary.steps, work), published)
         tally.add(trace, kinds, attribution, only=request.phase)
         graphs.add(trace, kinds, attribution)
         host.add(trace, work)
@@ -266,6 +267,8 @@ def _graph_warnings(matcher: GraphMatcher, unexplained_share: float) -> Iterator
             "with record_shapes=True and with_stack=True, and give that trace with --capture. Or record a few steps "
             "with graphs turned off."
         )
+    if matcher.went_by_order:
+        yield "The capture names no kernels, so it was matched by their order. Make sure that it is of this same model."
     if matcher.assumed_batch:
         yield "No annotation gives the steps' batch size, so the graphs' shapes are right only if it is the capture's."
 

@@ -3,14 +3,14 @@
 How long each step takes is another matter, since the device may run behind the host: see `step_times`.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from rankwise.core.arrays import NEVER, Ints, Mask, changes, median, time_within, union
 from rankwise.traces.columns import DEVICE_ROLES, Events, Role, Trace
-from rankwise.traces.markers import DECODE, Batch, batch_of, step_kind
+from rankwise.traces.markers import DECODE, MIXED, Batch, batch_of, step_kind
 
 OUTSIDE = -1
 
@@ -87,7 +87,7 @@ def find_steps(trace: Trace) -> Steps:
     kinds = tuple(step_kind(events.names[name]) for name in names)
     if any(kinds):
         batches = tuple(batch_of(events.names[name]) for name in names)
-        return replace(_server_steps(events, start, end, kinds), batches=batches)
+        return _server_steps(events, start, end, kinds, batches)
 
     number = _step_numbers(trace, names)
     steps = Steps(number=number, start=start, end=end, marked=True, after_break=np.zeros(len(rows), bool), kinds=kinds)
@@ -130,14 +130,18 @@ def _step_numbers(trace: Trace, names: list[int]) -> Ints:
     return number
 
 
-def _server_steps(events: Events, start: Ints, end: Ints, kinds: tuple[str | None, ...]) -> Steps:
+def _server_steps(
+    events: Events, start: Ints, end: Ints, kinds: tuple[str | None, ...], batches: tuple[Batch, ...]
+) -> Steps:
     """A server schedules between its annotations. Next to a prefill that work is the prefill's, on either side."""
     device = events.rows(*DEVICE_ROLES)
     gap_begin, gap_end = end[:-1], start[1:]
     busy_ns = time_within(*union(events.start[device], events.end[device]), gap_begin, gap_end)
     idle_ns = gap_end - gap_begin - busy_ns
     decodes = np.array([kind == DECODE for kind in kinds])
-    is_break = idle_ns > np.where(decodes[1:], _BREAK_NS, _BREAK_BEFORE_REQUESTS_NS)
+    goes_on = np.array([kind in (DECODE, MIXED) for kind in kinds])
+    is_busy = _had_running_requests(goes_on, batches)[1:]
+    is_break = ~is_busy & (idle_ns > np.where(goes_on[1:], _BREAK_NS, _BREAK_BEFORE_REQUESTS_NS))
     goes_to_earlier_step = ~decodes[:-1] & decodes[1:] & ~is_break
     return Steps(
         number=np.arange(len(start)),
@@ -146,7 +150,25 @@ def _server_steps(events: Events, start: Ints, end: Ints, kinds: tuple[str | Non
         marked=True,
         after_break=np.append(False, is_break),
         kinds=kinds,
+        batches=batches,
     )
+
+
+def _had_running_requests(goes_on: Mask, batches: tuple[Batch, ...]) -> Mask:
+    """By step: whether it is a prefill before which requests were running, so that the server cannot have been idle.
+
+    That shows in a later decode with more requests than the prefills brought. `goes_on` marks the steps that decode.
+    """
+    running = np.zeros(len(batches), bool)
+    unexplained = 0  # the requests of the next decode that no prefill from here on brought
+    for step in reversed(range(1, len(batches))):
+        requests = batches[step].requests
+        if goes_on[step]:
+            unexplained = requests
+        else:
+            unexplained = unexplained - requests if requests else 0
+            running[step] = unexplained > 0 and goes_on[step - 1]
+    return running
 
 
 def _without_stub(steps: Steps) -> Steps:

@@ -15,6 +15,7 @@ from rankwise.analysis.study import Study
 from rankwise.core.arrays import Floats, Ints, groups, median, sum_by
 
 _NS_PER_S = 1e9
+_MOSTLY_COUNTED = 0.9  # a rate is given if this share of the steps count their tokens
 # Neither is work that could be made faster. What the waiting costs is the job's imbalance.
 _WITHOUT_GAIN = (Component.KERNEL_GAPS, Component.WAITING)
 
@@ -46,7 +47,10 @@ def _kind(study: Study, facts: ServingSteps, steps: StepSet) -> ServingKind:
 
 def _step_latency(facts: ServingSteps, steps: Ints, batch_size: int | None) -> Latency:
     lengths_ns, tokens = facts.length_ns[steps], facts.tokens[steps]
-    rate = round(float(tokens.sum() / max(lengths_ns.sum(), 1)) * _NS_PER_S, 1) if tokens.all() else None
+    counted = tokens > 0
+    rate = None
+    if counted.mean() >= _MOSTLY_COUNTED:
+        rate = round(float(tokens.sum() / max(lengths_ns[counted].sum(), 1)) * _NS_PER_S, 1)
     return _latency(lengths_ns, batch_size, rate)
 
 

@@ -41,9 +41,10 @@ def gather(study: Study) -> ServingSteps:
             node_tables.append(without_waits)
     length_ns = study.step_sets[0].all_lengths_ns
     times_ns /= ranks_present[:, None]
-    # In a run's first step, the ranks that began early wait for the rest. The step is measured without that.
-    head_start_ns = np.where(job.steps.opens, times_ns.sum(1) - length_ns, 0)
-    times_ns[:, Component.WAITING] -= np.clip(head_start_ns, 0, times_ns[:, Component.WAITING])
+    # The job's step runs from its last rank's start to its last rank's end. For the others, the difference is waiting.
+    if len(job.ranks) > 1:
+        waiting_ns = times_ns[:, Component.WAITING] + length_ns - times_ns.sum(1)
+        times_ns[:, Component.WAITING] = np.maximum(waiting_ns, 0)
     has_times = len(node_tables) == len(recordings)
     return ServingSteps(
         length_ns=length_ns,

@@ -37,6 +37,7 @@ def limits(study: Study) -> list[str]:
         *_accuracy(study),
         *_clocks(study),
         *_recording(study),
+        *_breaks(study),
         *study.repairs,
     ]
 
@@ -111,6 +112,17 @@ def _accuracy(study: Study) -> Iterator[str]:
         )
     if study.replay_error > _MOST_REPLAY_ERROR:
         yield f"The replay of the unchanged job is off by {percent(study.replay_error)}, so gains may be as far off."
+
+
+def _breaks(study: Study) -> Iterator[str]:
+    steps = study.job.steps
+    after_break = steps.opens[1:] & (np.diff(steps.number) == 1)
+    if any(steps.annotated_kinds) and after_break.any():
+        idle_us = (steps.begin[1:] - steps.end[:-1])[after_break].sum() / 1000
+        yield (
+            f"The server stood idle {count(int(after_break.sum()), 'time')}, for {duration(idle_us)} in all. That is "
+            "taken for waiting for requests, and belongs to no step."
+        )
 
 
 def _clocks(study: Study) -> Iterator[str]:

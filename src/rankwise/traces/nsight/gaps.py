@@ -33,12 +33,15 @@ def notes(spans: ProcessSpans, events: Events, rank: NsightRank) -> Iterator[str
             f"The Nsight export has {'; and '.join(gaps)}. To have it all, record with `{PROFILE_COMMAND}`, and export "
             f"with `nsys {' '.join(EXPORT_OPTIONS)}`."
         )
+    devices = {events.lanes[lane][0] for lane in np.unique(events.lane[events.role == Role.COMPUTE]).tolist()}
+    if len(devices) > 1:
+        yield f"A process drives {len(devices)} devices. They count as one rank, so a slow one among them is not found."
     if rank.is_order_guessed:
         yield "The exports do not give the ranks' numbers, so those go by host name and then by device."
     if rank.is_size_guessed and len(events.rows(Role.COMM)):
         yield (
             f"No export gives the job's size, so it is taken to be {count(rank.world_size, 'rank')}. If other hosts "
-            "took part, name their exports too: a wait for one of their ranks would pass for transfer time."
+            "took part, name their exports too: a wait for a missing rank would pass for transfer time."
         )
 
 

@@ -1,25 +1,20 @@
-"""Gives each process in a set of exports its rank, and each of NCCL's communicators its members.
+"""Sorts exports into jobs, and gives each process its rank and each of NCCL's communicators its members.
 
-Exports that were recorded at the same time are one job's. Their ranks come from the first of these that is known:
-
-1. NCCL's own ranks, in a communicator that every process belongs to.
-2. Each launch's number, from its launcher or else from a name such as `rank3.sqlite`. Within a launch, ranks go by
-   device.
-3. The order of the hosts' names. That is a guess, and a warning says so.
+Exports that were recorded at the same time are one job's, unless their launchers' numbers say otherwise.
 """
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankwise.core.collectives import MOST_RANKS, Members, members_of, mesh_shapes
-from rankwise.inputs.filenames import rank_in_name
+from rankwise.core.collectives import Members, members_of, mesh_shapes
 from rankwise.inputs.sources import Source
 from rankwise.traces.nsight.database import ID_MASK
-from rankwise.traces.nsight.place import LAUNCHERS, RANKS_PER_LAUNCH
+from rankwise.traces.nsight.launches import place_ranks
 from rankwise.traces.nsight.survey import CommunicatorUse, Process, Survey
 
 # Hosts' clocks differ, and their recordings begin up to seconds apart.
@@ -39,6 +34,7 @@ class NsightRank:
     device: int
     rank: int
     world_size: int
+    job_id: int
     host: str | None
     base_ns: int
     groups: tuple[tuple[str, Members], ...]  # its communicators, with the members in NCCL's order
@@ -64,84 +60,82 @@ def _name_pattern(source: Source) -> str:
 
 
 def _recorded_together(files: list[SurveyedFile]) -> list[list[SurveyedFile]]:
-    """A file that repeats a device of one host is another recording, or a copy."""
-    jobs: list[list[SurveyedFile]] = []
-    job_end_ns = 0
-    taken: set[tuple[object, ...]] = set()
+    """Where several jobs ran at once, a file joins the one that it shares a communicator with."""
+    jobs: list[_Job] = []
+    running: list[_Job] = []
     for file in sorted(files, key=lambda file: file.survey.start_ns):
-        survey = file.survey
-        places = {(survey.place.host, process.device, *survey.place.numbers.items()) for process in survey.processes}
-        is_later = survey.start_ns > job_end_ns + _SAME_TIME_NS
-        if not jobs or is_later or (places & taken and not _is_another_process(survey, jobs[-1])):
-            jobs.append([])
-            job_end_ns, taken = 0, set()
-        jobs[-1].append(file)
-        job_end_ns = max(job_end_ns, survey.end_ns)
-        taken |= places
-    return jobs
+        running = [job for job in running if file.survey.start_ns <= job.end_ns + _SAME_TIME_NS]
+        fitting = [job for job in running if job.has_room_for(file.survey)]
+        if not fitting:
+            fitting = [_Job()]
+            jobs += fitting
+            running += fitting
+        communicators = _communicators(file.survey)
+        max(fitting, key=lambda job: not job.communicators.isdisjoint(communicators)).add(file)
+    return [job.files for job in jobs]
 
 
-def _is_another_process(survey: Survey, job: list[SurveyedFile]) -> bool:
-    """Where each process is shown only its own device, they all call it 0. Those run at once, under different ids."""
-    ids = {process.id for process in survey.processes}
-    on_same_host = [file.survey for file in job if file.survey.place.host == survey.place.host]
-    return all(
-        survey.start_ns < other.end_ns and ids.isdisjoint(process.id for process in other.processes)
-        for other in on_same_host
-    )
+@dataclass
+class _Job:
+    files: list[SurveyedFile] = field(default_factory=list)
+    end_ns: int = 0
+    communicators: set[int] = field(default_factory=set)
+    launches: set[frozenset[tuple[str, int]]] = field(default_factory=set)
+    by_host: dict[str | None, list[Survey]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, file: SurveyedFile) -> None:
+        self.files.append(file)
+        self.end_ns = max(self.end_ns, file.survey.end_ns)
+        self.communicators |= _communicators(file.survey)
+        self.launches.add(frozenset(file.survey.place.numbers.items()))
+        self.by_host[file.survey.place.host].append(file.survey)
+
+    def has_room_for(self, survey: Survey) -> bool:
+        """Not for a second launch of one number, nor for a later recording or a copy of one on the same host."""
+        numbers = survey.place.numbers
+        # Only these two are sure to differ between a job's launches. Slurm's may be those of a launcher above them.
+        is_numbered = "RANK" in numbers or "--node_rank" in numbers or numbers.get("--nnodes") == 1
+        if is_numbered and frozenset(numbers.items()) in self.launches:
+            return False
+        ids = {process.id for process in survey.processes}
+        return all(
+            ids.isdisjoint(process.id for process in other.processes)
+            and (survey.start_ns < other.end_ns or numbers != other.place.numbers)
+            for other in self.by_host[survey.place.host]
+            if not is_numbered
+        )
+
+
+def _communicators(survey: Survey) -> set[int]:
+    return {key for process in survey.processes for key in process.communicators}
 
 
 def _sources(job: list[SurveyedFile], lost_launches: int) -> Iterator[Source]:
     job = sorted(job, key=_natural_order)
     members = [(file, process) for file in job for process in file.survey.processes]
     processes = [process for _, process in members]
-    per_launch = max(_stated_ranks(file) or len(file.survey.processes) for file in job)
-    numbers = _launch_numbers(job)
-    launches = dict(zip(numbers or range(len(job)), job, strict=True))
-
-    def ranks_before(launch: int) -> int:
-        """A launch that does not say how many ranks it has, or has no export, is taken to be like the largest."""
-        fewer = (
-            per_launch - (_stated_ranks(file) or per_launch) for number, file in launches.items() if number < launch
-        )
-        return launch * per_launch - sum(fewer)
-
-    stated_size = max(ranks_before(_launch_count(job, per_launch)), _largest_communicator(processes))
-    ranks = _nccl_ranks(processes, stated_size)
-    is_order_guessed = ranks is None and numbers is None and len(job) + lost_launches > 1
-    if ranks is None:
-        ranks = []
-        for launch, file in launches.items():
-            first = launch if per_launch == 1 else ranks_before(launch)
-            ranks += [first + position for position in _positions(file.survey.processes, per_launch)]
-    least_size = max(max(ranks) + 1, 0 if stated_size else len(processes) + lost_launches * per_launch)
-    world_size = min(max(stated_size, least_size), MOST_RANKS)
-    groups = _groups(dict(zip(ranks, processes, strict=True)), world_size)
-    for (file, process), rank in zip(members, ranks, strict=True):
+    placed = place_ranks([file.survey for file in job], [file.source.path for file in job], lost_launches)
+    groups = _groups(dict(zip(placed.ranks, processes, strict=True)), placed.world_size)
+    job_id = zlib.crc32(repr([(file.survey.place.host, process.id) for file, process in members]).encode())
+    for (file, process), rank in zip(members, placed.ranks, strict=True):
         part = NsightRank(
             process=process.id,
             device=process.device,
             rank=rank,
-            world_size=world_size,
+            world_size=placed.world_size,
+            job_id=job_id,
             host=file.survey.place.host,
             base_ns=file.survey.base_ns,
             groups=tuple((group_name(key), groups[key]) for key in sorted(process.communicators) if key in groups),
-            is_order_guessed=is_order_guessed,
-            is_size_guessed=stated_size < least_size,
+            is_order_guessed=placed.is_order_guessed,
+            is_size_guessed=placed.is_size_guessed,
         )
         source = file.source._replace(part=part, expected=True)
         if len(file.survey.processes) > 1:
             process_name = f" (process {process.id & ID_MASK})"
-            source = source._replace(
-                path=source.path.with_name(source.path.name + process_name), name=source.name + process_name
-            )
+            path = source.path.with_name(source.path.name + process_name)
+            source = source._replace(path=path, name=source.name + process_name)
         yield source
-
-
-def _stated_ranks(file: SurveyedFile) -> int:
-    """How many ranks its launch has, or 0."""
-    stated = file.survey.place.numbers.get(RANKS_PER_LAUNCH, 0)
-    return stated and max(stated, len(file.survey.processes))
 
 
 def _natural_order(file: SurveyedFile) -> tuple[object, ...]:
@@ -149,46 +143,6 @@ def _natural_order(file: SurveyedFile) -> tuple[object, ...]:
     host = re.sub(r"\d+", lambda number: number[0].zfill(20), file.survey.place.host or "")
     first = file.survey.processes[0]
     return host, first.device, first.id, file.source.name
-
-
-def _nccl_ranks(processes: list[Process], world_size: int) -> list[int] | None:
-    """By process, from the first communicator that has the whole world."""
-    for key, first_use in processes[0].communicators.items():
-        ranks = [process.communicators.get(key, CommunicatorUse()).rank for process in processes]
-        known = [rank for rank in ranks if rank is not None]
-        if first_use.size == world_size and len(set(known)) == len(processes):
-            return known
-    return None
-
-
-def _largest_communicator(processes: list[Process]) -> int:
-    return max((use.size or 0 for process in processes for use in process.communicators.values()), default=0)
-
-
-def _launch_numbers(job: list[SurveyedFile]) -> list[int] | None:
-    """By file, from the first way of numbering that gives each a number of its own."""
-    ways = [[file.survey.place.numbers.get(name) for file in job] for name, _ in LAUNCHERS]
-    if all(len(file.survey.processes) == 1 for file in job):
-        ways.append([place and place[1] for place in (rank_in_name(file.source.path) for file in job)])
-    for numbers in ways:
-        known = [number for number in numbers if number is not None]
-        if len(set(known)) == len(job):
-            return known
-    return None
-
-
-def _launch_count(job: list[SurveyedFile], per_launch: int) -> int:
-    """0 if no launcher says. Above a launch of several ranks, WORLD_SIZE may count either hosts or ranks."""
-    names = [name for _, name in LAUNCHERS if name != "WORLD_SIZE" or per_launch == 1]
-    return next((count for name in names for file in job if (count := file.survey.place.numbers.get(name))), 0)
-
-
-def _positions(processes: list[Process], per_launch: int) -> list[int]:
-    """Within a launch. Where one of its ranks left no work, the devices show which."""
-    devices = [process.device for process in processes]
-    if len(set(devices)) == len(devices) and all(0 <= device < per_launch for device in devices):
-        return devices
-    return list(range(len(processes)))
 
 
 def _groups(processes: dict[int, Process], world_size: int) -> dict[int, Members]:

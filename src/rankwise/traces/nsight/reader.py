@@ -58,6 +58,8 @@ class NsightReader:
         header = Header(
             rank=rank.rank,
             world_size=rank.world_size,
+            job_id=rank.job_id,
+            is_size_guessed=rank.is_size_guessed,
             host=rank.host,
             base_ns=rank.base_ns,
             groups=rank.groups,
