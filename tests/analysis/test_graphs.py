@@ -85,6 +85,14 @@ def test_a_capture_beside_the_trace_gives_operators_shapes_and_modules(tmp_path,
     assert rankwise.analyze(tmp_path).steps == 2  # the capture is no second job
 
 
+@pytest.mark.parametrize("spelling", [float, str])
+def test_shapes_that_another_program_saved_as_floats_or_text_are_read(tmp_path, spelling):
+    graph = [(*node[:2], [[*map(spelling, shape)] for shape in node[2]], *node[3:]) for node in nodes(8)]
+    assert products(profile_of(tmp_path / "other", replay(), capture(graph=graph))) == products(
+        profile_of(tmp_path / "plain", replay(), capture())
+    )
+
+
 def test_a_capture_may_be_named_or_be_in_the_trace_itself(tmp_path, cli):
     replayed, captured = save(tmp_path / "a.json", trace(replay())), save(tmp_path / "b.json", trace(capture()))
     assert "100% is tied to one by the capture of its graph" in cli("ops", replayed, "--capture", captured).stdout

@@ -12,7 +12,7 @@ from tests.simulator import Fault, Job, Style, write_traces
 from tests.simulator.cases import FAMILIES, faulty_case, healthy_case
 from tests.simulator.nsight import write_exports
 
-# `python -m benchmarks.trace_formats` has these too.
+# `python -m benchmarks.trace_formats agreement` has these too.
 SLOW_TO_SIMULATE = ("uneven lengths", "slow link", "rotating pauses", "host runs ahead", "stalls")
 
 

@@ -101,10 +101,10 @@ def best_gains(kind: ServingKind) -> str:
     text = f"Doubling the speed of {first} would gain most: {first_gain} {a_step(kind.name)}"
     if others:
         text += ", against " + listing([f"{gain} for {name}" for name, gain in zip(others, other_gains, strict=True)])
-    if any(part.name in _ON_THE_HOST and gain_us(part) > part.time_us for part in best):
-        text += ". The host's code also runs while the device is busy, and delays the launches after it"
     largest = next((part for part in kind.components if part.name in _KERNELS), None)
-    if largest and gain_us(largest) < _HELD_BACK * largest.time_us / 2:
+    if any(part.name in _ON_THE_HOST and gain_us(part) > part.time_us for part in best):
+        text += ". The host sets the pace, also with the code that it runs while the device is busy"
+    elif largest and gain_us(largest) < _HELD_BACK * largest.time_us / 2:
         text += ". Faster kernels gain less than their time, since the host would not keep up as it was recorded"
     return f"{text}."
 

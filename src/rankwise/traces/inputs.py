@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rankwise.traces.values import whole_number
+
 # Values past these limits are taken for damage.
 _MOST_DIMENSIONS = 64
 _DIMENSION_LIMIT = 2**48
@@ -47,6 +49,5 @@ def _shape(listed: Any, nested: bool = False) -> tuple[Any, ...]:
         return ()
     if listed and not nested and all(isinstance(item, list) for item in listed):
         return tuple(_shape(item, nested=True) for item in listed)
-    if len(listed) <= _MOST_DIMENSIONS and all(type(size) is int and 0 <= size < _DIMENSION_LIMIT for size in listed):
-        return tuple(listed)
-    return ()
+    sizes = tuple(whole_number(size, _DIMENSION_LIMIT) for size in listed[: _MOST_DIMENSIONS + 1])
+    return sizes if len(sizes) <= _MOST_DIMENSIONS and None not in sizes else ()

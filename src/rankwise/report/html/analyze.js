@@ -104,11 +104,11 @@ function servingSection({ answers, remark, latencies, components }) {
     ["Step", "step"], ["Batch", "batch_size", figure], ["Steps", "steps", figure], ["Median", "median_us", duration],
     ["p90", "p90_us", duration], ["p99", "p99_us", duration], ["Tokens/s", "tokens_per_s", figure],
   ], latencies.map((row) => ({ ...row, instead: { batch_size: "all" } })));
-  const byComponent = components.length > 0 && sortableTable([
-    ["Step", "step"], ["Goes to", "name"], ["Time", "time_us", duration], ["Share", "share", percent],
+  const byComponent = components.map(([kind, rows]) => sortableTable([
+    [`A ${kind} step goes to`, "name"], ["Time", "time_us", duration], ["Share", "share", percent],
     ["Gain if twice as fast", "gain_us", duration],
-  ], components);
-  section("serving", "Serving", remark ?? "", said, byBatch, byComponent);
+  ], rows));
+  section("serving", "Serving", remark ?? "", said, byBatch, ...byComponent);
 }
 
 introduce();

@@ -87,9 +87,12 @@ def _serving(serving: Serving) -> dict[str, Any]:
         "remark": percentile_remark(serving),
         "latencies": latencies,
         "components": [
-            asdict(component) | {"step": kind.name, "name": COMPONENT_NAMES[component.name]}
+            (
+                kind.name,
+                [asdict(component) | {"name": COMPONENT_NAMES[component.name]} for component in kind.components],
+            )
             for kind in serving.kinds
-            for component in kind.components
+            if kind.components
         ],
     }
 
