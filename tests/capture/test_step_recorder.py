@@ -5,6 +5,7 @@ import resource
 import signal
 import time
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -143,9 +144,14 @@ def fills_the_disk(rank):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192 + 500, limits[1]))
-    unusual.train(75)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    unusual.train(10)
+    steps = count()
+
+    def frees_it_in_time():
+        if next(steps) == 75:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        return False
+
+    unusual.train(85, until=frees_it_in_time)
     return said
 
 
