@@ -5,16 +5,20 @@ WHEELS = build/wheels
 VENDOR = src/rankwise/report/html/vendor
 VENDORED = LICENSE dist/uPlot.iife.min.js dist/uPlot.min.css
 TUTORIAL = tests/docs/test_tutorial.py
+# Many tests wait for other processes, so three keep two cores busy.
+PYTEST = .venv/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test install lint vendor docs test-oldest gpu-check gpu-check-wheels
+.PHONY: demo test test-thorough install lint vendor docs test-oldest gpu-check gpu-check-wheels
 
 demo: .venv-demo/ready
 	.venv-demo/bin/rankwise analyze examples/slow_loader
 
-# Many tests wait for other processes, so three keep two cores busy.
 test: install
-	.venv/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(TUTORIAL)
+	$(PYTEST) -m 'not thorough' --ignore $(TUTORIAL)
 	.venv/bin/pytest $(TUTORIAL)
+
+test-thorough: install
+	$(PYTEST) -m thorough
 
 # The recording tests on torch 2.6, and the command around a job that also has the oldest Python.
 test-oldest: .venv-oldest/ready

@@ -9,9 +9,17 @@ from hypothesis import settings
 from tests.browsers import fail_on_problems
 from tests.programs import program
 from tests.simulator import Fault, Job, write_traces
+from tests.thorough import is_thorough
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_thorough(item.nodeid):
+            item.add_marker("thorough")
 
 
 def pytest_collection_finish():
