@@ -13,7 +13,7 @@ from tests.test_public_traces import TRACES
 
 pytestmark = pytest.mark.skipif(not TRACES.is_dir(), reason="set RANKWISE_TEST_TRACES to a folder of public traces")
 
-# The kernels of these four sets, told by eye. The first that matches wins.
+# The kernels of these four sets, by their names. The first that matches wins.
 KERNELS = {
     "collectives": "nccl|all_?reduce",
     "experts": "moe|expert|^bmm_|topkGating|act_and_mul",
