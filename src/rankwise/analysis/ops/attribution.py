@@ -53,10 +53,14 @@ class Attribution:
     time: Ints
     step: Ints
     from_graph: Mask  # a graph launched it
-    in_graph: Mask  # and no capture gives its operator
     call: Ints  # the same for the pieces of one call to an operator
     origin: Ints  # position in `origins`
     origins: list[Origin]
+
+    @property
+    def has_operator(self) -> Mask:
+        """A graph's kernel has one only if a capture gave it."""
+        return np.array([bool(origin.operator) for origin in self.origins], bool)[self.origin]
 
 
 def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
@@ -68,13 +72,12 @@ def attribute(trace: Trace, steps: Steps, work: Work) -> Attribution:
     else:
         row, time = _self_times(events)
         anchor, step = row, steps.locate(events.start[row])
-    origins, from_graph = find_origins(trace, anchor), _launches_a_graph(events, anchor)
+    origins = find_origins(trace, anchor)
     return Attribution(
         row=row,
         time=time,
         step=step,
-        from_graph=from_graph,
-        in_graph=from_graph,
+        from_graph=_launches_a_graph(events, anchor),
         call=np.where(origins.operator >= 0, origins.operator, row).astype(np.int64),
         origin=origins.position,
         origins=origins.distinct,

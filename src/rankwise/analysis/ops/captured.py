@@ -74,7 +74,8 @@ def captured_graphs(trace: Trace) -> list[CapturedGraph]:
     size_rows = enclosing(events, gives_size, np.array([capture.begin for capture in captures]))
     graphs, first = [], 0
     for capture, size_row in zip(captures, size_rows.tolist(), strict=True):
-        nodes = slice(first, first := first + len(capture.launches))
+        nodes = slice(first, first + len(capture.launches))
+        first = nodes.stop
         # The annotation around a capture says nothing of the replay.
         origins = tuple(found.distinct[index]._replace(annotation="") for index in found.position[nodes].tolist())
         annotated_size = _annotated_size(events.names[events.name[size_row]]) if size_row >= 0 else None
@@ -120,10 +121,6 @@ class GraphMatcher:
         self.went_by_order = False  # or with no kernels' names
         self.add(graphs)
 
-    @property
-    def has_graphs(self) -> bool:
-        return bool(self._graphs)
-
     def add(self, graphs: list[CapturedGraph]) -> None:
         for graph in graphs:
             self._graphs[len(graph.kernels)].append(graph)
@@ -131,10 +128,10 @@ class GraphMatcher:
 
     def see_inside(self, trace: Trace, steps: Steps, attribution: Attribution, peaks: Peaks | None) -> Attribution:
         """The attribution, with the matched kernels given to their operators."""
-        if not self.has_graphs:
+        if not self._graphs:
             return attribution
         numbers: dict[Origin, int] = {}
-        origin, call, in_graph = attribution.origin.copy(), attribution.call.copy(), attribution.in_graph.copy()
+        origin, call = attribution.origin.copy(), attribution.call.copy()
         next_call = len(trace.events.start)  # past every row, which is what the other calls go by
         for replay in replays(trace, attribution):
             batch = steps.batches[replay.step] if steps.batches and replay.step >= 0 else None
@@ -148,11 +145,8 @@ class GraphMatcher:
                     number = numbers.setdefault(captured._replace(annotation=annotation), len(numbers))
                     origin[piece] = len(attribution.origins) + number
                     call[piece] = next_call + match.graph.calls[node]
-                    in_graph[piece] = not captured.operator
             next_call += max(match.graph.calls) + 1
-        return replace(
-            attribution, origins=[*attribution.origins, *numbers], origin=origin, call=call, in_graph=in_graph
-        )
+        return replace(attribution, origins=[*attribution.origins, *numbers], origin=origin, call=call)
 
     def _match(self, replay: Replay, size: int, time_ns: Ints, peaks: Peaks | None) -> _Match | None:
         key = (replay.kernels, replay.is_on_one_stream, size)

@@ -63,12 +63,13 @@ class GraphTally:
         self._graphs: dict[tuple[str | None, frozenset[tuple[str, int]]], _Launches] = {}  # by step kind and kernels
 
     def add(self, trace: Trace, step_kinds: list[str | None], attribution: Attribution) -> None:
+        has_operator = attribution.has_operator
         for replay in replays(trace, attribution):
             key = (step_kinds[replay.step] if replay.step >= 0 else None, frozenset(Counter(replay.kernels).items()))
             launches = self._graphs.setdefault(key, _Launches(replay.kernels))
             time_ns = attribution.time[replay.pieces]
             launches.count += 1
-            launches.with_operator_ns += int(time_ns[~attribution.in_graph[replay.pieces]].sum())
+            launches.with_operator_ns += int(time_ns[has_operator[replay.pieces]].sum())
             for kernel, kernel_ns in zip(replay.kernels, time_ns.tolist(), strict=True):
                 launches.time_ns[kernel] += kernel_ns
 

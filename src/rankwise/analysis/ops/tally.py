@@ -63,7 +63,6 @@ class _PieceKey(NamedTuple):
 
     origin: int  # position in the attribution's origins
     from_graph: int
-    in_graph: int
     step_kind: int
     in_step: int
     role: int
@@ -95,13 +94,13 @@ class Tally:
                 name=operator or kernel,
                 shapes=origin.inputs.shapes,
                 dtype=model.dtype if model else _first_dtype(origin.inputs),
-                origin=_kind_of_origin(operator, in_graph=bool(piece.in_graph)),
+                origin=_kind_of_origin(operator, from_graph=bool(piece.from_graph)),
                 step_kind=step_kind,
             )
             row = self.rows[key]
             row.calls += int(calls)
             row.time_ns += time_ns
-            if piece.from_graph and not piece.in_graph:
+            if piece.from_graph and operator:
                 self.captured_ns += time_ns
             if model:
                 row.arithmetic = model
@@ -138,7 +137,6 @@ def _distinct_pieces(
     columns: dict[str, Ints | Mask] = {
         "origin": attribution.origin,
         "from_graph": attribution.from_graph,
-        "in_graph": attribution.in_graph,
         "step_kind": take(kind_of_step, attribution.step, 0),
         "in_step": attribution.step >= 0,
         "role": events.role[attribution.row],
@@ -154,10 +152,10 @@ def _distinct_pieces(
     return zip(map(_PieceKey._make, keys.tolist()), time_ns.tolist(), calls.tolist(), strict=True)
 
 
-def _kind_of_origin(operator: str, *, in_graph: bool) -> str:
-    if in_graph:
-        return "graph"
-    return "operator" if operator else "unattributed"
+def _kind_of_origin(operator: str, *, from_graph: bool) -> str:
+    if operator:
+        return "operator"
+    return "graph" if from_graph else "unattributed"
 
 
 def _first_dtype(inputs: Inputs) -> str | None:
