@@ -100,9 +100,15 @@ class Study:
     def kinds_of(self, recording: Recording) -> list[str | None]:
         """For each of a recording's steps, its kind."""
         return [
-            annotated if position < 0 else next(steps.kind for steps in self.step_sets if steps.all[position])
+            annotated if position < 0 else self.kind_of_step[position]
             for position, annotated in zip(self.positions(recording), recording.summary.steps.kinds, strict=True)
         ]
+
+    @cached_property
+    def kind_of_step(self) -> list[str | None]:
+        """For each of the job's steps."""
+        positions = range(len(self.job.steps.number))
+        return [next(steps.kind for steps in self.step_sets if steps.all[position]) for position in positions]
 
     @cached_property
     def _positions(self) -> dict[str, Ints]:

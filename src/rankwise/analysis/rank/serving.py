@@ -1,4 +1,4 @@
-"""What each of a server's steps holds on one rank: its batch, and where the device's time goes.
+"""Where the device's time goes in each of a server's steps, on one rank.
 
 Every moment of a step goes to one component, so they add up to the step. Kernels that run at once share the moment
 evenly. A collective has it only if no other kernel runs. An idle moment is the host's until it has launched the next
@@ -56,9 +56,9 @@ def find_serving_times(
     trace: Trace, work: Work, *, steps: Steps, step_times: StepTimes, graph: Graph, node: Ints
 ) -> ServingTimes | None:
     """None unless a server's annotations mark the steps, and kernels are tied to them. `node` is by operation."""
-    device = sorted_by(np.flatnonzero(work.on_device), work.start)
-    if not any(steps.kinds) or not work.launched[device].any():
+    if not any(steps.kinds) or not (work.launched & work.on_device).any():
         return None
+    device = sorted_by(np.flatnonzero(work.on_device), work.start)
     marks = trace.events.rows(Role.STEP)
     annotated = union(trace.events.start[marks], trace.events.end[marks])
     component = _components(trace, work, device, annotated, len(steps))
@@ -98,25 +98,32 @@ def _components(trace: Trace, work: Work, device: Ints, annotated: tuple[Ints, I
     reduces = np.array([spec.kind is Kind.ALL_REDUCE for spec in parts.specs], bool)[parts.spec]
     component[is_comm] = np.where(np.isin(row[is_comm], parts.row[reduces]), *COMMUNICATION)
 
-    # A kernel whose name tells nothing goes by its place. Between two of the experts' kernels it is theirs too.
-    unnamed = component == Component.OTHER_KERNELS
+    # A kernel whose name tells nothing goes by its place. Outside the annotation and before the model, it prepares
+    # the batch.
     is_norm = np.array([family_of(kernel) is Family.NORM for kernel in kernels], bool)[name]
-    telling = ~unnamed | is_norm
-    is_expert = np.append(component == Component.EXPERTS, False)
-    among_experts = is_expert[previous_marked(telling)] & is_expert[next_marked(telling)]
-    # After the step's last product, which gives the logits, it samples. Before that and outside the annotation, it
-    # prepares the batch.
-    position = np.arange(len(device))
-    multiplies = np.isin(component, _ARITHMETIC) & (step >= 0)
-    last_product = max_by(step[multiplies], position[multiplies], step_count, missing=-1)
-    last_product = take(np.where(last_product < 0, len(device), last_product), step, len(device))
     outside = work.launched[device] & (covering(*annotated, work.launch[device]) < 0)
     by_place = np.select(
-        [among_experts, position > last_product, outside],
+        [_is_among_experts(component, is_norm), _follows_the_logits(component, step, step_count), outside],
         [Component.EXPERTS, Component.SAMPLING, Component.SCHEDULER],
         Component.OTHER_KERNELS,
     )
-    return np.where(unnamed, by_place, component)
+    return np.where(component == Component.OTHER_KERNELS, by_place, component)
+
+
+def _is_among_experts(component: Ints, is_norm: Mask) -> Mask:
+    """By operation: whether the nearest one on each side whose name tells anything is the experts'."""
+    is_telling = (component != Component.OTHER_KERNELS) | is_norm
+    is_expert = np.append(component == Component.EXPERTS, False)  # the last is for a side that has none
+    return is_expert[previous_marked(is_telling)] & is_expert[next_marked(is_telling)]
+
+
+def _follows_the_logits(component: Ints, step: Ints, step_count: int) -> Mask:
+    """By operation: whether it comes after its step's last product, which gives the logits."""
+    position = np.arange(len(component))
+    multiplies = np.isin(component, _ARITHMETIC) & (step >= 0)
+    last_by_step = max_by(step[multiplies], position[multiplies], step_count, missing=-1)
+    last_product = take(last_by_step, step, -1)
+    return (last_product >= 0) & (position > last_product)
 
 
 def _busy_times(start: Ints, end: Ints, component: Ints, step_times: StepTimes) -> Floats:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.findings.confidence import why_not_comparable
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.serving import Component
 from rankwise.analysis.results import SlowCause, SlowSteps
@@ -53,7 +52,7 @@ def token_gaps(study: Study, serving: ServingSteps) -> TokenGaps:
     gaps = []
     since_ns: float | None = None  # the time in prefills since the last decode, if requests may be running
     new_requests = 0  # in those prefills
-    kinds = _kinds(study)
+    kinds = study.kind_of_step
     whole = np.any([steps.whole for steps in study.step_sets], 0)
     for step, (length_ns, requests) in enumerate(
         zip(serving.length_ns.tolist(), serving.requests.tolist(), strict=True)
@@ -72,14 +71,6 @@ def token_gaps(study: Study, serving: ServingSteps) -> TokenGaps:
     return TokenGaps(step_column.astype(np.int64), length_column, prefill_column)
 
 
-def _kinds(study: Study) -> list[str | None]:
-    kinds: list[str | None] = [None] * len(study.job.steps.number)
-    for steps in study.step_sets:
-        for step in np.flatnonzero(steps.all).tolist():
-            kinds[step] = steps.kind
-    return kinds
-
-
 def find_slow_steps(study: Study, serving: ServingSteps, gaps: TokenGaps) -> list[SlowSteps]:
     """By cause, with the one that costs most first."""
     found = [*_behind_prefills(study, serving, gaps)]
@@ -94,7 +85,7 @@ def _behind_prefills(study: Study, serving: ServingSteps, gaps: TokenGaps) -> It
     if decodes is None:
         return
     usual_ns = median(decodes.lengths_ns)
-    is_mixed = np.array([kind == MIXED for kind in _kinds(study)])[gaps.step]
+    is_mixed = np.array([kind == MIXED for kind in study.kind_of_step])[gaps.step]
     held_ns = np.where(is_mixed, gaps.length_ns - usual_ns, gaps.prefill_ns)
     if (slow := held_ns > _LEAST_EXCESS_SHARE * usual_ns).any():
         lengths_ns = gaps.length_ns[slow]
@@ -145,7 +136,6 @@ class _Usual:
         self._in_graphs = median(serving.in_graphs[steps])
         self._tokens = median(serving.tokens[steps])
         self._times_ns = None if serving.times_ns is None else np.median(serving.times_ns[steps], 0)
-        self._compares_ranks = not why_not_comparable(study)
         self._caused_waits = np.median(study.blame.caused_waits[:, steps], 1)
 
     def why_slow(self, step: int, excess_ns: float) -> _Why:
@@ -171,16 +161,14 @@ class _Usual:
         return _Why(SlowCause.UNKNOWN)
 
     def _late_rank(self, step: int, least_wait_ns: float) -> int | None:
-        if not self._compares_ranks:
+        if not self._serving.compares_ranks:
             return None
-        job = self._study.job
         more_ns = np.maximum(self._study.blame.caused_waits[:, step] - self._caused_waits, 0)
         row = int(more_ns.argmax())
         # The waits that it causes are summed over the others in its group.
-        group_sizes = job.collectives.group_size[job.collectives.step == step]
-        others = max(median(group_sizes) - 1, 1)
+        others = max(self._serving.group_size[step] - 1, 1)
         is_late = more_ns[row] / others >= least_wait_ns and more_ns[row] >= _MOST_WAITS * more_ns.sum()
-        return job.ranks[row] if is_late else None
+        return self._study.job.ranks[row] if is_late else None
 
 
 def _result(

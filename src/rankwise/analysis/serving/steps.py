@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwise.analysis.findings.confidence import why_not_comparable
+from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.serving import COMMUNICATION, Component, NodeTimes
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, stacked, sum_by
+from rankwise.core.arrays import Floats, Ints, groups, median, stacked, sum_by
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class ServingSteps:
     requests: Ints  # the most on any rank; 0 where the annotations do not say
     tokens: Floats  # on the average rank; 0 where they do not say
     in_graphs: Floats  # the share of the device's operations that graphs launched
+    group_size: Floats  # of its median collective; 0 with none
+    compares_ranks: bool  # whether the traces can show a late rank at all
     times_ns: Floats | None  # by step and component, on the average rank
     by_node: NodeTimes | None  # with the job's nodes, and without the waiting in collectives
 
@@ -51,9 +55,19 @@ def gather(study: Study) -> ServingSteps:
         requests=requests,
         tokens=tokens / ranks_present,
         in_graphs=job.steps.in_graphs.sum(0) / np.maximum(job.steps.device_ops.sum(0), 1),
+        group_size=_group_sizes(job),
+        compares_ranks=not why_not_comparable(study),
         times_ns=times_ns if has_times else None,
         by_node=stacked(node_tables) if has_times else None,
     )
+
+
+def _group_sizes(job: Job) -> Floats:
+    sizes = np.zeros(len(job.steps.number))
+    for step, collectives in groups(job.collectives.step):
+        if step >= 0:
+            sizes[step] = median(job.collectives.group_size[collectives])
+    return sizes
 
 
 def _with_waits_apart(times_ns: Floats, step: Ints, nodes: NodeTimes, transfer_ns: Floats) -> Floats:
