@@ -30,41 +30,61 @@ class PlacedRanks(NamedTuple):
 def place_ranks(launches: list[Survey], paths: list[Path], lost_launches: int) -> PlacedRanks:
     """`lost_launches` is how many more exports there are, which cannot be read."""
     processes = [process for launch in launches for process in launch.processes]
-    largest = max(_stated_size(launch) or len(launch.processes) for launch in launches)
-    positions = [_positions(launch.processes, largest) for launch in launches]
-    sizes = [_stated_size(launch) or within[-1] + 1 for launch, within in zip(launches, positions, strict=True)]
-    rank_variable_counts_ranks = _counts_ranks(launches, largest, sum(sizes))
+    layout = _layout(launches)
     numbers = _launch_numbers(launches, paths)
-    if numbers and rank_variable_counts_ranks:
-        first_ranks = numbers
-    else:
-        by_number = dict(zip(numbers or range(len(launches)), sizes, strict=True))
-        smaller = {number: size for number, size in by_number.items() if size < largest}
-        first_ranks = [_ranks_before(number, largest, smaller) for number in by_number]
-
-    stated_size = _stated(launches, "WORLD_SIZE")
-    if not rank_variable_counts_ranks:
-        count = next(filter(None, (_stated(launches, name) for name in _COUNTS)), 0)
-        stated_size = count and sum(sizes) + (count - len(launches)) * largest
-    stated_size = max(
-        stated_size, *(use.size or 0 for process in processes for use in process.communicators.values()), 0
-    )
+    communicator_sizes = (use.size or 0 for process in processes for use in process.communicators.values())
+    stated_size = max([_size_from_launchers(launches, layout), *communicator_sizes, 0])
 
     nccl_ranks = _nccl_ranks(processes, stated_size)
-    ranks = nccl_ranks or [
-        first + position for first, within in zip(first_ranks, positions, strict=True) for position in within
-    ]
-    least_size = max(max(ranks) + 1, len(processes), 0 if stated_size else sum(sizes) + lost_launches * largest)
+    ranks = nccl_ranks or _ranks_by_launch(numbers, layout)
+    least_size = max(max(ranks) + 1, len(processes))
+    if not stated_size:
+        least_size = max(least_size, sum(layout.sizes) + lost_launches * layout.largest)
     # A launch that is smaller than the others, and does not say that it should be, may have lost a rank.
-    may_lack_ranks = any(
-        size < largest and not _stated_size(launch) for launch, size in zip(launches, sizes, strict=True)
-    )
+    unstated_sizes = [size for launch, size in zip(launches, layout.sizes, strict=True) if not _stated_size(launch)]
+    may_lack_ranks = any(size < layout.largest for size in unstated_sizes)
     return PlacedRanks(
         ranks=ranks,
         world_size=min(max(stated_size, least_size), MOST_RANKS),
         is_order_guessed=not nccl_ranks and not numbers and len(launches) + lost_launches > 1,
         is_size_guessed=not nccl_ranks and (stated_size < least_size or may_lack_ranks),
     )
+
+
+class _Layout(NamedTuple):
+    largest: int  # the most ranks in one launch
+    sizes: list[int]  # by launch
+    positions: list[list[int]]  # by launch: each process's place among its ranks
+    counts_ranks: bool  # RANK and WORLD_SIZE count ranks, and not launches
+
+
+def _layout(launches: list[Survey]) -> _Layout:
+    largest = max(_stated_size(launch) or len(launch.processes) for launch in launches)
+    positions = [_positions(launch.processes, largest) for launch in launches]
+    sizes = [_stated_size(launch) or within[-1] + 1 for launch, within in zip(launches, positions, strict=True)]
+    return _Layout(largest, sizes, positions, counts_ranks=_counts_ranks(launches, largest, sum(sizes)))
+
+
+def _size_from_launchers(launches: list[Survey], layout: _Layout) -> int:
+    """0 if none says. A launch with no export is taken to be like the largest."""
+    if layout.counts_ranks:
+        return _stated(launches, "WORLD_SIZE")
+    for name in _COUNTS:
+        if count := _stated(launches, name):
+            return sum(layout.sizes) + (count - len(launches)) * layout.largest
+    return 0
+
+
+def _ranks_by_launch(numbers: list[int] | None, layout: _Layout) -> list[int]:
+    if numbers and layout.counts_ranks:
+        first_ranks = numbers
+    else:
+        sizes = dict(zip(numbers or range(len(layout.sizes)), layout.sizes, strict=True))
+        smaller = {number: size for number, size in sizes.items() if size < layout.largest}
+        first_ranks = [_ranks_before(number, layout.largest, smaller) for number in sizes]
+    return [
+        first + position for first, within in zip(first_ranks, layout.positions, strict=True) for position in within
+    ]
 
 
 def _stated(launches: list[Survey], name: str) -> int:
