@@ -8,7 +8,7 @@ _SGLANG = re.compile(r"-TP-(\d{1,6})(?!\d)(?:-DP-\d+)?(?:-PP-(\d{1,6}))?")
 _WINDOW = re.compile(r"(?:iter(?:ation)?|step|window|epoch|cycle)s?[-_]?\d+", re.IGNORECASE)
 _CONVERTED = "perfetto-compatible-"
 _TRACE_LIKE = re.compile(r"(?:trace|rank|worker).*\.json(?:\.gz|\.zst)?(?:\.tmp)?$|\.json\.(?:gz|zst)$", re.IGNORECASE)
-_NSIGHT = re.compile(r"(.*)\.(sqlite3?|nsys-rep|qdrep)(?:\.gz|\.zst)?", re.IGNORECASE | re.DOTALL)
+_NSIGHT = re.compile(r".*\.(sqlite3?|nsys-rep|qdrep)(?:\.gz|\.zst)?", re.IGNORECASE | re.DOTALL)
 
 
 def rank_in_name(path: Path) -> tuple[int, int] | None:
@@ -46,7 +46,7 @@ def is_nsight_file(path: Path) -> bool:
 
 def is_nsight_report(path: Path) -> bool:
     found = _NSIGHT.fullmatch(path.name)
-    return bool(found and not found[2].lower().startswith("sqlite"))
+    return bool(found and not found[1].lower().startswith("sqlite"))
 
 
 def is_companion(path: Path) -> bool:

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
-from rankwise.core.files import reason_of
 from rankwise.core.text import listing, short_name
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import SummaryCache
 from rankwise.traces.columns import Role, Trace
-from rankwise.traces.errors import DamagedTraceError, NotATraceError
+from rankwise.traces.errors import DamagedTraceError, why_unreadable
 from rankwise.traces.markers import common_annotations, with_markers
 from rankwise.traces.readers import reader_for
 
@@ -43,16 +42,10 @@ def read_source(source: Source, step_marker: str | None, *, every_input: bool = 
     try:
         trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame)
         return with_markers(trace, step_marker)
-    except NotATraceError as error:
-        return ReadFailure(str(error), is_trace=isinstance(error, DamagedTraceError))
-    except OSError as error:
-        return ReadFailure(reason_of(error), is_trace=False)
     except MemoryError:
         return ReadFailure("there is not enough memory to read it", is_trace=True)
     except Exception as error:
-        if source.filesystem is None:
-            raise
-        return ReadFailure(f"its store gave {type(error).__name__}", is_trace=False)  # each store has errors of its own
+        return ReadFailure(why_unreadable(source, error), is_trace=isinstance(error, DamagedTraceError))
 
 
 def summarise_source(source: Source, step_marker: str | None) -> RankSummary | ReadFailure:

@@ -20,7 +20,7 @@ from rankwise.inputs.filenames import is_nsight_report
 from rankwise.inputs.sources import Source
 from rankwise.traces.errors import DamagedTraceError
 from rankwise.traces.nsight import database
-from rankwise.traces.nsight.database import SQLITE_MAGIC, Export, open_export
+from rankwise.traces.nsight.database import Export, is_sqlite, open_export
 from rankwise.traces.nsight.payloads import MODULE_CLASS, PayloadDecoder
 from rankwise.traces.nsight.place import read_place, rows_of
 
@@ -48,7 +48,7 @@ _MOST_ERROR_CHARS = 200
 def local_export(source: Source) -> Path:
     if source.filesystem is None:
         with source.open() as file:
-            if file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC:
+            if is_sqlite(file):
                 return Path(source.address)
     # A new copy of a file takes the place of its old ones, which have the same start to their names.
     identity = _digest(source.address, source.filesystem and source.filesystem.unstrip_protocol(source.address))
@@ -71,7 +71,7 @@ def _whole_export(source: Source, folder: Path) -> Path:
     if not is_nsight_report(source.path):
         _unpack(source, export)
         with export.open("rb") as file:
-            if file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC:
+            if is_sqlite(file):
                 return export
         raise DamagedTraceError("it is no SQLite file" if source.size_bytes else "it is empty")
     beside = str(Path(source.name).with_suffix(".sqlite"))

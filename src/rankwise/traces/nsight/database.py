@@ -4,11 +4,11 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rankwise.traces.errors import DamagedTraceError, NotATraceError
 
-SQLITE_MAGIC = b"SQLite format 3\0"
+_SQLITE_MAGIC = b"SQLite format 3\0"
 
 KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
@@ -88,6 +88,10 @@ class Export:
         if not 0 <= string_id < _LARGEST_ID:
             return ""
         return str(self.first(f"SELECT value FROM {STRINGS} WHERE id = ?", string_id) or "")
+
+
+def is_sqlite(file: BinaryIO) -> bool:
+    return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
 
 
 @contextmanager

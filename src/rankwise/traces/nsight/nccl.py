@@ -52,18 +52,18 @@ def describe_kernels(
 ) -> dict[int, list[CommSpec]]:
     """By a kernel's row: its parts. `calls` is by thread. Kernels whose calls have no payload are left out."""
     launches = {thread: _launches(on_thread) for thread, on_thread in calls.items()}
-    kernels: dict[tuple[object, int], list[int]] = defaultdict(list)  # by thread and launch
+    kernels: dict[tuple[int, int], list[int]] = defaultdict(list)  # by thread and launch
     for row in events.rows(Role.COMM).tolist():
         if (call := int(events.launch[row])) < 0:
             continue
-        thread, time = events.lanes[events.lane[call]][1], int(events.start[call]) + origin_ns
-        on_thread = launches.get(int(thread), [])
+        thread, time = int(events.lanes[events.lane[call]][1]), int(events.start[call]) + origin_ns
+        on_thread = launches.get(thread, [])
         position = bisect_right(on_thread, time, key=lambda launch: launch.start) - 1
         if position >= 0 and time <= on_thread[position].end:
             kernels[thread, position].append(row)
     described = {}
     for (thread, position), rows in kernels.items():
-        operations = launches[int(str(thread))][position].operations
+        operations = launches[thread][position].operations
         if not operations or not all(call.fields for call in operations):
             continue
         specs = _specs(operations, groups)

@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from rankwise.traces.columns import Role
+from rankwise.traces.values import whole_number
 from rankwise.traces.vocabulary import host_role
 
 # NVTX does not tell an operator from a `record_function`. An operator's name is like `aten::mm`, with no remark.
@@ -18,7 +19,7 @@ _OPERATOR = re.compile(
 # What Nsight's `--pytorch=functions-trace` calls them, and what PyTorch's own annotations do.
 _OPTIMIZER_STEP = re.compile(r"torch\.optim\.(\w+)\.step")
 _BACKWARD = "torch.autograd.backward"
-_MOST_DIGITS = 18
+_SEQUENCE_LIMIT = 10**18
 
 
 class RangeText(NamedTuple):
@@ -30,8 +31,8 @@ class RangeText(NamedTuple):
 def parse_range(text: str) -> RangeText:
     text, _, shapes = text.partition(", input_op_ids = ")[0].partition(", sizes = ")
     name, _, sequence = text.partition(", op_id = ")[0].partition(", seq = ")
-    is_number = sequence.isascii() and sequence.isdigit() and len(sequence) <= _MOST_DIGITS
-    return RangeText(name, int(sequence) if is_number else -1, shapes)
+    number = whole_number(sequence, _SEQUENCE_LIMIT) if sequence else None
+    return RangeText(name, -1 if number is None else number, shapes)
 
 
 def name_and_role(name: str, *, is_differentiated: bool) -> tuple[str, Role]:

@@ -3,16 +3,15 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankwise.core.files import reason_of
 from rankwise.inputs.filenames import is_nsight_file
 from rankwise.inputs.pool import locally
 from rankwise.inputs.sources import Source
 from rankwise.traces.columns import Damage, Trace
-from rankwise.traces.errors import DamagedTraceError, NotATraceError
+from rankwise.traces.errors import NotATraceError, why_unreadable
 from rankwise.traces.header import Header
 from rankwise.traces.markers import step_numbers
 from rankwise.traces.nsight.copies import local_export
-from rankwise.traces.nsight.database import DEVICES, SQLITE_MAGIC, Export, open_export
+from rankwise.traces.nsight.database import DEVICES, Export, is_sqlite, open_export
 from rankwise.traces.nsight.gaps import hides_collectives, notes
 from rankwise.traces.nsight.nccl import describe_kernels
 from rankwise.traces.nsight.numbering import NsightRank, SurveyedFile, number_ranks
@@ -32,7 +31,7 @@ class NsightReader:
             return False
         try:
             with source.open() as file:
-                return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+                return is_sqlite(file)
         except OSError:
             return False
 
@@ -91,14 +90,9 @@ def _survey(source: Source) -> Survey | _Refusal:
     try:
         with open_export(local_export(source)) as export:
             return survey(export)
-    except NotATraceError as error:
-        return _Refusal(str(error), is_nsight=isinstance(error, DamagedTraceError))
-    except OSError as error:
-        return _Refusal(reason_of(error), is_nsight=True)
     except Exception as error:
-        if source.filesystem is None:
-            raise
-        return _Refusal(f"its store gave {type(error).__name__}", is_nsight=True)  # each has errors of its own
+        is_another_programs = type(error) is NotATraceError
+        return _Refusal(why_unreadable(source, error), is_nsight=not is_another_programs)
 
 
 def _device(export: Export, device: int) -> tuple[str, int]:
