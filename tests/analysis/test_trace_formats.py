@@ -1,5 +1,7 @@
 """One simulated job, written for PyTorch's profiler and for Nsight Systems, gets one answer."""
 
+import gzip
+import json
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -83,9 +85,29 @@ def test_groups_that_cannot_be_told_apart_clear_no_rank(tmp_path):
     assert "Too little evidence" in result.verdict or verdicts(result) == [("straggler", (5,), "compute")]
 
 
-def test_an_all_clear_says_so_where_the_jobs_size_is_a_guess(tmp_path):
+def assert_no_all_clear(result, doubt):
+    assert result.verdict.startswith("Too little evidence to rule out a late rank")
+    assert doubt in result.verdict
+    assert not result.conclusive
+
+
+def test_there_is_no_all_clear_where_the_jobs_size_is_a_guess(tmp_path):
     path = write_exports(Job(dp=2, layers=2), tmp_path) / "node0.sqlite"
     assert rankwise.analyze(path).verdict.endswith("No rank holds the job back.")
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("DROP TABLE META_DATA_CAPTURE")
-    assert rankwise.analyze(path).verdict.endswith("No rank holds the job back, if it has only these 2.")
+    assert_no_all_clear(rankwise.analyze(path), "no export says that the job has no others")
+
+
+def test_there_is_no_all_clear_where_a_process_drives_several_devices(tmp_path):
+    job = Job(dp=2, layers=2)
+    export = write_exports(job, tmp_path / "nsight") / "node0.sqlite"
+    with closing(sqlite3.connect(export)) as database, database:
+        database.execute("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET deviceId = 5 WHERE streamId = 7 AND rowid % 3 = 0")
+    path = min(write_traces(job, tmp_path / "kineto").iterdir())
+    trace = json.loads(gzip.decompress(path.read_bytes()))
+    for kernel in [event for event in trace["traceEvents"] if event.get("cat") == "kernel" and event["tid"] == 7][::3]:
+        kernel["pid"] = 5
+    path.write_bytes(gzip.compress(json.dumps(trace).encode()))
+    for traces in (export, path.parent):
+        assert_no_all_clear(rankwise.analyze(traces), "the devices that one process drives are not compared")

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from rankwise.analysis.findings.confidence import why_not_comparable
+from rankwise.analysis.findings.confidence import why_not_cleared, why_not_comparable
 from rankwise.analysis.findings.imbalance import has_small_remainder
 from rankwise.analysis.findings.judge import Judgement, judge
 from rankwise.analysis.results import ALL_CLEAR, SCHEMA, AnalysisData
@@ -88,21 +86,12 @@ def _on_ranks(study: Study, judgement: Judgement) -> _OnRanks:
         )
     if obstacle:
         return _OnRanks(f"Too little evidence to name a late rank: {obstacle}.", is_warning=True)
-    if judgement.doubts:
-        return _OnRanks(f"Too little evidence to rule out a late rank: {judgement.doubts[0]}.", is_warning=True)
-    if job.steps.idled_alone.any():
-        idle = numbered("rank", np.array(job.ranks)[job.steps.idled_alone.any(1)].tolist())
-        steps = numbered("step", job.steps.number[job.steps.idled_alone.any(0)].tolist())
-        doubt = f"{idle} stood idle before {steps} as if for lack of requests, and the others did not"
-        return _OnRanks(
-            f"Too little evidence to rule out a late rank: {doubt}. See `rankwise timeline`.", is_warning=True
-        )
+    if doubt := judgement.doubts[0] if judgement.doubts else why_not_cleared(study):
+        return _OnRanks(f"Too little evidence to rule out a late rank: {doubt}.", is_warning=True)
     if len(job.ranks) < job.world_size:
         others = numbered("rank", set(range(job.world_size)) - set(job.ranks))
         return _OnRanks(f"No rank holds the job back among those compared. Nothing can be said of {others}.")
     if max(int(steps.all.sum()) for steps in study.step_sets) < _FEWEST_STEPS_TO_CLEAR:
         seen = count(len(job.steps.number), "step") if job.steps.marked else "a trace without steps"
         return _OnRanks(f"No rank stands out in {seen}. Record 5 steps or more to rule one out.")
-    if any(summary.header.is_size_guessed for summary in study.summaries):
-        return _OnRanks(f"No rank holds the job back, if it has only these {job.world_size:,}.", is_all_clear=True)
     return _OnRanks(ALL_CLEAR, is_all_clear=True)

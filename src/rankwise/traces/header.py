@@ -16,9 +16,10 @@ class Header:
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
     job_id: int | None = None  # the same for all ranks of a job, where the reader can tell them from another job's
-    is_size_guessed: bool = False  # `world_size` only counts the ranks that were found
     notes: tuple[str, ...] = ()  # whole sentences from the reader, on what the file lacks
-    hides_collectives: bool = False  # some of its work is opaque, and may hold waits for other ranks
+    # Two reasons from the reader, each with what to do about it, in words that can end a verdict.
+    obstacle: str | None = None  # why no rank can be named or cleared
+    doubt: str | None = None  # why a late rank may go unseen
     # The rest is known only where rankwise recorded the trace.
     setup: tuple[tuple[str, str], ...] = ()  # versions and environment variables
     absent: tuple[tuple[str, str], ...] = ()  # what could not be recorded, and why

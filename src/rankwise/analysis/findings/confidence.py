@@ -9,7 +9,7 @@ from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Confidence
 from rankwise.analysis.study import Study
 from rankwise.core.collectives import Kind
-from rankwise.core.text import count, percent
+from rankwise.core.text import count, numbered, percent
 from rankwise.traces.vocabulary import is_send_recv
 
 # Ranks cannot be compared if more than this share of the collectives are sends and recvs with no peer,
@@ -45,8 +45,8 @@ def why_not_comparable(study: Study) -> str | None:
         if job.world_size == 1 and not len(collectives.kind):
             return "this is one process's trace"
         return f"only rank {job.ranks[0]} has a trace fit to compare. Record every rank over the same steps"
-    if any(summary.header.hides_collectives for summary in study.summaries):
-        return "the CUDA graphs were recorded whole, which hides the waits in them. Record with --cuda-graph-trace=node"
+    if obstacles := [summary.header.obstacle for summary in study.summaries if summary.header.obstacle]:
+        return obstacles[0]
     if not len(collectives.kind):
         return "the traces hold no collectives. Record with both CPU and device activity, over steps that communicate"
     if any(summary.device_ignores_steps for summary in study.summaries):
@@ -70,6 +70,21 @@ def why_not_comparable(study: Study) -> str | None:
     if len(job.ranks) < _LEAST_TRACED_SHARE * job.world_size and len(job.ranks) < _LEAST_TRACED_RANKS:
         return f"only {len(job.ranks)} of {job.world_size} ranks have traces. Record every rank over the same steps"
     return None
+
+
+def why_not_cleared(study: Study) -> str | None:
+    """Why a late rank may have gone unseen, although the ranks were compared."""
+    job = study.job
+    if job.steps.idled_alone.any():
+        idle = numbered("rank", np.array(job.ranks)[job.steps.idled_alone.any(1)].tolist())
+        steps = numbered("step", job.steps.number[job.steps.idled_alone.any(0)].tolist())
+        return (
+            f"{idle} stood idle before {steps} as if for lack of requests, and the others did not. "
+            "See `rankwise timeline`"
+        )
+    if any(summary.devices_driven > 1 for summary in study.summaries):
+        return "the devices that one process drives are not compared. Run a process for each device"
+    return next((summary.header.doubt for summary in study.summaries if summary.header.doubt), None)
 
 
 def _guessed_groups_fall_apart(study: Study) -> bool:

@@ -4,6 +4,7 @@
 when it did, read the host's timeline, find where the host was blocked, and build the dependency graph from all that.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ from rankwise.traces.vocabulary import TRIVIAL_OPERATORS
 _LEAST_SHARE_IN_STEPS = 0.9
 # An operator's usual time is taken only from this many calls or more.
 _LEAST_TRIVIAL_CALLS = 20
+# A process may touch another device in passing. It drives those that run this share of its kernels.
+_LEAST_SHARE_OF_KERNELS = 0.01
 
 
 class UnusableTraceError(Exception):
@@ -74,6 +77,7 @@ class RankSummary:
     in_graphs: Ints  # by step: those of them that graphs launched
     captures_graphs: bool
     has_device: bool
+    devices_driven: int
     lost_device: bool  # it used a device, and no event of that is in the trace
     has_launches: bool
     has_stacks: bool
@@ -148,6 +152,7 @@ def summarise(trace: Trace) -> RankSummary:
         device_ops=steps.count(work.step[work.on_device]),
         in_graphs=steps.count(work.step[_launched_by_graphs(events, work)]),
         has_device=has_device,
+        devices_driven=_devices_driven(events),
         lost_device=not has_device and bool(len(events.rows(Role.LAUNCH, Role.COMM_NOTE))),
         has_launches=_has_launches(work),
         has_stacks=_has_stacks(events),
@@ -173,6 +178,15 @@ def _driving_process(events: Events, host: HostTimeline) -> int | str | None:
     first_row = host.on_lane.argmax()
     process, _thread = events.lanes[events.lane[first_row]]
     return process
+
+
+def _devices_driven(events: Events) -> int:
+    by_device: Counter[object] = Counter()
+    for lane, kernels in enumerate(np.bincount(events.lane[events.role == Role.COMPUTE]).tolist()):
+        device, _stream = events.lanes[lane]
+        by_device[device] += kernels
+    least = _LEAST_SHARE_OF_KERNELS * by_device.total()
+    return sum(kernels > least for kernels in by_device.values())
 
 
 def _has_launches(work: Work) -> bool:

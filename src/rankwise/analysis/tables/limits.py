@@ -64,6 +64,8 @@ def _ranks(study: Study) -> Iterator[str]:
             "No steps are marked, so figures cover the whole trace. Call profiler.step() after each step, or name the "
             "annotation that spans one with --step-marker."
         )
+    if (devices := max(summary.devices_driven for summary in study.summaries)) > 1:
+        yield f"A process drives {devices} devices. They count as one rank, so a slow one among them is not found."
     yield from dict.fromkeys(note for summary in study.summaries for note in summary.header.notes)
 
 

@@ -1,11 +1,13 @@
 """Says what an export lacks, what is lost without it, and how to record all of it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from rankwise.core.text import count
 from rankwise.traces.columns import DEVICE_ROLES, Events, Role
+from rankwise.traces.header import Header
 from rankwise.traces.nsight.copies import EXPORT_OPTIONS
 from rankwise.traces.nsight.database import CALLS, RANGES
 from rankwise.traces.nsight.nccl import is_operation
@@ -19,7 +21,34 @@ PROFILE_COMMAND = (
 _MOST_IN_WHOLE_GRAPHS = 0.02
 
 
-def hides_collectives(events: Events) -> bool:
+def with_gaps(header: Header, spans: ProcessSpans, events: Events, rank: NsightRank) -> Header:
+    """The header, with its notes and with any reason to withhold a verdict."""
+    has_whole_graphs = _has_whole_graphs(events)
+    notes, obstacle, doubt = [], None, None
+    if gaps := list(_gaps(spans, events, has_whole_graphs)):
+        notes.append(
+            f"The Nsight export has {'; and '.join(gaps)}. To have it all, record with `{PROFILE_COMMAND}`, and export "
+            f"with `nsys {' '.join(EXPORT_OPTIONS)}`."
+        )
+    if has_whole_graphs:
+        obstacle = (
+            "the CUDA graphs were recorded whole, which hides the waits in them. Record with --cuda-graph-trace=node"
+        )
+    if rank.is_order_guessed:
+        notes.append("The exports do not give the ranks' numbers, so those go by host name and then by device.")
+    if rank.is_size_guessed and len(events.rows(Role.COMM)):
+        notes.append(
+            f"No export gives the job's size, so it is taken to be {count(rank.world_size, 'rank')}. If other hosts "
+            "took part, name their exports too: a wait for a missing rank would pass for transfer time."
+        )
+        doubt = (
+            "none of these ranks is late, but no export says that the job has no others. "
+            "Set WORLD_SIZE to its number of ranks when you record"
+        )
+    return replace(header, notes=tuple(notes), obstacle=obstacle, doubt=doubt)
+
+
+def _has_whole_graphs(events: Events) -> bool:
     """Whether much of the work is in graphs that were recorded whole, which is Nsight's default."""
     work = events.rows(*DEVICE_ROLES)
     length = (events.end - events.start)[work]
@@ -27,30 +56,12 @@ def hides_collectives(events: Events) -> bool:
     return bool(length[is_graph].sum() > _MOST_IN_WHOLE_GRAPHS * length.sum())
 
 
-def notes(spans: ProcessSpans, events: Events, rank: NsightRank) -> Iterator[str]:
-    if gaps := list(_gaps(spans, events)):
-        yield (
-            f"The Nsight export has {'; and '.join(gaps)}. To have it all, record with `{PROFILE_COMMAND}`, and export "
-            f"with `nsys {' '.join(EXPORT_OPTIONS)}`."
-        )
-    devices = {events.lanes[lane][0] for lane in np.unique(events.lane[events.role == Role.COMPUTE]).tolist()}
-    if len(devices) > 1:
-        yield f"A process drives {len(devices)} devices. They count as one rank, so a slow one among them is not found."
-    if rank.is_order_guessed:
-        yield "The exports do not give the ranks' numbers, so those go by host name and then by device."
-    if rank.is_size_guessed and len(events.rows(Role.COMM)):
-        yield (
-            f"No export gives the job's size, so it is taken to be {count(rank.world_size, 'rank')}. If other hosts "
-            "took part, name their exports too: a wait for a missing rank would pass for transfer time."
-        )
-
-
-def _gaps(spans: ProcessSpans, events: Events) -> Iterator[str]:
+def _gaps(spans: ProcessSpans, events: Events, has_whole_graphs: bool) -> Iterator[str]:
     if not len(events.rows(*DEVICE_ROLES)):
         yield "no kernels, so it shows the host alone"
     elif not spans.row_counts[CALLS]:
         yield "no CUDA calls, so no kernel is tied to a step or an operator"
-    if hides_collectives(events):
+    if has_whole_graphs:
         yield "only whole CUDA graphs, so the kernels and collectives in them are unseen"
     if not spans.row_counts[RANGES]:
         yield "no NVTX ranges, so no steps or operators"

@@ -1,6 +1,5 @@
 """The `TraceReader` for Nsight Systems."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from rankwise.inputs.filenames import is_nsight_file
@@ -12,7 +11,7 @@ from rankwise.traces.header import Header
 from rankwise.traces.markers import step_numbers
 from rankwise.traces.nsight.copies import local_export
 from rankwise.traces.nsight.database import DEVICES, Export, is_sqlite, open_export
-from rankwise.traces.nsight.gaps import hides_collectives, notes
+from rankwise.traces.nsight.gaps import with_gaps
 from rankwise.traces.nsight.nccl import describe_kernels
 from rankwise.traces.nsight.numbering import NsightRank, SurveyedFile, number_ranks
 from rankwise.traces.nsight.spans import ProcessSpans
@@ -58,7 +57,6 @@ class NsightReader:
             rank=rank.rank,
             world_size=rank.world_size,
             job_id=rank.job_id,
-            is_size_guessed=rank.is_size_guessed,
             host=rank.host,
             base_ns=rank.base_ns,
             groups=rank.groups,
@@ -67,9 +65,7 @@ class NsightReader:
         described = describe_kernels(events, sorted_spans.origin_ns, spans.nccl_calls, dict(rank.groups))
         no_args = dict.fromkeys(events.rows(*COMM_ROLES).tolist(), NO_COMM_ARGS)
         return Trace(
-            header=replace(
-                header, notes=tuple(notes(spans, events, rank)), hides_collectives=hides_collectives(events)
-            ),
+            header=with_gaps(header, spans, events, rank),
             origin_ns=sorted_spans.origin_ns,
             events=events,
             inputs=spans.input_table.inputs,
