@@ -134,6 +134,31 @@ def test_a_world_size_below_one_hosts_ranks_counts_hosts(tmp_path):
     assert rankwise.analyze(path).missing_ranks == (0, 1, 2, 3)
 
 
+@pytest.mark.parametrize(("hosts", "missing"), [(2, ()), (1, (2, 3))])
+def test_a_world_size_with_no_rank_counts_ranks(tmp_path, hosts, missing):
+    for host in range(hosts):
+        variables = {"WORLD_SIZE": 4, "SLURM_PROCID": host}
+        export_of([0, 1], host=f"node{host}", variables=variables).save(tmp_path / f"{host}.sqlite")
+    result = rankwise.analyze(tmp_path)
+    assert (result.world_size, result.missing_ranks) == (4, missing)
+    assert not warns(result, "job's size")
+
+
+@pytest.mark.parametrize("names", [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("PMI_RANK", "PMI_SIZE")])
+def test_a_lone_task_does_not_give_the_jobs_size(tmp_path, names):
+    path = export_of([0, 1], variables=dict(zip(names, (0, 1), strict=True))).save(tmp_path / "a.sqlite")
+    assert warns(rankwise.analyze(path), "No export gives the job's size")
+
+
+def test_a_communicator_is_not_the_world_if_another_reaches_beyond_it(tmp_path):
+    export = export_of([0, 1], init=lambda device: (77, 2, device))
+    assert not warns(rankwise.analyze(export.save(tmp_path / "whole" / "a.sqlite")), "job's size")
+    export = export_of([0, 1], init=lambda device: (77, 2, device))
+    for pid in (100, 101):
+        export.nccl(pid, "ncclAllReduce", 50, 60, collective_blob(pid, 4000))
+    assert warns(rankwise.analyze(export.save(tmp_path / "part" / "a.sqlite")), "No export gives the job's size")
+
+
 def test_a_process_with_several_devices_is_said_to_be_one_rank(tmp_path):
     export = ExportWriter()
     for device in range(2):

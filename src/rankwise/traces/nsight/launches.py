@@ -8,6 +8,7 @@ The ranks come from the first of these that is known:
 3. The order in which the launches are given. That is a guess.
 """
 
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from rankwise.traces.nsight.survey import CommunicatorUse, Process, Survey
 
 # The names for the number of launches. Above torchrun, its own --nnodes knows better than WORLD_SIZE.
 _COUNTS = ("--nnodes", *(count for _, count in LAUNCHERS))
+# A lone task of Slurm or MPI may be one of several that were started side by side. Only these say that it is alone.
+_COUNTS_OF_WHOLE_JOBS = ("--nnodes", "WORLD_SIZE")
 
 
 class PlacedRanks(NamedTuple):
@@ -33,21 +36,25 @@ def place_ranks(launches: list[Survey], paths: list[Path], lost_launches: int) -
     layout = _layout(launches)
     numbers = _launch_numbers(launches, paths)
     communicator_sizes = (use.size or 0 for process in processes for use in process.communicators.values())
-    stated_size = max([_size_from_launchers(launches, layout), *communicator_sizes, 0])
+    launchers_size = _size_from_launchers(launches, layout)
+    stated_size = max([launchers_size, *communicator_sizes])
 
     nccl_ranks = _nccl_ranks(processes, stated_size)
-    ranks = nccl_ranks or _ranks_by_launch(numbers, layout)
+    ranks = nccl_ranks or _ranks_by_launch(launches, numbers, layout)
     least_size = max(max(ranks) + 1, len(processes))
     if not stated_size:
         least_size = max(least_size, sum(layout.sizes) + lost_launches * layout.largest)
     # A launch that is smaller than the others, and does not say that it should be, may have lost a rank.
     unstated_sizes = [size for launch, size in zip(launches, layout.sizes, strict=True) if not _stated_size(launch)]
     may_lack_ranks = any(size < layout.largest for size in unstated_sizes)
+    is_size_known = bool(nccl_ranks) or (stated_size >= least_size and not may_lack_ranks)
+    # The largest communicator whose making was recorded may be only a part of the job.
+    may_be_a_part = not launchers_size and _has_unseen_members(processes)
     return PlacedRanks(
         ranks=ranks,
         world_size=min(max(stated_size, least_size), MOST_RANKS),
         is_order_guessed=not nccl_ranks and not numbers and len(launches) + lost_launches > 1,
-        is_size_guessed=not nccl_ranks and (stated_size < least_size or may_lack_ranks),
+        is_size_guessed=may_be_a_part or not is_size_known,
     )
 
 
@@ -70,13 +77,14 @@ def _size_from_launchers(launches: list[Survey], layout: _Layout) -> int:
     if layout.counts_ranks:
         return _stated(launches, "WORLD_SIZE")
     for name in _COUNTS:
-        if count := _stated(launches, name):
+        count = _stated(launches, name)
+        if count > 1 or (count == 1 and name in _COUNTS_OF_WHOLE_JOBS):
             return sum(layout.sizes) + (count - len(launches)) * layout.largest
     return 0
 
 
-def _ranks_by_launch(numbers: list[int] | None, layout: _Layout) -> list[int]:
-    if numbers and layout.counts_ranks:
+def _ranks_by_launch(launches: list[Survey], numbers: list[int] | None, layout: _Layout) -> list[int]:
+    if numbers and layout.counts_ranks and all("RANK" in launch.place.numbers for launch in launches):
         first_ranks = numbers
     else:
         sizes = dict(zip(numbers or range(len(layout.sizes)), layout.sizes, strict=True))
@@ -100,13 +108,9 @@ def _stated_size(launch: Survey) -> int:
 def _counts_ranks(launches: list[Survey], largest: int, present: int) -> bool:
     """Whether RANK and WORLD_SIZE count ranks. Some schedulers set them to count hosts, for a launcher on each."""
     world_size = _stated(launches, "WORLD_SIZE")
-    if (
-        not world_size
-        or _stated(launches, "--nnodes")
-        or not all("RANK" in launch.place.numbers for launch in launches)
-    ):
+    if not world_size or _stated(launches, "--nnodes"):
         return False
-    is_first_rank = all(launch.place.numbers["RANK"] % largest == 0 for launch in launches)
+    is_first_rank = all(launch.place.numbers.get("RANK", 0) % largest == 0 for launch in launches)
     return is_first_rank and world_size % largest == 0 and world_size >= present
 
 
@@ -123,6 +127,16 @@ def _nccl_ranks(processes: list[Process], world_size: int) -> list[int] | None:
         if first_use.size == world_size and len(set(known)) == len(processes):
             return known
     return None
+
+
+def _has_unseen_members(processes: list[Process]) -> bool:
+    """Whether a communicator has more members than used it here. One of unknown size is taken to have two at least."""
+    users = Counter(key for process in processes for key in process.communicators)
+    return any(
+        users[key] < (use.size or max(2, use.highest_peer + 1))
+        for process in processes
+        for key, use in process.communicators.items()
+    )
 
 
 def _launch_numbers(launches: list[Survey], paths: list[Path]) -> list[int] | None:
