@@ -123,10 +123,18 @@ def test_the_capture_must_be_the_one_for_the_steps_batch(tmp_path, batch, captur
 
 
 def test_with_no_batch_size_only_a_lone_capture_is_used(tmp_path):
-    assert warns(profile_of(tmp_path / "one", replay(None), capture(8)), "right only if it is the capture's")
+    one = profile_of(tmp_path / "one", replay(None), capture(8, annotated=False))
+    assert one.captured_us == one.device_us
+    assert warns(one, "right only if it is the capture's")
     several = profile_of(tmp_path / "two", replay(None), capture(8), capture(16))
     assert several.captured_us == 0
     assert warns(several, "several captured graphs fit")
+
+
+def test_a_servers_capture_is_not_used_for_a_step_of_unknown_size(tmp_path):
+    profile = profile_of(tmp_path, replay(None), capture(8))
+    assert profile.captured_us == 0
+    assert warns(profile, "the capture is for one batch size")
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -52,6 +52,7 @@ class CapturedGraph:
     origins: tuple[Origin, ...]
     calls: tuple[int, ...]  # the same for the nodes of one call to an operator
     batch_size: int | None
+    is_one_of_many: bool  # an annotation gives its batch size, as when a server captures a graph for each
     has_branches: bool
 
 
@@ -85,6 +86,7 @@ def captured_graphs(trace: Trace) -> list[CapturedGraph]:
                 origins=origins,
                 calls=tuple(np.where(found.operator[nodes] >= 0, found.operator[nodes], capture.launches).tolist()),
                 batch_size=annotated_size or _commonest_rows(origins),
+                is_one_of_many=annotated_size is not None,
                 has_branches=capture.has_branches,
             )
         )
@@ -173,6 +175,8 @@ class GraphMatcher:
             matches = [match for match in matches if match.graph.batch_size == padded]
         if any(match.origins() != matches[0].origins() for match in matches[1:]):
             return self._doubt("several captured graphs fit, and they differ in their operators or shapes")
+        if not size and matches[0].graph.is_one_of_many:
+            return self._doubt("the capture is for one batch size, and no annotation gives the step's")
         if -1 in matches[0].nodes:
             self._doubt("kernels of one name run on parallel branches, so their order tells nothing")
         self.assumed_batch |= not size and matches[0].graph.batch_size is not None
