@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankwise.core.errors import RankwiseError
-from rankwise.inputs.filenames import is_companion, looks_like_trace, stand_in_for
+from rankwise.inputs.filenames import is_companion, is_nsight_report, looks_like_trace, stand_in_for
 from rankwise.inputs.remote import remote_sources
 from rankwise.inputs.sources import Source
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 MOST_FILES = 200_000
+# Files that were copied together may get their times in any order.
+_SAME_TIME_S = 2
 
 
 def listed(paths: Paths) -> list[str]:
@@ -46,12 +48,31 @@ def discover(names: list[str], what: str = "traces") -> tuple[list[Source], list
                 warnings.append(f"{path} is not a regular file. Save it to one first.")
             if len(found) > MOST_FILES:
                 raise RankwiseError(f"{name} holds over {MOST_FILES:,} files. Name the folder that holds the {what}.")
-    candidates = sorted(found.values(), key=lambda source: source.path)
+    outdated = _outdated_exports(found.values())
+    warnings += [
+        f"{path} is older than its report, so the report is read. To read it, name it alone."
+        for path in sorted(outdated)
+    ]
+    candidates = sorted(
+        (source for source in found.values() if source.path not in outdated), key=lambda source: source.path
+    )
     paths = {source.path for source in candidates}
     wanted = [
         source for source in candidates if not is_companion(source.path) and stand_in_for(source.path) not in paths
     ]
     return wanted or candidates, warnings
+
+
+def _outdated_exports(sources: Iterable[Source]) -> set[Path]:
+    """The exports of Nsight Systems whose reports have been recorded again since."""
+    local = {source.path for source in sources if source.filesystem is None}
+    return {
+        export
+        for report in filter(is_nsight_report, local)
+        if (export := stand_in_for(report))
+        and export in local
+        and report.stat().st_mtime > export.stat().st_mtime + _SAME_TIME_S
+    }
 
 
 def _expand(name: str, what: str, warnings: list[str]) -> Iterator[tuple[Path, bool]]:

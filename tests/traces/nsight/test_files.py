@@ -103,6 +103,21 @@ def test_without_nsys_a_report_gets_the_command_unless_its_export_is_beside_it(e
         rankwise.analyze(export.parent)
 
 
+def test_an_export_of_an_earlier_recording_does_not_stand_in_for_its_report(export, tmp_path, monkeypatch):
+    earlier = write_exports(Job(dp=2, layers=2), tmp_path / "again") / "node0.sqlite"
+    as_report(export, earlier.parent).rename(earlier.with_suffix(".nsys-rep"))
+    os.utime(earlier, (1e9, 1e9))
+    with monkeypatch.context() as without_nsys:
+        without_nsys.setenv("PATH", "")
+        with pytest.raises(rankwise.RankwiseError, match="--force-overwrite=true"):
+            rankwise.analyze(earlier.parent)
+    stand_in_for_nsys(tmp_path, monkeypatch, EXPORTS)
+    result = rankwise.analyze(earlier.parent)
+    assert verdicts(result) == LATE_LOADER
+    assert any("node0.sqlite is older than its report" in warning for warning in result.warnings)
+    assert verdicts(rankwise.analyze(earlier)) == []
+
+
 def test_a_report_that_nsys_refuses_gets_its_reason(tmp_path, monkeypatch):
     stand_in_for_nsys(tmp_path, monkeypatch, "echo 'Report was created in a newer version' >&2; exit 1")
     (tmp_path / "run.nsys-rep").write_bytes(b"NVIDIA")

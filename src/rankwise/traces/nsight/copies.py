@@ -75,7 +75,7 @@ def _whole_export(source: Source, folder: Path) -> Path:
                 return export
         raise DamagedTraceError("it is no SQLite file" if source.size_bytes else "it is empty")
     beside = str(Path(source.name).with_suffix(".sqlite"))
-    command = shlex.join(["nsys", *EXPORT_OPTIONS, "--output", beside, source.name])
+    command = shlex.join(["nsys", *EXPORT_OPTIONS, "--force-overwrite=true", "--output", beside, source.name])
     if not (nsys := shutil.which("nsys")):
         raise DamagedTraceError(
             f"only Nsight Systems reads its reports, and nsys is not on PATH. Where it is installed, run `{command}`"
