@@ -114,7 +114,7 @@ def load(files: InputFiles, job: int | None, reading: ReadSettings, job_flag: st
     check_settings(reading)
     ranks, unreadable = split_into_ranks(files.candidates, reading.workers)
     if unreadable and not ranks:
-        raise RankwiseError(f"No usable trace in {files.label}. {_first_warnings(unreadable)}")
+        raise RankwiseError(f"No usable trace in {files.label}. {_first_warnings(files.warnings + unreadable)}")
     if not ranks:
         raise RankwiseError(_nothing_usable(files, files.warnings))
     files = replace(files, candidates=ranks, warnings=files.warnings + unreadable)

@@ -109,7 +109,7 @@ def test_an_export_of_an_earlier_recording_does_not_stand_in_for_its_report(expo
     os.utime(earlier, (1e9, 1e9))
     with monkeypatch.context() as without_nsys:
         without_nsys.setenv("PATH", "")
-        with pytest.raises(rankwise.RankwiseError, match="--force-overwrite=true"):
+        with pytest.raises(rankwise.RankwiseError, match=r"older than its report.*--force-overwrite=true"):
             rankwise.analyze(earlier.parent)
     stand_in_for_nsys(tmp_path, monkeypatch, EXPORTS)
     result = rankwise.analyze(earlier.parent)
