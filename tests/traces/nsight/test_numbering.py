@@ -58,6 +58,7 @@ def test_one_hosts_export_of_a_larger_job_says_which_ranks_are_missing(tmp_path,
     result = rankwise.analyze(export_of([0, 1], **options).save(tmp_path / "a.sqlite"))
     assert result.missing_ranks == (0, 1, 2, 3, 6, 7)
     assert result.collectives.groups[0].ranks in (None, tuple(range(8)))
+    assert not warns(result, "job's size")
     assert not result.conclusive
 
 

@@ -49,7 +49,7 @@ def place_ranks(launches: list[Survey], paths: list[Path], lost_launches: int) -
     may_lack_ranks = any(size < layout.largest for size in unstated_sizes)
     is_size_known = bool(nccl_ranks) or (stated_size >= least_size and not may_lack_ranks)
     # The largest communicator whose making was recorded may be only a part of the job.
-    may_be_a_part = not launchers_size and _has_unseen_members(processes)
+    may_be_a_part = not launchers_size and stated_size <= len(processes) and _has_unseen_members(processes)
     return PlacedRanks(
         ranks=ranks,
         world_size=min(max(stated_size, least_size), MOST_RANKS),
