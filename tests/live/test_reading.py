@@ -99,6 +99,16 @@ def test_random_damage_gives_an_analysis_or_a_clear_error(tmp_path, seed):
         assert not result.conclusive or result.findings
 
 
+def test_a_clock_that_is_set_back_leaves_the_run_as_long_as_its_steps(tmp_path):
+    records = simulate(Run(ranks=2, steps=60))
+    records["end_ns"][30:] -= 3600 * 10**9
+    for rank in range(2):
+        write_rank(tmp_path, rank, records[:, rank], 2)
+    result = rankwise.analyze(tmp_path)
+    assert result.run.wall_s == pytest.approx(59 * result.step_us / 1e6, rel=0.01)
+    assert all(item.share <= 1 for item in result.run.lost)
+
+
 def test_a_later_version_is_refused(tmp_path):
     write(Run(steps=20), tmp_path, header={"version": 2})
     with pytest.raises(rankwise.RankwiseError, match="later rankwise"):

@@ -54,7 +54,7 @@ def _of_alert(found: Found, run: WholeRun, world_size: int) -> Finding:
         until_step=alert.end_step,
         until_s=after_s(alert.end_time) if alert.end_time else None,
     )
-    overall_share = round(min(alert.lost_s / max(run.wall_s, 1e-9), 1), 6)
+    overall_share = round(min(alert.lost_s / run.wall_s, 1), 6)
     if found.finding:
         return replace(
             found.finding, summary=alert.summary, began=found.finding.began or began, overall_share=overall_share

@@ -16,6 +16,7 @@ from rankwise.live.steps import END_LAG, Steps, by_phase_name
 
 OTHER_STALLS, RESTART = "other_stalls", "restart"
 RECENT_STEPS = 50
+_SHORTEST_RUN_S = 0.001  # results round to this, and shares divide by it
 _LEAST_LOST_SHARE = 0.0005
 _MOST_HOSTS = 64
 
@@ -54,7 +55,8 @@ class Story:
 
     @property
     def wall_s(self) -> float:
-        return max(self.ended_s - (self.started_s or self.ended_s), 1e-9)
+        """Never less than its steps took, although the clock may have been set back."""
+        return max(self.ended_s - (self.started_s or self.ended_s), self._step_s, _SHORTEST_RUN_S)
 
     def restart(self) -> None:
         """An attempt that took no step was only a part of the start."""
