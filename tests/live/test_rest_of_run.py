@@ -37,7 +37,7 @@ def test_a_rare_pause_on_one_rank_is_named_from_the_records(tmp_path):
     assert not result.conclusive
     finding = result.findings[0]
     assert finding.steps == (20, 35, 50)
-    assert finding.overall_share == pytest.approx(3 / (3 + result.rest_of_run.steps * STEP_S), abs=0.1)
+    assert finding.overall_share == pytest.approx(3 / (3 + 64 * STEP_S), abs=0.1)
     assert json.loads(to_json(result))["rest_of_run"]["like_windows"] is False
     result.write_html(tmp_path / "report.html")
     assert "missed where the time goes" in (tmp_path / "report.html").read_text()
