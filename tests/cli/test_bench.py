@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from rankwise.bench.plan import OPERATIONS
-from tests.programs import free_ports, program
+from tests.hosts import WORLD, hosts
+from tests.programs import free_ports
 from tests.ranks import LOOPBACK
 
 QUICK = ("--iterations", 3, "--warmup", 1)
@@ -95,30 +96,8 @@ def test_mistakes_are_explained(cli, options, words):
 
 @pytest.fixture
 def four_hosts():
-    """Network namespaces on a bridge. Yields a function that runs a command in one."""
-    ip, _ = program("ip"), program("tc")
-    names = [f"rankwise{os.getpid()}-{each}" for each in (0, 1, 2, 3, "switch")]
-
-    def inside(index, command):
-        return [ip, "netns", "exec", names[index], *command.split()]
-
-    try:
-        if subprocess.run([ip, "netns", "add", names[4]], capture_output=True).returncode:
-            pytest.skip("making a network namespace needs root")
-        commands = [inside(4, "ip link add name switch up type bridge")]
-        for index, name in enumerate(names[:4]):
-            commands += [
-                [ip, "netns", "add", name],
-                inside(4, f"ip link add name port{index} up master switch type veth peer name eth0 netns {name}"),
-                inside(index, f"ip address add 10.77.0.{index + 1}/24 dev eth0"),
-                *(inside(index, f"ip link set {each} up") for each in ("eth0", "lo")),
-            ]
-        for command in commands:
-            subprocess.run(command, check=True)
+    with hosts(4) as inside:
         yield inside
-    finally:
-        for name in names:
-            subprocess.run([ip, "netns", "delete", name], capture_output=True)
 
 
 @pytest.mark.parametrize("fault", ["link", "node"])
@@ -132,7 +111,7 @@ def test_pairwise_finds_what_is_throttled(four_hosts, fault):
     ]
     for command in link if fault == "link" else [f"qdisc add dev eth0 root {throttle}"]:
         subprocess.run(four_hosts(1, f"tc {command}"), check=True)
-    world = {"WORLD_SIZE": "4", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "eth0"}
+    world = WORLD | {"WORLD_SIZE": "4"}
     command = [sys.executable, "-m", "rankwise", "bench", "--pairwise", "--sizes=2M", "--timeout=100", "--json"]
     ranks = [
         subprocess.Popen(
