@@ -44,3 +44,16 @@ def test_a_late_start_is_no_clock_offset(tmp_path):
     ends_us = [1000, 2000, 3000]
     clocks = clocks_of(tmp_path, [all_reduces(ends_us, (0, 1)), all_reduces(ends_us, (0, 1), length_us=100)])
     assert clocks.offset.tolist() == [0, 0]
+
+
+def test_sends_that_end_late_are_no_clock_offset(tmp_path):
+    """Rank 1's clock is 300 us ahead. Sends end only when they are waited for, at the end of the step."""
+    ranks = [[step(1, 0, 7000)], [step(1, 300, 7000)]]
+    for turn in range(6):
+        sender, receiver, sent_us = turn % 2, 1 - turn % 2, 1000 * turn
+        send_start, recv_end = sent_us + 300 * sender, sent_us + 20 + 300 * receiver
+        sent = {"kind": "send", "stream": 30 + turn, "Dst Rank": receiver}
+        ranks[sender].append(collective(send_start, 6000 + 700 * sender - send_start, (0, 1), **sent))
+        ranks[receiver].append(collective(recv_end - 15, 15, (0, 1), kind="recv", **{"Src Rank": sender}))
+    study = load(find_files(save_ranks(tmp_path, ranks)), None, ReadSettings()).study
+    assert study.matchings[0].clocks.offset.tolist() == [0, 300_000]

@@ -147,6 +147,7 @@ def _pair_offset(window: Window, first: Ints, second: Ints, *, synchronising: bo
         offset, _ = _densest_range(ends_apart, _SHARE_FOR_OFFSET)
         _, width = _densest_range(ends_apart, _SHARE_FOR_SCATTER)
         scatter = width / 2
+        offset = _with_sends_first(window, first, second, offset)
     # The offsets between these two make the parts of every pair overlap.
     least = (parts.start[second] - parts.end[first]).max()
     most = (parts.end[second] - parts.start[first]).min()
@@ -159,6 +160,29 @@ def _pair_offset(window: Window, first: Ints, second: Ints, *, synchronising: bo
     if synchronising and least <= most:
         offset = float(np.clip(offset, least, most))
     return offset, scatter
+
+
+def _with_sends_first(window: Window, first: Ints, second: Ints, offset: float) -> float:
+    """The offset, checked against this: no recv ends before its send begins.
+
+    Traffic in both directions so bounds the offset from both sides. The ends of gloo's sends say little: one ends once
+    its data is in the socket or, if that is later, when it is waited for. So where a recv in each direction was already
+    waiting, the two transfers are taken to be equally long, which puts the offset midway.
+    """
+    parts, is_recv = window.parts, window.has_kind({Kind.RECV})
+    to_first, to_second = np.flatnonzero(is_recv[first]), np.flatnonzero(is_recv[second])
+    if not (len(to_first) and len(to_second)):
+        return offset
+    lower_bounds, upper_bounds = parts.start[second] - parts.end[first], parts.end[second] - parts.start[first]
+    lowest, highest = to_first[lower_bounds[to_first].argmax()], to_second[upper_bounds[to_second].argmin()]
+    least, most = float(lower_bounds[lowest]), float(upper_bounds[highest])
+    if least > most:
+        return offset
+    midway, starts_apart = (least + most) / 2, parts.start[second] - parts.start[first]
+    both_waited = starts_apart[highest] < midway < starts_apart[lowest]
+    if both_waited and not window.recordings[window.owner[first[0]]].summary.has_device:
+        return midway
+    return offset if least - SLACK_NS <= offset <= most + SLACK_NS else midway
 
 
 def _densest_range(values: Ints, share: float) -> tuple[float, float]:
