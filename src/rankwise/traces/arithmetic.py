@@ -31,7 +31,7 @@ class Arithmetic(NamedTuple):
     size_bytes: float
 
 
-def _bytes(inputs: Inputs, *positions: int) -> float:
+def tensor_bytes(inputs: Inputs, *positions: int) -> float:
     """The size of the tensors at these positions, or of all of them."""
     chosen = positions or range(len(inputs.shapes))
     return sum(prod(inputs.shapes[at]) * width for at in chosen if (width := _element_bytes(inputs, at)))
@@ -78,7 +78,7 @@ def _gemm(inputs: Inputs, *, at: int = 0, transposed: bool = False, grouped: boo
     if dtype == "fp4":  # each element packs two values
         flops *= 2
     output_bytes = output_count * max(_element_bytes(inputs, at), _LEAST_OUTPUT_BYTES)
-    return Arithmetic(Family.GEMM, dtype, flops, _bytes(inputs, at, at + 1) + output_bytes)
+    return Arithmetic(Family.GEMM, dtype, flops, tensor_bytes(inputs, at, at + 1) + output_bytes)
 
 
 class _Axis(NamedTuple):
@@ -119,7 +119,7 @@ def _convolution(
     output_count = batch * channels * prod(axis.output_size(is_transposed) for axis in axes)
     # One filter is applied for each element of the output or, if it is transposed, of the input.
     flops = 2 * (prod(source) if is_transposed else output_count) * prod(weight[1:])
-    moved = _bytes(inputs, 0, 1) + output_count * _element_bytes(inputs, 0)
+    moved = tensor_bytes(inputs, 0, 1) + output_count * _element_bytes(inputs, 0)
     return Arithmetic(Family.CONVOLUTION, _dtype(inputs, 0), flops, moved)
 
 
@@ -128,7 +128,9 @@ def _convolution_backward(inputs: Inputs, *, transposed: int, output_mask: int) 
     is_transposed = any(_numbers(inputs, transposed))
     forward_flops = 2 * prod(source if is_transposed else gradient) * prod(weight[1:])
     passes = sum(_numbers(inputs, output_mask)[:2] or [1, 1])  # for the input's gradient and for the weight's
-    return Arithmetic(Family.CONVOLUTION, _dtype(inputs, 0), forward_flops * passes, _bytes(inputs, 0, 1, 2) * passes)
+    return Arithmetic(
+        Family.CONVOLUTION, _dtype(inputs, 0), forward_flops * passes, tensor_bytes(inputs, 0, 1, 2) * passes
+    )
 
 
 def _attention(inputs: Inputs, *, causal: int, heads_first: bool = True, backward: bool = False) -> Arithmetic | None:
@@ -142,7 +144,7 @@ def _attention(inputs: Inputs, *, causal: int, heads_first: bool = True, backwar
     flops = 2.0 * prod(query[:-1]) * key_count * (query[-1] + value[-1])
     if any(_numbers(inputs, causal)) and query_count == key_count:
         flops /= 2
-    moved = _bytes(inputs, at, at, at + 1, at + 2)  # the query twice, as it stands in for the output
+    moved = tensor_bytes(inputs, at, at, at + 1, at + 2)  # the query twice, as it stands in for the output
     if backward:
         flops *= _ATTENTION_BACKWARD_FACTOR
         moved *= 2  # each tensor has a gradient
@@ -196,7 +198,7 @@ def _light(name: str, inputs: Inputs) -> Arithmetic | None:
     largest = max(tensors, key=lambda at: (prod(inputs.shapes[at]), _element_bytes(inputs, at)))
     count = prod(inputs.shapes[largest])
     dtype = _dtype(inputs, largest)
-    moved = _bytes(inputs)
+    moved = tensor_bytes(inputs)
     if name in ("aten::copy_", "aten::fill_", "aten::zero_"):
         return Arithmetic(Family.COPY if name == "aten::copy_" else Family.ELEMENTWISE, dtype, 0, moved)
     if POINTWISE.match(name):

@@ -14,6 +14,7 @@ class Header:
     base_ns: int | None = None  # added to the file's timestamps, gives the time since the epoch
     groups: tuple[tuple[str, Members], ...] = ()  # by name, in the order they were made
     device: tuple[str, int] = ("", 0)  # the first one's name and bytes of memory
+    devices_on_host: int = 0  # those that the process could see
     group_labels: tuple[tuple[str, str], ...] = ()  # by name: its device-mesh dimension, or else its description
     job_id: int | None = None  # the same for all ranks of a job, where the reader can tell them from another job's
     notes: tuple[str, ...] = ()  # whole sentences from the reader, on what the file lacks

@@ -86,6 +86,7 @@ _ANNOTATIONS = (
 )
 
 # Operators that take 0.3 to 2 us when nothing is watching, and so measure the profiler.
+GRADIENT_READY = "torch::autograd::AccumulateGrad"  # runs for each parameter, with its gradient as the input
 TRIVIAL_OPERATORS = frozenset({"aten::view", "aten::as_strided", "aten::_reshape_alias", "aten::_unsafe_view"})
 COPY_OPERATORS = frozenset({"aten::copy_", "aten::_to_copy", "aten::to", "aten::clone", "aten::contiguous"})
 

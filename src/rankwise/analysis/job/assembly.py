@@ -21,7 +21,19 @@ from rankwise.analysis.rank.kernel_shapes import KernelShapes, Product
 from rankwise.analysis.rank.labels import Cost, Labels
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.summary import RankSummary
-from rankwise.core.arrays import NEVER, Ints, Mask, groups, median_along, running_max, stacked, sum_by, take
+from rankwise.core.arrays import (
+    NEVER,
+    Ints,
+    Mask,
+    groups,
+    max_by,
+    median_along,
+    min_by,
+    running_max,
+    stacked,
+    sum_by,
+    take,
+)
 
 # A step that lacks more than this share of its kernels, and more than this many, was still running when the profiler
 # stopped.
@@ -62,6 +74,8 @@ class _StepTable:
         self.lost_work, self.lost_collectives = np.zeros((2, *shape), np.int64)
         self.backward, self.updates, self.marks, self.in_graphs = np.zeros((4, *shape), np.int64)
         self.rank_begins, self.work_begins = np.zeros((2, *shape), np.int64)
+        self.backward_begins = np.full(shape, -NEVER)
+        self.backward_ends = np.full(shape, NEVER)
         self.flops = np.zeros(shape)
         self.device_ops = np.full(shape, np.nan)
 
@@ -71,6 +85,10 @@ class _StepTable:
         self.lost_work[cells] = summary.lost_work
         self.device_ops[cells] = summary.device_ops
         self.backward[cells] = summary.passes.backward
+        runs = summary.backward.runs
+        in_steps = runs.step >= 0
+        self.backward_begins[cells] = min_by(runs.step[in_steps], runs.start[in_steps] + shift, len(steps))
+        self.backward_ends[cells] = max_by(runs.step[in_steps], runs.end[in_steps] + shift, len(steps))
         self.updates[cells] = summary.passes.updates
         self.marks[cells] = summary.passes.marks
         self.flops[cells] = summary.passes.flops
@@ -100,6 +118,8 @@ class _StepTable:
             rank_begins=self.rank_begins,
             work_begins=self.work_begins,
             backward=self.backward,
+            backward_begins=self.backward_begins,
+            backward_ends=self.backward_ends,
             updates=self.updates,
             marks=self.marks,
             flops=self.flops,

@@ -37,6 +37,8 @@ class JobSteps:
     rank_begins: Ints
     work_begins: Ints  # when its first kernel was launched or, on a CPU, its first operator began
     backward: Ints  # how many events show a backward pass
+    backward_begins: Ints  # when its first one began, or far in the future
+    backward_ends: Ints  # when its last one ended, or NEVER
     updates: Ints  # how many show an update of the weights
     marks: Ints  # the `Mark`s that rankwise's recorder left
     flops: Floats

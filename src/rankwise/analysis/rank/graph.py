@@ -82,6 +82,7 @@ class Graph:
     edges: Edges
     pieces: Pieces
     host_nodes: int  # how many of the nodes, at the end, are the host's
+    main_lane: range  # the nodes of the stream that computes most or, on a CPU, of the host
 
 
 @dataclass(frozen=True)
@@ -148,11 +149,15 @@ class GraphBuilder:
         if uses_host:
             nodes = stacked([nodes, self._host_nodes(cuts)])
             edge_tables += self._host_edges(first_host_node, cuts, blocking, launching=launching, entry=entry)
+        main = work.on_main_stream
         graph = Graph(
             nodes=nodes,
             edges=stacked(edge_tables),
             pieces=summed(pieces, len(labels)),
             host_nodes=len(nodes.end) - first_host_node,
+            main_lane=range(entry[main[0]], self.node[main[-1]] + 1)
+            if len(main)
+            else range(first_host_node, len(nodes.end)),
         )
         return graph, kept_stretches
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.allocator import AllocatorCalls, find_allocator_calls
+from rankwise.analysis.rank.backward import Backward, find_backward
 from rankwise.analysis.rank.blocking import find_blocking
 from rankwise.analysis.rank.breakdown import Split, device_split, host_split
 from rankwise.analysis.rank.graph import Graph, GraphBuilder
@@ -70,6 +71,7 @@ class RankSummary:
     step_times: StepTimes
     work_begins: Ints  # by step: when its first kernel was launched or, on a CPU, its first operator began
     passes: Passes
+    backward: Backward
     allocator: AllocatorCalls | None
     cut_steps: tuple[int, ...]  # numbers of the steps that a file's early end left unfinished
     lost_work: Ints  # by step: launches and calls whose kernel or collective is not in the trace
@@ -146,6 +148,7 @@ def summarise(trace: Trace) -> RankSummary:
         work_begins=work_begins,
         allocator=find_allocator_calls(trace, steps),
         passes=count_passes(trace, steps),
+        backward=find_backward(trace, work, steps),
         cut_steps=tuple(all_steps.number[~whole].tolist()),
         lost_work=_lost_work(trace, steps, captures),
         captures_graphs=bool(captures),

@@ -60,6 +60,15 @@ class Work:
         return issued
 
     @cached_property
+    def on_main_stream(self) -> Ints:
+        """The operations on the stream that computes most. There are none on a CPU."""
+        computing = self.role == Role.COMPUTE
+        if not computing.any():
+            return np.zeros(0, np.int64)
+        main_stream = np.bincount(self.stream[computing], (self.end - self.start)[computing]).argmax()
+        return np.flatnonzero(self.stream == main_stream)
+
+    @cached_property
     def by_end(self) -> Ints:
         """The device's operations, in the order in which they end."""
         return sorted_by(np.flatnonzero(self.on_device), self.end)

@@ -37,7 +37,7 @@ def parse_header(before: bytes, after: bytes) -> Header:
     if not distributed and notes.get("backend"):  # the group was made after the profiler started
         distributed = notes
     world_size = whole_number(distributed.get("world_size"), MOST_RANKS) or None
-    device = next(iter(_objects(values.get("deviceProperties"))), {})
+    devices = list(_objects(values.get("deviceProperties")))
     return Header(
         rank=whole_number(distributed.get("rank"), MOST_RANKS),
         world_size=world_size,
@@ -45,7 +45,8 @@ def parse_header(before: bytes, after: bytes) -> Header:
         host=_text(values.get("host_name")) or _text(notes.get("host")),
         base_ns=whole_number(values.get("baseTimeNanoseconds"), _LATEST_BASE_NS),
         groups=_groups(distributed, notes, world_size),
-        device=_device(device),
+        device=_device(devices[0] if devices else {}),
+        devices_on_host=len(devices),
         group_labels=_group_labels(distributed, notes),
         setup=_setup(notes),
         absent=tuple(_text_items(notes.get("absent"))),

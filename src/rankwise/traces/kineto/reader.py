@@ -112,7 +112,7 @@ class _Kinds(dict[_SpanKey, int]):
         self.has_capture = False  # of a graph, so far
         # By kind. These are bytes so that NumPy can index them without a copy.
         self.roles = bytearray()
-        self.is_product = bytearray()
+        self.has_needed_inputs = bytearray()
         self.is_plain_frame = bytearray()  # a Python frame that is no activity
 
     def __missing__(self, key: _SpanKey) -> int:
@@ -123,7 +123,7 @@ class _Kinds(dict[_SpanKey, int]):
             self._classified[category, name] = (self._table.add_name(name, role), role)
         name_id, role = self._classified[category, name]
         self.roles.append(role)
-        self.is_product.append(role is Role.OPERATOR and name in PRODUCTS)
+        self.has_needed_inputs.append((role is Role.OPERATOR and name in PRODUCTS) or name == vocabulary.GRADIENT_READY)
         self.is_plain_frame.append(role is Role.PYTHON and name_id not in self._table.activities)
         self[key] = kind = self._table.add_kind(name_id, (process, _true_thread(thread)))
         return kind
@@ -165,7 +165,9 @@ class _TraceBuilder:
         first_position = self.table.span_count
         for row in np.flatnonzero(_HAS_COMM_ARGS.take(role)).tolist():
             self._comm_args[first_position + row] = _read_comm_args(spans[row].args)
-        wants_inputs = _HAS_INPUTS.take(role) if self._every_input else np.frombuffer(kinds.is_product, bool)[kind]
+        wants_inputs = (
+            _HAS_INPUTS.take(role) if self._every_input else np.frombuffer(kinds.has_needed_inputs, bool)[kind]
+        )
         if rows := np.flatnonzero(wants_inputs).tolist():
             inputs, sequence = read_inputs(self.input_table, [spans[row].args for row in rows])
             self.table.add_inputs(np.add(rows, first_position), inputs, sequence)
