@@ -75,10 +75,17 @@ def _without_gradients(job: Job, purposes: list[GroupPurpose]) -> list[GroupPurp
 def _reduces_early(job: Job, reductions: Ints) -> bool:
     """Gradients are reduced from the backward pass on. A group that reduces all through the step splits the layers."""
     shares = [
-        _share_of_compute_before(job, step, reductions[positions]) if len(positions) >= _FEWEST_REDUCTIONS else 1.0
+        _share_of_compute_before(job, step, reductions[positions])
+        if len(positions) >= _FEWEST_REDUCTIONS and _before_any_backward(job, step, reductions[positions])
+        else 1.0
         for step, positions in islice(groups(job.parts.step[reductions]), _STEPS_TO_SAMPLE)
     ]
     return median(np.array(shares), default=1.0) < _EARLY_SHARE
+
+
+def _before_any_backward(job: Job, step: int, rank_parts: Ints) -> bool:
+    """FSDP reduces in every micro-batch's backward pass, and with many of those it begins early too."""
+    return bool(job.parts.start[rank_parts].min() < job.steps.backward_begins[job.parts.row[rank_parts[0]], step])
 
 
 def _share_of_compute_before(job: Job, step: int, rank_parts: Ints) -> float:
