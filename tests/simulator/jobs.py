@@ -53,9 +53,15 @@ class Job:
     evaluation_steps: tuple[int, ...] = ()
     hidden_barrier: str = ""  # "host" or "device": the replicas meet after each forward pass, and no event shows it
     extra_broadcast: tuple[int, ...] = ()  # these ranks alone run one more small collective
-    schedule: str = "1f1b"  # or "gpipe"
+    schedule: str = "1f1b"  # or "gpipe", or "interleaved" with two chunks on each stage
     microbatches: int = 1
     layers: int = 4  # in each stage
+    split: tuple[int, ...] = ()  # the layers of each stage, where they differ
+    head: float = 0  # the last stage's extra work, in units of `kernel_us`
+    bucket_bytes: int = 0  # DDP's cap. With none, each layer is a bucket, and no event gives the gradients' sizes
+    overlaps: bool = True  # otherwise the ranks stop for each reduction, and gather weights only once they need them
+    early_recvs: bool = False  # each is posted a pass before it is needed
+    optimizer_share: float = 1  # of the weights, that each rank updates
     steps: int = 6
     kernel_us: float = 800
     launch_us: float = 12

@@ -96,6 +96,9 @@ class _Writer:
         for correlation, task in enumerate(tasks, 1):
             if task.stream is not None:
                 self.launch(task, correlation, task in dropped)
+            elif task.what == "gradient":
+                shapes = {"Input Dims": [[task.name // 2]], "Input type": ["c10::BFloat16"]}
+                self.span("cpu_op", "torch::autograd::AccumulateGrad", task.start, task.end, shapes)
             elif task.name == PAUSES["allocator"] and not self.style.device_only:
                 self.span("cuda_runtime", task.name, task.start, task.end, {"correlation": correlation})
             elif task.what == "host" and task.name and not self.style.device_only:

@@ -12,7 +12,7 @@ _STORE_US = 60
 
 @dataclass(eq=False, slots=True)
 class Task:
-    what: str  # "host", "launch", "sync", "kernel", "comm", "meeting" or "mark"
+    what: str  # "host", "launch", "sync", "kernel", "comm", "meeting", "mark", or "gradient" with its bytes as name
     name: str
     duration: float
     step: int = 0

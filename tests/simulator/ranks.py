@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from statistics import fmean
 
 from tests.simulator.machine import COMPUTE_STREAM
+from tests.simulator.schedules import actions_of
 
 _LAYER = (
     ("aten::layer_norm", "layer_norm_kernel", 0.15),
@@ -40,6 +41,7 @@ class TrainingRank:
     def __init__(self, job, rank, machine):
         self.job, self.rank, self.machine = job, rank, machine
         self.stage, self.replica, _ = job.place(rank)
+        self.layers = job.split[self.stage] if job.split else job.layers
         self.groups = {"pipeline": job.group(rank, 0), "data": job.group(rank, 1), "tensor": job.group(rank, 2)}
         self.groups |= {"gather": self.groups["data"], "expert": self.groups["data"]}
         if job.shards:
@@ -69,23 +71,17 @@ class TrainingRank:
         if self.stage == 0:
             machine.host("host", PAUSES["data_loading"], self.host_us(job.loader_us) + self.pause_us("data_loading"))
         self.pause("compile")
-        trains, reductions = step not in job.evaluation_steps, []
+        trains = step not in job.evaluation_steps
         if self.rank in job.extra_broadcast:
             machine.wait(self.collective("extra", "broadcast", 64))
-        for direction, microbatch in self.schedule():
-            if direction == "forward":
-                self.forward(microbatch)
-                self.meet_unseen(microbatch)
-            elif trains:
-                reductions += self.backward(microbatch, last=microbatch == job.microbatches - 1)
-        for reduction in reductions:
+        for reduction in self.run_passes(trains):
             machine.wait(reduction)
         for _ in range(job.metric_reductions if trains else 1):
             machine.wait(self.collective("world", "allreduce", 1024))
         if not trains:
             self.kernel("aten::argmax", "reduce_argmax", 0.1)
-        for _ in range(job.layers if trains else 0):
-            self.kernel("aten::_fused_adamw_", "multi_tensor_apply_adam", 0.25)
+        for _ in range(self.layers if trains else 0):
+            self.kernel("aten::_fused_adamw_", "multi_tensor_apply_adam", 0.25 * job.optimizer_share)
         if job.syncs != "never":
             machine.sync()
         self.pause("checkpoint")
@@ -102,49 +98,68 @@ class TrainingRank:
             key = ("hidden", members, self.step, microbatch)
             self.machine.wait(self.communicate(key, 42, members, 0, comm))
 
-    def schedule(self):
-        count = self.job.microbatches
-        ahead = count if self.job.schedule == "gpipe" else min(self.job.pp - self.stage - 1, count)
-        yield from (("forward", index) for index in range(ahead))
-        for index in range(count):
-            if index + ahead < count:
-                yield "forward", index + ahead
-            yield "backward", index
+    def run_passes(self, trains):
+        """Returns the reductions that the update has to wait for."""
+        job, reductions, posted = self.job, [], {}
+        chunks = 2 if job.schedule == "interleaved" else 1
+        for action, place, microbatch in actions_of(job, self.stage):
+            last_place = place == job.pp * chunks - 1
+            if action == "recv forward" or (trains and action == "recv backward"):
+                direction = action.removeprefix("recv ")
+                posted[direction, place, microbatch] = self.exchange("recv", -1 if direction == "forward" else 1)
+            if (action, place, microbatch) in posted:
+                self.machine.wait(posted[action, place, microbatch])
+            if action == "forward":
+                self.forward(microbatch, self.layers // chunks, has_head=last_place)
+                if not last_place:
+                    self.exchange("send", 1)
+                self.meet_unseen(microbatch)
+            elif action == "backward" and trains:
+                reductions += self.backward(microbatch, self.layers // chunks, has_head=last_place)
+                if place:
+                    self.exchange("send", -1)
+        return reductions
 
-    def forward(self, microbatch):
-        job = self.job
-        if self.stage:
-            self.machine.wait(self.exchange("recv", -1))
+    def gathered_layers(self, layers):
+        """Yields each layer once its weights are there."""
         gathered = self.gather()
-        for layer in range(job.layers):
+        for index, layer in enumerate(layers):
+            if index and not self.job.overlaps:
+                gathered = self.gather()
             if gathered:
                 self.machine.wait(gathered)
-                gathered = self.gather() if layer + 1 < job.layers else None
+                gathered = self.gather() if index + 1 < len(layers) and self.job.overlaps else None
+            yield layer
+
+    def forward(self, microbatch, layers, has_head):
+        for layer in self.gathered_layers(range(layers)):
             if (microbatch, layer) == (0, 1):
                 for cause in ("gc", "allocator", "host"):
                     self.pause(cause)
             self.layer(microbatch, layer, "", 1)
-        if self.stage + 1 < job.pp:
-            self.exchange("send", 1)
+        if has_head and self.job.head:
+            self.kernel("aten::mm", "sm90_gemm_mlp", self.job.head)
 
-    def backward(self, microbatch, last):
-        job, reductions = self.job, []
-        if self.stage + 1 < job.pp:
-            self.machine.wait(self.exchange("recv", 1))
-        gathered = self.gather()
-        for layer in reversed(range(job.layers)):
-            if gathered:
-                self.machine.wait(gathered)
-                gathered = self.gather() if layer else None
+    def backward(self, microbatch, layers, has_head):
+        job, reductions, filled_bytes = self.job, [], 0
+        last = microbatch == job.microbatches - 1
+        if has_head and job.head:
+            self.kernel("aten::mm_backward", "sm90_gemm_mlp_backward", 2 * job.head)
+        for layer in self.gathered_layers(range(layers)[::-1]):
             self.layer(microbatch, layer, "_backward", 2)
-            if job.dp > 1 and (last or job.fsdp):
-                kind = "_reduce_scatter_base" if job.fsdp else "allreduce"
-                reductions.append(self.collective("data", kind, job.gradient_bytes))
+            filled_bytes += job.gradient_bytes
+            if job.bucket_bytes:
+                self.machine.host("gradient", job.gradient_bytes, self.host_us(2))
+            if job.dp > 1 and (last or job.fsdp) and (filled_bytes >= job.bucket_bytes or not layer):
+                reductions.append(
+                    self.collective("data", "_reduce_scatter_base" if job.fsdp else "allreduce", filled_bytes)
+                )
+                filled_bytes = 0
+                if not job.overlaps:
+                    self.machine.wait(reductions[-1])
             if job.shards and last:
                 size_bytes = job.gradient_bytes // job.shards
                 reductions.append(self.collective("replicate", "allreduce", size_bytes, after=reductions[-1]))
-        if self.stage:
-            self.exchange("send", -1)
         return reductions
 
     def layer(self, microbatch, layer, suffix, weight):
@@ -196,7 +211,7 @@ class TrainingRank:
 
     def exchange(self, kind, direction):
         members = self.groups["pipeline"]
-        peer = members[self.stage + direction]
+        peer = members[(self.stage + direction) % len(members)]
         ends = (self.rank, peer) if kind == "send" else (peer, self.rank)
         self.counts[ends] += 1
         self.counts["pipeline"] += 1
