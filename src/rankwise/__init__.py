@@ -9,12 +9,12 @@ from rankwise.core.version import VERSION as __version__
 if TYPE_CHECKING:
     from rankwise.allocations.api import Memory, memory
     from rankwise.analysis.ops.results import OperatorProfile
-    from rankwise.analysis.results import Finding, Prediction, Remedy
+    from rankwise.analysis.results import Finding, Remedy
     from rankwise.capture.api import profile, record_collectives, watch
     from rankwise.failures.hang.api import hang
     from rankwise.failures.logs.api import logs
     from rankwise.pipeline.api import analyze, diff, ops, what_if
-    from rankwise.pipeline.results import Analysis, Diff
+    from rankwise.pipeline.results import Analysis, Diff, Prediction
 
 __all__ = [
     "Analysis",

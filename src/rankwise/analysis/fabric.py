@@ -93,6 +93,23 @@ def _time_us(measurements: list[Measurement], size_bytes: float) -> float:
     return interpolated_us * max(size_bytes / sizes[-1], 1)
 
 
+def benchmark_us(
+    measurements: list[Measurement], kind: Kind, size_bytes: float, group_size: int, *, spans_hosts: bool
+) -> tuple[float, int] | None:
+    """What such a collective would take at the bus bandwidth of the nearest benchmark, and that one's group size.
+
+    None where every benchmark ran on the other fabric: within a host, or between hosts.
+    """
+    on_fabric = [row for row in measurements if row.hosts is None or (row.hosts > 1) == spans_hosts]
+    for measured_kind in (kind, Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
+        if of_kind := [row for row in _measurements_of(measured_kind, on_fabric) if len(row.ranks) > 1]:
+            nearest = _nearest(of_kind, tuple(range(group_size)), None)
+            ranks = len(nearest[0].ranks)
+            like_bytes = size_bytes * bus_factor(kind, group_size) / bus_factor(measured_kind, ranks)
+            return _time_us(nearest, max(like_bytes, 1)), ranks
+    return None
+
+
 def _shortfall(row: Bandwidth, members: tuple[int, ...], hosts: int | None, of_kind: list[Measurement]) -> Shortfall:
     """`hosts` is the number that the members span, if that is known."""
     nearest = _nearest(of_kind, members, hosts)

@@ -59,9 +59,14 @@ class Study:
         return any(summary.has_shapes for summary in self.summaries)
 
     @cached_property
+    def compared(self) -> list[Recording]:
+        """In the order of the job's traces."""
+        return [recording for window in self.windows for recording in window.recordings]
+
+    @cached_property
     def summaries(self) -> list[RankSummary]:
         """Those of the compared recordings."""
-        return [recording.summary for window in self.windows for recording in window.recordings]
+        return [recording.summary for recording in self.compared]
 
     @cached_property
     def step_sets(self) -> list[StepSet]:

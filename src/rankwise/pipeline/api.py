@@ -7,12 +7,13 @@ from typing import TypedDict, Unpack
 from rankwise.analysis.diagnose import diagnose
 from rankwise.analysis.findings.judge import judge
 from rankwise.analysis.ops.results import OperatorProfile
-from rankwise.analysis.results import Prediction
+from rankwise.analysis.plan.sweeps import Bandwidths, Moves, Values, group_of, plans_of
+from rankwise.analysis.study import Study
 from rankwise.core.text import listing
 from rankwise.inputs.discover import Paths, listed
 from rankwise.pipeline.captures import capture_traces
 from rankwise.pipeline.load import find_files, load, watched_folder
-from rankwise.pipeline.results import Analysis, Diff
+from rankwise.pipeline.results import Analysis, Diff, Prediction
 from rankwise.pipeline.workers import Progress, ReadSettings
 
 
@@ -60,9 +61,7 @@ def analyze(
 
             fields = set_against_run(fields, loaded, files.logs, settings)
     if fabric is not None:
-        benchmark_used_device = backends != {"gloo"}
-        if loaded and loaded.study.job.has_device != benchmark_used_device:
-            warnings.append(f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware.")
+        warnings += _other_hardware(backends, loaded.study) if loaded else []
         fields = replace(fields, fabric=against_fabric(fields, measurements, warnings))
     return Analysis._of(fields, loaded, chart)
 
@@ -113,6 +112,14 @@ def what_if(
     kernels: str | Iterable[str] = (),
     group: str | Iterable[int] | None = None,
     speedup: float = 2.0,
+    data_parallel: Values = None,
+    bandwidth: Bandwidths = None,
+    fabric: Paths | None = None,
+    bucket_mb: Values = None,
+    overlap: str | Iterable[str] = (),
+    microbatches: Values = None,
+    schedule: Values = None,
+    move_layers: Moves = None,
     job: int | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Prediction:
@@ -121,17 +128,38 @@ def what_if(
     The ranks in `like_peers` become like their peers. Kernels whose names hold one of the `kernels` patterns (`*` and
     `?` are wildcards) run `speedup` times as fast, and so do the transfers of `group`: its ranks, its name, a purpose
     such as "tensor", or "all".
+
+    The rest plan another job: with `data_parallel` ranks, a `bandwidth` such as `{"data": "50GB/s"}`, the transfer
+    times of the benchmark results in `fabric`, DDP's `bucket_mb`, the groups in `overlap` hidden behind compute, so
+    many `microbatches`, a pipeline `schedule`, or `move_layers` such as `"3:2:1"`. A list of values gives a `sweep`
+    over all their combinations. Where the traces cannot support a prediction, it raises `RankwiseError` and says what
+    to measure.
     """
     from rankwise.analysis.what_if import Question, predict
+    from rankwise.bench.saved import read_benchmarks
 
+    plans = plans_of(
+        data_parallel=data_parallel,
+        bandwidth=bandwidth,
+        bucket_mb=bucket_mb,
+        overlap=overlap,
+        microbatches=microbatches,
+        schedule=schedule,
+        move_layers=move_layers,
+    )
+    benchmarks, backends, warnings = read_benchmarks(fabric) if fabric else ([], set(), [])
     question = Question(
         like_peers=tuple(like_peers) if isinstance(like_peers, Iterable) else (like_peers,),
         kernels=(kernels,) if isinstance(kernels, str) else tuple(kernels),
-        group=group if group is None or isinstance(group, str) else tuple(group),
+        group=group_of(group) if isinstance(group, str) else tuple(group or ()),
         speedup=speedup,
+        plans=plans,
+        benchmarks=benchmarks,
     )
     loaded = load(find_files(path), job, ReadSettings(**reading))
-    return predict(loaded.study, question)
+    fields = predict(loaded.study, question)
+    warnings += _other_hardware(backends, loaded.study) if fabric else []
+    return Prediction._of(replace(fields, warnings=(*warnings, *fields.warnings)), loaded)
 
 
 def diff(
@@ -149,6 +177,13 @@ def diff(
     old = load(find_files(before), before_job, settings, job_flag="--before-job")
     new = load(find_files(after), after_job, settings, job_flag="--after-job")
     return Diff._of(compare(old.study, new.study), old, new)
+
+
+def _other_hardware(backends: set[str], study: Study) -> list[str]:
+    """A warning, if the benchmarks ran on a GPU and the job did not, or the other way round."""
+    if study.job.has_device == (backends != {"gloo"}):
+        return []
+    return [f"The benchmark ran on {listing(sorted(backends))}, and the job on other hardware."]
 
 
 def _canonical(choice: str | None) -> str | None:

@@ -138,12 +138,8 @@ class Analysis(results.AnalysisData):
         )
 
     def _not_a_trace(self, path: Target) -> Target:
-        """The path, unless writing to it would destroy one of the traces."""
         names = [*(name for rank in self.ranks for name in rank.files), *self._loaded.captures]
-        traces = (self._loaded.sources[name] for name in names)
-        if os.path.realpath(path) in (os.path.realpath(trace.address) for trace in traces):
-            raise RankwiseError(f"{path} is one of the traces. Choose another name for the output.")
-        return path
+        return _not_a_trace(path, (self._loaded.sources[name].address for name in names))
 
     def _columns(self, name: str) -> Iterator["Columns"]:
         from rankwise.analysis.tables import columns
@@ -196,3 +192,37 @@ class Diff(results.DiffData):
         from rankwise.report.html.notebook import fragment
 
         return fragment(render(self, verbose=False))
+
+
+class Prediction(results.PredictionData):
+    """What `rankwise.what_if` returns: the step time after a change, with its range and its assumptions."""
+
+    _label: str
+    _addresses: list[str]
+
+    @classmethod
+    def _of(cls, fields: results.PredictionData, loaded: LoadedJob) -> "Prediction":
+        result = cls(**vars(fields))
+        object.__setattr__(result, "_label", loaded.label)  # the dataclass is frozen
+        object.__setattr__(result, "_addresses", [source.address for source in loaded.sources.values()])
+        return result
+
+    def write_html(self, path: Target) -> None:
+        """Writes the prediction, with a plot of its plans, as one page that needs no network."""
+        from rankwise.report.html.what_if import prediction_page
+
+        with atomic(_not_a_trace(path, self._addresses)) as file:
+            file.write(prediction_page(self, self._label))
+
+    def _repr_html_(self) -> str:
+        from rankwise.report.html.notebook import fragment
+        from rankwise.report.what_if import render
+
+        return fragment(render(self))
+
+
+def _not_a_trace(path: Target, addresses: Iterable[str]) -> Target:
+    """The path, unless writing to it would destroy one of the traces."""
+    if os.path.realpath(path) in map(os.path.realpath, addresses):
+        raise RankwiseError(f"{path} is one of the traces. Choose another name for the output.")
+    return path

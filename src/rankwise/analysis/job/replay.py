@@ -22,7 +22,7 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges
-from rankwise.core.arrays import NEVER, Floats, Ints, argmax_by, max_by, run_bounds, running_max
+from rankwise.core.arrays import NEVER, Floats, Ints, Mask, argmax_by, max_by, run_bounds, running_max, take
 
 _MOST_ORDERING_PASSES = 200  # an edge that still points backward after these is taken to be in a loop
 _ORDER_KEYS_PER_NS = 4  # leaves room to order nodes that were recorded as ending at the same time
@@ -80,6 +80,11 @@ class Replay:
             self._cache[key] = self._step_lengths(self._run(work, change))
         return self._cache[key]
 
+    def outcome(self, change: Change) -> tuple[Ints, Ints]:
+        """By node: its work and when it ends, once the change is made."""
+        work = self._work(change)
+        return work, self.times if change is NO_CHANGE else self._run(work, change)
+
     def gain_ns(self, steps: StepSet, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
         """What the change takes off the mean step of one kind, once `given` is done. It is at most that step.
 
@@ -101,6 +106,14 @@ class Replay:
             return True
         saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]
         return bool(np.maximum(saved, 0).sum() >= least_ns * steps.steady.sum() / 2)
+
+    def binding_sources(self, times: Ints, wanted: Mask) -> Ints:
+        """For the wanted nodes, the node of the same trace that held each back longest. Otherwise -1."""
+        trace = self._job.node_trace
+        source, target, delay, _ = (column[wanted[self._edges.target]] for column in self._edges)
+        within = trace[source] == trace[target]
+        source, target, ready = source[within], target[within], (times[source] + delay)[within]
+        return take(source, argmax_by(target, ready, len(times)), -1)
 
     @cached_property
     def critical_edges(self) -> Edges:
