@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rankwise.analysis.findings.confidence import why_not_cleared, why_not_comparable
 from rankwise.analysis.findings.imbalance import has_small_remainder
 from rankwise.analysis.findings.judge import Judgement, judge
+from rankwise.analysis.plan.suggestions import with_best_changes
 from rankwise.analysis.results import ALL_CLEAR, SCHEMA, AnalysisData
 from rankwise.analysis.serving.answers import serving
 from rankwise.analysis.study import Study
@@ -56,7 +57,7 @@ def diagnose(study: Study) -> AnalysisData:
         verdict=verdict,
         conclusive=conclusive,
         imbalance=judgement.imbalances[study.main_steps],
-        findings=tuple(judgement.findings),
+        findings=tuple(with_best_changes(study, judgement.findings)),
         warnings=tuple(warnings),
         missing_ranks=tuple(missing_ranks(study)),
         replay_error=round(study.replay_error, 6),

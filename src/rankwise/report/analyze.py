@@ -55,6 +55,8 @@ def _findings(result: AnalysisData, verbose: bool) -> Iterator[Block]:
         # A remedy always comes with its advice: its line alone could be written where it does nothing.
         if verbose or index < _FINDINGS_IN_FULL or finding.remedy:
             yield from _details(finding, verbose, with_evidence=verbose or is_first)
+        else:
+            yield from _best_change(finding)
     if hidden := len(result.findings) - len(shown):
         yield Text(f"{count(hidden, 'more finding')} with --verbose.")
     yield from _combined_gain(result, shown)
@@ -88,6 +90,7 @@ def _details(finding: Finding, verbose: bool, with_evidence: bool) -> Iterator[B
             yield Text(_evidence(evidence), label if index == 0 else " " * len(label))
     yield Text(finding.advice, "   Do:         ")
     yield from remedy_blocks(finding)
+    yield from _best_change(finding)
     yield Text(" ".join([f"{finding.confidence}.", *finding.caveats]), "   Confidence: ")
     if verbose and finding.loads:
         rows = [
@@ -113,6 +116,11 @@ def remedy_blocks(finding: Finding) -> Iterator[Block]:
         if remedy.extra != "torch":
             line += f"  # needs the extra {remedy.extra!r}"
         yield Text(line, "   Write:      ")
+
+
+def _best_change(finding: Finding) -> Iterator[Block]:
+    if best := finding.best_change:
+        yield Text(f"{best.summary} See `rankwise what-if TRACES {best.options}`.", "   Try:        ")
 
 
 def _evidence(evidence: Evidence) -> str:

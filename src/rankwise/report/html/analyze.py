@@ -111,6 +111,7 @@ def finding_data(finding: Finding, places: list[_Place | None]) -> dict[str, Any
         ],
         "loads": [asdict(load) for load in largest_loads(finding)],
         "remedy": asdict(finding.remedy) if finding.remedy else None,
+        "best_change": asdict(finding.best_change) if finding.best_change else None,
     }
 
 

@@ -27,6 +27,7 @@ function findingCard(finding, jumpTo = () => null) {
     part("Where it differs from its peers", el("ul", {}, differences)),
     part("What each rank's experts receive in a dispatch", el("ul", {}, loads)),
     part("What to do", el("p", {}, prose(finding.advice))),
+    part("The best change that can be planned", el("p", {}, finding.best_change && prose(`${finding.best_change.summary} See \`rankwise what-if TRACES ${finding.best_change.options}\`.`))),
     part("The line to write", el("p", {}, finding.remedy && [el("code", {}, finding.remedy.code), ` with the extra “${finding.remedy.extra}”`])),
     part("Why the confidence is not high", el("p", {}, prose(finding.caveats.join(" ")))),
   );
