@@ -9,6 +9,7 @@ import re
 # By file: patterns that are searched for in its tests' names.
 THOROUGH = {
     "allocations/test_recorded.py": [r"real_tensors.*\[(fsdp|pipeline)"],
+    "analysis/plan/test_real_reruns.py": [r"\[(ddp|fsdp)"],
     "analysis/test_findings.py": [r"random_faults\[51"],
     "analysis/test_remedies.py": [r"until_it_uses_it\[bias_adds"],
     "capture/test_recorder.py": ["memory_stays_flat"],

@@ -33,6 +33,8 @@ from tests.hosts import WORLD, hosts
 _PAYLOAD_SHARE = 1448 / 1514  # of a full Ethernet frame, with TCP's timestamps
 _WARM_UP_STEPS = 3  # DDP settles its buckets in the second
 _MOST_SECONDS_A_RUN = 90
+# Some machines default to BBR, which keeps probing the link and so varies its speed.
+_STEADY_TCP = "ip route replace 10.77.0.0/24 dev eth0 congctl cubic"
 _SCHEDULES = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
 
 
@@ -45,10 +47,10 @@ class Setup:
     microbatches: int = 1
     bucket_mb: float = 25
     overlaps: bool = True  # otherwise the backward pass stops for each bucket's all-reduce
-    mb_per_s: float = 50  # of payload, out of each host
+    mb_per_s: float = 15  # of payload, out of each host
     width: int = 256
     rows: int = 64  # of a micro-batch
-    layer_ms: float = 4  # forward. Backward takes twice that
+    layer_ms: float = 12  # forward. Backward takes twice that
     head_ms: float = 0  # the same, for the last stage's extra work
     jitter: float = 0.02  # by which a rank's speed varies from step to step
     steps: int = 6
@@ -222,6 +224,7 @@ def _record_batch(batch, world_size, mb_per_s):
         world = os.environ | WORLD | {"WORLD_SIZE": str(world_size), "STORE": f"{scratch}/store"}
         for rank in range(world_size):
             subprocess.run(inside(rank, throttle), check=True)
+            subprocess.run(inside(rank, _STEADY_TCP), check=True)
         ranks = [
             subprocess.Popen([*inside(rank), *command], env=world | {"RANK": str(rank)}, cwd=Path(__file__).parents[1])
             for rank in range(world_size)

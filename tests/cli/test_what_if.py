@@ -21,3 +21,19 @@ def test_a_group_goes_by_its_ranks_name_or_purpose(cli, healthy):
 def test_bad_ranks_get_an_example(cli, healthy):
     result = cli("what-if", healthy, "--like-peers", "3-1")
     assert (result.returncode, "0-3,8" in result.stderr) == (2, True)
+
+
+def test_several_values_give_a_table_and_a_page(cli, healthy, tmp_path):
+    result = cli(
+        "what-if", healthy, "--microbatches", "2,4", "--bandwidth", "data=1,2GB/s", "--html", tmp_path / "a.html"
+    )
+    assert result.stdout.count("--bandwidth data=") == 4
+    assert "Micro-batches/s" in result.stdout
+    assert "Assumes:" in result.stdout
+    assert (tmp_path / "a.html").exists()
+
+
+def test_a_refusal_says_what_to_measure(cli, healthy):
+    result = cli("what-if", healthy, "--data-parallel", "16")
+    assert result.returncode == 2
+    assert "--fabric" in result.stderr

@@ -279,3 +279,12 @@ def test_the_terminals_sentences_are_set_for_the_page(visit, slow_loader):
 def with_verdict(result, verdict):
     object.__setattr__(result, "verdict", verdict)
     return result
+
+
+def test_a_sweep_is_plotted_with_its_ranges(visit, healthy):
+    result = rankwise.what_if(healthy, microbatches=[1, 2, 4])
+    page = visit(result)
+    expect(page.locator("#plans tbody tr")).to_have_count(3)
+    tip = hover(page, page.locator("#plot .plot").first, 0.85, 100)
+    assert f"--microbatches 4: {duration(result.sweep[2].predicted_step_us)}, from" in tip
+    expect(page.locator("#assumptions")).to_contain_text("no_sync")
