@@ -2,10 +2,15 @@
 
 Slots are dense, so a table that fits never evicts. The system's page cache lies behind it for the rest. A row's
 checksum is made when it goes to the file, and checked when it comes from there.
+
+A disk serves many reads at once far faster than one after another. So when the first rows of a batch come slowly, the
+system is asked to fetch all the others meanwhile.
 """
 
 import errno
+import mmap
 import os
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +20,11 @@ from rankwise.embedding.compiled import checksum, compiled
 
 _SIGNATURE = types.int64(types.int32, types.uintp, types.int64, types.int64)
 _pread, _pwrite = types.ExternalFunction("pread", _SIGNATURE), types.ExternalFunction("pwrite", _SIGNATURE)
+_advise = types.ExternalFunction("posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32))
+_WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)  # macOS has none
+# A row takes 1 to 2 us from the page cache, and 30 us or more from a disk. Asking ahead costs about 1 us.
+_TIMED_ROWS, _FROM_DISK_NS = 64, 6_000
+_MOST_BYTES_AHEAD = 64 << 20  # of pages, so that they are still in memory when they are read
 _LONGEST_WRITE = 1 << 24
 _NONE = -1
 
@@ -42,6 +52,18 @@ class RowCache:
 
     def read(self, slots: np.ndarray, into: np.ndarray, checksums: np.ndarray, keep: bool = True) -> None:
         """Passes over negative slots. Without `keep`, as for a scan, the cache stays as it is."""
+        began = time.perf_counter_ns()
+        self._read(slots[:_TIMED_ROWS], into[:_TIMED_ROWS], checksums, keep)
+        from_disk = time.perf_counter_ns() - began > _TIMED_ROWS * _FROM_DISK_NS
+        file, rows, tags, _ = self._lines
+        at_once = max(_MOST_BYTES_AHEAD // (rows.strides[0] + mmap.PAGESIZE), 1)
+        for first in range(_TIMED_ROWS, len(slots), at_once):
+            block = slice(first, first + at_once)
+            if from_disk and _WILL_NEED is not None:
+                _ask_ahead(file, rows.strides[0], tags, slots[block], _WILL_NEED)
+            self._read(slots[block], into[block], checksums, keep)
+
+    def _read(self, slots: np.ndarray, into: np.ndarray, checksums: np.ndarray, keep: bool) -> None:
         failed_line, damaged_slot = _read(*self._lines, checksums, slots, into, keep)
         self._check(failed_line)
         if damaged_slot != _NONE:
@@ -62,6 +84,14 @@ class RowCache:
                 done = os.pwrite(file, data, offset)
                 data, offset = data[done:], offset + done
             raise OSError(errno.ENOSPC if dirty[line] else errno.EIO, "a row could not be written or read")
+
+
+@compiled
+def _ask_ahead(file: int, size: int, tags: Any, slots: Any, advice: int) -> None:
+    """It is only advice, so a failure changes nothing."""
+    for slot in slots:
+        if slot >= 0 and tags[slot % len(tags)] != slot + 1:
+            _advise(np.int32(file), slot * size, size, np.int32(advice))
 
 
 @compiled
