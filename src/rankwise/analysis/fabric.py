@@ -82,7 +82,7 @@ def _nearest(measurements: list[Measurement], members: tuple[int, ...], hosts: i
     return [measurement for measurement in nearest if len(measurement.ranks) == len(nearest[0].ranks)]
 
 
-def _time_us(measurements: list[Measurement], size_bytes: float) -> float:
+def interpolated_us(measurements: list[Measurement], size_bytes: float) -> float:
     """Below the smallest size measured the time stays the same, and above the largest the bandwidth does."""
     by_size: dict[int, list[float]] = defaultdict(list)
     for measurement in measurements:
@@ -93,21 +93,18 @@ def _time_us(measurements: list[Measurement], size_bytes: float) -> float:
     return interpolated_us * max(size_bytes / sizes[-1], 1)
 
 
-def benchmark_us(
-    measurements: list[Measurement], kind: Kind, size_bytes: float, group_size: int, *, spans_hosts: bool
-) -> tuple[float, int] | None:
-    """What such a collective would take at the bus bandwidth of the nearest benchmark, and that one's group size.
+def nearest_benchmark(
+    measurements: list[Measurement], kind: Kind, group_size: int, *, spans_hosts: bool
+) -> list[Measurement]:
+    """Those of one operation and group size, from the same fabric: within a host, or between hosts.
 
-    None where every benchmark ran on the other fabric: within a host, or between hosts.
+    Where there are none of this kind, those of a collective that fills the links in the same way stand in.
     """
     on_fabric = [row for row in measurements if row.hosts is None or (row.hosts > 1) == spans_hosts]
     for measured_kind in (kind, Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
         if of_kind := [row for row in _measurements_of(measured_kind, on_fabric) if len(row.ranks) > 1]:
-            nearest = _nearest(of_kind, tuple(range(group_size)), None)
-            ranks = len(nearest[0].ranks)
-            like_bytes = size_bytes * bus_factor(kind, group_size) / bus_factor(measured_kind, ranks)
-            return _time_us(nearest, max(like_bytes, 1)), ranks
-    return None
+            return _nearest(of_kind, tuple(range(group_size)), None)
+    return []
 
 
 def _shortfall(row: Bandwidth, members: tuple[int, ...], hosts: int | None, of_kind: list[Measurement]) -> Shortfall:
@@ -116,7 +113,7 @@ def _shortfall(row: Bandwidth, members: tuple[int, ...], hosts: int | None, of_k
     kind, benchmark_ranks = Kind(row.kind), len(nearest[0].ranks)
     # At the same bus bandwidth, a group of another size moves this much.
     size_bytes = (row.size_bytes or 0) * bus_factor(kind, len(members)) / (bus_factor(kind, benchmark_ranks) or 1)
-    fabric_us = _time_us(nearest, size_bytes)
+    fabric_us = interpolated_us(nearest, size_bytes)
 
     caveats = []
     if _distance(nearest[0], members, hosts).other_fabric:

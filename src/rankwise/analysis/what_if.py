@@ -21,7 +21,7 @@ from rankwise.analysis.job.replay import Change
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.plan.assumptions import assumptions_of, plan_caveats
 from rankwise.analysis.plan.choosing import groups_named
-from rankwise.analysis.plan.planner import Planner
+from rankwise.analysis.plan.planner import Planner, range_caveats
 from rankwise.analysis.plan.plans import GroupChoice, Plan, group_option, group_phrase
 from rankwise.analysis.plan.program import UnsupportedError
 from rankwise.analysis.plan.schedules import activations_held
@@ -148,6 +148,7 @@ def _plan_prediction(study: Study, planner: Planner, plan: Plan, asked: _Asked, 
     estimate = planner.estimate(plan, 1000 * main.predicted_step_us)
     model, has_benchmarks = planner.model_for(plan), planner.has_benchmarks
     caveats = [*asked.caveats, *plan_caveats(study, plan, model, has_benchmarks=has_benchmarks)]
+    caveats += range_caveats(estimate) if model else []
     low_ns, high_ns = estimate.range_ns
     row = PlanPrediction(
         question=listing([*asked.phrases, *plan.phrases()], most=12),

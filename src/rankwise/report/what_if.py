@@ -85,7 +85,7 @@ def _row(row: PlanPrediction, result: PredictionData) -> list[str]:
         label_of(row, result),
         duration(row.predicted_step_us),
         f"{low} to {high}",
-        f"{-row.gain_share:+.1%}",
+        f"{-row.gain_share:+z.1%}",
         f"{row.throughput_ratio:.2f}x",
         "" if row.microbatches_per_s is None else _figure(row.microbatches_per_s),
         "" if row.scaling_efficiency is None else percent(row.scaling_efficiency),

@@ -123,11 +123,11 @@ def test_buckets_without_shapes_have_a_range_that_holds_whole_layers(traces):
     assert result.confidence == "medium"
 
 
-def benchmark(path, hosts, gb_per_s):
+def benchmark(path, hosts, gb_per_s, sizes=(1 << 10, 1 << 24, 1 << 28), operation="all_reduce"):
     rows = [
-        {"operation": "all_reduce", "dtype": "fp32", "ranks": list(range(8)), "hosts": hosts, "size_bytes": size}
+        {"operation": operation, "dtype": "fp32", "ranks": list(range(8)), "hosts": hosts, "size_bytes": size}
         | {"p50_us": 25 + 1.75 * size / gb_per_s / 1000, "algorithm_gb_per_s": 1, "bus_gb_per_s": 1}
-        for size in (1 << 10, 1 << 24, 1 << 28)
+        for size in sizes
     ]
     header = {"format": "rankwise bench", "schema": 1, "verdict": "", "backend": "nccl", "world_size": 8}
     header |= {"clock": "device", "runner": "eager"}
@@ -143,6 +143,19 @@ def test_a_first_step_across_hosts_needs_a_benchmark_that_crosses_them(traces, t
     for known in ({"fabric": benchmark(tmp_path / "two.json", hosts=2, gb_per_s=20)}, {"bandwidth": "data=20"}):
         result = rankwise.what_if(traces(job), data_parallel=8, **known, workers=1)
         assert result.predicted_step_us == pytest.approx(step_us(replace(job, dp=8)), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("details", "words"), [({"sizes": [1024]}, "stops at 1.0 kB"), ({"operation": "broadcast"}, "nothing for this job")]
+)
+def test_a_benchmark_that_says_nothing_of_the_job_is_refused(traces, tmp_path, details, words):
+    with pytest.raises(RankwiseError, match=words):
+        rankwise.what_if(traces(DDP), fabric=benchmark(tmp_path / "a.json", 2, 20, **details), workers=1)
+
+
+@pytest.mark.parametrize(("job", "words"), [(DDP, "as with `no_sync`"), (FSDP, "after each")])
+def test_accumulation_says_when_gradients_are_reduced(traces, job, words):
+    assert words in " ".join(rankwise.what_if(traces(job), microbatches=3, workers=1).assumptions)
 
 
 def test_a_host_takes_as_many_ranks_as_it_has_devices(traces, tmp_path):

@@ -1,6 +1,7 @@
 """Says what a plan's prediction takes for granted, and what lowers the confidence in it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rankwise.analysis.plan.gradients import shows_gradients
 from rankwise.analysis.plan.links import Link
 from rankwise.analysis.plan.model import Model, overlapped_purposes
 from rankwise.analysis.plan.plans import Plan, microbatches_phrase
-from rankwise.analysis.plan.schedules import SCHEDULE_NAMES, Schedule
+from rankwise.analysis.plan.schedules import SCHEDULE_NAMES, Pass, Schedule
 from rankwise.analysis.plan.transfers import fit_links
 from rankwise.analysis.results import Confidence, GroupPurpose
 from rankwise.analysis.study import Study
@@ -31,7 +32,10 @@ def assumptions_of(study: Study, plan: Plan, model: Model | None, *, has_benchma
     if plan.rates:
         yield "A rate is the bus bandwidth that collectives reach, which is below the link's. Latency stays as it is."
     if has_benchmarks:
-        yield "Transfers take as long as in the benchmark, wherever it ran on the same side of a host's border."
+        yield (
+            "Transfers take as long as in the benchmark, and a collective that it lacks reaches the bus bandwidth of "
+            "one that it has. A group stays as recorded if it crosses hosts and the benchmark did not, or the reverse."
+        )
     if model is None:
         return
     if plan.rates or not has_benchmarks:
@@ -74,7 +78,7 @@ def _of_replicas(study: Study, model: Model) -> Iterator[str]:
     mesh = model.folded.mesh
     yield (
         f"Each rank keeps its batch. New ranks vary as the {mesh.replicas} recorded ones did in "
-        f"{count(len(model.folded.steps), 'step')}, and a smaller job keeps the lowest ranks."
+        f"{count(len(model.folded.steps), 'steady step')}, and a smaller job keeps the lowest ranks."
     )
     yield f"A host holds {count(mesh.hosts.ranks_on_one, 'rank')}, and the network does not get more crowded."
     if model.shards_weights:
@@ -87,7 +91,7 @@ def _of_passes(plan: Plan, model: Model) -> Iterator[str]:
     if shape.stages > 1:
         yield f"The job ran {SCHEDULE_NAMES[shape.schedule]} with {recorded} on {shape.stages} stages."
     elif plan.microbatches:
-        yield f"The job ran {recorded} a step. Gradients are all-reduced after the last one only, as with `no_sync`."
+        yield f"The job ran {recorded} a step. Gradients are reduced {_when_reduced(model, plan)}."
     if plan.microbatches:
         yield "A micro-batch keeps its size, so the global batch changes with their number."
     if plan.schedule is Schedule.INTERLEAVED and shape.chunks == 1:
@@ -97,6 +101,12 @@ def _of_passes(plan: Plan, model: Model) -> Iterator[str]:
         yield f"The stages have {counts} layers, all alike, going by the calls of {short_name(layers.marker)}."
     if plan.bucket_mb:
         yield "A bucket closes once it has reached its cap, and compute is no slower for the transfers beside it."
+
+
+def _when_reduced(model: Model, plan: Plan) -> str:
+    passes = model.edited_passes(replace(plan, microbatches=2))
+    reduces_first = passes.segments[Pass(is_backward=True, place=0, microbatch=0)].reductions
+    return "after each, as recorded" if reduces_first else "after the last one only, as with `no_sync`"
 
 
 def plan_caveats(study: Study, plan: Plan, model: Model | None, *, has_benchmarks: bool) -> Iterator[Caveat]:
@@ -118,4 +128,4 @@ def plan_caveats(study: Study, plan: Plan, model: Model | None, *, has_benchmark
         text = "The traces do not give the gradients' sizes, so they are taken to be small. Use record_shapes=True."
         yield Caveat(Confidence.MEDIUM, text)
     if plan.moves and model.layers and not model.layers.by_attention:
-        yield Caveat(Confidence.MEDIUM, "No attention kernel marks the layers, so check their number.")
+        yield Caveat(Confidence.MEDIUM, "No backward kernel of attention marks the layers, so check their number.")

@@ -59,27 +59,35 @@ def cut_into_passes(folded: Folded) -> Passes:
 
 def _of_one_stage(folded: Folded) -> tuple[Shape, list[_Bounds]]:
     (program,), (landmarks,) = folded.programs, folded.landmarks
-    starts, ends, _ = landmarks
-    before_forward = starts[1:] - ends[:-1] > _LEAST_FORWARD_SHARE * np.fmax.reduce(ends - starts)
-    microbatches = 1 + int(before_forward[:, 0, 0].sum())
-    unclear = UnsupportedError(
-        "The steps do not fall into the same forward and backward passes on every rank. Record steps of one kind, "
-        "calling profiler.step() once after each update."
-    )
-    if (before_forward.sum(0) != microbatches - 1).any() or np.isnan(starts[0]).any():
-        raise unclear
-    # Sorting moves the wanted runs to the front, and keeps their order.
-    first = np.concatenate([starts[:1], np.sort(np.where(before_forward, starts[1:], np.inf), 0)[: microbatches - 1]])
-    last = np.sort(np.where(before_forward, ends[:-1], np.inf), 0)[: microbatches - 1]
-    last = np.concatenate([last, landmarks.last_end[None]])
-    lengths = (last - first).mean((1, 2))
-    if lengths.max() > _MOST_UNEVEN * lengths.min():
-        raise unclear
+    first, last = _backward_passes(landmarks)
     for index, limit in enumerate([*first[1:].mean((1, 2)), np.inf]):
         last[index] = _after_its_reductions(program, last[index], limit)
     pass_ends = np.stack([first, last], 1).reshape(-1, *program.length.shape)
     pass_starts = np.concatenate([np.zeros_like(pass_ends[:1]), pass_ends[:-1]])
-    return Shape(Schedule.ONE_F_ONE_B, 1, microbatches), [_Bounds(pass_starts, pass_ends, handover=0)]
+    return Shape(Schedule.ONE_F_ONE_B, 1, len(first)), [_Bounds(pass_starts, pass_ends, handover=0)]
+
+
+def _backward_passes(landmarks: Landmarks) -> tuple[Floats, Floats]:
+    """Their starts and ends. Runs are one pass unless there is room for a forward pass between them."""
+    starts, ends, _ = landmarks
+    gaps = starts[1:] - ends[:-1]
+    before_forward = gaps > _LEAST_FORWARD_SHARE * np.fmax.reduce(ends - starts)
+    later = int(before_forward[:, 0, 0].sum())
+    if (before_forward.sum(0) == later).all() and not np.isnan(starts[0]).any():
+        # Sorting moves the wanted runs to the front, and keeps their order.
+        first = np.concatenate([starts[:1], np.sort(np.where(before_forward, starts[1:], np.inf), 0)[:later]])
+        last = np.sort(np.where(before_forward, ends[:-1], np.inf), 0)[:later]
+        last = np.concatenate([last, landmarks.last_end[None]])
+        lengths = (last - first).mean((1, 2))
+        if lengths.max() <= _MOST_UNEVEN * lengths.min():
+            return first, last
+    # Without autograd's nodes, a backward pass has holes wherever a name does not tell.
+    if (np.fmax.reduce(gaps, initial=0) < starts[0] / _MOST_UNEVEN).all():
+        return starts[:1], landmarks.last_end[None]
+    raise UnsupportedError(
+        "The steps do not fall into the same forward and backward passes on every rank. Record steps of one kind, "
+        "calling profiler.step() once after each update."
+    )
 
 
 def _after_its_reductions(program: Program, end: Floats, limit: float) -> Floats:
@@ -156,7 +164,8 @@ def _pipeline_bounds(folded: Folded, shape: Shape, stage: int, recvs: dict[Pass,
     ]
     handover = max(float(np.median(handovers)), 0) if handovers else 0.0
 
-    starts, ends = [], []
+    starts: list[Floats] = []
+    ends: list[Floats] = []
     start = recvs[order[0]].needed if order[0] in recvs else np.zeros_like(program.length)
     for work, following in zip(order, [*order[1:], None], strict=True):
         if work in sent_at:
@@ -169,9 +178,9 @@ def _pipeline_bounds(folded: Folded, shape: Shape, stage: int, recvs: dict[Pass,
             before = sent_at.get(following, program.length)
             end = np.where(landmarks.ends < before - _NUDGE, landmarks.ends, 0).max(0)
         else:
-            end = np.where(landmarks.starts >= start, landmarks.starts, program.length).min(0)
-        starts.append(start)
-        ends.append(np.maximum(end, start))
+            end = np.where(landmarks.starts >= (ends[-1] if ends else 0), landmarks.starts, program.length).min(0)
+        ends.append(np.maximum(end, ends[-1] if ends else start))
+        starts.append(np.minimum(start, ends[-1]))
         start = ends[-1] + (handover if work in sent_at else 0)
     return _Bounds(np.array(starts), np.array(ends), handover)
 
@@ -179,10 +188,11 @@ def _pipeline_bounds(folded: Folded, shape: Shape, stage: int, recvs: dict[Pass,
 def _fit(landmarks: Landmarks, bounds: _Bounds, order: list[Pass]) -> float:
     """The share of the backward work that lies in backward passes, in one step. 0 if one of those has none."""
     is_backward = np.array([work.is_backward for work in order])
-    starts, ends = (side[is_backward, 0, 0, None] for side in bounds[:2])
+    borders = np.append(bounds.starts[0, 0, 0], bounds.ends[:, 0, 0])
+    starts, ends = borders[:-1][is_backward, None], borders[1:][is_backward, None]
     run_starts, run_ends = (np.nan_to_num(side[:, 0, 0]) for side in landmarks[:2])
     inside = np.maximum(np.minimum(ends, run_ends) - np.maximum(starts, run_starts), 0).sum(1)
-    if not inside.all() or (bounds.ends <= bounds.starts)[:, 0, 0].any():
+    if not inside.all() or not np.diff(borders).all():
         return 0.0
     return float(inside.sum() / (run_ends - run_starts).sum())
 

@@ -26,7 +26,8 @@ from rankwise.core.text import numbered
 
 _MOST_STEPS = 32  # more add little, and cost time in every plan
 _MOST_UNRECORDED_SHARE = 0.02  # of the ranks' time
-_LEAST_GRADIENT_SHARE = 1e-4  # of the largest reduction. Smaller ones carry norms and metrics
+# A reduction below both this size and this share of the largest carries a norm or a metric, and no gradients.
+_LEAST_GRADIENT_BYTES, _LEAST_GRADIENT_SHARE = 4096, 0.01
 
 
 @dataclass(frozen=True)
@@ -294,7 +295,8 @@ def _calls(study: Study, table: _Calls, landmarks: Landmarks, length: Floats, st
     group, size_bytes = job.collectives.group[collective], job.collectives.size_bytes[collective]
     is_data = np.array(study.layout.purposes)[group] == GroupPurpose.DATA
     reduces = is_data & job.of_kind(Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)[collective]
-    is_tiny = size_bytes < _LEAST_GRADIENT_SHARE * np.fmax.reduce(size_bytes[reduces], initial=0)
+    largest_bytes = np.fmax.reduce(size_bytes[reduces], initial=0)
+    is_tiny = size_bytes < min(_LEAST_GRADIENT_BYTES, _LEAST_GRADIENT_SHARE * largest_bytes)
     first_backward = np.fmin.reduce(landmarks.starts, initial=np.inf)
     carries_gradients = reduces & ~is_tiny & (table.issued.mean((1, 2)) >= first_backward.mean())
     waited_for = (~np.isnan(table.waited_at)).mean((1, 2)) >= 1 / 2

@@ -1,6 +1,7 @@
 """Changes when gradients are reduced: in other buckets, or as soon as they are ready."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +16,8 @@ _MIB = 1 << 20  # DDP's `bucket_cap_mb` counts these
 # Without shapes, the gradients are taken to be this many, all of one size.
 _ASSUMED_GRADIENTS = 256
 _MOST_BYTES_RATIO = 4.1  # between the gradients and their buckets, which a hook may compress or widen
+_SAME_SIZE = 0.05
+_BLOCKING_SHARE = 0.15  # of the way to the next bucket
 _LATE_SHARE = 0.98  # reductions that are all issued after this share of their pass do not overlap it
 
 
@@ -66,8 +69,7 @@ def _in_buckets(segment: Segment, cap_bytes: float, lean: int) -> Segment:
         lead=np.mean([call.lead for call in recorded], axis=0),
         transfer=np.mean([call.transfer for call in recorded], axis=0),
     )
-    blocks = len(recorded) > 1 and all(call.waited_for and not call.needed_by_update for call in recorded[:-1])
-    blocks = blocks and recorded[0].needed.mean() < recorded[1].issued.mean()
+    blocks = len(recorded) > 1 and all(_blocks(call, following) for call, following in pairwise(recorded))
     buckets, filled = [], 0.0
     for index, size_bytes in enumerate(gradients.size_bytes.tolist()):
         filled += size_bytes
@@ -76,7 +78,14 @@ def _in_buckets(segment: Segment, cap_bytes: float, lean: int) -> Segment:
             bucket = replace(usual, message=last.message._replace(size_bytes=filled * on_the_wire), issued=issued)
             buckets.append(replace(bucket, needed=issued + JUST_AFTER, needed_by_update=False) if blocks else bucket)
             filled = 0
-    return _with_reductions(segment, buckets)
+    is_as_recorded = len(buckets) == len(recorded) and np.allclose(_sizes(buckets), _sizes(recorded), rtol=_SAME_SIZE)
+    return segment if is_as_recorded else _with_reductions(segment, buckets)
+
+
+def _blocks(call: Call, following: Call) -> bool:
+    """Whether the rank stops for it straight away. On a CPU it may also stop later, for want of a free core."""
+    soon = call.issued.mean() + _BLOCKING_SHARE * (following.issued - call.issued).mean() + 2 * JUST_AFTER
+    return bool(call.waited_for and not call.needed_by_update and call.needed.mean() <= soon)
 
 
 def _assumed_gradients(recorded: list[Call], lean: int) -> Gradients:
@@ -104,7 +113,7 @@ def with_data_overlapped(passes: Passes) -> Passes:
     segments, frames = dict(passes.segments), list(passes.frames)
     for stage, frame in enumerate(frames):
         last = order_of(passes.shape, stage)[-1]
-        late = [replace(call, issued=call.issued + segments[last].length) for call in frame.epilogue.reductions]
+        late = [replace(call, needed_by_update=True).moved(segments[last].length) for call in frame.epilogue.reductions]
         segments[last] = replace(segments[last], calls=(*segments[last].calls, *late))
         frames[stage] = replace(frame, epilogue=_with_reductions(frame.epilogue, []))
     segments = {work: _with_gathers_prefetched(_overlapped(segment)) for work, segment in segments.items()}

@@ -16,6 +16,7 @@ from rankwise.analysis.plan.segments import Segment
 from rankwise.analysis.rank.labels import Cost
 from rankwise.core.arrays import Floats, sum_by
 from rankwise.core.text import count
+from rankwise.traces.stacks import computes_gradients
 
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
 _LEAST_MARKER_SHARE = 0.001  # of every stage's compute, for a kernel to count layers by
@@ -39,14 +40,18 @@ class Layers(NamedTuple):
 
 
 def find_layers(job: Job, folded: Folded, passes: Passes) -> Layers | None:
-    """A layer runs attention once or, failing that, the rarest kernel that repeats on all stages."""
+    """A layer runs attention's backward once or, failing that, the rarest kernel that repeats on all stages."""
     calls, time = _in_one_microbatch(job, folded, passes.shape.microbatches)
     is_whole = np.isclose(calls, np.rint(calls)) & (calls > 0)
     matters = time > _LEAST_MARKER_SHARE * time.sum(1, keepdims=True)
     candidates = np.flatnonzero((is_whole & matters).all(0)).tolist()
     attention = [label for label in candidates if _ATTENTION.search(job.labels[label].name)]
     repeated = [label for label in candidates if calls[:, label].max() > 1]
-    for marker in sorted(attention or repeated, key=lambda label: (calls[:, label].sum(), -time[:, label].sum())):
+    # Checkpointing runs a forward kernel twice, and perhaps only on some stages. A backward one always runs once.
+    backward = [label for label in candidates if computes_gradients(job.labels[label].name)]
+    surest = [label for label in attention if label in backward]
+    markers = surest or [*attention, *(label for label in repeated if label in backward)] or repeated
+    for marker in sorted(markers, key=lambda label: (calls[:, label].sum(), -time[:, label].sum())):
         counts = np.rint(calls[:, marker, None])
         in_a_layer = np.rint(calls / counts).min(0)
         # A kernel that the head runs too has another mean time there, so the other stages' time stands in.
@@ -56,7 +61,7 @@ def find_layers(job: Job, folded: Folded, passes: Passes) -> Layers | None:
         if (outside_layers / time.sum(1)).min() <= 1 - _LEAST_LAYER_SHARE:
             # What is not compute, such as a tensor-parallel collective, is taken to belong to the layers.
             shares = np.maximum(1 - outside_layers / passes.lengths, _LEAST_MARKER_SHARE)
-            return Layers(counts[:, 0].astype(int).tolist(), shares.tolist(), job.labels[marker].name, bool(attention))
+            return Layers(counts[:, 0].astype(int).tolist(), shares.tolist(), job.labels[marker].name, bool(surest))
     return None
 
 

@@ -54,21 +54,26 @@ class Passes:
 def with_microbatches(passes: Passes, count: int) -> Passes:
     """The first and the last pass keep their place, since those differ: the last backward one reduces gradients."""
     recorded = passes.shape.microbatches
-    middle = range(1, recorded - 1)
+    if count == recorded:
+        return passes
 
-    def source(is_backward: bool, microbatch: int) -> int:
-        if microbatch == count - 1 and (is_backward or microbatch):
+    def source(is_backward: bool, place: int, microbatch: int) -> int:
+        if microbatch == count - 1 and is_backward:
             return recorded - 1
-        if microbatch and middle:
-            return middle[(microbatch - 1) % len(middle)]
-        return 0 if is_backward or not microbatch else recorded - 1
+        if microbatch == 0 or recorded == 1:
+            return 0
+        # The others take turns among all the recorded passes that make as many calls as one in the middle.
+        calls = [len(passes.segments[Pass(is_backward, place, index)].calls) for index in range(recorded)]
+        usual = calls[min(1, recorded - 2) if is_backward else 1]
+        alike = [index for index in range(recorded) if calls[index] == usual and (index or is_backward)]
+        return alike[(microbatch - 1 + is_backward) % len(alike)]
 
     segments = {}
     for is_backward, place in {work[:2] for work in passes.segments}:
         for microbatch in range(count):
-            copied = source(is_backward, microbatch)
+            copied = source(is_backward, place, microbatch)
             segment = passes.segments[Pass(is_backward, place, copied)]
-            if is_backward and copied == recorded - 1 and microbatch < count - 1:
+            if is_backward and recorded == 1 and microbatch < count - 1:
                 segment = _without_sync(segment)
             segments[Pass(is_backward, place, microbatch)] = segment
     return replace(passes, shape=passes.shape._replace(microbatches=count), segments=segments)

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.plan.choosing import groups_named
 from rankwise.analysis.plan.mesh import groups_in_plan
 from rankwise.analysis.plan.model import Model, overlapped_purposes
 from rankwise.analysis.plan.plans import Plan
 from rankwise.analysis.plan.program import UnsupportedError
-from rankwise.analysis.plan.transfers import Network, transfers_on
+from rankwise.analysis.plan.transfers import Network, benchmarked_groups, transfers_on
 from rankwise.analysis.rank.dependencies import Dependency
-from rankwise.analysis.results import GroupPurpose
+from rankwise.analysis.results import Confidence, GroupPurpose
 from rankwise.analysis.study import Study
 from rankwise.bench.results import Measurement
 from rankwise.core.arrays import Mask
@@ -27,6 +28,7 @@ from rankwise.core.arrays import Mask
 # The range reaches this far for the noise, in standard errors of the difference between two runs. Few steps show less
 # of it than there is, and runs differ by more than their steps do.
 _STANDARD_ERRORS = 2.2
+_WIDEST_FOR_HIGH, _WIDEST_FOR_MEDIUM = 0.12, 0.25  # half of the range, as a share of the step
 _NOISE_OF_ONE_STEP = 0.03
 _LEAST_MARGIN, _LEAST_MARGIN_ON_A_CPU = 0.01, 0.035  # a core's speed drifts from one run to the next
 _DOUBT_IN_THE_CHANGE = 0.08
@@ -39,6 +41,15 @@ class Estimate(NamedTuple):
     range_ns: tuple[float, float]
 
 
+def range_caveats(estimate: Estimate) -> list[Caveat]:
+    low_ns, high_ns = estimate.range_ns
+    width = (high_ns - low_ns) / 2 / max(estimate.step_ns, 1)
+    if width <= _WIDEST_FOR_HIGH:
+        return []
+    at_most = Confidence.MEDIUM if width <= _WIDEST_FOR_MEDIUM else Confidence.LOW
+    return [Caveat(at_most, "The range is wide. More recorded steps, or a benchmark with --fabric, may narrow it.")]
+
+
 class Planner:
     """Plans are made on top of `change`, which is a change to the replay alone."""
 
@@ -48,6 +59,11 @@ class Planner:
 
     def estimate(self, plan: Plan, step_ns: float) -> Estimate:
         """`step_ns` is the step with the planner's change alone."""
+        if self._benchmarks and not benchmarked_groups(self._study, self._benchmarks, plan.data_parallel):
+            raise UnsupportedError(
+                "The benchmark has nothing for this job's groups: it must time an all-reduce or their own "
+                "collectives, within a host or across hosts as they run. Run `rankwise bench --replay` on the traces."
+            )
         overlapped = overlapped_purposes(self._study, plan)
         if overlapped and overlapped <= {GroupPurpose.EXPERT, GroupPurpose.OTHER}:
             raise UnsupportedError(
@@ -59,8 +75,9 @@ class Planner:
         misfit = model.misfit(plan) if model else self._study.replay_error
         if plan.schedule or plan.moves:
             misfit = math.hypot(misfit, _DOUBT_IN_A_REARRANGEMENT)
-        margin = _margin_ns(self._study, likely, misfit)
-        return Estimate(likely, (max(min(fast, likely, slow) - margin, 0), max(fast, likely, slow) + margin))
+        low, high = min(fast, likely, slow), max(fast, likely, slow)
+        low, high = low - _margin_ns(self._study, low, misfit), high + _margin_ns(self._study, high, misfit)
+        return Estimate(likely, (max(low, 0), high))
 
     def likely_ns(self, plan: Plan, step_ns: float) -> float:
         return step_ns + self._added_ns(plan, lean=0)

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import product
-from numbers import Real
 from typing import Any, TypeVar
 
 from rankwise.analysis.plan.layers import Move
@@ -55,7 +54,7 @@ def plans_of(
     )
     if (number := math.prod(len(values) for values in (*choices, *rates))) > MOST_PLANS:
         raise RankwiseError(f"Those values make {number:,} combinations, and the most is {MOST_PLANS}. Give fewer.")
-    texts = [overlap] if isinstance(overlap, str) else overlap
+    texts = _listed(overlap)
     overlaps = tuple(group_of(group) for text in texts for group in re.split(r",(?=\s*[^\d\s])", text) if group.strip())
     return [
         Plan(
@@ -83,11 +82,16 @@ def group_of(text: str) -> GroupChoice:
     return tuple(rank for item in items if item for rank in range(int(item[1]), int(item[2] or item[1]) + 1))
 
 
-def _texts(values: Values) -> list[str]:
+def _listed(values: object) -> list[str]:
     if values is None:
         return []
-    given = [values] if isinstance(values, str | Real) else list(values)  # type: ignore[arg-type]
-    return [item.strip() for value in given for item in str(value).split(",") if item.strip()]
+    return [
+        str(value) for value in (values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+    ]
+
+
+def _texts(values: Values) -> list[str]:
+    return [item.strip() for value in _listed(values) for item in value.split(",") if item.strip()]
 
 
 def _choices(values: Values, parse: Callable[[str], _Parsed]) -> list[_Parsed | None]:
@@ -103,7 +107,9 @@ def _whole(text: str, option: str, most: int) -> int:
 def _bucket_mb(text: str) -> float:
     found = re.fullmatch(rf"{_NUMBER}\s*(?:Mi?B?)?", text, re.ASCII | re.IGNORECASE)
     if not found or not _LEAST_BUCKET_MB <= float(found[1]) <= _MOST_BUCKET_MB:
-        raise RankwiseError(f"--bucket-mb takes megabytes above 0, such as 25 or 5,25,100, not {text!r}.")
+        raise RankwiseError(
+            f"--bucket-mb takes megabytes from {_LEAST_BUCKET_MB}, such as 25 or 5,25,100, not {text!r}."
+        )
     return float(found[1])
 
 
@@ -120,7 +126,7 @@ def _rates(bandwidth: Bandwidths) -> list[list[Rate]]:
     if isinstance(bandwidth, Mapping):
         given = [(str(group), _texts(values)) for group, values in bandwidth.items()]
     else:
-        texts = [bandwidth] if isinstance(bandwidth, str) else bandwidth or ()
+        texts = _listed(bandwidth)
         settings = (setting for text in texts for setting in re.split(r",(?=\s*[A-Za-z][^,=]*=)", text))
         given = [(group, _texts(values)) for group, _, values in (setting.rpartition("=") for setting in settings)]
     by_group: dict[GroupChoice, list[Rate]] = {}
@@ -153,11 +159,11 @@ def _gb_per_s(texts: list[str]) -> Iterable[float]:
 
 def move_choices(moves: Moves) -> list[tuple[Move, ...]]:
     """Commas part the choices, and plus signs the moves of one choice. A bare number repeats the last two stages."""
-    items = [moves] if isinstance(moves, str) else list(moves or ())
+    items = list(moves) if isinstance(moves, list | tuple) else _listed(moves)
     if items and all(isinstance(item, int) for item in items):
         items = [":".join(map(str, items))]
     choices: list[tuple[Move, ...]] = []
-    for text in _texts([item if isinstance(item, str) else ":".join(map(str, item)) for item in items]):  # type: ignore[arg-type]
+    for text in _texts([item if isinstance(item, str) else ":".join(map(str, item)) for item in items]):
         if text.isdigit() and choices:
             *earlier, last = choices[-1]
             text = "+".join([*map(str, earlier), f"{last.source}:{last.target}:{text}"])

@@ -11,21 +11,24 @@ from functools import cache
 
 import numpy as np
 
-from rankwise.analysis.fabric import benchmark_us
+from rankwise.analysis.fabric import interpolated_us, nearest_benchmark
 from rankwise.analysis.job.collectives import KINDS
 from rankwise.analysis.job.replay import Change
 from rankwise.analysis.plan.folding import Folded
-from rankwise.analysis.plan.links import Link, fit_link
+from rankwise.analysis.plan.links import Link, bus_bytes, fit_link
 from rankwise.analysis.plan.mesh import Mesh, find_hosts
 from rankwise.analysis.plan.program import Call, Message, Program, UnsupportedError
 from rankwise.analysis.study import Study
 from rankwise.bench.results import Measurement
 from rankwise.core.arrays import Mask, groups
 from rankwise.core.collectives import Kind
-from rankwise.core.text import count, numbered
+from rankwise.core.text import count, numbered, size
 
 # How far a job's transfers may be from a benchmark's or a stated rate, in the fast and the slow reading.
 _STATED_DOUBT = (0.97, 1.0, 1.15)
+# A benchmark says nothing of sizes this many times its largest, unless that one is large enough to fill the link.
+_SIZE_REACH, _SHOWS_BANDWIDTH_BYTES = 4, 16 << 20
+_SHOWS_LATENCY_BYTES = 64 << 10  # up to this size, a benchmark's time is that of any smaller one too
 
 
 @dataclass(frozen=True)
@@ -38,23 +41,42 @@ class Network:
     def time_ns(self, link: Link, message: Message, *, spans_hosts: bool) -> float | None:
         """None where it says nothing of this message."""
         rate = self.gb_per_s.get(message.group)
-        measured = rate is None and benchmark_us(
-            self.benchmarks,
-            message.kind,
-            np.nan_to_num(message.size_bytes),
-            message.group_size,
-            spans_hosts=spans_hosts,
-        )
-        if rate is None and not measured:
+        nearest = nearest_benchmark(self.benchmarks, message.kind, message.group_size, spans_hosts=spans_hosts)
+        if rate is None and not nearest:
             return None
         if not link.sized:
             raise UnsupportedError("The traces do not give the collectives' sizes. Record with record_shapes=True.")
         doubt = _STATED_DOUBT[link.lean + 1]
-        if measured:
-            time_us, ranks = measured
-            more_latency = link.latency_growth(message.group_size) - link.latency_growth(ranks)
-            return 1000 * time_us * doubt + link.latency_ns * max(more_latency, 0)
-        return replace(link, ns_per_byte=doubt / (rate or np.inf)).time_ns(message)
+        if rate is not None:
+            return replace(link, ns_per_byte=doubt / rate).time_ns(message)
+        more_latency = link.latency_growth(message.group_size) - link.latency_growth(len(nearest[0].ranks))
+        return _benchmarked_ns(nearest, link, message) * doubt + link.latency_ns * max(more_latency, 0)
+
+
+def _benchmarked_ns(nearest: list[Measurement], link: Link, message: Message) -> float:
+    """That of the size which has the benchmark's members send as much."""
+    operation = nearest[0].operation
+    measured = Message(message.group, Kind.SEND if "send" in operation else Kind(operation), 1, len(nearest[0].ranks))
+    size_bytes = max(bus_bytes(message, link.is_gloo) / bus_bytes(measured, link.is_gloo), 1)
+    smallest, largest = (pick(row.size_bytes for row in nearest) for pick in (min, max))
+    if size_bytes > _SIZE_REACH * largest and largest < _SHOWS_BANDWIDTH_BYTES:
+        raise UnsupportedError(
+            f"The benchmark stops at {size(largest)}, and the job's {message.kind} has {size(message.size_bytes)}. "
+            "Run it up to that size, or run `rankwise bench --replay` on the traces."
+        )
+    time_ns = 1000 * interpolated_us(nearest, size_bytes)
+    if smallest > max(size_bytes, _SHOWS_LATENCY_BYTES):
+        return min(link.latency_ns + time_ns * size_bytes / smallest, time_ns)
+    return time_ns
+
+
+def benchmarked_groups(study: Study, benchmarks: list[Measurement], replicas: int | None) -> bool:
+    """Whether they bear on any group. With other replicas, a group may come to lie on the other fabric."""
+    job, hosts = study.job, find_hosts(study)
+    pairs = np.unique(np.column_stack([job.collectives.group, job.collectives.kind]), axis=0).tolist()
+    cases = {(KINDS[kind], hosts.are_crossed_by(list(job.groups[group].members or job.ranks))) for group, kind in pairs}
+    cases |= {(kind, not crosses) for kind, crosses in cases if replicas}
+    return any(nearest_benchmark(benchmarks, kind, 2, spans_hosts=crosses) for kind, crosses in cases)
 
 
 def fit_links(study: Study, folded: Folded, lean: int) -> dict[int, Link]:
@@ -87,7 +109,7 @@ def with_transfers(
         would_span = mesh.would_span_hosts(ranks, replicas)
         time_ns = network.time_ns(link, message, spans_hosts=would_span)
         if time_ns is None and would_span != mesh.hosts.are_crossed_by(ranks):
-            raise _unmeasured(study, message.group, replicas, would_span)
+            raise _unmeasured(study, message.group, replicas, would_span, network)
         return (time_ns or link.time_ns(message)) / max(link.time_ns(recorded), 1)
 
     def timed(call: Call) -> Call:
@@ -99,15 +121,16 @@ def with_transfers(
     return [replace(program, calls=tuple(map(timed, program.calls))) for program in programs]
 
 
-def _unmeasured(study: Study, group: int, replicas: int, spans_hosts: bool) -> UnsupportedError:
+def _unmeasured(study: Study, group: int, replicas: int, spans_hosts: bool, network: Network) -> UnsupportedError:
     ranks, purpose = numbered("rank", study.job.groups[group].members or ()), study.layout.purposes[group]
     would, measured, where = (
         ("cross hosts", "within one", "two hosts or more")
         if spans_hosts
         else ("fit in one host", "between hosts", "one host")
     )
+    sources = "the traces and the benchmark" if network.benchmarks else "the traces"
     return UnsupportedError(
-        f"With {count(replicas, 'data-parallel rank')}, the {purpose} group of {ranks} would {would}, and the traces "
+        f"With {count(replicas, 'data-parallel rank')}, the {purpose} group of {ranks} would {would}, and {sources} "
         f"show its transfers only {measured}. Run `rankwise bench --json` or nccl-tests on {where} and give the "
         f"results with --fabric, or give a rate with --bandwidth {purpose}=RATE."
     )
@@ -120,7 +143,7 @@ def transfers_on(study: Study, network: Network, chosen: Mask, lean: int) -> Cha
     wanted = np.flatnonzero(chosen[collectives.group] & (collectives.group_size > 1))
     for group, positions in groups(collectives.group[wanted]):
         found = wanted[positions]
-        crosses = hosts.are_crossed_by(list(job.groups[group].members or ()))
+        crosses = hosts.are_crossed_by(list(job.groups[group].members or job.ranks))
         columns = (collectives.kind[found], collectives.size_bytes[found], collectives.group_size[found])
         messages = [Message(group, KINDS[kind], size, members) for kind, size, members in zip(*columns, strict=True)]
         transfers = list(zip(messages, collectives.transfer[found].tolist(), strict=True))
