@@ -7,7 +7,6 @@ the most backward work into backward passes is the recorded one. Without a pipel
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -218,9 +217,9 @@ def _segments(program: Program, landmarks: Landmarks, bounds: _Bounds) -> Iterat
         needed = call.needed.mean()
         needed_later = not call.waited_for or needed > ends[index].mean() + _NUDGE
         if call.carries_gradients and index < len(borders) and needed_later and needed >= backward_end - _NUDGE:
-            call = replace(call, needed=call.needed - bounds.ends[-1], needed_by_update=True)
+            call = call._replace(needed=call.needed - bounds.ends[-1], needed_by_update=True)
         call = call.moved(-starts[index])
-        calls[index].append(replace(call, issued=np.maximum(call.issued, 0)))
+        calls[index].append(call._replace(issued=np.maximum(call.issued, 0)))
     size_bytes, ready = landmarks.gradients
     segment_of_gradient = np.searchsorted(borders, ready.mean((1, 2)) - _NUDGE)
     for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
@@ -242,7 +241,7 @@ def _placed_calls(program: Program, borders: Floats) -> Iterator[tuple[Call, int
             position = call.issued.mean() + (-_NUDGE if call.carries_gradients else _NUDGE)
             index = 0 if in_prologue else max(int(np.searchsorted(borders, position)), index)
             # Its pass waits for a recv before it anyway.
-            yield replace(call, follows_previous=call.follows_previous and not after_exchange), index
+            yield call._replace(follows_previous=call.follows_previous and not after_exchange), index
         after_exchange = call.is_exchange
 
 
@@ -254,8 +253,7 @@ def _usual_exchanges(folded: Folded) -> dict[tuple[int, int], Call]:
             if call.route and call.message.kind is Kind.RECV:
                 by_route[call.route].append(call)
     return {
-        route: replace(
-            calls[0],
+        route: calls[0]._replace(
             lead=np.median([call.lead for call in calls], axis=0),
             transfer=np.mean([call.transfer for call in calls], axis=0),
             follows_previous=False,

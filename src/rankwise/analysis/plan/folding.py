@@ -172,7 +172,8 @@ def _read_trace(study: Study, replayed: Replayed, trace: int, parts: Ints, steps
         length = float(lane_end[in_step[-1]] - begin)
         step_calls = _Calls(*(column[job.parts.step[parts] == step] for column in calls))
         positions = {
-            name: np.clip(getattr(step_calls, name) - begin, 0, length) for name in ("issued", "waited_at", "ended_by")
+            name: np.minimum(np.maximum(getattr(step_calls, name) - begin, 0), length)
+            for name in ("issued", "waited_at", "ended_by")
         }
         its_gradients = job_step[gradients.step] == step
         yield (

@@ -63,8 +63,7 @@ def _in_buckets(segment: Segment, cap_bytes: float, lean: int) -> Segment:
     last = recorded[-1]
     after_ready = np.maximum(last.issued - gradients.ready[-1], 0)
     # The link's time is linear in the size, so the mean bucket has the mean time.
-    usual = replace(
-        last,
+    usual = last._replace(
         recorded=last.recorded._replace(size_bytes=float(np.mean([call.recorded.size_bytes for call in recorded]))),
         lead=np.mean([call.lead for call in recorded], axis=0),
         transfer=np.mean([call.transfer for call in recorded], axis=0),
@@ -75,8 +74,8 @@ def _in_buckets(segment: Segment, cap_bytes: float, lean: int) -> Segment:
         filled += size_bytes
         if filled >= cap_bytes or index == len(gradients.size_bytes) - 1:
             issued = np.minimum(gradients.ready[index] + after_ready, last.issued)
-            bucket = replace(usual, message=last.message._replace(size_bytes=filled * on_the_wire), issued=issued)
-            buckets.append(replace(bucket, needed=issued + JUST_AFTER, needed_by_update=False) if blocks else bucket)
+            bucket = usual._replace(message=last.message._replace(size_bytes=filled * on_the_wire), issued=issued)
+            buckets.append(bucket._replace(needed=issued + JUST_AFTER, needed_by_update=False) if blocks else bucket)
             filled = 0
     is_as_recorded = len(buckets) == len(recorded) and np.allclose(_sizes(buckets), _sizes(recorded), rtol=_SAME_SIZE)
     return segment if is_as_recorded else _with_reductions(segment, buckets)
@@ -113,7 +112,7 @@ def with_data_overlapped(passes: Passes) -> Passes:
     segments, frames = dict(passes.segments), list(passes.frames)
     for stage, frame in enumerate(frames):
         last = order_of(passes.shape, stage)[-1]
-        late = [replace(call, needed_by_update=True).moved(segments[last].length) for call in frame.epilogue.reductions]
+        late = [call._replace(needed_by_update=True).moved(segments[last].length) for call in frame.epilogue.reductions]
         segments[last] = replace(segments[last], calls=(*segments[last].calls, *late))
         frames[stage] = replace(frame, epilogue=_with_reductions(frame.epilogue, []))
     segments = {work: _with_gathers_prefetched(_overlapped(segment)) for work, segment in segments.items()}
@@ -125,14 +124,14 @@ def _overlapped(segment: Segment) -> Segment:
     if not calls:
         return segment
     if calls[0].issued.mean() > _LATE_SHARE * segment.length.mean():
-        calls = [replace(call, issued=ready) for call, ready in zip(calls, _ready_for(segment, calls), strict=True)]
+        calls = [call._replace(issued=ready) for call, ready in zip(calls, _ready_for(segment, calls), strict=True)]
     for index, call in enumerate(calls):
         needed = (
             np.maximum(call.needed, 2 * JUST_AFTER)
             if call.needed_by_update
             else np.full_like(call.issued, 2 * JUST_AFTER)
         )
-        calls[index] = replace(call, needed=needed, needed_by_update=True, waited_for=False)
+        calls[index] = call._replace(needed=needed, needed_by_update=True, waited_for=False)
     return _with_reductions(segment, calls)
 
 
@@ -153,6 +152,6 @@ def _with_gathers_prefetched(segment: Segment) -> Segment:
     for index, call in enumerate(calls):
         if call.joins_replicas and call.message.kind is Kind.ALL_GATHER:
             if previous and previous.message.group == call.message.group:
-                calls[index] = replace(call, issued=np.minimum(call.issued, previous.needed), follows_previous=False)
+                calls[index] = call._replace(issued=np.minimum(call.issued, previous.needed), follows_previous=False)
             previous = call
     return replace(segment, calls=tuple(sorted(calls, key=lambda call: call.issued.mean())))

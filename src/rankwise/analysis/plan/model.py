@@ -91,9 +91,9 @@ class Model:
         replicas = plan.data_parallel or mesh.replicas
         if replicas != mesh.replicas:
             programs = self._resized(programs, replicas, lean)
-        programs = with_transfers(
-            programs, self.study, mesh, fit_links(self.study, self.folded, lean), network, replicas
-        )
+        if plan.data_parallel or plan.bucket_mb or plan.moves or network.gb_per_s or network.benchmarks:
+            links = fit_links(self.study, self.folded, lean)
+            programs = with_transfers(programs, self.study, mesh, links, network, replicas)
         return self.replayed_ns * float(step_lengths_ns(programs).mean()) / unchanged_ns
 
     def edited_passes(self, plan: Plan, lean: int = 0) -> Passes:

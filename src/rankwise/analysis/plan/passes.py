@@ -146,7 +146,7 @@ def _joined_stage(passes: Passes, stage: int, posted_after: dict[Pass, int]) -> 
         if source := shape.source_of(work):
             turn = max(min(posted_after[work], index - passes.overlaps_exchanges), 0)
             recv = _exchange(passes, Kind.RECV, source, work)
-            recvs[turn].append(replace(recv, issued=starts[turn], needed=starts[index]))
+            recvs[turn].append(recv._replace(issued=starts[turn], needed=starts[index]))
 
     calls = list(frame.prologue.calls)
     for index, work in enumerate(order):
@@ -155,13 +155,13 @@ def _joined_stage(passes: Passes, stage: int, posted_after: dict[Pass, int]) -> 
         for call in segment.calls:
             moved = call.moved(starts[index])
             calls.append(
-                replace(moved, needed=moved.needed + end, needed_by_update=False) if call.needed_by_update else moved
+                moved._replace(needed=moved.needed + end, needed_by_update=False) if call.needed_by_update else moved
             )
         if target := shape.target_of(work):
             sent_at = starts[index] + segment.length
-            send = replace(_exchange(passes, Kind.SEND, work, target), issued=sent_at)
+            send = _exchange(passes, Kind.SEND, work, target)
             blocks = passes.waits_for_sends and not passes.overlaps_exchanges
-            calls.append(replace(send, needed=sent_at + frame.handover + JUST_AFTER, waited_for=blocks))
+            calls.append(send._replace(issued=sent_at, needed=sent_at + frame.handover + JUST_AFTER, waited_for=blocks))
     calls += [call.moved(end) for call in frame.epilogue.calls]
     return Program(end + frame.epilogue.length, tuple(calls), frame.update)
 
@@ -170,4 +170,4 @@ def _exchange(passes: Passes, kind: Kind, source: Pass, target: Pass) -> Call:
     """A route that the job did not use, from the last stage to the first, is taken to be as slow as its slowest."""
     route = (source.place % passes.shape.stages, target.place % passes.shape.stages)
     usual = passes.exchanges.get(route) or max(passes.exchanges.values(), key=lambda call: np.mean(call.transfer))
-    return replace(usual, message=usual.message._replace(kind=kind), route=route, tag=target)
+    return usual._replace(message=usual.message._replace(kind=kind), route=route, tag=target)

@@ -4,7 +4,7 @@ A position is the time that a rank has worked since its step began, without its 
 and times are nanoseconds, in arrays by step and replica.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +29,7 @@ class Message(NamedTuple):
     group_size: int
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
+class Call(NamedTuple):
     """One stage's part in a collective."""
 
     message: Message
@@ -52,7 +51,7 @@ class Call:
         return self.message.kind in POINT_TO_POINT
 
     def moved(self, by: Floats | float) -> "Call":
-        return replace(self, issued=self.issued + by, needed=self.needed if self.needed_by_update else self.needed + by)
+        return self._replace(issued=self.issued + by, needed=self.needed if self.needed_by_update else self.needed + by)
 
 
 class Gradients(NamedTuple):

@@ -5,7 +5,6 @@ some step, plus a little noise of the same size, since a few steps do not show t
 slowest are kept: the others never hold a step back.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +62,7 @@ def _positions(program: Program) -> Floats:
 def _rebuilt(program: Program, positions: Floats, cells: tuple[Ints | slice, Ints | slice]) -> Program:
     """`cells` picks the recorded step and replica that each new one takes its other times from."""
     calls = tuple(
-        replace(call, issued=issued, needed=needed, lead=call.lead[cells], transfer=call.transfer[cells])
+        call._replace(issued=issued, needed=needed, lead=call.lead[cells], transfer=call.transfer[cells])
         for call, issued, needed in zip(program.calls, positions[1::2], positions[2::2], strict=True)
     )
     return Program(positions[0], calls, program.update[cells])
@@ -104,5 +103,5 @@ def with_update_scaled(program: Program, by: float) -> Program:
     def scaled(position: Floats) -> Floats:
         return position + (by - 1) * np.maximum(position - begins, 0)
 
-    calls = tuple(replace(call, issued=scaled(call.issued), needed=scaled(call.needed)) for call in program.calls)
+    calls = tuple(call._replace(issued=scaled(call.issued), needed=scaled(call.needed)) for call in program.calls)
     return Program(scaled(program.length), calls, program.update * by)

@@ -25,7 +25,7 @@ class Segment:
 
         def finished(call: Call) -> Call:
             needed = self.length if call.needed_by_update else np.minimum(call.needed, self.length)
-            return replace(call, needed=needed, needed_by_update=False)
+            return call._replace(needed=needed, needed_by_update=False)
 
         return replace(self, calls=tuple(finished(call) if call.carries_gradients else call for call in self.calls))
 
@@ -44,12 +44,12 @@ class Segment:
         middle = self.length * share
         is_early = self.gradients.ready.mean((1, 2)) <= middle.mean()
         size_bytes, ready = self.gradients
-        early_calls = [call for call in self.calls if call.issued.mean() <= middle.mean()]
+        early_calls = sum(call.issued.mean() <= middle.mean() for call in self.calls)
         return (
-            Segment(middle, tuple(early_calls), Gradients(size_bytes[is_early], ready[is_early])),
+            Segment(middle, self.calls[:early_calls], Gradients(size_bytes[is_early], ready[is_early])),
             Segment(
                 self.length - middle,
-                tuple(call.moved(-middle) for call in self.calls if call not in early_calls),
+                tuple(call.moved(-middle) for call in self.calls[early_calls:]),
                 Gradients(size_bytes[~is_early], ready[~is_early] - middle),
             ),
         )
@@ -59,8 +59,7 @@ class Segment:
 
         def scaled_call(call: Call) -> Call:
             size_bytes = call.message.size_bytes * (weights_by if call.joins_replicas else 1)
-            return replace(
-                call,
+            return call._replace(
                 message=call.message._replace(size_bytes=size_bytes),
                 issued=call.issued * time_by,
                 needed=call.needed if call.needed_by_update else call.needed * time_by,

@@ -95,16 +95,18 @@ def _against_a_slow_stage(model: Model) -> Iterator[Plan]:
     stages = range(passes.shape.stages)
     lengths = list(passes.lengths)
     layer_ns = [lengths[stage] * layers.shares[stage] / layers.counts[stage] for stage in stages]
+    plans = []
     moved: dict[tuple[int, int], int] = {}
     for _ in range(sum(layers.counts)):
         source = max(stages, key=lengths.__getitem__)
         target = min(stages, key=lambda stage: lengths[stage] + layer_ns[stage])
         if lengths[target] + layer_ns[target] >= lengths[source]:
-            return
+            break
         lengths[source] -= layer_ns[source]
         lengths[target] += layer_ns[target]
         moved[source, target] = moved.get((source, target), 0) + 1
-        yield Plan(moves=tuple(Move(*route, number) for route, number in moved.items()))
+        plans.append(Plan(moves=tuple(Move(*route, number) for route, number in moved.items())))
+    yield from plans[-2:]  # the most even split need not be the quickest, since the bubble moves too
 
 
 _CANDIDATES: dict[FindingKind, Callable[[Model], Iterator[Plan]]] = {

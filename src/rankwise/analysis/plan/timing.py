@@ -140,7 +140,8 @@ def _run_stage(
             ordinals[queue] += 1
             meetings.append(queues.issue(call, ordinals[queue], call.issued + delay, meetings[-1] if index else None))
             continue
-        queues.settle()
+        if meetings[index].end is None:
+            queues.settle()
         while (ended := meetings[index].end) is None:
             yield event
             queues.settle()

@@ -116,7 +116,7 @@ def with_transfers(
         if call.message.kind is Kind.SEND:
             return call
         by = factor(call.recorded, call.message)
-        return call if by == 1 else replace(call, transfer=call.transfer * by)
+        return call if by == 1 else call._replace(transfer=call.transfer * by)
 
     return [replace(program, calls=tuple(map(timed, program.calls))) for program in programs]
 
