@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 import rankwise
-from tests.handmade import load, save, text_of, verdicts
+from tests.handmade import collective, load, save, step, text_of, trace, verdicts
 from tests.simulator import Fault, Job, Style, write_traces
 
 CULPRIT = [("straggler", (2,), "data_loading")]
@@ -150,3 +150,14 @@ def test_a_worker_that_dies_ends_in_a_message(healthy, monkeypatch):
     monkeypatch.setattr("rankwise.pipeline.workers.reader_for", lambda *_: os._exit(9))
     with pytest.raises(rankwise.RankwiseError, match="worker process died"):
         rankwise.analyze(healthy, workers=2)
+
+
+def test_many_windows_in_one_folder_are_one_job_even_with_a_clock_that_is_hours_off(tmp_path):
+    for window in range(80):
+        for rank in range(2):
+            start = window * 2e7 + rank * 1e10
+            events = [step(10 * window, start, 1000), collective(start + 200, 100, (0, 1))]
+            save(tmp_path / f"rank{rank}.{window}.json", trace(events, rank, 2))
+    result = rankwise.analyze(tmp_path, workers=1)
+    assert result.steps == 80
+    assert result.collectives.matched == 80

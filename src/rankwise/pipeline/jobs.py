@@ -7,6 +7,7 @@
 """
 
 import re
+from bisect import bisect, insort
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,11 @@ from rankwise.inputs.filenames import in_window_folder, rank_in_name, run_folder
 _SAME_TIME_NS = 5 * 10**9
 # Where the clocks disagree, two ranks' typical steps must be within this share of each other to be one window's.
 _SAME_STEP_SHARE = 0.1
+# A trace is tried against this many windows on either side of it, and a window against this many jobs. That keeps a
+# folder of thousands of unrelated traces from taking time by the square of their number.
+_MOST_TRIED = 32
 
+_SortKey = tuple[int, ...]
 _Place = tuple[int, int]  # a pipeline stage, and a rank within it
 
 
@@ -114,14 +119,7 @@ def sort_into_jobs(traces: list[Located]) -> list[JobFiles]:
         by_folder[trace.path.parent].append({trace.rank or 0: trace})
     folder_windows = [window for folder in sorted(by_folder) for window in _merged(by_folder[folder])]
 
-    jobs: list[list[_Window]] = []
-    for window in sorted(_merged(folder_windows), key=lambda window: _first(window).epoch_ns):
-        for job in jobs:
-            if _continues(job, window):
-                job.append(window)
-                break
-        else:
-            jobs.append([window])
+    jobs = _in_jobs(sorted(_merged(folder_windows), key=lambda window: _first(window).epoch_ns))
     found = [JobFiles([[window[rank] for rank in sorted(window)] for window in job]) for job in jobs]
     return sorted(found, key=lambda job: min(trace.path for trace in job.traces))
 
@@ -130,20 +128,53 @@ def _first(window: _Window) -> Located:
     return next(iter(window.values()))
 
 
+def _in_jobs(windows: list[_Window]) -> list[list[_Window]]:
+    """A window can continue only a job that has one of its processes, or its run's folder."""
+    jobs: list[list[_Window]] = []
+    jobs_with: dict[object, list[int]] = defaultdict(list)
+    for window in windows:
+        marks = {mark for trace in window.values() for mark in _marks_of(trace)}
+        candidates = sorted({index for mark in marks for index in jobs_with[mark][-_MOST_TRIED:]})
+        index = next((index for index in candidates if _continues(jobs[index], window)), len(jobs))
+        if index == len(jobs):
+            jobs.append([])
+        jobs[index].append(window)
+        for mark in marks:
+            if index not in jobs_with[mark][-_MOST_TRIED:]:
+                jobs_with[mark].append(index)
+    return jobs
+
+
+def _marks_of(trace: Located) -> list[object]:
+    process = (trace.rank or 0, trace.summary.process, trace.summary.header.host)
+    return [process, run_folder(trace.path)] if in_window_folder(trace.path) else [process]
+
+
 def _merged(fragments: list[_Window]) -> list[_Window]:
     """Puts each fragment of a window into the nearest window that it fits, or starts a new one with it."""
     windows: list[_Window] = []
+    in_orders: tuple[list[tuple[_SortKey, int]], ...] = ([], [])
     for fragment in fragments:
         trace = _first(fragment)
-        fitting = [
-            window for window in windows if window.keys().isdisjoint(fragment) and _same_window(_first(window), trace)
-        ]
-        if fitting:
+        keys, near = _sort_keys(trace), set()
+        for in_order, key in zip(in_orders, keys, strict=True):
+            place = bisect(in_order, (key, 0))
+            near |= {index for _, index in in_order[max(place - _MOST_TRIED, 0) : place + _MOST_TRIED]}
+        lacking = (windows[index] for index in sorted(near) if windows[index].keys().isdisjoint(fragment.keys()))
+        if fitting := [window for window in lacking if _same_window(_first(window), trace)]:
             nearest = min(fitting, key=lambda window: _distance(_first(window), trace))
             nearest.update(fragment)
         else:
+            for in_order, key in zip(in_orders, keys, strict=True):
+                insort(in_order, (key, len(windows)))
             windows.append(dict(fragment))
     return windows
+
+
+def _sort_keys(trace: Located) -> tuple[_SortKey, _SortKey]:
+    """A window's traces are near each other in time or, if the hosts' clocks are far off, in their steps."""
+    job_id = trace.summary.header.job_id or 0
+    return (job_id, trace.epoch_ns), (job_id, int(trace.summary.steps.number[0]), trace.epoch_ns)
 
 
 def _name_pattern(path: Path) -> str:
