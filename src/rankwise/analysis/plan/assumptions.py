@@ -122,8 +122,9 @@ def plan_caveats(study: Study, plan: Plan, model: Model | None, *, has_benchmark
     if growth > _MOST_GROWTH_FOR_HIGH and not has_benchmarks:
         text = f"The job would be {growth:.0f} times as large, and nothing measures the network at that size."
         yield Caveat(Confidence.MEDIUM, f"{text} Give a benchmark with --fabric.")
-    if growth > 1 and not study.job.has_device and mesh.hosts.ranks_on_one > 1:
-        yield Caveat(Confidence.LOW, "Ranks on a CPU share their host's cores, and the new ones may find none free.")
+    if growth > 1 and not study.job.has_device:
+        at_most = Confidence.LOW if mesh.hosts.ranks_on_one > 1 else Confidence.MEDIUM
+        yield Caveat(at_most, "On a CPU, compute and gloo's threads share cores, and new ranks may find none free.")
     if plan.bucket_mb and not shows_gradients(model.edited_passes(plan)):
         text = "The traces do not give the gradients' sizes, so they are taken to be small. Use record_shapes=True."
         yield Caveat(Confidence.MEDIUM, text)

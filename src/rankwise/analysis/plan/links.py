@@ -17,8 +17,9 @@ _LEAST_SPREAD = 4
 _USUAL_LATENCY_NS = (10_000, 25_000, 75_000)
 _USUAL_GLOO_HOP_NS = (100_000, 700_000, 4_000_000)
 _MOST_USUAL_LATENCY_SHARE = 0.8  # of the quickest transfer
-# In the slow reading, the bus bandwidth falls by this much each time that the group doubles.
-_LOSS_PER_DOUBLING = 0.05
+# In the slow reading, the bus bandwidth falls by this much each time that the group doubles. Gloo's threads poll, and
+# lost a third of it from 3 ranks to 6 on two cores.
+_LOSS_PER_DOUBLING, _GLOO_LOSS_PER_DOUBLING = 0.05, 0.35
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Link:
         if message.group_size == 1:
             return 0.0
         doublings = max(math.log2(message.group_size / self.group_size), 0)
-        slowdown = (1 + _LOSS_PER_DOUBLING) ** doublings if self.lean > 0 else 1
+        loss = _GLOO_LOSS_PER_DOUBLING if self.is_gloo else _LOSS_PER_DOUBLING
+        slowdown = (1 + loss) ** doublings if self.lean > 0 else 1
         moved = bus_bytes(message if self.sized else message._replace(size_bytes=1), self.is_gloo)
         return self.latency_ns * self.latency_growth(message.group_size) + moved * self.ns_per_byte * slowdown
 

@@ -30,7 +30,7 @@ from rankwise.core.arrays import Mask
 _STANDARD_ERRORS = 2.2
 _WIDEST_FOR_HIGH, _WIDEST_FOR_MEDIUM = 0.12, 0.25  # half of the range, as a share of the step
 _NOISE_OF_ONE_STEP = 0.03
-_LEAST_MARGIN, _LEAST_MARGIN_ON_A_CPU = 0.01, 0.035  # a core's speed drifts from one run to the next
+_LEAST_MARGIN, _LEAST_MARGIN_ON_A_CPU = 0.01, 0.05  # a core's speed drifts from one run to the next
 _DOUBT_IN_THE_CHANGE = 0.08
 # Another schedule or split rearranges which waits hide which, and simulated reruns stray by this much more.
 _DOUBT_IN_A_REARRANGEMENT = 0.025
