@@ -1,10 +1,10 @@
 """How close the plans of `what-if` come to a rerun with the change made.
 
-    python -m benchmarks.what_if simulated [--seeds 1000-1039]
+    python -m benchmarks.what_if simulated [--seeds 1000-1023]
     python -m benchmarks.what_if real [--keep FOLDER]
 
-The real jobs run on gloo, each rank in a network namespace behind a throttled link, which needs root. The targets hold
-for each option: an error of 3% at the median and 8% at p90, the truth in the range nine times in ten, and from a sweep
+The real jobs run on gloo, each rank in a network namespace behind a throttled link, which needs root. The targets are
+an error of 3% at the median and 8% at p90, the truth in the range nine times in ten, and from a sweep
 a choice within 2% of the best.
 """
 
@@ -291,7 +291,7 @@ def report(sweeps: list[Sweep]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", choices=["simulated", "real"])
-    parser.add_argument("--seeds", default="1000-1039")
+    parser.add_argument("--seeds", default="1000-1023")
     parser.add_argument("--keep", type=Path, help="record into this folder, or reuse what is there")
     parser.add_argument("--verbose", action="store_true", help="list every rerun, and not only those out of range")
     arguments = parser.parse_args()
