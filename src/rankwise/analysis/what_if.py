@@ -145,7 +145,8 @@ def _asked(study: Study, question: Question) -> _Asked:
 def _plan_prediction(study: Study, planner: Planner, plan: Plan, asked: _Asked, main: KindPrediction) -> PlanPrediction:
     """`main` is the prediction for what was asked, without the plan."""
     step_ns = study.main_steps.step_ns
-    estimate = planner.estimate(plan, 1000 * main.predicted_step_us)
+    asked_ns = step_ns - round(1000 * main.gain_us)
+    estimate = planner.estimate(plan, asked_ns)
     model, has_benchmarks = planner.model_for(plan), planner.has_benchmarks
     caveats = [*asked.caveats, *plan_caveats(study, plan, model, has_benchmarks=has_benchmarks)]
     caveats += range_caveats(estimate) if model else []
@@ -173,7 +174,7 @@ def _plan_prediction(study: Study, planner: Planner, plan: Plan, asked: _Asked, 
     replicas = plan.data_parallel or model.folded.mesh.replicas
     work = replicas / model.folded.mesh.replicas
     if plan.data_parallel:
-        with_recorded_ranks = planner.likely_ns(replace(plan, data_parallel=None), 1000 * main.predicted_step_us)
+        with_recorded_ranks = planner.likely_ns(replace(plan, data_parallel=None), asked_ns)
         row = replace(row, scaling_efficiency=round(with_recorded_ranks / estimate.step_ns, 5))
     if plan.microbatches or plan.schedule:
         recorded, planned = model.passes.shape, model.edited_passes(plan).shape
