@@ -6,7 +6,7 @@ import typer
 
 import rankwise
 from rankwise.cli.options import Html, Job, Json, NoCache, Scheduler, StepMarker, Verbose, Workers, parse_share, reading
-from rankwise.cli.verbs import complain, wrote
+from rankwise.cli.verbs import complain, write_and_show
 
 _FAIL_ABOVE = "Exit with status 1 if the step is slower by more than this, such as 5%, and by more than the noise."
 
@@ -29,18 +29,12 @@ def diff(
 
     Example: rankwise diff before after --fail-above 5%
     """
-    from rankwise.core.terminal import show
     from rankwise.report.diff import render
 
     limit = None if fail_above is None else parse_share(fail_above, "--fail-above")
     with reading(step_marker, workers, no_cache, scheduler) as options:
         result = rankwise.diff(before, after, before_job=before_job, after_job=after_job, **options)
-    try:
-        if html is not None:
-            result.write_html(html)
-    finally:
-        show(result, None if as_json else render(result, verbose))
-    wrote(html)
+    write_and_show(result, html, None if as_json else render(result, verbose))
     if limit is None:
         return
     failed = False

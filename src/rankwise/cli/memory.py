@@ -6,7 +6,7 @@ import typer
 
 import rankwise
 from rankwise.cli.options import Html, Json, Verbose, Workers
-from rankwise.cli.verbs import wrote
+from rankwise.cli.verbs import write_and_show
 
 _FILES = "Folders, files, globs or URLs of allocator snapshots, of traces with memory, or of what watch wrote."
 _AGAINST = "An earlier run to compare with. May be repeated for its files."
@@ -39,7 +39,6 @@ def memory(
     Example: rankwise memory traces --html memory.html
     """
     from rankwise.allocations.report import render
-    from rankwise.core.terminal import show
 
     result = rankwise.memory(
         files,
@@ -53,9 +52,4 @@ def memory(
         linear_cross_entropy=linear_cross_entropy,
         workers=workers,
     )
-    try:
-        if html is not None:
-            result.write_html(html)
-    finally:
-        show(result, None if as_json else render(result, verbose))
-    wrote(html)
+    write_and_show(result, html, None if as_json else render(result, verbose))

@@ -2,12 +2,15 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from rankwise.core.text import printable
+
+if TYPE_CHECKING:
+    from rankwise.core.terminal import Block
 
 
 def group(about: str, *verbs: Callable[..., None], completion: bool = False) -> typer.Typer:
@@ -37,6 +40,18 @@ def _help(text: str) -> dict[str, Any]:
 
 def complain(message: object) -> None:
     print("rankwise: " + "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+
+
+def write_and_show(result: Any, html: str | None, blocks: "Iterable[Block] | None") -> None:
+    """The result is printed even if its page cannot be written. With no blocks, it is printed as JSON."""
+    from rankwise.core.terminal import show
+
+    try:
+        if html is not None:
+            result.write_html(html)
+    finally:
+        show(result, blocks)
+    wrote(html)
 
 
 def wrote(*paths: str | None) -> None:

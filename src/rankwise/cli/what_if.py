@@ -18,7 +18,7 @@ from rankwise.cli.options import (
     parse_numbers,
     reading,
 )
-from rankwise.cli.verbs import wrote
+from rankwise.cli.verbs import write_and_show
 
 _KERNELS = "Speed up the kernels whose names hold this. * and ? are wildcards. May be repeated."
 _GROUP = "Speed up a group's transfers: its ranks (0-3), its name, data, tensor, pipeline, expert or all."
@@ -62,7 +62,6 @@ def what_if(
     Example: rankwise what-if traces --kernels gemm --speedup 1.5
     """
     from rankwise.analysis.plan.sweeps import move_choices
-    from rankwise.core.terminal import show
     from rankwise.report.what_if import render
 
     # The moves of repeated options are made together.
@@ -88,9 +87,4 @@ def what_if(
             job=job,
             **options,
         )
-    try:
-        if html is not None:
-            result.write_html(html)
-    finally:
-        show(result, None if as_json else render(result))
-    wrote(html)
+    write_and_show(result, html, None if as_json else render(result))
