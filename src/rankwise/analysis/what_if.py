@@ -24,9 +24,10 @@ from rankwise.analysis.plan.choosing import groups_named
 from rankwise.analysis.plan.planner import Planner, range_caveats
 from rankwise.analysis.plan.plans import GroupChoice, Plan, group_option, group_phrase
 from rankwise.analysis.plan.program import UnsupportedError
+from rankwise.analysis.plan.results import KindPrediction, PlanPrediction, PredictionData
 from rankwise.analysis.plan.schedules import activations_held
 from rankwise.analysis.rank.labels import WORK_COSTS
-from rankwise.analysis.results import SCHEMA, Cause, Confidence, KindPrediction, PlanPrediction, PredictionData
+from rankwise.analysis.results import SCHEMA, Cause, Confidence
 from rankwise.analysis.study import Study
 from rankwise.analysis.tables.limits import limits
 from rankwise.bench.results import Measurement

@@ -22,7 +22,7 @@ _SIGNATURE = types.int64(types.int32, types.uintp, types.int64, types.int64)
 _pread, _pwrite = types.ExternalFunction("pread", _SIGNATURE), types.ExternalFunction("pwrite", _SIGNATURE)
 _advise = types.ExternalFunction("posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32))
 _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", None)  # macOS has none
-# A row takes 1 to 2 us from the page cache, and 30 us or more from a disk. Asking ahead costs about 1 us.
+# A row took about 2 us from the page cache, and 40 to 70 us from a virtual machine's disk.
 _TIMED_ROWS, _FROM_DISK_NS = 64, 6_000
 _MOST_BYTES_AHEAD = 64 << 20  # of pages, so that they are still in memory when they are read
 _LONGEST_WRITE = 1 << 24

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 from rankwise.analysis import results
+from rankwise.analysis.plan.results import PredictionData
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
 from rankwise.pipeline.captures import capture_traces
@@ -194,14 +195,14 @@ class Diff(results.DiffData):
         return fragment(render(self, verbose=False))
 
 
-class Prediction(results.PredictionData):
+class Prediction(PredictionData):
     """What `rankwise.what_if` returns: the step time after a change, with its range and its assumptions."""
 
     _label: str
     _addresses: list[str]
 
     @classmethod
-    def _of(cls, fields: results.PredictionData, loaded: LoadedJob) -> "Prediction":
+    def _of(cls, fields: PredictionData, loaded: LoadedJob) -> "Prediction":
         result = cls(**vars(fields))
         object.__setattr__(result, "_label", loaded.label)  # the dataclass is frozen
         object.__setattr__(result, "_addresses", [source.address for source in loaded.sources.values()])

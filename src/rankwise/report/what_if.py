@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwise.analysis.results import KindPrediction, PlanPrediction, PredictionData
+from rankwise.analysis.plan.results import KindPrediction, PlanPrediction, PredictionData
 from rankwise.core.terminal import Block, Text, TextTable, warning_blocks
 from rankwise.core.text import a_step, capitalised, duration, listing, percent, short_name
 

@@ -1,7 +1,7 @@
 """Predicts changes that rearrange a job's graph: more ranks, other buckets, another pipeline schedule.
 
 The replay's graph has a node for every stretch of every rank, and no notion of a micro-batch. So it is first folded
-into one short program for each pipeline stage (`folding`, with `clock`). A plan edits those programs (`passes`,
+into one short program for each pipeline stage (`folding`, with `reading`). A plan edits those programs (`passes`,
 `gradients`, `layers`, `replicas`, `transfers`), and `timing` runs them as the replay runs the graph. `model` puts
 that together, and `planner` adds the range.
 

@@ -25,6 +25,8 @@ _LEAST_FIT = 0.85  # the share of the backward work that must lie in backward pa
 # Without a pipeline, other work between two runs is a forward pass if it is longer than this share of the longest run.
 _LEAST_FORWARD_SHARE = 0.1
 _MOST_UNEVEN = 4  # times, between the longest and the shortest backward pass
+_TIE = 1e-3  # a later schedule must fit better by this much
+_JUST_PAST_THE_END = 1.1  # times a backward pass's end. A wait well before this, and the next pass, is part of it
 _NUDGE = 4 * JUST_AFTER  # at the border of two passes, a reduction belongs to the earlier and a gather to the later
 
 
@@ -93,7 +95,8 @@ def _after_its_reductions(program: Program, end: Floats, limit: float) -> Floats
     """FSDP reduces its last unit's gradients after autograd is done, and that is part of the backward pass."""
     for call in program.calls:
         if call.message.kind is Kind.REDUCE_SCATTER and call.carries_gradients and call.issued.mean() < limit - _NUDGE:
-            blocks = call.waited_for and call.needed.mean() < (call.issued.mean() + min(limit, end.mean() * 1.1)) / 2
+            later_work = min(limit, _JUST_PAST_THE_END * end.mean())
+            blocks = call.waited_for and call.needed.mean() < (call.issued.mean() + later_work) / 2
             end = np.maximum(end, call.needed + JUST_AFTER if blocks else call.issued)
     return end
 
@@ -107,7 +110,7 @@ def _of_a_pipeline(folded: Folded) -> tuple[Shape, list[_Bounds]]:
         bounds = [_pipeline_bounds(folded, shape, stage, recvs) for stage in range(shape.stages)]
         fit = min(_fit(folded.landmarks[stage], bounds[stage], order_of(shape, stage)) for stage in range(shape.stages))
         if fit > best_fit:
-            best_fit, best = fit + 1e-3, (shape, bounds)
+            best_fit, best = fit + _TIE, (shape, bounds)
     if best is None:
         raise UnsupportedError(
             "The pipeline's sends and recvs are not those of GPipe, 1F1B or interleaved 1F1B with one tensor between "

@@ -16,7 +16,7 @@ _MIB = 1 << 20  # DDP's `bucket_cap_mb` counts these
 # Without shapes, the gradients are taken to be this many, all of one size.
 _ASSUMED_GRADIENTS = 256
 _MOST_BYTES_RATIO = 4.1  # between the gradients and their buckets, which a hook may compress or widen
-_SAME_SIZE = 0.05
+_SAME_SIZE = 0.05  # buckets within this share of the recorded ones are those
 _BLOCKING_SHARE = 0.15  # of the way to the next bucket
 _LATE_SHARE = 0.98  # reductions that are all issued after this share of their pass do not overlap it
 

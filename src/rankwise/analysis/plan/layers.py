@@ -21,6 +21,7 @@ from rankwise.traces.stacks import computes_gradients
 _ATTENTION = re.compile(r"attention|attn|flash|fmha|sdpa", re.IGNORECASE)
 _LEAST_MARKER_SHARE = 0.001  # of every stage's compute, for a kernel to count layers by
 _LEAST_LAYER_SHARE = 0.6  # of the compute, on the stage where layers have the most of it
+_ONLY_LAYERS_SHARE = 0.99  # above this, a stage without its layers would have nothing to do
 
 
 class Move(NamedTuple):
@@ -94,7 +95,7 @@ def with_layers_moved(passes: Passes, layers: Layers, moves: tuple[Move, ...]) -
         counts[move.source] -= move.layers
         counts[move.target] += move.layers
     for stage, (before, after) in enumerate(zip(layers.counts, counts, strict=True)):
-        if after < 0 or (after == 0 and layers.shares[stage] > 0.99):
+        if after < 0 or (after == 0 and layers.shares[stage] > _ONLY_LAYERS_SHARE):
             raise UnsupportedError(f"Stage {stage} has {count(before, 'layer')}, which leaves it none. Move fewer.")
     weights_by = np.array(counts) / layers.counts
     time_by = 1 + (weights_by - 1) * layers.shares

@@ -71,10 +71,8 @@ class Model:
         return float(step_lengths_ns(joined(self.passes)).mean())
 
     def edits_passes(self, plan: Plan) -> bool:
-        overlapped = overlapped_purposes(self.study, plan) & {GroupPurpose.DATA, GroupPurpose.PIPELINE}
-        return bool(
-            plan.bucket_mb or plan.microbatches or plan.schedule or plan.moves or overlapped or self._interleaves
-        )
+        rearranges = plan.bucket_mb or plan.microbatches or plan.schedule or plan.moves
+        return bool(rearranges or overlaps_calls(self.study, plan) or self._interleaves)
 
     @cached_property
     def _interleaves(self) -> bool:
@@ -150,6 +148,11 @@ class Model:
             share = (_SHARDED_ON_A_DEVICE if self.study.job.has_device else _SHARDED_ON_A_CPU)[lean + 1]
             programs = [with_update_scaled(program, 1 + share * (recorded / replicas - 1)) for program in programs]
         return with_replicas(programs, replicas, lean)
+
+
+def overlaps_calls(study: Study, plan: Plan) -> bool:
+    """Whether it overlaps a group whose collectives the programs can hide."""
+    return bool(overlapped_purposes(study, plan) & {GroupPurpose.DATA, GroupPurpose.PIPELINE})
 
 
 def overlapped_purposes(study: Study, plan: Plan) -> set[GroupPurpose]:

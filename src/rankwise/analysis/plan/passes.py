@@ -57,26 +57,29 @@ def with_microbatches(passes: Passes, count: int) -> Passes:
     if count == recorded:
         return passes
 
-    def source(is_backward: bool, place: int, microbatch: int) -> int:
-        if microbatch == count - 1 and is_backward:
-            return recorded - 1
-        if microbatch == 0 or recorded == 1:
-            return 0
-        # The others take turns among all the recorded passes that make as many calls as one in the middle.
-        calls = [len(passes.segments[Pass(is_backward, place, index)].calls) for index in range(recorded)]
-        usual = calls[min(1, recorded - 2) if is_backward else 1]
-        alike = [index for index in range(recorded) if calls[index] == usual and (index or is_backward)]
-        return alike[(microbatch - 1 + is_backward) % len(alike)]
-
-    segments = {}
-    for is_backward, place in {work[:2] for work in passes.segments}:
-        for microbatch in range(count):
-            copied = source(is_backward, place, microbatch)
-            segment = passes.segments[Pass(is_backward, place, copied)]
-            if is_backward and recorded == 1 and microbatch < count - 1:
-                segment = _without_sync(segment)
-            segments[Pass(is_backward, place, microbatch)] = segment
+    segments: dict[Pass, Segment] = {}
+    for is_backward, place in passes.mean_lengths:
+        originals = [passes.segments[Pass(is_backward, place, microbatch)] for microbatch in range(recorded)]
+        copies = _backward_copies(originals, count) if is_backward else _forward_copies(originals, count)
+        segments |= {Pass(is_backward, place, microbatch): copy for microbatch, copy in enumerate(copies)}
     return replace(passes, shape=passes.shape._replace(microbatches=count), segments=segments)
+
+
+def _forward_copies(originals: list[Segment], count: int) -> list[Segment]:
+    """After the first, those that make as many calls as the second take turns."""
+    later = originals[1:] or originals
+    alike = [segment for segment in later if len(segment.calls) == len(later[0].calls)]
+    return [originals[0], *(alike[turn % len(alike)] for turn in range(count - 1))]
+
+
+def _backward_copies(originals: list[Segment], count: int) -> list[Segment]:
+    """Between the first and the last, those that make as many calls as one in the middle take turns."""
+    if len(originals) == 1:
+        return [*[_without_sync(originals[0])] * (count - 1), originals[0]]
+    usual = originals[1] if len(originals) > 2 else originals[0]
+    alike = [segment for segment in originals if len(segment.calls) == len(usual.calls)]
+    earlier = [originals[0], *(alike[turn % len(alike)] for turn in range(1, count - 1))]
+    return [*earlier[: count - 1], originals[-1]]
 
 
 def _without_sync(segment: Segment) -> Segment:

@@ -15,10 +15,10 @@ from rankwise.analysis.findings.suspect import Caveat
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.plan.choosing import groups_named
 from rankwise.analysis.plan.mesh import groups_in_plan
-from rankwise.analysis.plan.model import Model, overlapped_purposes
+from rankwise.analysis.plan.model import Model, overlapped_purposes, overlaps_calls
 from rankwise.analysis.plan.plans import Plan
 from rankwise.analysis.plan.program import UnsupportedError
-from rankwise.analysis.plan.transfers import Network, benchmarked_groups, transfers_on
+from rankwise.analysis.plan.transfers import Network, bear_on_any_group, transfers_on
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.results import Confidence, GroupPurpose
 from rankwise.analysis.study import Study
@@ -59,7 +59,7 @@ class Planner:
 
     def estimate(self, plan: Plan, step_ns: float) -> Estimate:
         """`step_ns` is the step with the planner's change alone."""
-        if self._benchmarks and not benchmarked_groups(self._study, self._benchmarks, plan.data_parallel):
+        if self._benchmarks and not bear_on_any_group(self._study, self._benchmarks, plan.data_parallel):
             raise UnsupportedError(
                 "The benchmark has nothing for this job's groups: it must time an all-reduce or their own "
                 "collectives, within a host or across hosts as they run. Run `rankwise bench --replay` on the traces."
@@ -91,8 +91,8 @@ class Planner:
         network = self.network(plan)
         in_programs = groups_in_plan(self._study) & ~self._in_replay(network)
         changes_programs = in_programs[list(network.gb_per_s)].any() or (self._benchmarks and in_programs.any())
-        overlapped = overlapped_purposes(self._study, plan) & {GroupPurpose.DATA, GroupPurpose.PIPELINE}
-        if not (changes_programs or overlapped or replace(plan, rates=(), overlaps=()) != Plan()):
+        changes_shape = replace(plan, rates=(), overlaps=()) != Plan()
+        if not (changes_programs or changes_shape or overlaps_calls(self._study, plan)):
             return None
         change = self._replay_change(network, lean=0)
         key = np.asarray(change.saved).tobytes()

@@ -65,10 +65,6 @@ class Program:
     calls: tuple[Call, ...]  # in the order in which they are issued
     update: Floats  # how much of the length comes after the last backward pass
 
-    @property
-    def replicas(self) -> int:
-        return int(self.length.shape[1])
-
 
 class Landmarks(NamedTuple):
     """Where a recorded program's backward work lies."""

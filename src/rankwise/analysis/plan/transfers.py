@@ -70,8 +70,8 @@ def _benchmarked_ns(nearest: list[Measurement], link: Link, message: Message) ->
     return time_ns
 
 
-def benchmarked_groups(study: Study, benchmarks: list[Measurement], replicas: int | None) -> bool:
-    """Whether they bear on any group. With other replicas, a group may come to lie on the other fabric."""
+def bear_on_any_group(study: Study, benchmarks: list[Measurement], replicas: int | None) -> bool:
+    """With other replicas, a group may come to lie on the other fabric."""
     job, hosts = study.job, find_hosts(study)
     pairs = np.unique(np.column_stack([job.collectives.group, job.collectives.kind]), axis=0).tolist()
     cases = {(KINDS[kind], hosts.are_crossed_by(list(job.groups[group].members or job.ranks))) for group, kind in pairs}

@@ -31,7 +31,7 @@ def gather(study: Study) -> ServingSteps:
     requests, tokens = np.zeros(count, np.int64), np.zeros(count)
     times_ns = np.zeros((count, len(Component)))
     node_tables = []
-    recordings = [recording for window in study.windows for recording in window.recordings]
+    recordings = study.compared
     first_nodes = np.searchsorted(job.node_trace, np.arange(len(recordings)) + 1)
     for recording, first_node in zip(recordings, first_nodes.tolist(), strict=True):
         summary, steps = recording.summary, study.positions(recording)

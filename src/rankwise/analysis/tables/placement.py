@@ -19,7 +19,7 @@ class Placed(NamedTuple):
 class Placement:
     def __init__(self, study: Study) -> None:
         self._job = study.job
-        compared = [recording for window in study.windows for recording in window.recordings]
+        compared = study.compared
         # In `Job.node_trace`, the traces count from 1.
         self._trace_number = {recording.path: position + 1 for position, recording in enumerate(compared)}
         offsets = np.concatenate([matching.clocks.offset for matching in study.matchings]).tolist()

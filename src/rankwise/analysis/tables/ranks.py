@@ -19,7 +19,7 @@ _MOST_LISTED = 10  # kernels or operators, for each rank
 def rank_results(study: Study) -> tuple[Rank, ...]:
     job = study.job
     row_of = {rank: row for row, rank in enumerate(job.ranks)}
-    compared = {recording.path for window in study.windows for recording in window.recordings}
+    compared = {recording.path for recording in study.compared}
     offsets = _clock_offsets(study)
     last_arrivals = np.bincount(job.parts.row[job.collectives.last[job.collectives.matched]], minlength=len(job.ranks))
     by_rank: dict[int, list[Recording]] = defaultdict(list)

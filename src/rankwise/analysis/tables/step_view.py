@@ -49,7 +49,7 @@ class JobTraces:
 
     def __init__(self, study: Study) -> None:
         self._job = study.job
-        self._recordings = [recording for window in study.windows for recording in window.recordings]
+        self._recordings = study.compared
         self._is_critical = np.zeros(len(study.job.work), bool)
         self._is_critical[study.replay.critical_edges.target] = True
         self._parts_by_trace = dict(groups(study.job.node_trace[study.job.parts.node]))

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from rankwise.analysis.results import PredictionData
+from rankwise.analysis.plan.results import PredictionData
 from rankwise.report.html.page import page, warnings_data
 from rankwise.report.what_if import all_assumptions, figures, headline, label_of
 

@@ -153,8 +153,7 @@ def _all_transfers(ledger: Ledger, exposure: _Exposure) -> Suspect:
 
 def _exposed_share(ledger: Ledger) -> float:
     study = ledger.study
-    recordings = (recording for window in study.windows for recording in window.recordings)
-    splits = [recording.summary.split.by_step[ledger.holds(study.positions(recording))] for recording in recordings]
+    splits = [recording.summary.split.by_step[ledger.holds(study.positions(recording))] for recording in study.compared]
     span_ns, _, exposed_ns, *_ = np.concatenate(splits).sum(0)
     return float(exposed_ns / max(span_ns, 1))
 

@@ -120,8 +120,7 @@ def _as_driver_calls(ledger: Ledger, stall: _Stall) -> tuple[_Stall, str]:
     """The stall in terms that can be checked against the trace: the calls of one function, and their whole time."""
     study, ranks = ledger.study, ledger.ranks(stall.rows)
     totals: dict[str, Floats] = defaultdict(lambda: np.zeros(2))  # by function: its time and its calls
-    recordings = (recording for window in study.windows for recording in window.recordings)
-    for recording in recordings:
+    for recording in study.compared:
         allocator = recording.summary.allocator
         if allocator and recording.rank in ranks:
             counted = np.isin(study.positions(recording), ledger.columns[stall.steps])
