@@ -18,8 +18,9 @@ def test_a_group_goes_by_its_ranks_name_or_purpose(cli, healthy):
     assert gains.pop() > 0
 
 
-def test_bad_ranks_get_an_example(cli, healthy):
-    result = cli("what-if", healthy, "--like-peers", "3-1")
+@pytest.mark.parametrize("option", ["--like-peers", "--group", "--overlap"])
+def test_bad_ranks_get_an_example(cli, healthy, option):
+    result = cli("what-if", healthy, "--kernels", "gemm", option, "3-1")
     assert (result.returncode, "0-3,8" in result.stderr) == (2, True)
 
 

@@ -28,19 +28,7 @@ Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a pag
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither reuse nor keep rank summaries.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Read the files on this Dask cluster.")]
 
-_RANGE = re.compile(r"(\d{1,15})(?:-(\d{1,15}))?", re.ASCII)
-_LONGEST_RANGE = 1 << 20
 _ERASE_THE_BAR = "\r\x1b[K\x1b[?25h"  # and show the cursor, which the bar hides
-
-
-def parse_numbers(text: str, option: str) -> list[int]:
-    numbers: set[int] = set()
-    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
-        found = _RANGE.fullmatch(item)
-        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < _LONGEST_RANGE:
-            raise RankwiseError(f"{option} takes numbers such as 3 or 0-3,8, not {text!r}.")
-        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(numbers)
 
 
 def parse_share(text: str, option: str) -> float:

@@ -14,9 +14,9 @@ from rankwise.cli.options import (
     Traces,
     Verbose,
     Workers,
-    parse_numbers,
     reading,
 )
+from rankwise.core.ranges import parse_numbers
 from rankwise.core.text import count, numbered
 
 _OUTPUT = "Where to write it. A name that ends in .gz is gzipped."

@@ -15,10 +15,10 @@ from rankwise.cli.options import (
     StepMarker,
     Traces,
     Workers,
-    parse_numbers,
     reading,
 )
 from rankwise.cli.verbs import write_and_show
+from rankwise.core.ranges import parse_numbers
 
 _KERNELS = "Speed up the kernels whose names hold this. * and ? are wildcards. May be repeated."
 _GROUP = "Speed up a group's transfers: its ranks (0-3), its name, data, tensor, pipeline, expert or all."

@@ -151,7 +151,7 @@ def what_if(
     question = Question(
         like_peers=tuple(like_peers) if isinstance(like_peers, Iterable) else (like_peers,),
         kernels=(kernels,) if isinstance(kernels, str) else tuple(kernels),
-        group=group_of(group) if isinstance(group, str) else tuple(group or ()),
+        group=group_of(group, "--group") if isinstance(group, str) else tuple(group or ()),
         speedup=speedup,
         plans=plans,
         benchmarks=benchmarks,

@@ -11,6 +11,7 @@ from rankwise.analysis.plan.plans import GroupChoice, Plan, Rate
 from rankwise.analysis.plan.schedules import Schedule
 from rankwise.core.collectives import MOST_RANKS
 from rankwise.core.errors import RankwiseError
+from rankwise.core.ranges import parse_numbers
 
 Value = str | float
 Values = Value | Iterable[Value] | None  # one, several, or several in one text with commas
@@ -55,7 +56,9 @@ def plans_of(
     if (number := math.prod(len(values) for values in (*choices, *rates))) > MOST_PLANS:
         raise RankwiseError(f"Those values make {number:,} combinations, and the most is {MOST_PLANS}. Give fewer.")
     texts = _listed(overlap)
-    overlaps = tuple(group_of(group) for text in texts for group in re.split(r",(?=\s*[^\d\s])", text) if group.strip())
+    overlaps = tuple(
+        group_of(group, "--overlap") for text in texts for group in re.split(r",(?=\s*[^\d\s])", text) if group.strip()
+    )
     return [
         Plan(
             data_parallel=replicas,
@@ -71,15 +74,11 @@ def plans_of(
     ]
 
 
-def group_of(text: str) -> GroupChoice:
+def group_of(text: str, option: str) -> GroupChoice:
     """PyTorch names groups with single numbers, and no group has a single rank. So several numbers are ranks."""
     text = text.strip()
-    items = [
-        re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", item, re.ASCII) for item in re.split(r"[,\s]+", text.strip("[]"))
-    ]
-    if text.isdigit() or not all(items):
-        return text
-    return tuple(rank for item in items if item for rank in range(int(item[1]), int(item[2] or item[1]) + 1))
+    lists_ranks = not text.strip("0123456789,-[] ") and any(mark in text for mark in ",- ")
+    return tuple(parse_numbers(text, option)) if lists_ranks else text
 
 
 def _listed(values: object) -> list[str]:
@@ -133,7 +132,7 @@ def _rates(bandwidth: Bandwidths) -> list[list[Rate]]:
     for name, values in given:
         if not (name.strip() and values):
             raise RankwiseError("--bandwidth takes a group and a rate, such as data=50GB/s or data=100,200,400Gbit/s.")
-        group = group_of(name)
+        group = group_of(name, "--bandwidth")
         by_group.setdefault(group, []).extend(Rate(group, rate) for rate in _gb_per_s(values))
     return [list(dict.fromkeys(rates)) for rates in by_group.values()]
 
