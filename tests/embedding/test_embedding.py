@@ -213,3 +213,13 @@ def test_a_sharded_table_and_its_state_load_onto_another_number_of_ranks(tmp_pat
     for rank, (ids, rows) in enumerate(run_ranks(sharded, 3, tmp_path, 4)):
         assert sorted(ids) == list(range(rank, 12, 3))
         torch.testing.assert_close(torch.tensor(rows), stock.weight.data)
+
+
+def test_rows_that_are_asked_for_ahead_are_the_same_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwise.embedding.cache._FROM_DISK_NS", 0)
+    monkeypatch.setattr("rankwise.embedding.cache._MOST_BYTES_AHEAD", 1 << 19)
+    rows = torch.randn(1000, 8)
+    with Table(tmp_path / "table", 8, cache_bytes=2000) as table:
+        table.put(torch.arange(1000), rows)
+        ids = torch.randperm(1000, generator=torch.Generator().manual_seed(0))
+        assert torch.equal(table.get(ids), rows[ids])
