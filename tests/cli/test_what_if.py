@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.simulator import Job, write_traces
+
 
 def test_a_question_in_text_and_in_json(cli, slow_loader):
     assert cli("what-if", slow_loader, "--like-peers", "2").stdout.startswith("With rank 2 like the peers")
@@ -38,3 +40,12 @@ def test_a_refusal_says_what_to_measure(cli, healthy):
     result = cli("what-if", healthy, "--data-parallel", "16")
     assert result.returncode == 2
     assert "--fabric" in result.stderr
+
+
+def test_the_options_that_analyze_suggests_give_its_prediction(cli, tmp_path):
+    folder = write_traces(Job(dp=1, pp=3, microbatches=3, split=(3, 3, 6), steps=4), tmp_path)
+    assert "Try:        With 1 layer moved from stage 2" in cli("analyze", folder).stdout
+    best = json.loads(cli("analyze", folder, "--json").stdout)["findings"][0]["best_change"]
+    assert best["options"].count("--move-layers") == 2
+    printed = json.loads(cli("what-if", folder, *best["options"].split(), "--json").stdout)
+    assert printed["predicted_step_us"] == pytest.approx(best["predicted_step_us"])

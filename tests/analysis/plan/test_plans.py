@@ -158,6 +158,35 @@ def test_accumulation_says_when_gradients_are_reduced(traces, job, words):
     assert words in " ".join(rankwise.what_if(traces(job), microbatches=3, workers=1).assumptions)
 
 
+def edited(folder, into, ranks, edit):
+    for rank in range(ranks):
+        content = load(folder, rank)
+        save(into / f"rank{rank}.json", content | {"traceEvents": edit(rank, content["traceEvents"])})
+    return into
+
+
+def test_backward_passes_with_different_gradients_are_no_microbatches(traces, tmp_path):
+    def without_the_first_passes_gradients(rank, events):
+        gradients = [event for event in events if event["name"].endswith("AccumulateGrad")]
+        first_passes = {id(event) for index, event in enumerate(gradients) if index % 8 < 4}
+        return [event for event in events if id(event) not in first_passes]
+
+    folder = edited(traces(replace(DDP, microbatches=2)), tmp_path, 2, without_the_first_passes_gradients)
+    with pytest.raises(RankwiseError, match="from 0 to 4 of them, so they are no micro-batches"):
+        rankwise.what_if(folder, microbatches=4, workers=1)
+
+
+def test_a_forward_kernel_that_one_stage_runs_again_does_not_count_as_layers(traces, tmp_path):
+    def with_attention_recomputed(rank, events):
+        names = {"flash_attention_backward": "softmax_backward"}
+        if rank == 0:
+            names["elementwise_gelu_backward"] = "flash_attention"
+        return [event | {"name": names.get(event["name"], event["name"])} for event in events]
+
+    folder = edited(traces(PIPELINE), tmp_path, 3, with_attention_recomputed)
+    assert "have 4, 4 and 4 layers" in " ".join(rankwise.what_if(folder, move_layers="2:0:1", workers=1).assumptions)
+
+
 def test_a_host_takes_as_many_ranks_as_it_has_devices(traces, tmp_path):
     job = replace(DDP, ranks_per_host=8, bytes_per_us=4000)
     for rank in range(2):

@@ -91,7 +91,7 @@ def _of_passes(plan: Plan, model: Model) -> Iterator[str]:
     if shape.stages > 1:
         yield f"The job ran {SCHEDULE_NAMES[shape.schedule]} with {recorded} on {shape.stages} stages."
     elif plan.microbatches:
-        yield f"The job ran {recorded} a step. Gradients are reduced {_when_reduced(model, plan)}."
+        yield f"The job ran {recorded} a step. {_when_reduced(model, plan)}"
     if plan.microbatches:
         yield "A micro-batch keeps its size, so the global batch changes with their number."
     if plan.schedule is Schedule.INTERLEAVED and shape.chunks == 1:
@@ -104,9 +104,12 @@ def _of_passes(plan: Plan, model: Model) -> Iterator[str]:
 
 
 def _when_reduced(model: Model, plan: Plan) -> str:
+    """A reduction in a group of experts counts as work, and so comes with every pass."""
     passes = model.edited_passes(replace(plan, microbatches=2))
-    reduces_first = passes.segments[Pass(is_backward=True, place=0, microbatch=0)].reductions
-    return "after each, as recorded" if reduces_first else "after the last one only, as with `no_sync`"
+    first, last = (passes.segments[Pass(True, 0, microbatch)].reductions for microbatch in range(2))
+    if not first and (last or passes.frames[0].epilogue.reductions):
+        return "Gradients are reduced after the last one only, as with `no_sync`."
+    return "A backward pass's collectives come after each, as recorded."
 
 
 def plan_caveats(study: Study, plan: Plan, model: Model | None, *, has_benchmarks: bool) -> Iterator[Caveat]:

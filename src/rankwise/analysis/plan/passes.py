@@ -6,13 +6,14 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from rankwise.analysis.plan.program import JUST_AFTER, Call, Program
+from rankwise.analysis.plan.program import JUST_AFTER, Call, Program, UnsupportedError
 from rankwise.analysis.plan.schedules import Pass, Schedule, Shape, order_of, recvs_posted_after
 from rankwise.analysis.plan.segments import Segment
 from rankwise.core.arrays import Floats
 from rankwise.core.collectives import Kind
 
 USUAL_CHUNKS = 2  # on each stage, for a job that was not recorded interleaved
+_LEAST_SHARE_OF_GRADIENTS = 0.9  # leaves room for experts that a micro-batch does not reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +61,21 @@ def with_microbatches(passes: Passes, count: int) -> Passes:
     segments: dict[Pass, Segment] = {}
     for is_backward, place in passes.mean_lengths:
         originals = [passes.segments[Pass(is_backward, place, microbatch)] for microbatch in range(recorded)]
+        if is_backward and passes.shape.stages == 1:
+            _check_alike(originals)
         copies = _backward_copies(originals, count) if is_backward else _forward_copies(originals, count)
         segments |= {Pass(is_backward, place, microbatch): copy for microbatch, copy in enumerate(copies)}
     return replace(passes, shape=passes.shape._replace(microbatches=count), segments=segments)
+
+
+def _check_alike(originals: list[Segment]) -> None:
+    """Micro-batches make the same gradients. The passes of a GAN or of a gradient penalty do not."""
+    gradients = [len(segment.gradients.size_bytes) for segment in originals]
+    if min(gradients) < _LEAST_SHARE_OF_GRADIENTS * max(gradients):
+        raise UnsupportedError(
+            f"A step's {len(originals)} backward passes make different gradients, from {min(gradients)} to "
+            f"{max(gradients)} of them, so they are no micro-batches. Record the job with the number that you want."
+        )
 
 
 def _forward_copies(originals: list[Segment], count: int) -> list[Segment]:

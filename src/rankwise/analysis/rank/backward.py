@@ -24,7 +24,7 @@ class Runs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """In the order in which they become ready. There are none where the trace has no shapes."""
+    """In the order in which they become ready. Their sizes are 0 where the trace has no shapes."""
 
     ready: Ints
     size_bytes: Ints
@@ -39,7 +39,7 @@ class Backward(NamedTuple):
 def find_backward(trace: Trace, work: Work, steps: Steps) -> Backward:
     events = trace.events
     start, end = _on_the_host(events)
-    rows = np.flatnonzero(named(events, GRADIENT_READY.__eq__) & (events.inputs > 0))
+    rows = np.flatnonzero(named(events, GRADIENT_READY.__eq__))
     inputs, position = np.unique(events.inputs[rows], return_inverse=True)
     size_bytes = np.array([tensor_bytes(trace.inputs[index]) for index in inputs.tolist()], np.int64)[position]
     # DDP's hook runs in the same autograd node, and copies the gradient into its bucket.
