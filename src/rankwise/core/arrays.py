@@ -4,6 +4,7 @@ A table is a named tuple of equally long columns. An index of -1 means "none". I
 gives each item's group, numbered from 0, and the result has one value for each of `size` groups.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -19,6 +20,37 @@ _Table = TypeVar("_Table", bound=tuple[Any, ...])
 # Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
 NEVER = -(2**61)
 BLOCK = 1 << 16  # items in each of `blocks`
+_DENSE = 4  # with at most this many possible keys for each item, a table of them all is quicker than a sort
+
+
+def narrowest(magnitude: int) -> type[np.signedinteger[Any]]:
+    """The smallest type, from 16 bits up, that holds the sum of two values of this size."""
+    return np.int16 if magnitude < 2**14 else index_type(magnitude)
+
+
+def index_type(magnitude: int) -> type[np.signedinteger[Any]]:
+    """The same, from 32 bits up."""
+    return np.int32 if magnitude < 2**30 else np.int64
+
+
+def positions_of(mask: Mask) -> Ints:
+    """As `np.flatnonzero`, in half the memory if the mask is long."""
+    if len(mask) <= BLOCK:
+        return np.flatnonzero(mask)
+    positions, filled = np.empty(np.count_nonzero(mask), index_type(len(mask))), 0
+    for block in blocks(len(mask)):
+        found = np.flatnonzero(mask[block]) + block.start
+        positions[filled : filled + len(found)] = found
+        filled += len(found)
+    return positions
+
+
+def gathered(values: NDArray[Any], index: Ints) -> NDArray[Any]:
+    """`values[index]`, which NumPy does slowly or with a wide copy of the index if that is long and narrow."""
+    result = np.empty(len(index), values.dtype)
+    for block in blocks(len(index)):
+        result[block] = values.take(index[block])
+    return result
 
 
 def take(values: Ints, index: Ints, missing: int) -> Ints:
@@ -31,6 +63,12 @@ def take(values: Ints, index: Ints, missing: int) -> Ints:
 def stacked(tables: list[_Table]) -> _Table:
     """Named tuples of columns, one below the other."""
     return type(tables[0])(*(np.concatenate(column) for column in zip(*tables, strict=True)))
+
+
+def appended(table: _Table, rows: _Table) -> _Table:
+    """A table of integers with more rows. A column becomes wider only if their values need that."""
+    narrowed = (column.astype(narrowest(int(np.abs(column).max(initial=0)))) for column in rows)
+    return type(table)(*(np.append(old, new) for old, new in zip(table, narrowed, strict=True)))
 
 
 def blocks(length: int) -> Iterator[slice]:
@@ -78,8 +116,49 @@ def ordinals(keys: Ints) -> Ints:
     return result
 
 
+class Numbering:
+    """Numbers the distinct values among some keys from 0, in their order. No key may be negative."""
+
+    def __init__(self, keys: Ints) -> None:
+        span = int(keys.max(initial=0)) + 1
+        self._distinct: Ints | None = None
+        if span > max(_DENSE * len(keys), BLOCK):
+            self._distinct = distinct(keys)
+            self.count = len(self._distinct)
+            return
+        is_used = np.zeros(span + 1, bool)  # the last stands for all higher keys
+        is_used[keys] = True
+        self.count = int(np.count_nonzero(is_used))
+        self._table = np.full(span + 1, -1, index_type(span))
+        self._table[is_used] = np.arange(self.count, dtype=self._table.dtype)
+
+    def of(self, keys: Ints) -> Ints:
+        """Each key's number, or -1 if it was not among them."""
+        if self._distinct is None:
+            return gathered(
+                self._table, np.minimum(keys, len(self._table) - 1, dtype=np.result_type(keys, self._table))
+            )
+        found = np.searchsorted(self._distinct, keys).clip(max=self.count - 1)
+        return np.where(self._distinct[found] == keys, found, -1)
+
+
+def numbered_from_zero(keys: Ints) -> Ints:
+    """For keys that are not negative: each one's position among the distinct keys."""
+    return Numbering(keys).of(keys)
+
+
 def row_numbers(*columns: Ints) -> Ints:
-    """Numbers the rows of a table from 0, so that equal rows have equal numbers."""
+    """Numbers the rows of a table from 0, so that equal rows have equal numbers. The last column sets the order."""
+    if not len(columns[0]):
+        return np.zeros(0, np.int64)
+    spans = [int(column.max()) - int(column.min()) + 1 for column in columns]
+    if math.prod(spans) <= _DENSE * len(columns[0]):  # each row is then one small number, and needs no sort
+        key = np.zeros(len(columns[0]), np.int64)
+        for column, span in zip(columns[::-1], spans[::-1], strict=True):
+            key *= span
+            key += column
+            key -= column.min()
+        return numbered_from_zero(key).astype(np.int64)
     order = np.lexsort(columns)
     is_new_row = np.any([changes(column[order]) for column in columns], 0)
     numbers = np.empty(len(order), np.int64)
@@ -96,13 +175,24 @@ def firsts(keys: Ints) -> Ints:
 
 def sum_by(keys: Ints, values: NDArray[Any], size: int) -> Floats:
     """For each key, the sum of its values. The result grows beyond `size` if the keys do."""
-    return np.bincount(keys, values, size).astype(np.float64, copy=False)
+    if len(keys) <= BLOCK:
+        return np.bincount(keys, values, size).astype(np.float64, copy=False)
+    totals = np.zeros(max(size, int(keys.max()) + 1))
+    for block in blocks(len(keys)):  # `bincount` would first copy both arrays at 64 bits
+        add_by(totals, keys[block], values[block])
+    return totals
+
+
+def add_by(totals: Floats, keys: Ints, values: NDArray[Any]) -> None:
+    """Adds each value to its key's total. NumPy is quick at this only if the types match."""
+    np.add.at(totals, keys, values.astype(np.float64, copy=False))
 
 
 def max_by(keys: Ints, values: Ints, size: int, missing: int = NEVER) -> Ints:
     """For each key, its largest value, and at least `missing`."""
     result = np.full(size, missing, np.int64)
-    np.maximum.at(result, keys, values)
+    for block in blocks(len(keys)):
+        np.maximum.at(result, keys[block], values[block].astype(np.int64, copy=False))
     return result
 
 
@@ -112,7 +202,10 @@ def min_by(keys: Ints, values: Ints, size: int) -> Ints:
 
 
 def argmax_by(keys: Ints, values: NDArray[Any], size: int) -> Ints:
-    """For each key, the position of its largest value, or -1."""
+    """For each key, the position of its largest value, the last if several are equal, or -1."""
+    if values.dtype.kind == "i":
+        largest = np.flatnonzero(values == max_by(keys, values, size, missing=np.iinfo(np.int64).min)[keys])
+        return max_by(keys[largest], largest, size, missing=-1)
     order = np.argsort(values, kind="stable")
     last_in_order = max_by(keys[order], np.arange(len(order)), size, missing=-1)
     return take(order, last_in_order, missing=-1)
