@@ -43,7 +43,7 @@ class RowsReader:
     def split(self, sources, workers):
         return sources, []
 
-    def read(self, source, *, every_input, every_frame):
+    def read(self, source, *, every_input, every_frame, processes=1):
         with source.open() as file:
             rows = json.load(file)
         if not rows:

@@ -90,10 +90,17 @@ def locally(
 ) -> Iterator[tuple[int, _Result]]:
     """Each source's position and result, from a pool if that is worth starting."""
     small = sum(source.size_bytes for source in sources) < _WORTH_A_POOL_BYTES and len(sources) < 50
-    workers = min(workers or (1 if small else min(_usable_cores(), _MOST_WORKERS)), len(sources))
-    if workers <= 1 or multiprocessing.current_process().daemon:
+    workers = min(usable_workers(workers or (1 if small else None)), len(sources))
+    if workers <= 1:
         return enumerate(map(read, sources))
     return in_pool(read, sources, workers)
+
+
+def usable_workers(wanted: int | None) -> int:
+    """By default one for each core. A worker can start none of its own."""
+    if multiprocessing.current_process().daemon:
+        return 1
+    return wanted or min(_usable_cores(), _MOST_WORKERS)
 
 
 def _usable_cores() -> int:

@@ -24,11 +24,11 @@ class TraceReader(Protocol):
         Where a file holds several ranks, each source needs a name and a path of its own, and a `part` for `read`.
         """
 
-    def read(self, source: Source, *, every_input: bool, every_frame: bool) -> Trace:
+    def read(self, source: Source, *, every_input: bool, every_frame: bool, processes: int = 1) -> Trace:
         """One rank. Raises `NotATraceError` if the file turns out to hold something else.
 
         Without `every_input`, only products and convolutions need their inputs. Without `every_frame`, Python frames
-        may be left out if they are too short to hold a pause and are no `Activity`.
+        may be left out if they are too short to hold a pause and are no `Activity`. It may use so many `processes`.
         """
 
 

@@ -67,7 +67,7 @@ class SpanTable:
             column += values.astype(dtype, copy=False).tobytes()
         self.span_count += len(start)
 
-    def add_inputs(self, positions: Ints, inputs: list[int], sequence: list[int]) -> None:
+    def add_inputs(self, positions: Ints, inputs: Ints | list[int], sequence: Ints | list[int]) -> None:
         """For the spans at these positions: an index into the trace's inputs, and autograd's sequence number or -1."""
         self._input_blocks.append(np.array([positions, inputs, sequence]))
 

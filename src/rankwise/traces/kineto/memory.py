@@ -29,8 +29,8 @@ class MemoryWatch:
     """Add every batch, and then ask for the peak."""
 
     def __init__(self) -> None:
-        self._device_peak: PeakMemory | None = None
-        self._host_peak: PeakMemory | None = None
+        self.device_peak: PeakMemory | None = None
+        self.host_peak: PeakMemory | None = None
 
     def add(self, batch: EventBatch) -> None:
         # The first decoding stepped over instant events, so a batch that may hold some of these is decoded again.
@@ -46,13 +46,20 @@ class MemoryWatch:
                 continue
             reserved = whole_number(totals.reserved) or 0
             if totals.device_type:
-                self._device_peak = _raised(self._device_peak, allocated, reserved)
+                self.device_peak = _raised(self.device_peak, allocated, reserved)
             else:
-                self._host_peak = _raised(self._host_peak, allocated, reserved)
+                self.host_peak = _raised(self.host_peak, allocated, reserved)
+
+    def include(self, other: "MemoryWatch") -> None:
+        """Takes in what another has seen of the same file."""
+        if other.device_peak:
+            self.device_peak = _raised(self.device_peak, *other.device_peak)
+        if other.host_peak:
+            self.host_peak = _raised(self.host_peak, *other.host_peak)
 
     @property
     def peak(self) -> PeakMemory | None:
-        return self._device_peak or self._host_peak
+        return self.device_peak or self.host_peak
 
 
 def _raised(peak: PeakMemory | None, allocated_bytes: int, reserved_bytes: int) -> PeakMemory:

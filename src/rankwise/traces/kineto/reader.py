@@ -1,48 +1,29 @@
-"""Streams one of Kineto's files into columns.
+"""Streams one of Kineto's files into columns: `splitter` cuts it into batches, and `batches` reads each."""
 
-This is the hot path. Each batch of events becomes arrays at once, each distinct name is classified only once, and an
-event's args are decoded only if its role needs them.
-"""
+from array import array
+from collections import Counter
+from typing import BinaryIO
 
-import re
-import struct
-import sys
-from itertools import compress
-from typing import Any, BinaryIO
-
-import msgspec
 import numpy as np
 
-from rankwise.core.arrays import NEVER, Ints, Mask
+from rankwise.core.arrays import Ints
 from rankwise.core.compression import text_chunks
 from rankwise.inputs.sources import Source
-from rankwise.traces import vocabulary
-from rankwise.traces.arithmetic import PRODUCTS
-from rankwise.traces.captures import CAPTURE_BEGIN
-from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Damage, Events, Role, Trace, role_table
-from rankwise.traces.inputs import InputTable
-from rankwise.traces.kineto.events import DECODE_ERRORS, Span, decode_each
+from rankwise.traces.columns import DEVICE_ROLES, Damage, Events, Role, Trace
+from rankwise.traces.inputs import Inputs
+from rankwise.traces.kineto.batches import BatchReader, SpanBatch
 from rankwise.traces.kineto.header import parse_header
-from rankwise.traces.kineto.inputs import read_inputs
 from rankwise.traces.kineto.memory import MemoryWatch
 from rankwise.traces.kineto.repair import LOST
-from rankwise.traces.kineto.splitter import EventBatch, EventStream
-from rankwise.traces.kineto.times import TimeReader
+from rankwise.traces.kineto.shares import Share, read_shares
+from rankwise.traces.kineto.splitter import EventStream, Surroundings
 from rankwise.traces.markers import step_numbers
-from rankwise.traces.parts.comm_args import COMM_ROLES, NO_COMM_ARGS, CommArgs
+from rankwise.traces.parts.comm_args import COMM_ROLES, CommArgs
 from rankwise.traces.parts.finding import find_parts
 from rankwise.traces.spans import SortedSpans, SpanTable
-from rankwise.traces.values import whole_number
 
-_LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause
-_MOVED_STREAM = re.compile(r"(\d{1,15})(?:_hack)+")
-
-# By role: which args are worth decoding.
-_HAS_COMM_ARGS = role_table(*COMM_ROLES)
-_HAS_CORRELATION = role_table(*LAUNCH_ROLES, *DEVICE_ROLES)
-_HAS_INPUTS = role_table(Role.OPERATOR, Role.WRAPPER)
-
-_SpanKey = tuple[str, str, int | str, int | str]  # name, category, process and thread
+# Even as plain text, a file of this size takes as long to read as the processes take to start.
+_WORTH_SHARING_BYTES = 4 << 20
 
 
 class KinetoReader:
@@ -55,197 +36,105 @@ class KinetoReader:
     def split(self, sources: list[Source], workers: int | None) -> tuple[list[Source], list[str]]:
         return sources, []
 
-    def read(self, source: Source, *, every_input: bool, every_frame: bool) -> Trace:
+    def read(self, source: Source, *, every_input: bool, every_frame: bool, processes: int = 1) -> Trace:
+        # Each process would download all of a remote file.
+        is_shared = processes > 1 and source.filesystem is None and source.size_bytes >= _WORTH_SHARING_BYTES
+        if is_shared and (shares := read_shares(source, processes, every_input=every_input, every_frame=every_frame)):
+            return join_shares(shares, every_input=every_input)
         with source.open() as file:
             return read_trace(file, every_input=every_input, every_frame=every_frame)
 
 
 def read_trace(file: BinaryIO, *, every_input: bool = False, every_frame: bool = False) -> Trace:
-    """By default, keeps the inputs of only products and convolutions, and only frames that are long or an activity.
-
-    Raises NotATraceError for a file of another kind.
-    """
+    """Raises NotATraceError for a file of another kind."""
     stream = EventStream(text_chunks(file))
-    builder = _TraceBuilder(every_input=every_input, every_frame=every_frame)
-    memory = MemoryWatch()
+    reader = BatchReader(every_input=every_input, every_frame=every_frame)
+    builder = _TraceBuilder(readers=1)
     for batch in stream:
-        builder.add(batch)
-        memory.add(batch)
-    spans = builder.table.sort(keep_sequence=every_input)
-    events = spans.events
-    header = parse_header(stream.before, stream.after)
-    return Trace(
-        header=header,
-        origin_ns=spans.origin_ns,
-        events=events,
-        inputs=builder.input_table.inputs,
-        parts=find_parts(events, builder.comm_args_by_row(spans), header, is_whole=stream.closed),
-        activities=builder.table.activities_by_name(),
-        step_numbers=step_numbers(events),
-        damage=_damage(stream, spans, builder.event_count),
-        peak_memory=memory.peak,
-        launched_kernels=builder.launched_kernels_by_row(spans),
-    )
+        builder.event_count += len(batch.events)
+        builder.memory.add(batch)
+        if spans := reader.read(batch):
+            builder.add(spans, reader=0)
+    return builder.finish(stream.surroundings, stream.repairs, every_input=every_input)
 
 
-class _LaunchArgs(msgspec.Struct, gc=False):
-    correlation: Any = -1
-    collective: Any = msgspec.field(default=None, name="Collective name")
-
-
-class _KernelArg(msgspec.Struct, gc=False):
-    kernel: str = ""
-
-
-_kernel_arg_decoder = msgspec.json.Decoder(list[_KernelArg])
-_launch_args_decoder = msgspec.json.Decoder(list[_LaunchArgs])
-_comm_args_decoder = msgspec.json.Decoder(CommArgs)
-
-
-class _Kinds(dict[_SpanKey, int]):
-    """Each span's kind in the table. Only a key that is new runs any Python code, which classifies it."""
-
-    def __init__(self, table: SpanTable) -> None:
-        super().__init__()
-        self._table = table
-        self._classified: dict[tuple[str, str], tuple[int, Role]] = {}  # by category and name: the name's id and role
-        self.has_capture = False  # of a graph, so far
-        # By kind. These are bytes so that NumPy can index them without a copy.
-        self.roles = bytearray()
-        self.has_needed_inputs = bytearray()
-        self.is_plain_frame = bytearray()  # a Python frame that is no activity
-
-    def __missing__(self, key: _SpanKey) -> int:
-        name, category, process, thread = key
-        if (category, name) not in self._classified:
-            role = vocabulary.role_of(category, name)
-            self.has_capture |= CAPTURE_BEGIN in name
-            self._classified[category, name] = (self._table.add_name(name, role), role)
-        name_id, role = self._classified[category, name]
-        self.roles.append(role)
-        self.has_needed_inputs.append((role is Role.OPERATOR and name in PRODUCTS) or name == vocabulary.GRADIENT_READY)
-        self.is_plain_frame.append(role is Role.PYTHON and name_id not in self._table.activities)
-        self[key] = kind = self._table.add_kind(name_id, (process, _true_thread(thread)))
-        return kind
+def join_shares(shares: list[Share], *, every_input: bool) -> Trace:
+    """Empties the shares as it goes."""
+    builder = _TraceBuilder(readers=len(shares))
+    for place, reader in sorted((place, reader) for reader, share in enumerate(shares) for place in share.batches):
+        builder.add(shares[reader].batches.pop(place), reader=reader)
+    for share in shares:
+        builder.event_count += share.event_count
+        builder.memory.include(share.memory)
+    repairs = sum((share.repairs for share in shares), Counter[str]())
+    return builder.finish(shares[0].surroundings, repairs, every_input=every_input)
 
 
 class _TraceBuilder:
-    """Fills a `SpanTable` batch by batch, and keeps the args that are needed later."""
+    """Fills a `SpanTable` with batches, in the file's order. Each reader has numbered kinds and inputs by itself."""
 
-    def __init__(self, *, every_input: bool, every_frame: bool) -> None:
-        self._every_input = every_input
-        self._every_frame = every_frame
-        self.table = SpanTable()
-        self.input_table = InputTable()
+    def __init__(self, readers: int) -> None:
         self.event_count = 0  # of every phase, kept or not
-        self._kinds = _Kinds(self.table)
-        self._times = TimeReader()
+        self.memory = MemoryWatch()
+        self._table = SpanTable()
+        self._inputs = {Inputs(): 0}
+        # By reader: the trace's number for each of its own.
+        self._kinds = [array("i") for _ in range(readers)]
+        self._input_numbers = [array("i", [0]) for _ in range(readers)]
         self._comm_args: dict[int, CommArgs] = {}  # by position in the table
         self._launched_kernels: dict[int, str] = {}  # likewise
 
-    def add(self, batch: EventBatch) -> None:
-        self.event_count += len(batch.events)
-        spans = [event for event in batch.events if type(event) is Span]
-        if not spans:
-            return
-        kinds = self._kinds
-        numbers = [kinds[span.name, span.cat, span.pid, span.tid] for span in spans]
-        kind = np.frombuffer(struct.pack(f"{len(spans)}i", *numbers), np.int32)  # faster than np.array
-        start, length = self._times.read(spans, batch.text)
-        if not self._every_frame:
-            dropped = _droppable_frames(np.frombuffer(kinds.is_plain_frame, bool)[kind], start, length)
-            if dropped.any():
-                kept = ~dropped
-                spans = list(compress(spans, kept.tolist()))
-                kind, start, length = kind[kept], start[kept], length[kept]
-        role = np.frombuffer(kinds.roles, np.int8)[kind]
+    def add(self, batch: SpanBatch, reader: int) -> None:
+        table, first = self._table, self._table.span_count
+        kinds, input_numbers = self._kinds[reader], self._input_numbers[reader]
+        kinds.extend(table.add_kind(table.add_name(name, role), lane) for name, role, lane in batch.new_kinds)
+        input_numbers.extend(self._inputs.setdefault(inputs, len(self._inputs)) for inputs in batch.new_inputs)
+        self._comm_args.update((first + row, args) for row, args in batch.comm_args.items())
+        self._launched_kernels.update((first + row, name) for row, name in batch.launched_kernels.items())
+        if batch.inputs.size:
+            rows, inputs, sequence = batch.inputs
+            table.add_inputs(rows + first, np.asarray(input_numbers).take(inputs), sequence)
+        kind = np.asarray(kinds).take(batch.kind)
+        table.append(start=batch.start, length=batch.length, kind=kind, role=batch.role, correlation=batch.correlation)
 
-        correlation, named_collectives = _read_launch_args(spans, role)
-        role[named_collectives] = Role.COMM
-        first_position = self.table.span_count
-        for row in np.flatnonzero(_HAS_COMM_ARGS.take(role)).tolist():
-            self._comm_args[first_position + row] = _read_comm_args(spans[row].args)
-        wants_inputs = (
-            _HAS_INPUTS.take(role) if self._every_input else np.frombuffer(kinds.has_needed_inputs, bool)[kind]
+    def finish(self, surroundings: Surroundings, repairs: Counter[str], *, every_input: bool) -> Trace:
+        spans = self._table.sort(keep_sequence=every_input)
+        events = spans.events
+        header = parse_header(surroundings.before, surroundings.after)
+        return Trace(
+            header=header,
+            origin_ns=spans.origin_ns,
+            events=events,
+            inputs=list(self._inputs),
+            parts=find_parts(events, self._comm_args_by_row(spans), header, is_whole=surroundings.closed),
+            activities=self._table.activities_by_name(),
+            step_numbers=step_numbers(events),
+            damage=_damage(surroundings, repairs, spans, self.event_count),
+            peak_memory=self.memory.peak,
+            launched_kernels=self._launched_kernels_by_row(spans),
         )
-        if rows := np.flatnonzero(wants_inputs).tolist():
-            inputs, sequence = read_inputs(self.input_table, [spans[row].args for row in rows])
-            self.table.add_inputs(np.add(rows, first_position), inputs, sequence)
-        if self._every_input and kinds.has_capture and (rows := np.flatnonzero(role == Role.LAUNCH).tolist()):
-            named = decode_each(_kernel_arg_decoder, [spans[row].args for row in rows], _KernelArg())
-            for row, args in zip(rows, named, strict=True):
-                if args.kernel:
-                    self._launched_kernels[first_position + row] = sys.intern(args.kernel)
-        self.table.append(start=start, length=length, kind=kind, role=role, correlation=correlation)
 
-    def comm_args_by_row(self, spans: SortedSpans) -> dict[int, CommArgs]:
+    def _comm_args_by_row(self, spans: SortedSpans) -> dict[int, CommArgs]:
         rows = spans.events.rows(*COMM_ROLES)
         positions = spans.positions[rows].tolist()
         return {row: self._comm_args[position] for row, position in zip(rows.tolist(), positions, strict=True)}
 
-    def launched_kernels_by_row(self, spans: SortedSpans) -> dict[int, str]:
+    def _launched_kernels_by_row(self, spans: SortedSpans) -> dict[int, str]:
         if not self._launched_kernels:
             return {}
         rows = np.flatnonzero(np.isin(spans.positions, list(self._launched_kernels))).tolist()
         return {row: self._launched_kernels[int(spans.positions[row])] for row in rows}
 
 
-def _true_thread(thread: int | str) -> int | str:
-    """SGLang's copies for Perfetto move a kernel that overlaps its neighbour from stream 7 to `7_hack`."""
-    moved = _MOVED_STREAM.fullmatch(thread) if isinstance(thread, str) else None
-    return int(moved[1]) if moved else thread
-
-
-def _droppable_frames(is_plain_frame: Mask, start: Ints, length: Ints) -> Mask:
-    """A batch's short Python frames. Those with a doubtful start stay, for the table to judge and count."""
-    droppable = is_plain_frame & (start > 0) & (length < _LONG_FRAME_NS)
-    if droppable.any():
-        # Those at the edges stay, so that the trace begins, ends and is cut off where it would with all of them.
-        first_to_start = int(np.where(droppable, start, -NEVER).argmin())
-        last_to_end = int((start + length).argmax())
-        last_in_file = -1
-        droppable[[first_to_start, last_to_end, last_in_file]] = False
-    return droppable
-
-
-def _read_launch_args(spans: list[Span], role: Ints) -> tuple[Ints, list[int]]:
-    """Each span's correlation id or -1, and the kernels whose args name a collective though their names do not."""
-    correlation = np.full(len(spans), -1)
-    rows = np.flatnonzero(_HAS_CORRELATION.take(role)).tolist()
-    if not rows:
-        return correlation, []
-    decoded = decode_each(_launch_args_decoder, [spans[row].args for row in rows], _LaunchArgs())
-    correlation[rows] = _correlation_ids([args.correlation for args in decoded])
-    if not any(args.collective for args in decoded):
-        return correlation, []
-    named = np.array([row for row, args in zip(rows, decoded, strict=True) if args.collective])
-    return correlation, named[role[named] == Role.COMPUTE].tolist()
-
-
-def _read_comm_args(text: msgspec.Raw) -> CommArgs:
-    try:
-        return _comm_args_decoder.decode(bytes(text).decode("utf-8", "replace"))
-    except DECODE_ERRORS:
-        return NO_COMM_ARGS
-
-
-def _correlation_ids(values: list[Any]) -> Ints:
-    try:
-        return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
-    except struct.error:  # one of them is not a 64-bit integer
-        numbers = (whole_number(value, 2**128) for value in values)
-        return np.array([-1 if number is None else number % 2**63 for number in numbers])
-
-
-def _damage(stream: EventStream, spans: SortedSpans, event_count: int) -> Damage:
+def _damage(stream: Surroundings, repairs: Counter[str], spans: SortedSpans, event_count: int) -> Damage:
     stopped, whole_until_ns = stream.broken, None
     if not stream.closed:
         stopped = stream.broken or "it ends early"
         whole_until_ns = _time_reached(spans.events, spans.positions)
     return Damage(
-        repairs={fault: number for fault, number in stream.repairs.items() if fault != LOST},
+        repairs={fault: number for fault, number in repairs.items() if fault != LOST},
         event_count=event_count,
-        lost_passages=stream.repairs[LOST],
+        lost_passages=repairs[LOST] + stream.false_ends,
         bad_times=spans.bad_times,
         stopped=stopped,
         whole_until_ns=whole_until_ns,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rankwise.core.compression import BrokenStreamError
 from rankwise.traces.errors import NotATraceError
 from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
-from rankwise.traces.kineto.repair import LOST, mend
+from rankwise.traces.kineto.repair import mend
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20
@@ -46,6 +46,16 @@ class EventBatch(NamedTuple):
     text: bytes  # the valid JSON array that they were decoded from
 
 
+class Surroundings(NamedTuple):
+    """All that a stream has found besides its events. The fields are those of `EventStream`."""
+
+    before: bytes
+    after: bytes
+    closed: bool
+    broken: str | None
+    false_ends: int
+
+
 class EventStream:
     """Iterate it once for the batches. After that, its attributes describe the rest of the file."""
 
@@ -56,6 +66,11 @@ class EventStream:
         self.closed = False  # whether the events array reached its end
         self.broken: str | None = None  # why reading stopped early, if not at the end of the file
         self.repairs: Counter[str] = Counter()  # events by fault, or under LOST
+        self.false_ends = 0  # brackets that seemed to end the array, each of which cost an event
+
+    @property
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.before, self.after, self.closed, self.broken, self.false_ends)
 
     def __iter__(self) -> Iterator[EventBatch]:
         buffer = self._skip_header()
@@ -64,7 +79,7 @@ class EventStream:
         while resumed or not (self.closed or finished):
             chunk = None if finished else self._read()
             finished = chunk is None
-            batch, buffer = self._take(buffer + (chunk or b""), finished)
+            batch, buffer = self.take(buffer + (chunk or b""), finished)
             yield batch
             if len(buffer) > MOST_EVENT_BYTES:
                 self.broken = f"an event in it is over the limit of {MOST_EVENT_BYTES >> 20} MiB"
@@ -75,7 +90,7 @@ class EventStream:
                 if (position := _more_events(buffer)) is not None:
                     self.closed, resumed = False, True
                     buffer = buffer[position:]
-                    self.repairs[LOST] += 1
+                    self.false_ends += 1
         rest = self._filled(buffer, MOST_HEADER_BYTES)
         self.after = rest if self.closed else b""
 
@@ -111,9 +126,9 @@ class EventStream:
                 return bytes(text[opening.end() :])
         raise NotATraceError(self.broken or ('it has no "traceEvents"' if text.strip() else "it is empty"))
 
-    def _take(self, buffer: bytes, finished: bool) -> tuple[EventBatch, bytes]:
+    def take(self, buffer: bytes, finished: bool) -> tuple[EventBatch, bytes]:
         """The whole events at the front of the buffer, and what is left of it."""
-        cut = _last_boundary(buffer)
+        cut = last_boundary(buffer)
         if cut and not finished and (batch := _decode(buffer, cut.start() + 1)):
             return batch, buffer[cut.end() :]
         for closing in islice(_CLOSING.finditer(buffer), _MOST_CLOSINGS_TRIED):
@@ -123,7 +138,7 @@ class EventStream:
         return self._walk(buffer, finished)
 
     def _walk(self, buffer: bytes, finished: bool) -> tuple[EventBatch, bytes]:
-        """As `_take`, but one event at a time, mending those that need it."""
+        """As `take`, but one event at a time, mending those that need it."""
         good: list[bytes] = []
         characters = buffer.decode("latin-1")  # one character a byte, so positions carry over
         position = _skip_separator(buffer, 0)
@@ -170,7 +185,7 @@ def _skip_separator(buffer: bytes, position: int) -> int:
     return separator.end() if separator else position
 
 
-def _last_boundary(buffer: bytes) -> re.Match[bytes] | None:
+def last_boundary(buffer: bytes) -> re.Match[bytes] | None:
     for reach in (_TAIL_BYTES, len(buffer)):
         if found := list(_BOUNDARY.finditer(buffer, max(len(buffer) - reach, 0))):
             return found[-1]

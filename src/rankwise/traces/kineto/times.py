@@ -27,7 +27,7 @@ class TimeReader:
     """Converts batch after batch, remembering how this file writes its times."""
 
     def __init__(self) -> None:
-        self._unpadded: bool | None = None
+        self.unpadded: bool | None = None
 
     def read(self, spans: list[Span], text: bytes) -> tuple[Ints, Ints]:
         """Starts and durations. The start is NEVER where either is impossible."""
@@ -49,19 +49,19 @@ class TimeReader:
 
     def _detect_padding(self, numbers: list[bytes]) -> None:
         """For two weeks of 2024 Kineto wrote 5 ns as `.5`: mostly three digits, some fewer, and never a leading 0."""
-        if self._unpadded is not None or len(numbers) < _LEAST_TO_JUDGE_PADDING:
+        if self.unpadded is not None or len(numbers) < _LEAST_TO_JUDGE_PADDING:
             return
         fractions = [found[2] for found in map(_PLAIN.fullmatch, numbers) if found and found[2]]
         with_three_digits = sum(len(fraction) == 3 for fraction in fractions)
         mostly_three = with_three_digits > len(numbers) / 2
         some_fewer = with_three_digits < len(fractions)
         leading_zero = any(len(fraction) > 1 and fraction.startswith(b"0") for fraction in fractions)
-        self._unpadded = mostly_three and some_fewer and not leading_zero
+        self.unpadded = mostly_three and some_fewer and not leading_zero
 
     def _nanoseconds(self, number: bytes) -> int:
         if plain := _PLAIN.fullmatch(number):
             fraction = plain[2] or b"0"
-            return int(plain[1]) * 1000 + int(fraction if self._unpadded else fraction.ljust(3, b"0"))
+            return int(plain[1]) * 1000 + int(fraction if self.unpadded else fraction.ljust(3, b"0"))
         return int(Decimal(number.strip(b'"').decode()) * 1000)
 
 

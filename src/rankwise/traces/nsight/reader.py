@@ -45,7 +45,7 @@ class NsightReader:
                 warnings.append(f"{source.name} cannot be read: {result.reason}.")
         return list(number_ranks(files, unreadable)), warnings
 
-    def read(self, source: Source, *, every_input: bool, every_frame: bool) -> Trace:
+    def read(self, source: Source, *, every_input: bool, every_frame: bool, processes: int = 1) -> Trace:
         rank: NsightRank = source.part
         with open_export(local_export(source)) as export:
             spans = ProcessSpans(export, rank.process, every_input=every_input)
