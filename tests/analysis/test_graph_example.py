@@ -65,20 +65,22 @@ def in_us(times_ns):
 
 def edges_of(graph, link):
     """The source, target and delay of each edge of one kind."""
-    edges, chosen = graph.edges, graph.edges.link == link
+    edges = graph.edges.unpacked()
+    chosen = edges.link == link
     columns = edges.source[chosen].tolist(), edges.target[chosen].tolist(), in_us(edges.delay[chosen])
     return set(zip(*columns, strict=True))
 
 
 def work_in(summary, node):
     """A node's work, by the name of its label."""
-    pieces, chosen = summary.graph.pieces, summary.graph.pieces.node == node
+    pieces = summary.graph.pieces.unpacked()
+    chosen = pieces.node == node
     names = [summary.labels[label].name for label in pieces.label[chosen]]
     return dict(zip(names, in_us(pieces.time[chosen]), strict=True))
 
 
 def test_a_node_ends_where_something_depends_on_it(summary):
-    assert dict(enumerate(in_us(summary.graph.nodes.end))) == {
+    assert dict(enumerate(in_us(summary.graph.nodes.unpacked().end))) == {
         ORIGIN: 0,
         FORWARD: 2000,  # only relu waits for matmul, so the two share a node
         UPDATE: 5000,
@@ -135,7 +137,7 @@ def test_a_node_holds_its_work_by_label(summary):
 
 
 def test_edges_and_work_give_the_recorded_ends_again(summary):
-    edges, end = summary.graph.edges, summary.graph.nodes.end
+    edges, end = summary.graph.edges.unpacked(), summary.graph.nodes.unpacked().end
     for node in set(range(len(end))) - {ORIGIN, ALL_REDUCE}:
         incoming = edges.target == node
         begin = max(in_us(end[edges.source[incoming]] + edges.delay[incoming]))

@@ -67,8 +67,8 @@ def diagnose(study: Study) -> AnalysisData:
         ranks=rank_results(study),
         unprofiled_step_us=study.unprofiled_step_us,
         combined_gain_us=judgement.combined_gain_us,
-        top_kernels=top_kernels(study.job, _MOST_TOTALS),
-        top_operators=top_operators(study.job, _MOST_TOTALS),
+        top_kernels=top_kernels(study, _MOST_TOTALS),
+        top_operators=top_operators(study, _MOST_TOTALS),
         serving=serving(study),
     )
 

@@ -11,7 +11,7 @@ from rankwise.analysis.job.blame import Blame, find_blame
 from rankwise.analysis.job.layout import Layout, infer_layout
 from rankwise.analysis.job.matching import Matching, match_collectives
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.job.replay import Change, Replay
+from rankwise.analysis.job.replay import NO_CHANGE, Change, Replay
 from rankwise.analysis.job.step_sets import StepSet, find_step_sets, head_starts, main_set
 from rankwise.analysis.job.unrecorded_waits import UnrecordedWaits, with_unrecorded_waits
 from rankwise.analysis.job.window import Recording, Window, comparable, open_window
@@ -77,7 +77,8 @@ class Study:
 
     @cached_property
     def start_together(self) -> Change:
-        return Change(delayed=head_starts(self.job, self._recorded_sets))
+        delays = head_starts(self.job, self._recorded_sets)
+        return Change(delayed=delays) if delays.any() else NO_CHANGE
 
     @cached_property
     def _recorded_sets(self) -> list[StepSet]:
@@ -160,13 +161,14 @@ def study(
     }
     layout = infer_layout(job, labels)
     job, unrecorded_waits = with_unrecorded_waits(job, layout)
+    replay = Replay(job)
     return Study(
         recordings=recordings,
         set_aside=set_aside,
         windows=windows,
         matchings=matchings,
-        job=job,
-        replay=Replay(job),
+        job=replay.job,
+        replay=replay,
         layout=layout,
         unrecorded_waits=unrecorded_waits,
         warnings=warnings,

@@ -210,7 +210,8 @@ def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
     chosen = np.isin(job.ranks, ranks)
     if chosen.all():
         raise RankwiseError("That leaves no rank to be their peer. Choose fewer ranks, or give more traces.")
-    before = ledger.left.copy()
+    everything = np.arange(len(job.pieces.node))
+    before_ns = ledger.left(everything)
     for cause in COSTS:
         ledger.take_out(like_peers(ledger, cause, chosen)[0])
     # A whole stage has no peers but the other stages.
@@ -219,7 +220,7 @@ def _like_peers(ledger: Ledger, ranks: tuple[int, ...]) -> Change:
     for peers in stages:
         excess = np.nan_to_num(matrix - median_along(matrix[~chosen], 0)) * ledger.cells(peers)
         ledger.take_out(take_off(ledger, Cause.COMPUTE, excess, others, by_place=False))
-    return Change(job.node_totals(before - ledger.left))
+    return Change(job.node_totals(before_ns - ledger.left(everything)))
 
 
 def _is_sporadic(study: Study, steps: StepSet, change: Change) -> bool:

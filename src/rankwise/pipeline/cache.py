@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ _NUMPY_MODULES = {
     "numpy._core.multiarray",
     "numpy._core.numeric",
 }
-_NUMPY_NAMES = {"dtype", "ndarray", "_reconstruct", "_frombuffer", "scalar"}
+_NUMPY_NAMES = {"dtype", "ndarray", "_reconstruct", "scalar"}
 
 
 @cache
@@ -53,19 +54,24 @@ def code_version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+@cache
+def _allowed(module: str, name: str) -> Any:
+    if (module, name) == ("builtins", "range") or (module in _NUMPY_MODULES and name in _NUMPY_NAMES):
+        return getattr(import_module(module), name)
+    if module.startswith(_SUMMARISING_PREFIXES):
+        found = getattr(import_module(module), name)
+        # A name that the module only imports could reach any code.
+        defined_there = isinstance(found, type) and found.__module__ == module
+        if defined_there and (is_dataclass(found) or issubclass(found, tuple | Enum)):
+            return found
+    raise pickle.UnpicklingError(f"{module}.{name} has no place in a summary")
+
+
 class _SummaryUnpickler(pickle.Unpickler):
     """Builds arrays and rankwise's plain records, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "range") or (module in _NUMPY_MODULES and name in _NUMPY_NAMES):
-            return super().find_class(module, name)
-        # A dotted name, or one that the module only imports, could reach any code.
-        if module.startswith(_SUMMARISING_PREFIXES) and "." not in name:
-            found = super().find_class(module, name)
-            defined_there = isinstance(found, type) and found.__module__ == module
-            if defined_there and (is_dataclass(found) or issubclass(found, tuple | Enum)):
-                return found
-        raise pickle.UnpicklingError(f"{module}.{name} has no place in a summary")
+        return _allowed(module, name)
 
 
 class SummaryCache:
@@ -92,7 +98,7 @@ class SummaryCache:
 
     def put(self, source: Source, summary: RankSummary) -> None:
         if source.name in self._keys:
-            payload = pickle.dumps(summary, protocol=5)
+            payload = pickle.dumps(summary, protocol=4)  # an array from protocol 5 takes 300 bytes more
             with suppress(RankwiseError), atomic(self._entry_path(source)) as file:
                 file.write(self._keys[source.name] + _checksum(payload) + payload)
                 self._grew = True

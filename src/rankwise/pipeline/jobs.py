@@ -71,7 +71,7 @@ def locate(summaries: dict[Path, RankSummary]) -> tuple[list[Located], list[tupl
         if base_ns is None and summary.damage.stopped:  # older traces keep it after the events
             base_ns = run_base_ns.get(run_folder(path))
         trace = Located(path, summary, rank, epoch_ns=(base_ns or 0) + summary.origin_ns)
-        content = (summary.length_ns, summary.damage.event_count, int(summary.graph.pieces.time.sum()))
+        content = (summary.length_ns, summary.damage.event_count, int(summary.time_by_label.sum()))
         original = originals.setdefault((rank, header, trace.epoch_ns, content), trace)
         if original is not trace:
             copies.append((path, original.path))

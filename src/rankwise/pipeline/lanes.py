@@ -16,6 +16,8 @@ from rankwise.pipeline.load import LoadedJob, read_again
 
 # Reading this many events takes about ten seconds. Past that, further ranks are left out.
 _MOST_EVENTS, _FEWEST_RANKS = 3_000_000, 8
+# A larger job takes gigabytes, which a batch system that adds up its processes would count again for each fork.
+_MOST_PIECES_TO_FORK = 10_000_000
 
 
 class RankLanes(NamedTuple):
@@ -53,7 +55,8 @@ def read_lanes(
     }
     quanta = max(most_spans // max(len(wanted), 1), least_quanta)
     read = partial(_read, requests=requests, step_marker=loaded.step_marker, quanta=quanta)
-    results = dict(locally(read, [loaded.sources[path] for path in requests], loaded.workers))
+    workers = loaded.workers if len(loaded.study.job.pieces.node) <= _MOST_PIECES_TO_FORK else 1
+    results = dict(locally(read, [loaded.sources[path] for path in requests], workers))
     found: dict[int, dict[int, RankLanes]] = {}
     for position, (trace, (row, steps)) in enumerate(wanted.items()):
         for extent, (spans, names) in zip(steps, results[position], strict=True):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rankwise.analysis.job.window import Recording
@@ -13,6 +14,7 @@ from rankwise.core.errors import RankwiseError
 from rankwise.core.text import count, listing, numbered
 from rankwise.core.urls import without_secrets
 from rankwise.inputs.discover import Paths, discover, listed
+from rankwise.inputs.pool import usable_workers
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.job_choice import choose_job
 from rankwise.pipeline.jobs import locate, sort_into_jobs
@@ -49,15 +51,18 @@ class LoadedJob:
             raise RankwiseError(
                 f"There is no usable trace for {numbered('rank', absent)}. Choose among {numbered('rank', present)}."
             )
+        read = partial(read_again, every_input=True, processes=usable_workers(self.workers))
         return (
-            (recording, read_again(self.sources[recording.path], recording, self.step_marker, every_input=True))
+            (recording, read(self.sources[recording.path], recording, self.step_marker))
             for recording in recordings
             if recording.rank in wanted
         )
 
 
-def read_again(source: Source, recording: Recording, step_marker: str | None, *, every_input: bool) -> Trace:
-    trace = read_source(source, step_marker, every_input=every_input)
+def read_again(
+    source: Source, recording: Recording, step_marker: str | None, *, every_input: bool, processes: int = 1
+) -> Trace:
+    trace = read_source(source, step_marker, every_input=every_input, processes=processes)
     expected = (recording.summary.origin_ns, recording.summary.damage.event_count)
     if isinstance(trace, ReadFailure) or (trace.origin_ns, trace.damage.event_count) != expected:
         raise RankwiseError(f"{recording.path} has changed or gone since it was analysed. Analyse it again.")

@@ -1,13 +1,15 @@
 """Summarises files: from the cache, in local processes or on a cluster."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from rankwise.analysis.rank.labels import Label
 from rankwise.analysis.rank.summary import RankSummary, UnusableTraceError, summarise
 from rankwise.core.errors import RankwiseError
 from rankwise.core.text import listing, short_name
-from rankwise.inputs.pool import locally
+from rankwise.inputs.pool import locally, usable_workers
 from rankwise.inputs.sources import Source
 from rankwise.pipeline.cache import SummaryCache
 from rankwise.traces.columns import Role, Trace
@@ -37,10 +39,12 @@ class ReadFailure(NamedTuple):
 _Results = Iterator[tuple[int, RankSummary | ReadFailure]]
 
 
-def read_source(source: Source, step_marker: str | None, *, every_input: bool = False) -> Trace | ReadFailure:
+def read_source(
+    source: Source, step_marker: str | None, *, every_input: bool = False, processes: int = 1
+) -> Trace | ReadFailure:
     every_frame = every_input or step_marker is not None  # the marker may be a Python frame, however short
     try:
-        trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame)
+        trace = reader_for(source).read(source, every_input=every_input, every_frame=every_frame, processes=processes)
         return with_markers(trace, step_marker)
     except MemoryError:
         return ReadFailure("there is not enough memory to read it", is_trace=True)
@@ -48,8 +52,8 @@ def read_source(source: Source, step_marker: str | None, *, every_input: bool = 
         return ReadFailure(why_unreadable(source, error), is_trace=isinstance(error, DamagedTraceError))
 
 
-def summarise_source(source: Source, step_marker: str | None) -> RankSummary | ReadFailure:
-    trace = read_source(source, step_marker)
+def summarise_source(source: Source, step_marker: str | None, processes: int = 1) -> RankSummary | ReadFailure:
+    trace = read_source(source, step_marker, processes=processes)
     if isinstance(trace, ReadFailure):
         return trace
     if step_marker is not None and not len(trace.events.rows(Role.STEP)):
@@ -76,13 +80,14 @@ def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSumm
     """One result for each source, in their order."""
     cache = SummaryCache(reading.step_marker) if reading.cache else None
     results: dict[int, RankSummary | ReadFailure] = {}
+    labels: dict[Label, Label] = {}
     for position, source in enumerate(sources):
         if cache and (summary := cache.get(source)):
-            results[position] = summary
+            results[position] = _with_shared_labels(summary, labels)
     missing = [position for position in range(len(sources)) if position not in results]
     for index, result in _run([sources[position] for position in missing], reading):
         position = missing[index]
-        results[position] = result
+        results[position] = _with_shared_labels(result, labels) if isinstance(result, RankSummary) else result
         if cache and isinstance(result, RankSummary):
             cache.put(sources[position], result)
         if reading.progress:
@@ -92,6 +97,11 @@ def summarise_all(sources: list[Source], reading: ReadSettings) -> list[RankSumm
     return [results[position] for position in range(len(sources))]
 
 
+def _with_shared_labels(summary: RankSummary, known: dict[Label, Label]) -> RankSummary:
+    """Ranks run much the same kernels, whose names are long. One copy of each does for all."""
+    return replace(summary, labels=[known.setdefault(label, label) for label in summary.labels])
+
+
 def _run(sources: list[Source], reading: ReadSettings) -> _Results:
     """Each source's index and result, as they finish."""
     read = partial(summarise_source, step_marker=reading.step_marker)
@@ -99,4 +109,6 @@ def _run(sources: list[Source], reading: ReadSettings) -> _Results:
         from rankwise.pipeline.cluster import on_cluster
 
         return on_cluster(read, sources, reading.scheduler)
+    if len(sources) == 1:
+        read = partial(read, processes=usable_workers(reading.workers))
     return locally(read, sources, reading.workers)

@@ -9,7 +9,7 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.rank.labels import Label
 from rankwise.analysis.results import Cause, Difference, Evidence
-from rankwise.core.arrays import Floats, Ints, Mask, changes, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, add_by, blocks, changes, sum_by
 from rankwise.core.collectives import Kind
 from rankwise.core.text import count, duration, short_name, size
 
@@ -20,6 +20,7 @@ _MOST_DIFFERENCES = 5
 _LEAST_DIFFERENCE = 0.05
 # The excess is "mostly in" one or two labels if they hold this share of it.
 _MOSTLY = 0.6
+_PIECES_SHOWN = 2
 # The most characters of a label's name within a claim.
 NAME_LENGTH = 45
 
@@ -31,14 +32,14 @@ def prefer_later_steps(opens: Mask) -> Floats:
 
 def piece_evidence(job: Job, piece: int, note: str, pieces: Pieces | None = None, event: str = "") -> Evidence:
     """Of one of the job's pieces, or of one from another table, which then needs a name."""
-    pieces = pieces or job.pieces
-    node = int(pieces.node[piece])
+    table = pieces or job.pieces
+    node = int(table.node[piece])
     return Evidence(
         rank=job.ranks[job.node_row[node]],
         step=job.step_number(int(job.nodes.step[node])),
-        event=event or job.labels[pieces.label[piece]].name,
-        time_us=job.file_time_us(node, pieces.at[piece]),
-        duration_us=int(pieces.longest[piece]) / 1000,
+        event=event or job.labels[table.label[piece]].name,
+        time_us=job.file_time_us(node, int(pieces.at[piece] if pieces else job.piece_start(piece))),
+        duration_us=int(table.longest[piece]) / 1000,
         note=note,
     )
 
@@ -61,19 +62,28 @@ def part_evidence(job: Job, part: int, note: str) -> Evidence:
 
 def largest_first(values: Floats | Ints, most: int | None = None) -> list[int]:
     """The positions of the largest values. Equal ones keep their order."""
-    return np.argsort(-values, kind="stable")[:most].tolist()
+    if most is None or len(values) <= most:
+        return np.argsort(-values, kind="stable").tolist()
+    candidates = np.flatnonzero(~(-values > np.partition(-values, most - 1)[most - 1]))  # NaN is the least of all
+    return candidates[np.argsort(-values[candidates], kind="stable")[:most]].tolist()
 
 
 def largest_pieces(job: Job, savings: Savings, note: str) -> tuple[Evidence, ...]:
+    pieces = heaviest(job, savings).pieces.tolist()
+    return tuple(piece_evidence(job, piece, note) for piece in pieces)
+
+
+def heaviest(job: Job, savings: Savings) -> Savings:
+    """The few that make the best evidence, the best first."""
     opens = job.steps.opens[job.nodes.step[job.pieces.node[savings.pieces]]]
-    weight = prefer_later_steps(opens) * savings.amount
-    return tuple(piece_evidence(job, int(savings.pieces[at]), note) for at in largest_first(weight, most=2))
+    chosen = largest_first(prefer_later_steps(opens) * savings.amount, _PIECES_SHOWN)
+    return Savings(savings.pieces[chosen], savings.amount[chosen])
 
 
 def worst_pieces(ledger: Ledger, savings: Savings, most: int = 3) -> tuple[Evidence, ...]:
     """From each of the cells with the most excess, the largest piece of the work that differs most."""
     job = ledger.job
-    cell, label = ledger.cell[savings.pieces], job.pieces.label[savings.pieces]
+    cell, label = ledger.cell(savings.pieces), job.pieces.label[savings.pieces]
     excess = ledger.totals(*savings)
     weight = (prefer_later_steps(ledger.opens) * excess).ravel()
     where = "this step" if job.steps.marked else "the trace"
@@ -128,8 +138,9 @@ def differences(ledger: Ledger, cause: Cause, cells: Mask, reference: Mask) -> t
     labels = ledger.job.labels
 
     def by_label_us(chosen: Mask) -> Floats:
-        pieces = ledger.pieces(cause, chosen)
-        total_ns = sum_by(ledger.job.pieces.label[pieces], ledger.left[pieces], len(labels))
+        total_ns = np.zeros(len(labels))
+        for pieces in ledger.blocks_of_pieces(cause, chosen):
+            add_by(total_ns, ledger.job.pieces.label[pieces], ledger.left(pieces))
         return total_ns / max(int(chosen.sum()), 1) / 1000
 
     own_us, peers_us = by_label_us(cells), by_label_us(reference)
@@ -143,7 +154,9 @@ def differences(ledger: Ledger, cause: Cause, cells: Mask, reference: Mask) -> t
 
 def chief_label(job: Job, savings: Savings) -> tuple[Label, float]:
     """The label with most of the savings, and its share of them."""
-    by_label = sum_by(job.pieces.label[savings.pieces], np.maximum(savings.amount, 0), 1)
+    by_label = np.zeros(len(job.labels))
+    for block in blocks(len(savings.pieces)):
+        add_by(by_label, job.pieces.label[savings.pieces[block]], np.maximum(savings.amount[block], 0))
     return job.labels[int(by_label.argmax())], float(by_label.max() / max(by_label.sum(), 1))
 
 

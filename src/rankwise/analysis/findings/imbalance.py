@@ -16,11 +16,23 @@ import numpy as np
 
 from rankwise.analysis.findings.ledger import Ledger, Peers
 from rankwise.analysis.findings.outliers import HICCUP_NS, on_one_level, persistent, spikes
+from rankwise.analysis.findings.remainder import Remainder
 from rankwise.analysis.findings.worth import Worth, combined_gain_ns, upheld
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Cause, Imbalance
-from rankwise.core.arrays import Floats, Ints, Mask, max_by, quantile_by, row_numbers, sum_by
+from rankwise.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    add_by,
+    blocks,
+    max_by,
+    positions_of,
+    quantile_by,
+    row_numbers,
+    sum_by,
+)
 from rankwise.core.collectives import Kind
 from rankwise.core.statistics import MAD_TO_DEVIATION
 
@@ -104,11 +116,15 @@ def account_for_imbalance(ledger: Ledger) -> Account:
 
 def _unexplained_by_node(ledger: Ledger, worths: list[Worth]) -> Floats:
     """The ranks' own time that no finding explains. Unlike the ledger's, it keeps that of suspects not upheld."""
-    time_ns = ledger.job.pieces.time.astype(np.float64)
+    job, remainder = ledger.job, Remainder(ledger.job)
     for worth in worths:  # a shared cost is reported whole, with its unevenness
-        np.subtract.at(time_ns, worth.suspect.explains.pieces, worth.suspect.explains.amount)
-    passed_over = ledger.start_up | (ledger.cell < 0)
-    return ledger.job.node_totals(np.where(passed_over, 0, np.maximum(time_ns, 0)))
+        remainder.take_out(worth.suspect.explains)
+    node_ns = np.zeros(len(job.work))
+    for block in blocks(len(job.pieces.node)):
+        pieces = block.start + np.flatnonzero(~ledger.start_up[block])
+        add_by(node_ns, job.pieces.node[pieces], np.maximum(remainder.of(pieces), 0))
+    node_ns[ledger.node_cell < 0] = 0
+    return node_ns
 
 
 def _outstanding_and_jitter(ledger: Ledger, node_ns: Floats, limits: _Limits) -> tuple[Floats, Floats]:
@@ -130,7 +146,7 @@ def _outstanding_and_jitter(ledger: Ledger, node_ns: Floats, limits: _Limits) ->
 
 def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_HostOrDevice]:
     def timeline(wanted: Mask, *, on_host: bool) -> _HostOrDevice:
-        nodes = np.flatnonzero(wanted)
+        nodes = positions_of(wanted)
         totals = sum_by(ledger.node_cell[nodes], node_ns[nodes], ledger.present.size).reshape(ledger.shape)
         return _HostOrDevice(
             nodes=nodes,
@@ -180,10 +196,11 @@ def _deviations(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> _De
     # An entry is one rank's time at one place in one step. From here on, arrays are by entry.
     entry = row_numbers(cell, slot)
     totals = sum_by(entry, time_ns, 0)
-    first_node = np.unique(entry, return_index=True)[1]
-    row, column = np.divmod(cell[first_node], ledger.width)
-    last_slot = max_by(cell, slot, ledger.present.size)[cell[first_node]]
-    place = row_numbers(np.array(ledger.study.layout.role)[row], last_slot, slot[first_node])
+    any_node = np.zeros(len(totals), np.int64)
+    any_node[entry] = np.arange(len(entry))
+    row, column = np.divmod(cell[any_node], ledger.width)
+    last_slot = max_by(cell, slot, ledger.present.size)[cell[any_node]]
+    place = row_numbers(np.array(ledger.study.layout.role)[row], last_slot, slot[any_node])
     place_in_step = row_numbers(place, column)
     usable = ~np.isnan(timeline.matrix[row, column])
 

@@ -12,7 +12,7 @@ from rankwise.analysis.findings.confidence import comparison_caveats, confidence
 from rankwise.analysis.findings.detectors import DETECTORS
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Fix
-from rankwise.analysis.findings.worth import Worth, combined_gain_ns, gain_of, upheld
+from rankwise.analysis.findings.worth import Worth, combined_gain_ns, gain_of, may_matter, upheld
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.results import Confidence, Finding, Imbalance, Remedy
 from rankwise.analysis.study import Study
@@ -47,7 +47,8 @@ def judge(study: Study) -> Judgement:
         ledger = Ledger(study, steps)
         for detector in DETECTORS:
             for suspect in detector(ledger):
-                ledger.add(suspect)
+                if may_matter(ledger, suspect):
+                    ledger.add(suspect)
         worths = upheld(ledger)
         ranked += [_ranked(ledger, worth) for worth in worths]
         reported = {worth.suspect for worth in worths}

@@ -15,18 +15,21 @@ The words used throughout this package:
     piece    The time under one label, such as a kernel's name, within one node of the job's graph.
     run      Consecutive recorded steps. The step that "opens" a run also holds the profiler's start-up.
 
-Time is in nanoseconds. It is kept by piece, in `left`, and summed into cells on demand, because the replay needs to
-know where in a step a saving falls.
+Time is in nanoseconds. It is kept by piece, and summed into cells on demand, because the replay needs to know where in
+a step a saving falls. A large job has tens of millions of pieces, so sums over them go a block at a time.
 
 For a worked example, see tests/analysis/test_ledger_example.py.
 """
 
+from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.findings.confidence import why_not_comparable
+from rankwise.analysis.findings.remainder import Remainder
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Savings, Suspect
 from rankwise.analysis.job.collectives import separate_waits
 from rankwise.analysis.job.replay import NO_CHANGE, Change
@@ -34,7 +37,19 @@ from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import Cause, Imbalance
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import Floats, Ints, Mask, max_by, median, median_along, min_by, sum_by
+from rankwise.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    add_by,
+    blocks,
+    gathered,
+    max_by,
+    median,
+    median_along,
+    min_by,
+    positions_of,
+)
 from rankwise.core.statistics import mean_along
 from rankwise.core.text import a_step, numbered
 
@@ -85,17 +100,18 @@ class Ledger:
         self.comparable = why_not_comparable(study) is None
 
         # By step of the job: its column, or -1. The extra last item answers for step -1, which is outside all steps.
-        self._column_of = np.full(len(steps.all) + 1, -1)
+        self._column_of = np.full(len(steps.all) + 1, -1, np.int32)
         self._column_of[self.columns] = np.arange(self.width)
-        # By node and by piece: its cell, or -1 if it is not compared.
+        # By node: its cell, or -1 if it is not compared.
         self.node_cell = np.where(
             self._compared_nodes(), job.node_row * self.width + self._column_of[job.nodes.step], -1
         )
-        self.cell = self.node_cell[job.pieces.node]
-        self.left = job.pieces.time.astype(np.float64)  # by piece: the time that no suspect explains yet
+        is_compared = job.pieces_in(self.node_cell >= 0)
         self._pieces = {
-            cause: np.flatnonzero(job.pieces_with_cost(*costs) & (self.cell >= 0)) for cause, costs in COSTS.items()
+            cause: positions_of(job.pieces_with_cost(*costs) & is_compared) for cause, costs in COSTS.items()
         }
+        self._remainder = Remainder(job)
+        self._left_by_cause: dict[Cause, Floats] = {}  # by cell, until more is taken out
 
         self.suspects: list[Suspect] = []
         self.notes: list[str] = []  # on what was seen but is no finding
@@ -121,7 +137,19 @@ class Ledger:
         self.take_out(suspect.explains)
 
     def take_out(self, savings: Savings) -> None:
-        np.subtract.at(self.left, savings.pieces, savings.amount)
+        self._remainder.take_out(savings)
+        costs = set(np.flatnonzero(np.bincount(gathered(self.job.piece_cost, savings.pieces))).tolist())
+        self._left_by_cause = {cause: ns for cause, ns in self._left_by_cause.items() if costs.isdisjoint(COSTS[cause])}
+
+    def left(self, pieces: Ints) -> Floats:
+        """The time of each of these pieces that no suspect explains yet."""
+        return self._remainder.of(pieces)
+
+    def left_after(self, savings: Savings, pieces: Ints) -> Floats:
+        """The same, if these savings were taken out too."""
+        remainder = copy(self._remainder)
+        remainder.take_out(savings)
+        return remainder.of(pieces)
 
     # What sort of steps these are.
 
@@ -141,21 +169,47 @@ class Ledger:
 
     def holds(self, step: Ints) -> Mask:
         """Which of these positions among the job's steps are of this kind."""
-        return self._column_of[step] >= 0
+        return (self._column_of >= 0)[step]
+
+    @cached_property
+    def piece_is_held(self) -> Mask:
+        """By piece: whether it is in a step of this kind."""
+        return self.job.pieces_in(self.holds(self.job.nodes.step))
+
+    def cell(self, pieces: Ints) -> Ints:
+        """The cell of each of these pieces, or -1 if it is not compared."""
+        return gathered(self.node_cell, gathered(self.job.pieces.node, pieces))
 
     def all_of(self, wanted: Mask) -> Savings:
         """All that is left of the wanted pieces in these steps."""
-        pieces = np.flatnonzero(wanted & self.holds(self.job.nodes.step[self.job.pieces.node]))
-        return Savings(pieces, self.left[pieces])
+        pieces = positions_of(wanted & self.piece_is_held)
+        return Savings(pieces, self.left(pieces))
+
+    def all_of_in_blocks(self, wanted: Mask) -> Iterator[Savings]:
+        """The same, for where they may be most of the job."""
+        for block in blocks(len(wanted)):
+            pieces = block.start + np.flatnonzero(wanted[block] & self.piece_is_held[block])
+            yield Savings(pieces, self.left(pieces))
 
     def pieces(self, cause: Cause, cells: Mask | None = None) -> Ints:
         """The compared pieces with this cause, in the given cells or in all."""
         pieces = self._pieces[cause]
-        return pieces if cells is None else pieces[cells.ravel()[self.cell[pieces]]]
+        return pieces if cells is None else np.concatenate([pieces[:0], *self.blocks_of_pieces(cause, cells)])
+
+    def blocks_of_pieces(self, cause: Cause, cells: Mask) -> Iterator[Ints]:
+        """The same, a block at a time. Only the traces of those cells' ranks are looked at."""
+        job, pieces = self.job, self._pieces[cause]
+        is_wanted = np.append(cells.any(1), False)[job.trace_row]
+        # Each run of wanted traces is one stretch of the pieces.
+        run_ends = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
+        for first, last in np.searchsorted(pieces, job.first_pieces[run_ends].astype(pieces.dtype)).reshape(-1, 2):
+            for block in blocks(last - first):
+                found = pieces[first:last][block]
+                yield found[cells.take(self.cell(found))]
 
     def by_piece(self, matrix: Floats, pieces: Ints) -> Floats:
         """For each of these pieces, the value that the matrix has in its cell."""
-        return matrix.ravel()[self.cell[pieces]]
+        return gathered(matrix.ravel(), self.cell(pieces))
 
     def cells(self, rows: Ints | list[int]) -> Mask:
         """All the cells of these rows."""
@@ -178,12 +232,15 @@ class Ledger:
         return self.per_step if columns.all() else f"in {numbered('step', self.step_numbers(columns))}"
 
     @cached_property
-    def before_work(self) -> Mask:
-        """By piece: time before a rank's first work in a run. Ranks start their profilers at different moments."""
+    def before_work(self) -> Ints:
+        """The pieces before a rank's first work in a run. Ranks start their profilers at different moments."""
         job = self.job
-        row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
-        early = job.pieces_with_cost(Cost.HOST) & (job.pieces.at < job.steps.work_begins[row, step])
-        return (early | job.pieces_with_cost(Cost.UNKNOWN)) & job.steps.opens[step] & (step >= 0)
+        in_first_step = job.pieces_in(job.steps.opens[job.nodes.step] & (job.nodes.step >= 0))
+        is_early = job.pieces_with_cost(Cost.UNKNOWN) & in_first_step
+        on_host = positions_of(job.pieces_with_cost(Cost.HOST) & in_first_step)
+        node = job.pieces.node[on_host]
+        is_early[on_host] = job.piece_start(on_host) < job.steps.work_begins[job.node_row[node], job.nodes.step[node]]
+        return positions_of(is_early)
 
     @cached_property
     def start_up(self) -> Mask:
@@ -192,21 +249,27 @@ class Ledger:
         In the first step of a run, the profiler sets itself up and a loader waits for its workers. That is passed over
         where there are later steps to go by.
         """
-        if self.opens.all():
-            return self.before_work
-        step = self.job.nodes.step[self.job.pieces.node]
-        return self.before_work | (self.job.pieces_with_cost(Cost.HOST, Cost.DATA_LOADING) & self.job.steps.opens[step])
+        job = self.job
+        is_passed_over = job.steps.opens[job.nodes.step] & ~self.opens.all()  # by node
+        start_up = job.pieces_with_cost(Cost.HOST, Cost.DATA_LOADING) & job.pieces_in(is_passed_over)
+        start_up[self.before_work] = True
+        return start_up
 
     # Matrices, and who is compared with whom.
 
     def totals(self, pieces: Ints, values: Floats | Ints) -> Floats:
         """By cell: the sum of these pieces' values."""
-        compared = self.cell[pieces] >= 0
-        return sum_by(self.cell[pieces[compared]], values[compared], self.shape[0] * self.width).reshape(self.shape)
+        return self._summed((pieces[block], values[block]) for block in blocks(len(pieces)))
 
     def left_in(self, pieces: Ints) -> Floats:
         """By cell: the unexplained time of these pieces."""
-        return self.totals(pieces, self.left[pieces])
+        return self._summed((pieces[block], self.left(pieces[block])) for block in blocks(len(pieces)))
+
+    def _summed(self, pieces_and_values: Iterator[tuple[Ints, Floats | Ints]]) -> Floats:
+        totals = np.zeros(self.present.size + 1)  # the last is for cell -1
+        for pieces, values in pieces_and_values:
+            add_by(totals, self.cell(pieces), values)
+        return totals[:-1].reshape(self.shape)
 
     @cached_property
     def has_all_kernels(self) -> Mask:
@@ -232,7 +295,9 @@ class Ledger:
 
     def matrix(self, cause: Cause) -> Floats:
         """What is still unexplained, with NaN in the cells that are not usable."""
-        totals = self.left_in(self._pieces[cause])
+        if cause not in self._left_by_cause:
+            self._left_by_cause[cause] = self.left_in(self._pieces[cause])
+        totals = self._left_by_cause[cause]
         if cause in (Cause.COMPUTE, Cause.HOST):
             usable = self.usable(totals, on_host=cause is Cause.HOST)
         else:
@@ -257,11 +322,16 @@ class Ledger:
 
     def _loaders(self, rows: Ints) -> Ints:
         """Those of these rows that should load data. Often one rank in each tensor group loads for all of it."""
-        pieces = self._pieces[Cause.DATA_LOADING]
-        loading = rows[self.totals(pieces, self.job.pieces.time[pieces])[rows].any(1)]
+        loading = rows[self._loads_data[rows]]
         strides = set(np.diff(loading).tolist())
         is_every_nth_rank = len(strides) == 1 and len(loading) * strides.pop() == len(rows)
         return loading if is_every_nth_rank else rows
+
+    @cached_property
+    def _loads_data(self) -> Mask:
+        """By row."""
+        pieces = self._pieces[Cause.DATA_LOADING]
+        return np.asarray(self.totals(pieces, self.job.pieces.time[pieces]).any(1))
 
     def waits_less(self, late: Mask, reference: Mask) -> bool:
         """Whether the late cells wait less than the others of their steps, as whoever holds the others back does."""
@@ -289,7 +359,10 @@ class Ledger:
 
     def change(self, savings: Savings) -> Change:
         """The same savings by node, as the replay takes them."""
-        return Change(sum_by(self.job.pieces.node[savings.pieces], savings.amount, len(self.job.work)))
+        saved = np.zeros(len(self.job.work))
+        for block in blocks(len(savings.pieces)):
+            add_by(saved, self.job.pieces.node[savings.pieces[block]], savings.amount[block])
+        return Change(saved)
 
     @property
     def blamed_so_far(self) -> Change:

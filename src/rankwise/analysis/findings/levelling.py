@@ -20,7 +20,19 @@ from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.savings import work_keys
 from rankwise.analysis.findings.suspect import Savings
 from rankwise.analysis.results import Cause
-from rankwise.core.arrays import Floats, Ints, Mask, groups, median, median_along, stacked, sum_by
+from rankwise.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    gathered,
+    groups,
+    index_type,
+    median,
+    median_along,
+    numbered_from_zero,
+    stacked,
+    sum_by,
+)
 from rankwise.core.statistics import MAD_TO_DEVIATION, mean_along
 
 # Standard deviations over means. Like GPUs on like work differ by 1 or 2% in a step. Healthy gloo ranks that share
@@ -91,33 +103,36 @@ def level_out(ledger: Ledger, cause: Cause, sets: list[Ints]) -> Savings | None:
 def _evened(ledger: Ledger, cause: Cause, cells: Mask, table: _Table, uneven_labels: Mask) -> Savings:
     """Each piece gets its usual part of the work, and each step keeps all the work that it had."""
     intact = ledger.pieces(cause, cells)
-    recurs = table.entry >= 0
-    to_usual = (_usual(table) / np.maximum(table.time, 1)).ravel()
-    intact_ns = ledger.left[intact]
-    intact_ns[recurs] *= to_usual[table.entry[recurs]]
-    intact_ns[~recurs] = _scaled_to_the_mean(ledger, intact[~recurs], cells)
+    usual_ns = ledger.left(intact)
+    usual_ns *= gathered(np.append(_usual(table) / np.maximum(table.time, 1), 1), table.entry)  # -1 picks the 1
+    is_irregular = table.entry < 0
+    usual_ns[is_irregular] = _scaled_to_the_mean(ledger, intact[is_irregular], cells)
+    is_uneven = _have_labels(ledger, intact, uneven_labels)
+    pieces, usual_ns = intact[is_uneven], usual_ns[is_uneven]
 
     # A cell that lost an event is not in the table, and is scaled as a whole.
     damaged = ledger.pieces(cause, ledger.cells(np.flatnonzero(cells.any(1))) & ~cells)
-    everything = np.append(intact, damaged)
-    is_uneven = uneven_labels[ledger.job.pieces.label[everything]]
-    scaled_ns = np.zeros(len(everything))
-    scaled_ns[is_uneven] = _scaled_to_the_mean(ledger, everything[is_uneven], cells)
-    damaged_ns = scaled_ns[len(intact) :]
+    damaged = damaged[_have_labels(ledger, damaged, uneven_labels)]
+    if len(damaged):
+        pieces = np.append(pieces, damaged)
+        usual_ns = np.append(usual_ns, _scaled_to_the_mean(ledger, pieces, cells)[len(usual_ns) :])
 
-    pieces = everything[is_uneven]
-    left_ns = ledger.left[pieces]
-    usual_ns = np.append(intact_ns, damaged_ns)[is_uneven]
-    column = ledger.cell[pieces] % ledger.width
+    left_ns = ledger.left(pieces)
+    column = ledger.cell(pieces) % ledger.width
     to_step_total = sum_by(column, left_ns, ledger.width) / sum_by(column, usual_ns, ledger.width).clip(1)
-    return Savings(pieces, left_ns - usual_ns * to_step_total[column])
+    usual_ns *= gathered(to_step_total, column)
+    return Savings(pieces, left_ns - usual_ns)
+
+
+def _have_labels(ledger: Ledger, pieces: Ints, labels: Mask) -> Mask:
+    return gathered(labels, gathered(ledger.job.pieces.label, pieces))
 
 
 def _scaled_to_the_mean(ledger: Ledger, pieces: Ints, cells: Mask) -> Floats:
     """These pieces' times, scaled so that each cell has as much of them as the given cells have on average."""
     totals = ledger.left_in(pieces)
     scale = np.minimum(totals[cells].mean() / np.maximum(totals, 1), _MOST_STRETCH)
-    return ledger.left[pieces] * ledger.by_piece(scale, pieces)
+    return ledger.left(pieces) * ledger.by_piece(scale, pieces)
 
 
 def _variation(matrix: Floats) -> float:
@@ -140,28 +155,31 @@ def _variation(matrix: Floats) -> float:
 def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
     job = ledger.job
     cell_count = int(cells.sum())
-    cell = _renumbered(cells)[ledger.cell[pieces]]
-    key = work_keys(ledger, pieces, by_place=True)
-    key_count = int(key.max()) + 1
-
-    pairs, pair = np.unique(cell * key_count + key, return_inverse=True)  # of a cell and a key
-    key_of_pair = pairs % key_count
-    calls = sum_by(pair, job.pieces.calls[pieces], len(pairs))
-    total_calls = sum_by(key_of_pair, calls, key_count)
-    in_every_cell = np.bincount(key_of_pair, minlength=key_count) == cell_count
-    # Numbers are all equal just if their variance is 0.
-    equally_often = sum_by(key_of_pair, calls**2, key_count) * cell_count == total_calls**2
-    recurs = in_every_cell & equally_often
-
-    width = int(recurs.sum())
-    entry = np.where(recurs[key], cell * width + _renumbered(recurs)[key], -1)
-    in_table = entry >= 0
-    time = sum_by(entry[in_table], ledger.left[pieces[in_table]], cell_count * width)
-    label_of_key = np.zeros(key_count, np.int64)
+    cell = gathered(_renumbered(cells), ledger.cell(pieces))
+    key = numbered_from_zero(work_keys(job, pieces, by_place=True))
+    label_of_key = np.zeros(int(key.max()) + 1, np.int64)
     label_of_key[key] = job.pieces.label[pieces]
+
+    def entries(is_kept: Mask) -> Ints:
+        return np.where(gathered(is_kept, key), cell * int(is_kept.sum()) + gathered(_renumbered(is_kept), key), -1)
+
+    def table_of(entry: Ints, values: Floats | Ints, is_kept: Mask) -> Floats:
+        totals = sum_by(entry + 1, values, cell_count * int(is_kept.sum()) + 1)[1:]
+        return totals.reshape(cell_count, -1)
+
+    # A key with fewer pieces than there are cells cannot be in each. A table of the rest is no larger than the pieces.
+    ones = np.broadcast_to(1, key.shape)
+    recurs = sum_by(key, ones, 0) >= cell_count
+    entry = entries(recurs)
+    in_every_cell = table_of(entry, ones, recurs).all(0)
+    calls = table_of(entry, job.pieces.calls[pieces], recurs)
+    is_regular = in_every_cell & (calls == calls[0]).all(0)
+    recurs[recurs] = is_regular
+
+    entry = entries(recurs)
     return _Table(
-        time=time.reshape(cell_count, width),
-        calls=np.maximum(total_calls[recurs] / cell_count, 1),
+        time=table_of(entry, ledger.left(pieces), recurs),
+        calls=np.maximum(calls[0, is_regular], 1),
         label=np.unique(label_of_key[recurs], return_inverse=True)[1],
         column=np.nonzero(cells)[1],
         entry=entry,
@@ -170,7 +188,7 @@ def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
 
 def _renumbered(kept: Mask) -> Ints:
     """By flat position: the number of a kept item among those that are kept."""
-    return np.cumsum(kept) - 1
+    return np.cumsum(kept, dtype=index_type(kept.size)) - 1
 
 
 def _varying(table: _Table, least: float) -> Mask:
@@ -179,7 +197,7 @@ def _varying(table: _Table, least: float) -> Mask:
         return np.zeros(0, bool)
     label_count = int(table.label.max()) + 1
     whole_steps = table._replace(
-        time=np.stack([sum_by(table.label, times, label_count) for times in table.time]),
+        time=np.stack([table.time[:, keys].sum(1) for _, keys in groups(table.label)], 1),
         calls=sum_by(table.label, table.calls, label_count),
         label=np.arange(label_count),
     )

@@ -36,7 +36,7 @@ class Savings(NamedTuple):
     amount: Floats
 
 
-NO_SAVINGS = Savings(np.zeros(0, np.int64), np.zeros(0))
+NO_SAVINGS = Savings(np.zeros(0, np.int32), np.zeros(0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,6 +29,17 @@ def upheld(ledger: Ledger) -> list[Worth]:
     return [*_faults(ledger), *_shared_costs(ledger)]
 
 
+def may_matter(ledger: Ledger, suspect: Suspect) -> bool:
+    """Most shared costs are too small to report. Unless one explains time, nothing is lost by dropping it at once."""
+    if suspect.blames or suspect.if_hidden or len(suspect.explains.pieces):
+        return True
+    return _could_gain(ledger, suspect)
+
+
+def _could_gain(ledger: Ledger, suspect: Suspect) -> bool:
+    return ledger.study.replay.could_gain(ledger.steps, suspect.change, suspect.least_share * ledger.step_ns)
+
+
 def gain_of(ledger: Ledger, suspect: Suspect, given: Change = NO_CHANGE, change: Change | None = None) -> float:
     """The gain of the suspect's change, or of another in its place, once the `given` change is made."""
     baseline = ledger.study.baseline if suspect.baseline is None else suspect.baseline
@@ -77,7 +88,7 @@ def _scatter_ns(ledger: Ledger) -> float:
 def _shared_costs(ledger: Ledger) -> Iterator[Worth]:
     for suspect in ledger.suspects:
         least_ns = suspect.least_share * ledger.step_ns
-        if suspect.blames or not ledger.study.replay.could_gain(ledger.steps, suspect.change, least_ns):
+        if suspect.blames or not _could_gain(ledger, suspect):
             continue
         gain_ns = gain_of(ledger, suspect)
         if gain_ns >= least_ns and suspect.net_of is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rankwise.analysis.job.layout import Layout, part_ordinals, part_places
 from rankwise.analysis.job.model import Job
-from rankwise.analysis.job.replay import Change
+from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.results import GroupPurpose
 from rankwise.core.arrays import Floats, Ints, Mask, ordinals, quantile_by, row_numbers
 from rankwise.core.collectives import Kind, Members
@@ -36,7 +36,7 @@ class AbsentWaits(NamedTuple):
     unchecked: Mask  # nor does any group that has all its traces
 
     def removed(self, job: Job) -> Change:
-        return Change(saved=job.by_node(self.wait))
+        return Change(saved=job.by_node(self.wait)) if self.wait.any() else NO_CHANGE
 
 
 def find_absent_waits(job: Job, layout: Layout) -> AbsentWaits:

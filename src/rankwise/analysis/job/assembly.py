@@ -5,7 +5,7 @@ to one clock and stacked. Each collective then gets a join node, which ends when
 members' transfers depend on. So the job's nodes are the origin, then each trace's nodes in turn, then the joins.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from rankwise.analysis.job.channels import JobGroup
 from rankwise.analysis.job.collectives import SEND, JobParts, MatchedCollectives, time_collectives
 from rankwise.analysis.job.matching import Matching
 from rankwise.analysis.job.model import Job, JobSteps
+from rankwise.analysis.job.stacking import PlacedTrace, stack_edges, stack_nodes, stack_pieces
 from rankwise.analysis.job.window import Window
 from rankwise.analysis.rank.dependencies import Dependency
-from rankwise.analysis.rank.graph import ORIGIN, Edges, Nodes, Pieces, edges
+from rankwise.analysis.rank.graph import Edges, Nodes, Pieces, edges
 from rankwise.analysis.rank.idioms import IdiomPiece, Idioms
 from rankwise.analysis.rank.kernel_shapes import KernelShapes, Product
 from rankwise.analysis.rank.labels import Cost, Labels
@@ -32,7 +33,6 @@ from rankwise.core.arrays import (
     running_max,
     stacked,
     sum_by,
-    take,
 )
 
 # A step that lacks more than this share of its kernels, and more than this many, was still running when the profiler
@@ -48,15 +48,6 @@ def assemble(windows: list[Window], matchings: list[Matching]) -> Job:
     for window, matching in zip(windows, matchings, strict=True):
         builder.add_window(window, matching)
     return builder.finish()
-
-
-class _NodeBlock(NamedTuple):
-    """Consecutive nodes of the job: the origin, one trace's, or the joins."""
-
-    nodes: int
-    row: int = -1
-    host_nodes: int = 0  # these come last
-    to_file_ns: int = 0
 
 
 class _StepTable:
@@ -152,16 +143,14 @@ class _JobBuilder:
         self.groups: dict[JobGroup, int] = {}
         self.products: dict[Product, int] = {}
         self.idiom_pieces: dict[IdiomPiece, int] = {}
-        # The tables to stack. The origin is the first node.
-        self.nodes = [Nodes(end=np.zeros(1, np.int64), step=np.array([OUTSIDE]), slot=np.zeros(1, np.int64))]
-        self.blocks = [_NodeBlock(nodes=1)]
-        self.node_count = 1
-        self.edges: list[Edges] = []
-        self.pieces: list[Pieces] = []
+        self.traces: list[PlacedTrace] = []
+        self.node_count = 1  # the origin is the first node
+        # The tables to stack.
         self.kernel_shapes: list[KernelShapes] = []
         self.idioms: list[list[Pieces]] = []
         self.parts: list[JobParts] = []
         self.collectives: list[MatchedCollectives] = []
+        self.part_count = self.collective_count = 0
 
     def add_window(self, window: Window, matching: Matching) -> None:
         rows = np.searchsorted(self.ranks, window.ranks)
@@ -175,8 +164,7 @@ class _JobBuilder:
 
         parts, collectives = time_collectives(window, matching, self.groups)
         self._count_lost_collectives(matching, parts, collectives, rows)
-        first_part = sum(len(table.kind) for table in self.parts)
-        first_collective = sum(len(table.kind) for table in self.collectives)
+        first_part, first_collective = self.part_count, self.collective_count
         self.parts.append(
             parts._replace(
                 collective=parts.collective + first_collective,
@@ -190,44 +178,35 @@ class _JobBuilder:
             collectives._replace(step=self._job_step(collectives.step), last=collectives.last + first_part)
         )
         self.first_step += len(window.step_numbers)
+        self.part_count += len(parts.kind)
+        self.collective_count += len(collectives.kind)
 
     def _job_step(self, window_step: Ints) -> Ints:
         return np.where(window_step >= 0, window_step + self.first_step, OUTSIDE)
 
     def _add_trace(self, summary: RankSummary, *, row: int, steps: Ints, shift: int) -> None:
         """`steps` has the job's index for each of the trace's steps, and `shift` moves its times to the job's clock."""
-        graph, kernel_shapes, first = summary.graph, summary.kernel_shapes, self.node_count
+        labels = _numbered(summary.labels, self.labels)
+        trace = PlacedTrace(summary, row=row, first_node=self.node_count, steps=steps, labels=labels, shift=shift)
+        self.traces.append(trace)
+        self.node_count += summary.graph.nodes.rows
         self.hosts[row] = summary.header.host
         self.steps.add(summary, row=row, steps=steps, shift=shift)
-        self.nodes.append(
-            graph.nodes._replace(end=graph.nodes.end + shift, step=take(steps, graph.nodes.step, OUTSIDE))
-        )
-        self.edges.append(graph.edges._replace(source=graph.edges.source + first, target=graph.edges.target + first))
-        # The trace's own origin hangs from the job's.
-        self.edges.append(edges(source=ORIGIN, target=np.array([first]), delay=shift, link=Dependency.ORDER))
 
-        def moved(pieces: Pieces, numbers: Ints) -> Pieces:
-            return pieces._replace(node=pieces.node + first, label=numbers[pieces.label], at=pieces.at + shift)
-
-        label_numbers = _numbered(summary.labels, self.labels)
-        self.pieces.append(moved(graph.pieces, label_numbers))
-        saved_nodes, saved_ns = kernel_shapes.tiny_saved
+        shapes, idioms = summary.kernel_shapes, summary.idioms
+        saved_nodes, saved_ns = shapes.tiny_saved
         self.kernel_shapes.append(
             KernelShapes(
                 products=[],
-                product_pieces=moved(kernel_shapes.product_pieces, _numbered(kernel_shapes.products, self.products)),
-                tiny_runs=moved(kernel_shapes.tiny_runs, label_numbers),
-                tiny_saved=(saved_nodes + first, saved_ns),
+                product_pieces=trace.moved(shapes.product_pieces, _numbered(shapes.products, self.products)),
+                tiny_runs=trace.moved(shapes.tiny_runs, labels),
+                tiny_saved=(saved_nodes + trace.first_node, saved_ns),
             )
         )
-        idioms = summary.idioms
         idiom_numbers = _numbered(idioms.labels, self.idiom_pieces)
-        self.idioms.append([moved(pieces, idiom_numbers) for pieces in (idioms.host, idioms.device, idioms.transfers)])
-        nodes = len(graph.nodes.end)
-        self.blocks.append(
-            _NodeBlock(nodes, row=row, host_nodes=graph.host_nodes, to_file_ns=summary.origin_ns - shift)
+        self.idioms.append(
+            [trace.moved(pieces, idiom_numbers) for pieces in (idioms.host, idioms.device, idioms.transfers)]
         )
-        self.node_count += nodes
 
     def _count_lost_collectives(
         self, matching: Matching, parts: JobParts, collectives: MatchedCollectives, rows: Ints
@@ -241,15 +220,18 @@ class _JobBuilder:
             self.steps.lost_collectives[rows[absent], self.first_step + collectives.step[collective]] += 1
 
     def finish(self) -> Job:
-        parts, collectives, pieces = stacked(self.parts), stacked(self.collectives), stacked(self.pieces)
+        traces, parts, collectives = self.traces, stacked(self.parts), stacked(self.collectives)
+        summaries = [trace.summary for trace in traces]
         joins, join_edges = _joins(parts, collectives, first_node=self.node_count)
-        nodes = stacked([*self.nodes, joins])
-        blocks = [*self.blocks, _NodeBlock(nodes=len(joins.end))]
-        block_size, block_row, host_nodes, to_file_ns = np.array(blocks, np.int64).T
-        block_end = np.cumsum(block_size)
-        node_block = np.repeat(np.arange(len(blocks)), block_size)
-        node_row = block_row[node_block]
-        summaries = [recording.summary for window in self.windows for recording in window.recordings]
+        nodes = stack_nodes(traces, joins)
+        node_count = len(nodes.end)
+        pieces = stack_pieces(traces, node_count, len(self.labels))
+
+        # The origin and the joins count as a trace each, on no rank.
+        first_nodes = np.array([0, *(trace.first_node for trace in traces), self.node_count, node_count])
+        node_trace = np.repeat(np.arange(len(traces) + 2, dtype=np.int32), np.diff(first_nodes))
+        node_row = np.array([-1, *(trace.row for trace in traces), -1], np.int32)[node_trace]
+        first_host_nodes = first_nodes[1:] - [0, *(summary.graph.host_nodes for summary in summaries), 0]
         steps = self.steps.finish()
 
         # Where a collective's kernel was dropped, the wait in it is left as a gap. It must not hold the others back.
@@ -257,10 +239,10 @@ class _JobBuilder:
         gap_row, gap_step = node_row[pieces.node[gaps]], nodes.step[pieces.node[gaps]]
         pieces.time[gaps[(gap_step >= 0) & steps.lost_collectives[gap_row, gap_step]]] = 0
 
-        work = sum_by(pieces.node, pieces.time, len(node_block))
+        work = sum_by(pieces.node, pieces.time, node_count)
         # A part's work is its transfer. A part in a group of one is in no collective, and keeps its whole time.
-        for first_node, summary in zip(block_end[: len(summaries)].tolist(), summaries, strict=True):
-            work[summary.parts.node + first_node] = summary.parts.end - summary.parts.start
+        for trace, summary in zip(traces, summaries, strict=True):
+            work[summary.parts.node + trace.first_node] = summary.parts.end - summary.parts.start
         work[parts.node] = parts.transfer
         return Job(
             ranks=self.ranks,
@@ -271,11 +253,12 @@ class _JobBuilder:
             steps=steps,
             nodes=nodes,
             node_row=node_row,
-            node_on_host=np.arange(len(node_block)) >= (block_end - host_nodes)[node_block],
-            node_to_file_ns=to_file_ns,
-            node_trace=node_block,
+            node_on_host=np.arange(node_count) >= first_host_nodes[node_trace],
+            node_to_file_ns=np.array([0, *(trace.summary.origin_ns - trace.shift for trace in traces), 0]),
+            node_trace=node_trace,
+            first_nodes=first_nodes,
             work=work,
-            edges=stacked([*self.edges, *join_edges]),
+            edges=stack_edges(traces, join_edges, node_count),
             pieces=pieces,
             labels=list(self.labels),
             kernel_shapes=self._stacked_kernel_shapes(),

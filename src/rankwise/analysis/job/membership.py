@@ -142,19 +142,20 @@ class Membership:
         )
 
     def _part_times(self, parts_by_recording: PartsByRecording) -> _PartTimes:
-        window, parts = self._window, self._window.parts
-        in_steps = {recording: rows[parts.step[rows] >= 0] for recording, rows in parts_by_recording.items()}
-        counts = {recording: np.bincount(parts.step[rows]) for recording, rows in in_steps.items()}
-        usual = {recording: int(np.ceil(median(count[count > 0]))) for recording, count in counts.items()}
+        window, parts, steps = self._window, self._window.parts, len(self._window.step_numbers)
+        rows = np.concatenate(list(parts_by_recording.values()))
+        rows = rows[parts.step[rows] >= 0]
+        owner, step = window.owner[rows], parts.step[rows]
+        counts = np.bincount(owner * steps + step, minlength=len(window.recordings) * steps).reshape(-1, steps)
+        usual_counts = np.ceil(np.nan_to_num(median_along(np.where(counts > 0, counts, np.nan), 1))).astype(np.int64)
+        usual = {recording: int(usual_counts[recording]) for recording in parts_by_recording}
         width = min(max(usual.values()), _MOST_PARTS_PER_STEP)
-        start, end = np.full((2, len(window.recordings), len(window.step_numbers) * width), np.nan)
+        start, end = np.full((2, len(window.recordings), steps * width), np.nan)
         if window.marked or len(set(usual.values())) == 1:
-            for recording, rows in in_steps.items():
-                step, position = parts.step[rows], ordinals(parts.step[rows])
-                keep = (counts[recording][step] == usual[recording]) & (position < width)
-                column = (step * width + position)[keep]
-                start[recording, column] = parts.start[rows[keep]]
-                end[recording, column] = parts.end[rows[keep]]
+            position = ordinals(owner * steps + step)
+            keep = (counts[owner, step] == usual_counts[owner]) & (position < width)
+            cells = (owner[keep], (step * width + position)[keep])
+            start[cells], end[cells] = parts.start[rows[keep]], parts.end[rows[keep]]
         return _PartTimes(start, end, usual)
 
     def resolve_peers(self, local_peers: list[LocalPeer]) -> list[int | None]:

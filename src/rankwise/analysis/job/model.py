@@ -6,17 +6,17 @@ as a kernel's name. A part is one member's side of a collective. A run is a sequ
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
 from rankwise.analysis.job.channels import JobGroup
 from rankwise.analysis.job.collectives import KINDS, JobParts, MatchedCollectives
-from rankwise.analysis.rank.graph import Edges, Nodes, Pieces
+from rankwise.analysis.rank.graph import Edges, NodePieces, Nodes
 from rankwise.analysis.rank.idioms import Idioms
 from rankwise.analysis.rank.kernel_shapes import KernelShapes
 from rankwise.analysis.rank.labels import Cost, Label
-from rankwise.core.arrays import Floats, Ints, Mask, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, gathered, sum_by
 from rankwise.core.collectives import Kind
 
 
@@ -67,9 +67,10 @@ class Job:
     node_on_host: Mask
     node_to_file_ns: Ints  # by node's trace: added to a time, gives the timestamp in the file
     node_trace: Ints  # counts from 1, between the origin's 0 and a last number for the nodes that join ranks
+    first_nodes: Ints  # by that number, and then how many nodes there are
     work: Floats  # by node: its time, with no waiting
-    edges: Edges
-    pieces: Pieces
+    edges: Edges  # a study's are in the order that its replay takes them
+    pieces: NodePieces  # in the order of their nodes, and with narrow types: see `stacking`
     labels: list[Label]
     kernel_shapes: KernelShapes
     idioms: Idioms
@@ -79,17 +80,37 @@ class Job:
 
     @cached_property
     def piece_cost(self) -> Ints:
-        return np.array([label.cost for label in self.labels], np.int8)[self.pieces.label]
+        return gathered(np.array([label.cost for label in self.labels], np.int8), self.pieces.label)
 
     def pieces_with_cost(self, *costs: Cost) -> Mask:
         """By piece: whether it has one of these costs."""
-        wanted = np.zeros(len(Cost), bool)
-        wanted[list(costs)] = True
-        return wanted[self.piece_cost]
+        return reduce(np.logical_or, (self.piece_cost == cost.value for cost in costs))
+
+    def piece_start(self, pieces: Ints | int) -> Ints:
+        """When the longest single stretch of each began."""
+        return self.nodes.end[self.pieces.node[pieces]] - self.pieces.lead[pieces]
+
+    def pieces_of_trace(self, trace: int) -> slice:
+        return slice(*self.first_pieces[trace : trace + 2])
+
+    @cached_property
+    def first_pieces(self) -> Ints:
+        """As `first_nodes`."""
+        return np.searchsorted(self.pieces.node, self.first_nodes.astype(self.pieces.node.dtype))
+
+    @cached_property
+    def trace_row(self) -> Ints:
+        """By trace, as `node_row`."""
+        return np.append(self.node_row[self.first_nodes[:-2]], -1)
 
     def of_kind(self, *kinds: Kind) -> Mask:
         """By collective: whether it is of one of these kinds."""
         return np.isin(self.collectives.kind, [KINDS.index(kind) for kind in kinds])
+
+    @cached_property
+    def slots(self) -> int:
+        """How many values `nodes.slot` can have."""
+        return int(self.nodes.slot.max()) + 1
 
     @property
     def trains(self) -> bool:
@@ -97,7 +118,11 @@ class Job:
 
     def pieces_where(self, test: Callable[[Label], object]) -> Mask:
         """By piece: whether its label passes."""
-        return np.array([bool(test(label)) for label in self.labels], bool)[self.pieces.label]
+        return gathered(np.array([bool(test(label)) for label in self.labels], bool), self.pieces.label)
+
+    def pieces_in(self, nodes: Mask) -> Mask:
+        """By piece: whether it is in one of these nodes."""
+        return gathered(nodes, self.pieces.node)
 
     def step_number(self, step: int) -> int | None:
         return int(self.steps.number[step]) if step >= 0 and self.steps.marked else None
@@ -120,8 +145,8 @@ class Job:
 
     def piece_totals(self, pieces: Mask, values: Ints) -> Floats:
         """By row and step: the sum of a column of the pieces, over the chosen ones."""
-        node = self.pieces.node[pieces]
-        return self.by_row_and_step(self.node_row[node], self.nodes.step[node], values[pieces])
+        by_node = sum_by(self.pieces.node[pieces], values[pieces], len(self.work))
+        return self.by_row_and_step(self.node_row, self.nodes.step, by_node)
 
     def by_row_and_step(self, row: Ints, step: Ints, values: Ints | Floats) -> Floats:
         """Sums the values into a matrix, leaving out those with no row or no step."""

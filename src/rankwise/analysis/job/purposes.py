@@ -92,8 +92,7 @@ def _share_of_compute_before(job: Job, step: int, rank_parts: Ints) -> float:
     """How much of its compute in the step a rank has done when the first of these parts starts."""
     # Nodes are sorted by trace and pieces by node, so the trace's pieces are one slice.
     trace = job.node_trace[job.parts.node[rank_parts[0]]]
-    node_bounds = np.searchsorted(job.node_trace, [trace, trace + 1])
-    pieces = slice(*np.searchsorted(job.pieces.node, node_bounds))
+    pieces = job.pieces_of_trace(trace)
     node, time = job.pieces.node[pieces], job.pieces.time[pieces]
     compute = (job.piece_cost[pieces] == Cost.COMPUTE) & (job.nodes.step[node] == step)
     done = job.nodes.end[node] <= job.parts.start[rank_parts].min()

@@ -11,21 +11,34 @@ allow. A change's gain is the step's length without it, less the step's length w
 tests/analysis/test_replay_example.py works through a small example.
 """
 
-import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+from isal.isal_zlib import crc32
 
+from rankwise.analysis.job.edge_order import in_levels, in_order_of_time
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges
-from rankwise.core.arrays import NEVER, Floats, Ints, Mask, argmax_by, max_by, run_bounds, running_max, take
+from rankwise.core.arrays import (
+    BLOCK,
+    NEVER,
+    Floats,
+    Ints,
+    Mask,
+    argmax_by,
+    blocks,
+    index_type,
+    max_by,
+    positions_of,
+    running_max,
+    sum_by,
+    take,
+)
 
-_MOST_ORDERING_PASSES = 200  # an edge that still points backward after these is taken to be in a loop
-_ORDER_KEYS_PER_NS = 4  # leaves room to order nodes that were recorded as ending at the same time
 _RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
 _DROPPED = NEVER // 2  # as an edge's weight: so low that the edge holds nothing back, and still safe to add
 _UNREACHED = NEVER // 4  # a time below this came through a dropped edge, or through none
@@ -43,47 +56,59 @@ class Change:
 
     def __add__(self, other: "Change") -> "Change":
         return Change(
-            saved=self.saved + other.saved,
+            saved=_sum(self.saved, other.saved),
             dropped=self.dropped | other.dropped,
             instant_launches=self.instant_launches or other.instant_launches,
-            held=self.held + other.held,
-            delayed=self.delayed + other.delayed,
+            held=_sum(self.held, other.held),
+            delayed=_sum(self.delayed, other.delayed),
         )
 
 
 NO_CHANGE = Change()
 
 
+def _sum(one: Floats | float, other: Floats | float) -> Floats | float:
+    """Most changes leave most fields at 0, and adding that need not copy a value for each node."""
+    if isinstance(one, float) and not one:
+        return other
+    return one if isinstance(other, float) and not other else one + other
+
+
 class Replay:
-    """`times` has each node's end and `step_ns` each step's length, with nothing changed."""
+    """`times` has each node's end and `step_ns` each step's length, with nothing changed.
+
+    `job` is the job with its edges in the order that they are replayed. Using that one saves a copy of them.
+    """
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._edges = _in_dependency_order(job)
-        self._level_bounds: list[int] | None = None
+        self._batches: list[list[int]] | None = None  # each has the bounds of some levels in a row
         if len(job.ranks) >= _RANKS_TO_VECTORISE:
-            self._edges, self._level_bounds = _in_levels(self._edges, nodes=len(job.work))
-        self._nodes_in_steps = np.flatnonzero(job.nodes.step >= 0)
+            order, level_bounds = in_levels(job)
+            self._batches = _in_batches(level_bounds)
+        else:
+            order = in_order_of_time(job)
+        self.job = replace(job, edges=Edges(*(column[order] for column in job.edges)))
+        self._unreached = np.flatnonzero(
+            sum_by(self.job.edges.target, np.broadcast_to(1, len(order)), len(job.work)) == 0
+        )
         self._run_of_step = np.cumsum(job.steps.opens) - 1
         # What a step lasts beyond its last node, as in a trace of the device alone, stays as it is.
         self._tail = job.steps.end - self._step_ends(job.nodes.end)
-        work = self._work(NO_CHANGE)
-        self.times = self._run(work, NO_CHANGE)
+        self.times = self._run(self._work(NO_CHANGE), NO_CHANGE)
         self.step_ns = self._step_lengths(self.times)
-        self._cache = {_cache_key(work, NO_CHANGE): self.step_ns}
+        self._cache = {_cache_key(NO_CHANGE): self.step_ns}
 
     def step_lengths(self, change: Change) -> Floats:
         """By step: its length once the change is made."""
-        work = self._work(change)
-        key = _cache_key(work, change)
+        key = _cache_key(change)
         if key not in self._cache:
-            self._cache[key] = self._step_lengths(self._run(work, change))
+            self._cache[key] = self._step_lengths(self._run(self._work(change), change))
         return self._cache[key]
 
     def outcome(self, change: Change) -> tuple[Ints, Ints]:
         """By node: its work and when it ends, once the change is made."""
         work = self._work(change)
-        return work, self.times if change is NO_CHANGE else self._run(work, change)
+        return work, self.times if change is NO_CHANGE else self._run(work.copy(), change)
 
     def gain_ns(self, steps: StepSet, change: Change, given: Change = NO_CHANGE, *, sporadic: bool = False) -> float:
         """What the change takes off the mean step of one kind, once `given` is done. It is at most that step.
@@ -100,17 +125,17 @@ class Replay:
     def could_gain(self, steps: StepSet, change: Change, least_ns: float) -> bool:
         """A quick refusal: no change gains more than it takes off the critical path."""
         path = self.critical_edges
-        if self._job.steps.opens[steps.steady].any():  # measured from another start, with another path
+        if self.job.steps.opens[steps.steady].any():  # measured from another start, with another path
             return True
         if change.dropped and np.isin(path.link, list(change.dropped)).any():
             return True
-        saved = np.broadcast_to(change.saved, self._job.work.shape)[path.target]
+        saved = np.broadcast_to(change.saved, self.job.work.shape)[path.target]
         return bool(np.maximum(saved, 0).sum() >= least_ns * steps.steady.sum() / 2)
 
     def binding_sources(self, times: Ints, wanted: Mask) -> Ints:
         """For the wanted nodes, the node of the same trace that held each back longest. Otherwise -1."""
-        trace = self._job.node_trace
-        source, target, delay, _ = (column[wanted[self._edges.target]] for column in self._edges)
+        trace = self.job.node_trace
+        source, target, delay, _ = (column[wanted[self.job.edges.target]] for column in self.job.edges)
         within = trace[source] == trace[target]
         source, target, ready = source[within], target[within], (times[source] + delay)[within]
         return take(source, argmax_by(target, ready, len(times)), -1)
@@ -118,18 +143,23 @@ class Replay:
     @cached_property
     def critical_edges(self) -> Edges:
         """The chain of dependencies that ends each run of steps, last first."""
-        edges, job = self._edges, self._job
+        edges, job = self.job.edges, self.job
         # A node's critical edge is the first of those that let it begin no sooner than it does.
-        ready = self.times[edges.source] + edges.delay
-        binding = np.flatnonzero(ready == max_by(edges.target, ready, len(job.work))[edges.target])
-        critical_edge = np.full(len(job.work), -1)
-        critical_edge[edges.target[binding[::-1]]] = binding[::-1]  # reversed, since the last write to a node stays
+        begins = np.full(len(job.work), NEVER)
+        for block in blocks(len(edges.link)):
+            np.maximum.at(begins, edges.target[block], self.times[edges.source[block]] + edges.delay[block])
+        critical_edge = np.full(len(job.work), -1, index_type(len(edges.link)))
+        for block in reversed(list(blocks(len(edges.link)))):  # backward, since the last write to a node stays
+            is_binding = self.times[edges.source[block]] + edges.delay[block] == begins[edges.target[block]]
+            binding = block.start + np.flatnonzero(is_binding)[::-1]
+            critical_edge[edges.target[binding]] = binding
+        del begins
 
-        nodes = self._nodes_in_steps
+        nodes = positions_of(job.nodes.step >= 0)
         runs = int(self._run_of_step[-1]) + 1
         last_of_run = argmax_by(self._run_of_step[job.nodes.step[nodes]], self.times[nodes], runs)
         # Item by item, memoryviews are quicker than arrays.
-        edge_into, source_of = critical_edge.data, np.ascontiguousarray(edges.source).data
+        edge_into, source_of = critical_edge.data, edges.source.data
         chain = []
         for node in nodes[last_of_run[last_of_run >= 0]].tolist():
             while (edge := edge_into[node]) >= 0:
@@ -140,82 +170,79 @@ class Replay:
 
     def _work(self, change: Change) -> Ints:
         """What lies outside the steps stays as recorded, or the first step would be credited with its savings."""
-        saved = np.where(self._job.nodes.step >= 0, change.saved, 0)
-        return np.rint(np.maximum(self._job.work - saved, 0) + change.held + change.delayed).astype(np.int64)
+        job, work = self.job, np.empty(len(self.job.work), np.int64)
+        saved, held, delayed = (np.broadcast_to(ns, work.shape) for ns in (change.saved, change.held, change.delayed))
+        for block in blocks(len(work)):
+            left = np.maximum(job.work[block] - np.where(job.nodes.step[block] >= 0, saved[block], 0), 0)
+            work[block] = np.rint(left + held[block] + delayed[block])
+        return work
 
     def _run(self, work: Ints, change: Change) -> Ints:
-        """By node: when it ends."""
-        edges = self._edges
-        delay = np.where(edges.link == Dependency.LAUNCH, 0, edges.delay) if change.instant_launches else edges.delay
-        weight = work[edges.target] + delay
-        if change.dropped:
-            weight[np.isin(edges.link, list(change.dropped))] = _DROPPED
-        if isinstance(change.held, np.ndarray):
-            weight[(edges.link == Dependency.UNRECORDED) & (change.held[edges.target] > 0)] = _DROPPED
-        if self._level_bounds is None:
-            return _longest_paths(edges, weight, len(work))
-        times = np.full(len(work), NEVER)
+        """By node: when it ends. It may write over `work`."""
+        edges = self.job.edges
+        if self._batches is None:
+            return _longest_paths(edges, _weights(edges, work, change), len(work))
+        # Each node's time takes the place of its work, so that it is fetched from memory just once.
+        times = work
+        times[self._unreached] = NEVER
         times[ORIGIN] = 0
-        for low, high in pairwise(self._level_bounds):
-            np.maximum.at(times, edges.target[low:high], times[edges.source[low:high]] + weight[low:high])
+        for bounds in self._batches:
+            batch = Edges(*(column[bounds[0] : bounds[-1]] for column in edges))
+            source, target = batch.source.astype(np.intp), batch.target.astype(np.intp)
+            weight = _weights(batch._replace(target=target), times, change)
+            times[target] = NEVER
+            for low, high in pairwise(bound - bounds[0] for bound in bounds):
+                np.maximum.at(times, target[low:high], times[source[low:high]] + weight[low:high])
         return times
 
     def _step_ends(self, times: Ints) -> Ints:
         """A step ends when the last rank has finished all of it, and no sooner than the step before it."""
-        steps, nodes = self._job.steps, self._nodes_in_steps
-        end = max_by(self._job.nodes.step[nodes], times[nodes], len(steps.number))
+        steps = self.job.steps
+        end = max_by(self.job.nodes.step, times, len(steps.number) + 1)[:-1]  # the last is for step -1
         return running_max(np.where(steps.opens & (end < _UNREACHED), steps.begin, end), self._run_of_step)
 
     def _step_lengths(self, times: Ints) -> Floats:
         """A run's first step begins as recorded, and each later one where the step before it ends."""
-        steps = self._job.steps
+        steps = self.job.steps
         end = self._step_ends(times) + self._tail
         end = running_max(np.where(steps.opens, np.maximum(end, steps.begin), end), self._run_of_step)
         begin = np.where(steps.opens, steps.begin, np.roll(end, 1))
         return (end - begin).astype(np.float64)
 
 
-def _cache_key(work: Ints, change: Change) -> tuple[bytes, frozenset[Dependency], bool]:
-    return hashlib.sha256(work.data).digest(), change.dropped, change.instant_launches
+def _in_batches(level_bounds: list[int]) -> list[list[int]]:
+    """Weights are worked out for a batch of levels at a time, so that they take neither many calls nor much memory."""
+    batches = [level_bounds[:1]]
+    for bound in level_bounds[1:]:
+        batches[-1].append(bound)
+        if bound - batches[-1][0] >= BLOCK:
+            batches.append([bound])
+    return batches
 
 
-def _longest_paths(edges: Edges, weight: Ints, nodes: int, start: int = NEVER) -> Ints:
+def _weights(edges: Edges, work: Ints, change: Change) -> Ints:
+    """By edge: from its source's end until its target can end."""
+    delay = np.where(edges.link == Dependency.LAUNCH.value, 0, edges.delay) if change.instant_launches else edges.delay
+    weight = work[edges.target] + delay
+    for link in change.dropped:
+        weight[edges.link == link.value] = _DROPPED
+    if isinstance(change.held, np.ndarray):
+        weight[(edges.link == Dependency.UNRECORDED.value) & (change.held[edges.target] > 0)] = _DROPPED
+    return weight
+
+
+def _cache_key(change: Change) -> tuple[object, ...]:
+    times = (change.saved, change.held, change.delayed)
+    digests = ((float(np.sum(ns)), crc32(np.ascontiguousarray(ns).data)) for ns in times)
+    return *digests, change.dropped, change.instant_launches
+
+
+def _longest_paths(edges: Edges, weight: Ints, nodes: int) -> Ints:
     """By node: the longest path to it from the origin. The edges must be in dependency order."""
-    times = [start] * nodes
+    times = [NEVER] * nodes
     times[ORIGIN] = 0
     for source, target, length in zip(edges.source.data, edges.target.data, weight.data, strict=True):
         time = times[source] + length
         if time > times[target]:
             times[target] = time
     return np.array(times, np.int64)
-
-
-def _in_levels(edges: Edges, nodes: int) -> tuple[Edges, list[int]]:
-    """The edges by the depth of their targets, and where each depth begins and ends.
-
-    Edges whose targets are equally deep do not depend on each other, and can be taken together.
-    """
-    depth = _longest_paths(edges, np.ones_like(edges.delay), nodes, start=0)[edges.target]
-    order = np.argsort(depth, kind="stable")
-    return Edges(*(column[order] for column in edges)), run_bounds(depth[order])
-
-
-def _in_dependency_order(job: Job) -> Edges:
-    """The edges, each after all that lead to its source.
-
-    The recorded times are nearly such an order. Overlaps and clock errors are pushed forward until they are one, and an
-    edge that never settles is part of a loop of wrong guesses, and goes.
-    """
-    edges = job.edges
-    key = job.nodes.end * _ORDER_KEYS_PER_NS
-    key[ORIGIN] = NEVER
-    for _ in range(_MOST_ORDERING_PASSES):
-        backward = np.flatnonzero(key[edges.source] >= key[edges.target])
-        if not len(backward):
-            break
-        np.maximum.at(key, edges.target[backward], key[edges.source[backward]] + 1)
-    keep = np.flatnonzero(key[edges.source] < key[edges.target])
-    position = np.empty(len(key), np.int64)  # by node: its place in the order
-    position[np.argsort(key, kind="stable")] = np.arange(len(key))
-    keep = keep[np.argsort(position[edges.target[keep]], kind="stable")]
-    return Edges(*(column[keep] for column in edges))

@@ -10,7 +10,6 @@ and among the peers at the same place in their own steps. A gap that ends togeth
 """
 
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,20 @@ from rankwise.analysis.job.replay import Change
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import edges
 from rankwise.analysis.rank.labels import Cost
-from rankwise.core.arrays import Floats, Ints, Mask, argmax_by, groups, stacked, sum_by, take
+from rankwise.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    appended,
+    argmax_by,
+    changes,
+    distinct,
+    groups,
+    row_numbers,
+    stacked,
+    sum_by,
+    take,
+)
 from rankwise.core.collectives import Kind
 
 _LEAST_SHARE = 0.02  # of the step, for a gap to be looked at
@@ -65,6 +77,8 @@ class _Landmarks:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._is_event = np.array([label.is_event for label in job.labels], bool)
+        self._found: dict[tuple[int, int, int, bool], Ints] = {}
 
     def apart(self, gap: int, other_part: int) -> int | None:
         """How far apart two ranks reach the first landmark after one's gap. The part ends the other's stretch."""
@@ -72,30 +86,34 @@ class _Landmarks:
         node = int(pieces.node[gap])
         ours = self._in_stretch(node, on_host=job.node_on_host[node])
         theirs = self._in_stretch(job.parts.node[other_part], on_host=job.node_on_host[node])
-        common = ours[(pieces.at[ours] > pieces.at[gap]) & np.isin(pieces.label[ours], pieces.label[theirs])]
+        their_landmark = np.full(len(job.labels), -1)  # by label
+        their_landmark[pieces.label[theirs]] = theirs
+        start, partner = job.piece_start(ours), their_landmark[pieces.label[ours]]
+        common = np.flatnonzero((start > job.piece_start(gap)) & (partner >= 0))
         if not len(common):
             return None
-        our_first = common[pieces.at[common].argmin()]
-        their_first = theirs[pieces.label[theirs] == pieces.label[our_first]][0]
-        return abs(int(pieces.at[our_first] - pieces.at[their_first]))
+        first = common[start[common].argmin()]
+        return abs(int(start[first] - job.piece_start(partner[first])))
 
     def _in_stretch(self, node: int, on_host: bool) -> Ints:
         """The landmarks between the same two collectives as the node, as pieces."""
         job = self._job
-        row_and_step = int(job.node_row[node] * len(job.steps.number) + job.nodes.step[node])
-        pieces = self._events_by_row_and_step.get(row_and_step, np.zeros(0, int))
-        nodes = job.pieces.node[pieces]
-        pieces = pieces[(job.nodes.slot[nodes] == job.nodes.slot[node]) & (job.node_on_host[nodes] == on_host)]
+        stretch = (int(job.node_trace[node]), int(job.nodes.step[node]), int(job.nodes.slot[node]), bool(on_host))
+        if stretch not in self._found:
+            self._found[stretch] = self._landmarks(*stretch)
+        return self._found[stretch]
+
+    def _landmarks(self, trace: int, step: int, slot: int, on_host: bool) -> Ints:
+        job = self._job
+        nodes = slice(*job.first_nodes[trace : trace + 2])
+        is_inside = (job.nodes.step[nodes] == step) & (job.nodes.slot[nodes] == slot) & (step >= 0)
+        is_inside &= job.node_on_host[nodes] == on_host
+        in_trace = job.pieces_of_trace(trace)
+        pieces = in_trace.start + np.flatnonzero(is_inside[job.pieces.node[in_trace] - nodes.start])
+        pieces = pieces[self._is_event[job.pieces.label[pieces]]]
         label, calls = job.pieces.label[pieces], job.pieces.calls[pieces]
         calls_with_label = sum_by(label, calls, size=1)[label]
         return pieces[(calls_with_label == 1) & (calls == 1)]
-
-    @cached_property
-    def _events_by_row_and_step(self) -> dict[int, Ints]:
-        job = self._job
-        row, step = job.node_row[job.pieces.node], job.nodes.step[job.pieces.node]
-        is_event = job.pieces_where(lambda label: label.is_event) & (step >= 0)
-        return dict(groups(np.where(is_event, row * len(job.steps.number) + step, -1)))
 
 
 def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWaits]:
@@ -103,10 +121,10 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
     none = np.zeros(0, np.int64)
     found = [UnrecordedWaits(piece=none, begin=none, wait=none, awaited_row=none, doubtful=np.zeros(0, bool))]
     if len(job.ranks) > 1 and len(job.parts.row):
-        on_host = job.node_on_host[job.pieces.node]
-        is_gap = _may_be_waits(job, on_host)
+        pauses = _may_be_waits(job)
+        on_host = job.node_on_host[job.pieces.node[pauses]]
         for side, arrival in ((on_host, job.parts.called), (~on_host, job.parts.start)):
-            gaps = np.flatnonzero(is_gap & side)
+            gaps = pauses[side]
             if len(gaps):
                 levelling = _levelling_gaps(job, layout, _gaps_before(job, gaps, arrival))
                 found += [levelling, _ending_together(job, np.setdiff1d(gaps, levelling.piece), levelling)]
@@ -116,16 +134,17 @@ def with_unrecorded_waits(job: Job, layout: Layout) -> tuple[Job, UnrecordedWait
     return _rewired(job, waits), waits
 
 
-def _may_be_waits(job: Job, on_host: Mask) -> Mask:
-    """By piece: the long pauses that nothing else explains."""
-    step = job.nodes.step[job.pieces.node]
-    is_gap = job.pieces_where(lambda label: label.is_pause) & (step >= 0)
-    is_gap &= job.pieces.longest > _LEAST_SHARE * job.steps.length[step]
-    is_gap &= ~(job.pieces_with_cost(Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the recording
+def _may_be_waits(job: Job) -> Ints:
+    """The pieces that are long pauses which nothing else explains."""
+    pauses = np.flatnonzero(job.pieces_where(lambda label: label.is_pause))
+    node = job.pieces.node[pauses]
+    step = job.nodes.step[node]
+    is_gap = (step >= 0) & (job.pieces.longest[pauses] > _LEAST_SHARE * job.steps.length[step])
+    is_gap &= ~((job.piece_cost[pauses] == Cost.UNKNOWN) & job.steps.opens[step])  # behind work from before the trace
     # Where the stacks show some ranks in a call that waits, a pause in other code is that rank's own.
-    is_wait = is_gap & job.pieces_where(lambda label: label.is_wait)
-    is_gap &= is_wait | ~on_host | ~np.isin(step, step[is_wait])
-    return is_gap
+    is_wait = is_gap & job.pieces_where(lambda label: label.is_wait)[pauses]
+    is_gap &= is_wait | ~job.node_on_host[node] | ~np.isin(step, step[is_wait])
+    return pauses[is_gap]
 
 
 def _gaps_before(job: Job, pieces: Ints, arrival: Ints) -> _Gaps:
@@ -135,7 +154,7 @@ def _gaps_before(job: Job, pieces: Ints, arrival: Ints) -> _Gaps:
     for row, positions in groups(job.node_row[job.pieces.node[pieces]]):
         parts = parts_by_row.get(row, np.zeros(0, np.int64))
         parts = parts[np.argsort(arrival[parts], kind="stable")]
-        middle = job.pieces.at[pieces[positions]] + job.pieces.longest[pieces[positions]] // 2
+        middle = job.piece_start(pieces[positions]) + job.pieces.longest[pieces[positions]] // 2
         next_part[positions] = _first_from(parts, arrival[parts], middle)
     pieces, next_part = pieces[next_part >= 0], next_part[next_part >= 0]
     total = sum_by(next_part, job.pieces.time[pieces], len(arrival)).astype(np.int64)
@@ -159,7 +178,10 @@ def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
     wait, awaited = np.zeros((2, len(parts.row)), np.int64)
     misfit = np.full(len(parts.row), np.inf)
     landmarks = _Landmarks(job)
-    for cohort in (same_collective, same_place):
+    # Where all the ranks are peers in one group, the two kinds of cohort are the same.
+    pairs = len(distinct(row_numbers(same_collective, same_place)))
+    are_alike = pairs == len(distinct(same_collective)) == len(distinct(same_place))
+    for cohort in (same_collective,) if are_alike else (same_collective, same_place):
         possible = _against_the_latest(job, gaps, cohort, landmarks)
         better = (possible.wait > 0) & ((wait == 0) | (possible.misfit < misfit))
         wait[better] = possible.wait[better]
@@ -174,7 +196,7 @@ def _levelling_gaps(job: Job, layout: Layout, gaps: _Gaps) -> UnrecordedWaits:
     piece = gaps.piece[chosen]
     return UnrecordedWaits(
         piece=piece,
-        begin=job.pieces.at[piece],
+        begin=job.piece_start(piece),
         wait=np.minimum(wait[chosen], job.pieces.time[piece]),
         awaited_row=parts.row[awaited[chosen]],
         doubtful=(misfit[chosen] > _LEVEL_SHARE) | (len(chosen) < _ENOUGH_CASES),
@@ -219,7 +241,7 @@ def _ending_together(job: Job, pieces: Ints, known: UnrecordedWaits) -> Unrecord
     """Gaps that end with a known wait, and began before the rank that it waited for came."""
     if not len(known.piece):
         return known
-    begin, length = job.pieces.at[pieces], job.pieces.longest[pieces]
+    begin, length = job.piece_start(pieces), job.pieces.longest[pieces]
     partner, ends_apart = _nearest(known.begin + job.pieces.longest[known.piece], begin + length)
     wait = np.minimum(known.begin[partner] + known.wait[partner] - begin, length)
     node, partner_node = job.pieces.node[pieces], job.pieces.node[known.piece[partner]]
@@ -254,7 +276,7 @@ def _rewired(job: Job, waits: UnrecordedWaits) -> Job:
     # With this delay, the unchanged replay ends the waiting node just when it was recorded to end.
     delay = job.nodes.end[target] - work[target].astype(np.int64) - job.nodes.end[source]
     added = edges(source, target, delay, Dependency.UNRECORDED)
-    return replace(job, work=work, pieces=job.pieces._replace(time=time), edges=stacked([job.edges, added]))
+    return replace(job, work=work, pieces=job.pieces._replace(time=time), edges=appended(job.edges, added))
 
 
 def _awaited_nodes(job: Job, waits: UnrecordedWaits, on_host: Mask) -> Ints:
@@ -262,7 +284,8 @@ def _awaited_nodes(job: Job, waits: UnrecordedWaits, on_host: Mask) -> Ints:
 
     A wait on the host is for the other rank's host, and one on the device is for its device.
     """
-    working = np.unique(job.pieces.node[job.pieces_with_cost(Cost.COMPUTE) | job.node_on_host[job.pieces.node]])
+    working = job.pieces.node[job.pieces_with_cost(Cost.COMPUTE) | job.node_on_host[job.pieces.node]]
+    working = working[changes(working)]
     working = working[job.nodes.step[working] >= 0]
     by_lane = dict(groups(job.node_row[working] * 2 + job.node_on_host[working]))  # two lanes for each rank
     awaited = np.full(len(waits.piece), -1)

@@ -74,7 +74,7 @@ def _in_one_microbatch(job: Job, folded: Folded, microbatches: int) -> tuple[Flo
     is_wanted = (stage_of_row[job.node_row] >= 0) & np.isin(job.nodes.step, folded.steps)
     pieces = np.flatnonzero(is_wanted[job.pieces.node] & job.pieces_with_cost(Cost.COMPUTE))
     node = job.pieces.node[pieces]
-    pieces = pieces[job.pieces.at[pieces] < job.steps.backward_ends[job.node_row[node], job.nodes.step[node]]]
+    pieces = pieces[job.piece_start(pieces) < job.steps.backward_ends[job.node_row[node], job.nodes.step[node]]]
     cell = stage_of_row[job.node_row[job.pieces.node[pieces]]] * len(job.labels) + job.pieces.label[pieces]
 
     def per_microbatch(values: Floats) -> Floats:

@@ -53,7 +53,7 @@ def read_trace(
     study: Study, replayed: Replayed, trace: int, parts: Ints, steps: Ints
 ) -> Iterator[tuple[int, RankStep]]:
     job, summary = study.job, study.summaries[trace - 1]
-    first_node = int(np.searchsorted(job.node_trace, trace))
+    first_node = int(job.first_nodes[trace])
     lane = summary.graph.main_lane
     if not lane:
         return

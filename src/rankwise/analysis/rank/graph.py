@@ -42,6 +42,7 @@ from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import LONG_GAP_FACTOR, Starts
 from rankwise.analysis.rank.work import Work
 from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, distinct, stacked, take
+from rankwise.core.packed import Packed, packed
 from rankwise.traces.columns import Events, Role
 
 ORIGIN = 0  # the node that ends at time 0, and holds in place whatever nothing else explains
@@ -76,6 +77,17 @@ class Pieces(NamedTuple):
     longest: Ints
 
 
+class NodePieces(NamedTuple):
+    """`Pieces` that are placed by their nodes, which takes half the bits of a time."""
+
+    node: Ints
+    label: Ints
+    time: Ints
+    calls: Ints
+    lead: Ints  # from when the longest single stretch of it began until its node ended
+    longest: Ints
+
+
 @dataclass(frozen=True)
 class Graph:
     nodes: Nodes
@@ -83,6 +95,28 @@ class Graph:
     pieces: Pieces
     host_nodes: int  # how many of the nodes, at the end, are the host's
     main_lane: range  # the nodes of the stream that computes most or, on a CPU, of the host
+
+
+@dataclass(frozen=True)
+class PackedGraph:
+    """A `Graph` as a summary keeps it."""
+
+    nodes: Packed[Nodes]
+    edges: Packed[Edges]
+    pieces: Packed[NodePieces]
+    host_nodes: int
+    main_lane: range
+
+
+def pack_graph(graph: Graph) -> PackedGraph:
+    node, label, time, calls, at, longest = graph.pieces
+    return PackedGraph(
+        nodes=packed(graph.nodes),
+        edges=packed(graph.edges),
+        pieces=packed(NodePieces(node, label, time, calls, lead=graph.nodes.end[node] - at, longest=longest)),
+        host_nodes=graph.host_nodes,
+        main_lane=graph.main_lane,
+    )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from rankwise.analysis.rank.allocator import AllocatorCalls, find_allocator_call
 from rankwise.analysis.rank.backward import Backward, find_backward
 from rankwise.analysis.rank.blocking import find_blocking
 from rankwise.analysis.rank.breakdown import Split, device_split, host_split
-from rankwise.analysis.rank.graph import Graph, GraphBuilder
+from rankwise.analysis.rank.graph import GraphBuilder, PackedGraph, pack_graph
 from rankwise.analysis.rank.host import HostTimeline, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
 from rankwise.analysis.rank.kernel_shapes import KernelShapes, find_kernel_shapes
@@ -25,7 +25,7 @@ from rankwise.analysis.rank.step_times import StepTimes, time_steps
 from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
 from rankwise.analysis.rank.work import Work, find_work
-from rankwise.core.arrays import Ints, Mask, median, min_by, take
+from rankwise.core.arrays import Ints, Mask, median, min_by, sum_by, take
 from rankwise.core.collectives import Kind
 from rankwise.traces.captures import Capture, find_captures
 from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
@@ -90,7 +90,9 @@ class RankSummary:
     peak_memory: PeakMemory | None
     split: Split
     labels: list[Label]
-    graph: Graph
+    time_by_label: Ints
+    calls_by_label: Ints
+    graph: PackedGraph
     kernel_shapes: KernelShapes
     idioms: Idioms
     specs: list[CommSpec]
@@ -166,7 +168,9 @@ def summarise(trace: Trace) -> RankSummary:
         peak_memory=trace.peak_memory,
         split=device_split(work, step_times) if has_device else host_split(stretches, work, step_times, labels),
         labels=list(labels),
-        graph=graph,
+        time_by_label=sum_by(graph.pieces.label, graph.pieces.time, len(labels)).astype(np.int64),
+        calls_by_label=sum_by(graph.pieces.label, graph.pieces.calls, len(labels)).astype(np.int64),
+        graph=pack_graph(graph),
         kernel_shapes=kernel_shapes,
         idioms=find_idioms(trace, work, waits=blocking.waits, graph=graph, node=builder.node),
         specs=parts.specs,

@@ -32,14 +32,14 @@ def gather(study: Study) -> ServingSteps:
     times_ns = np.zeros((count, len(Component)))
     node_tables = []
     recordings = study.compared
-    first_nodes = np.searchsorted(job.node_trace, np.arange(len(recordings)) + 1)
+    first_nodes = job.first_nodes[1 : len(recordings) + 1]
     for recording, first_node in zip(recordings, first_nodes.tolist(), strict=True):
         summary, steps = recording.summary, study.positions(recording)
         requests[steps] = np.maximum(requests[steps], [batch.requests for batch in summary.steps.batches] or 0)
         tokens[steps] += [batch.tokens for batch in summary.steps.batches] or 0
         if summary.serving:
             nodes = summary.serving.by_node._replace(node=summary.serving.by_node.node + first_node)
-            own_step = summary.graph.nodes.step[summary.serving.by_node.node]
+            own_step = summary.graph.nodes.unpacked().step[summary.serving.by_node.node]
             without_waits = nodes._replace(time=np.minimum(nodes.time, job.work[nodes.node]))
             times_ns[steps] += _with_waits_apart(summary.serving.by_step, own_step, nodes, without_waits.time)
             node_tables.append(without_waits)

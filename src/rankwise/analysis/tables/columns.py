@@ -76,7 +76,7 @@ def kernel_columns(study: Study) -> Columns:
     """Each rank's total in each kernel and copy or, on a CPU-only job, in each operator."""
     job = study.job
     wanted = np.flatnonzero(job.pieces_with_cost(Cost.COMPUTE, Cost.MEMORY))
-    row_and_label = job.node_row[job.pieces.node[wanted]] * len(job.labels) + job.pieces.label[wanted]
+    row_and_label = job.node_row[job.pieces.node[wanted]].astype(np.int64) * len(job.labels) + job.pieces.label[wanted]
     keys, key = np.unique(row_and_label, return_inverse=True)
     row, label_index = np.divmod(keys, len(job.labels))
     costs = np.array([label.cost for label in job.labels], np.int64)

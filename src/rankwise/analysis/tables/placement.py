@@ -45,7 +45,7 @@ class Placement:
         if recording.path not in self._trace_number:  # it was set aside
             none = np.zeros(0, np.int64)
             return Placed(self.shift_ns(recording), rows=none, parts=none)
-        first_node = np.searchsorted(self._job.node_trace, self._trace_number[recording.path])
+        first_node = self._job.first_nodes[self._trace_number[recording.path]]
         node = recording.summary.parts.node + first_node
         # A batch's parts have one node, so the trace's n-th part at a node is the job's n-th part there.
         position = np.searchsorted(self._part_nodes, node) + ordinals(node)

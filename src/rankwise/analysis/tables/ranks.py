@@ -1,6 +1,6 @@
 """Each rank's breakdown, steps and top kernels."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -11,7 +11,6 @@ from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.analysis.results import Breakdown, Imbalance, Rank, Step, StepKind, Total
 from rankwise.analysis.study import Study
-from rankwise.core.arrays import sum_by
 
 _MOST_LISTED = 10  # kernels or operators, for each rank
 
@@ -129,16 +128,13 @@ def _steps(study: Study, recording: Recording, row: int | None) -> Iterator[Step
 
 
 def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, ...]:
-    times: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
+    times: dict[str, int] = defaultdict(int)
+    calls: dict[str, int] = defaultdict(int)
     for summary in summaries:
-        pieces, size = summary.graph.pieces, len(summary.labels)
-        label_times = sum_by(pieces.label, pieces.time, size).astype(np.int64).tolist()
-        label_calls = sum_by(pieces.label, pieces.calls, size).astype(np.int64).tolist()
+        label_times, label_calls = summary.time_by_label.tolist(), summary.calls_by_label.tolist()
         for label, time, number in zip(summary.labels, label_times, label_calls, strict=True):
-            if label.is_event and label.cost in costs and time:
+            if label.cost in costs and label.is_event and time:
                 times[label.name] += time
                 calls[label.name] += number
-    return tuple(
-        Total(name=name, count=calls[name], total_us=time / 1000) for name, time in times.most_common(_MOST_LISTED)
-    )
+    longest = sorted(times, key=times.__getitem__, reverse=True)[:_MOST_LISTED]
+    return tuple(Total(name=name, count=calls[name], total_us=times[name] / 1000) for name in longest)

@@ -62,8 +62,7 @@ class JobTraces:
         return extent.begin + shift, extent.end + shift
 
     def critical_nodes(self, trace: int) -> Mask:
-        first = int(np.searchsorted(self._job.node_trace, trace))
-        return self._is_critical[first : first + len(self.recording(trace).summary.graph.nodes.end)]
+        return self._is_critical[self._job.first_nodes[trace] : self._job.first_nodes[trace + 1]]
 
     def collectives(self, trace: int, extent: StepExtent) -> Spans:
         """Each part's wait, and its transfer. Their names are positions among the kinds of collective."""

@@ -2,36 +2,41 @@
 
 import numpy as np
 
-from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost
 from rankwise.analysis.results import JobTotal
+from rankwise.analysis.study import Study
 from rankwise.core.arrays import sum_by
 
 
-def top_kernels(job: Job, most: int) -> tuple[JobTotal, ...]:
-    return largest(job, WORK_COSTS, most) if job.has_device else ()
+def top_kernels(study: Study, most: int) -> tuple[JobTotal, ...]:
+    return largest(study, WORK_COSTS, most) if study.job.has_device else ()
 
 
-def top_operators(job: Job, most: int) -> tuple[JobTotal, ...]:
-    return largest(job, (Cost.HOST,) if job.has_device else (*WORK_COSTS, Cost.HOST), most)
+def top_operators(study: Study, most: int) -> tuple[JobTotal, ...]:
+    return largest(study, (Cost.HOST,) if study.job.has_device else (*WORK_COSTS, Cost.HOST), most)
 
 
-def largest(job: Job, costs: tuple[Cost, ...], most: int) -> tuple[JobTotal, ...]:
+def largest(study: Study, costs: tuple[Cost, ...], most: int) -> tuple[JobTotal, ...]:
     """Over the whole trace, among the events with these costs."""
-    pieces, ranks = job.pieces, len(job.ranks)
+    job, summaries, ranks = study.job, study.summaries, len(study.job.ranks)
     numbers: dict[str, int] = {}
-    name_of_label = np.array([numbers.setdefault(label.name, len(numbers)) for label in job.labels], np.int64)
+    for label in job.labels:
+        numbers.setdefault(label.name, len(numbers))
     names = list(numbers)
-    chosen = np.flatnonzero(job.pieces_where(lambda label: label.is_event and label.cost in costs))
-    name = name_of_label[pieces.label[chosen]]
-    time_ns = sum_by(name, pieces.time[chosen], len(names))
-    calls = sum_by(name, pieces.calls[chosen], len(names))
+    name_of = {label: numbers[label.name] if label.is_event and label.cost in costs else -1 for label in job.labels}
+    # From here on, arrays have an item for each of each trace's labels.
+    name = np.array([name_of[label] for summary in summaries for label in summary.labels], np.int64)
+    chosen = name >= 0
+    name = name[chosen]
+    row = np.repeat(job.trace_row[1:-1], [len(summary.labels) for summary in summaries])[chosen]
+    times = np.concatenate([summary.time_by_label for summary in summaries])[chosen]
+    time_ns = sum_by(name, times, len(names))
+    calls = sum_by(name, np.concatenate([summary.calls_by_label for summary in summaries])[chosen], len(names))
     top = np.argsort(-time_ns, kind="stable")[: min(most, np.count_nonzero(time_ns))]
     # A table of the top names by rank. All other names go to one last row, which is then dropped.
     table_row = np.full(len(names), len(top))
     table_row[top] = np.arange(len(top))
-    cell = table_row[name] * ranks + job.node_row[pieces.node[chosen]]
-    table_us = sum_by(cell, pieces.time[chosen], (len(top) + 1) * ranks).reshape(-1, ranks) / 1000
+    table_us = sum_by(table_row[name] * ranks + row, times, (len(top) + 1) * ranks).reshape(-1, ranks) / 1000
     return tuple(
         JobTotal(
             name=names[number],

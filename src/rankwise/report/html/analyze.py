@@ -61,7 +61,7 @@ def analysis_page(
         "fabric": result.fabric and _fabric(result.fabric, groups),
         "kernels": [
             asdict(total) | {"name": short_name(total.name, _LONGEST_NAME)}
-            for total in largest(job, WORK_COSTS, _MOST_ROWS)
+            for total in largest(study, WORK_COSTS, _MOST_ROWS)
         ],
         "operators": _operators(operators),
         **warnings_data(result.verdict, result.warnings),

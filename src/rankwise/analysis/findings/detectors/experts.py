@@ -59,8 +59,10 @@ class _Passes(NamedTuple):
         """The pass that each node is in, or -1."""
         cell, slot = ledger.node_cell[nodes], ledger.job.nodes.slot[nodes]
         # Passes are sorted by cell and then slot. So the only one that can hold a node is the first to end after it.
-        stride = int(ledger.job.nodes.slot.max()) + 1
-        found = np.searchsorted(self.cell * stride + self.last_slot, cell * stride + slot)
+        stride = ledger.job.slots
+        found = np.searchsorted(
+            self.cell.astype(np.int64) * stride + self.last_slot, cell.astype(np.int64) * stride + slot
+        )
         found[found == len(self.cell)] = -1
         in_the_same_cell = take(self.cell, found, -2) == cell  # not -1, which is the cell of a node that has none
         has_begun = take(self.first_slot, found, 0) <= slot
@@ -133,7 +135,7 @@ def find_uneven_routing(ledger: Ledger) -> Iterator[Suspect]:
 def _routing(ledger: Ledger, passes: _Passes) -> _Routing:
     job, pieces = ledger.job, ledger.pieces(Cause.COMPUTE)
     in_pass = passes.of_nodes(ledger, job.pieces.node[pieces])
-    time = passes.total(in_pass, ledger.left[pieces])
+    time = passes.total(in_pass, ledger.left(pieces))
     # The stretch from a combine to the next dispatch is a pass too. It runs attention, and no experts.
     is_attention = job.pieces_where(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
     is_dense = passes.mean(passes.total(in_pass, is_attention.astype(float))) > 0
@@ -168,7 +170,7 @@ def _evened(ledger: Ledger, passes: _Passes, routing: _Routing) -> Savings:
     pieces = ledger.pieces(Cause.COMPUTE)
     in_pass = passes.of_nodes(ledger, ledger.job.pieces.node[pieces])
     inside = in_pass >= 0
-    return Savings(pieces[inside], ledger.left[pieces[inside]] * saved_share[in_pass[inside]])
+    return Savings(pieces[inside], ledger.left(pieces[inside]) * saved_share[in_pass[inside]])
 
 
 def _by_rank(ledger: Ledger, passes: _Passes, routing: _Routing, values: Floats) -> Floats:

@@ -34,11 +34,11 @@ def find_extra_work(ledger: Ledger) -> Iterator[Suspect]:
         if not late.any():
             continue
         rows = peers[late].tolist()
-        extra = rare[np.isin(ledger.cell[rare] // ledger.width, rows)]
+        extra = rare[np.isin(ledger.cell(rare) // ledger.width, rows)]
         spent_ns = float(np.nanmean(matrix[rows]))
         # Its peers may have other work of their own in its place.
         excess_share = min(float(effect[late].mean()) / spent_ns, 1)
-        savings = Savings(extra, ledger.left[extra] * excess_share)
+        savings = Savings(extra, ledger.left(extra) * excess_share)
         reference = ledger.cells(peers[~high]) & ledger.present
         chief = short_name(chief_label(job, savings)[0].name, NAME_LENGTH)
         yield replace(
@@ -56,7 +56,7 @@ def _rare_pieces(ledger: Ledger, peers: Ints) -> Ints:
     rank_count = len(ledger.job.ranks)
     pieces = ledger.pieces(Cause.COMPUTE, ledger.cells(peers))
     label = ledger.job.pieces.label[pieces].astype(np.int64)
-    row = ledger.cell[pieces] // ledger.width
+    row = ledger.cell(pieces) // ledger.width
     label_and_row = np.unique(label * rank_count + row)
     ranks_by_label = np.bincount(label_and_row // rank_count)
     return pieces[2 * ranks_by_label[label] <= len(peers)]

@@ -1,17 +1,19 @@
 """A device that waits for its host: because the host is slow to launch, or because it stops for the device."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rankwise.analysis.findings.confidence import host_advice, host_caveats
-from rankwise.analysis.findings.evidence import chief_label, largest_first, largest_pieces
+from rankwise.analysis.findings.evidence import heaviest, largest_first, largest_pieces
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import NO_CHANGE, Change
 from rankwise.analysis.rank.dependencies import Dependency
-from rankwise.analysis.rank.labels import IDLE_DEVICE, Cost
+from rankwise.analysis.rank.labels import IDLE_DEVICE, Cost, Label
 from rankwise.analysis.results import Cause, Confidence, Evidence, FindingKind
+from rankwise.core.arrays import Floats, add_by, stacked
 from rankwise.core.text import count, duration, percent, short_name
 
 _FEWEST_KERNELS = 10  # in a step of a trace that was not filtered
@@ -37,21 +39,47 @@ _AVOID_SYNCS = (
 _NO_SYNCS = Change(dropped=frozenset({Dependency.SYNC}))
 
 
-def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
-    job, study = ledger.job, ledger.study
-    if not job.has_device:
-        return
+class _HostTime(NamedTuple):
+    """What no suspect explains of it, in the ledger's steps."""
+
+    total_ns: float
+    by_node: Floats
+    chief: Label  # the one with most of it
+    share: float  # that label's
+    longest_ns: int  # of any single stretch
+    evidence: Savings
+
+
+def _host_time(ledger: Ledger) -> _HostTime:
+    job = ledger.job
     on_the_host = (
         job.pieces_with_cost(Cost.HOST) if job.has_launches else job.pieces_where(lambda label: label == IDLE_DEVICE)
     )
-    savings = ledger.all_of(on_the_host)
-    if not savings.amount.any():
+    by_node, by_label, longest_ns, evidence = np.zeros(len(job.work)), np.zeros(len(job.labels)), 0, []
+    for savings in ledger.all_of_in_blocks(on_the_host):
+        add_by(by_node, job.pieces.node[savings.pieces], savings.amount)
+        add_by(by_label, job.pieces.label[savings.pieces], np.maximum(savings.amount, 0))
+        longest_ns = max(longest_ns, int(job.pieces.longest[savings.pieces].max(initial=0)))
+        evidence.append(heaviest(job, savings))
+    return _HostTime(
+        total_ns=float(by_node.sum()),
+        by_node=by_node,
+        chief=job.labels[int(by_label.argmax())],
+        share=float(by_label.max() / max(by_label.sum(), 1)),
+        longest_ns=longest_ns,
+        evidence=stacked(evidence),
+    )
+
+
+def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
+    job, study = ledger.job, ledger.study
+    if not job.has_device or not (host := _host_time(ledger)).total_ns:
         return
     cells = int(ledger.present.sum())
-    kernels = ledger.all_of(job.pieces_with_cost(Cost.COMPUTE)).pieces
-    calls = int(job.pieces.calls[kernels].sum())
-    device_ns = int(job.pieces.time[kernels].sum())
-    chief, share = chief_label(job, savings)
+    is_kernel = job.pieces_with_cost(Cost.COMPUTE) & ledger.piece_is_held
+    calls = int(job.pieces.calls.sum(where=is_kernel))
+    device_ns = int(job.pieces.time.sum(where=is_kernel))
+    chief, share = host.chief, host.share
     ending = "."
     if share > _ONE_THING:
         ending = f"; {percent(share)} of the host's time is {short_name(chief.name, _LABEL_LENGTH)}."
@@ -60,13 +88,13 @@ def find_launch_bound(ledger: Ledger) -> Iterator[Suspect]:
         ranks=job.ranks,
         cause=Cause.HOST,
         claim=(
-            f"The device waits for the host, which takes {duration(savings.amount.sum() / cells / 1000)} "
+            f"The device waits for the host, which takes {duration(host.total_ns / cells / 1000)} "
             f"{ledger.per_step} to launch {count(calls // cells, 'kernel')} worth {duration(device_ns / cells / 1000)}"
             f"{ending}"
         ),
-        advice=host_advice(study, _launch_advice(ledger, savings)),
-        evidence=largest_pieces(job, savings, "among the host's longest stretches"),
-        change=ledger.change(savings) + Change(instant_launches=True),
+        advice=host_advice(study, _launch_advice(ledger, host)),
+        evidence=largest_pieces(job, host.evidence, "among the host's longest stretches"),
+        change=Change(host.by_node, instant_launches=True),
         blames=False,
         caveats=_launch_caveats(ledger, has_few_kernels=calls < _FEWEST_KERNELS * cells),
         # Any host is on the critical path just after a sync. That is the sync's fault, unless one pause is most of it.
@@ -88,11 +116,10 @@ def _launch_caveats(ledger: Ledger, *, has_few_kernels: bool) -> tuple[Caveat, .
     return tuple(caveats)
 
 
-def _launch_advice(ledger: Ledger, savings: Savings) -> str:
-    chief, share = chief_label(ledger.job, savings)
-    is_one_stretch = ledger.job.pieces.longest[savings.pieces].max() > _ONE_THING * savings.amount.sum()
-    if share > _ONE_THING and (chief.is_pause or is_one_stretch):
-        return _MOVE_THE_CODE if ledger.study.has_stacks or chief.is_event else _FIND_THE_CODE
+def _launch_advice(ledger: Ledger, host: _HostTime) -> str:
+    is_one_stretch = host.longest_ns > _ONE_THING * host.total_ns
+    if host.share > _ONE_THING and (host.chief.is_pause or is_one_stretch):
+        return _MOVE_THE_CODE if ledger.study.has_stacks or host.chief.is_event else _FIND_THE_CODE
     if ledger.uses_graphs:
         return _BESIDE_GRAPHS
     optimiser = "a fused optimiser, " if ledger.trains else ""
@@ -101,7 +128,8 @@ def _launch_advice(ledger: Ledger, savings: Savings) -> str:
 
 def find_host_syncs(ledger: Ledger) -> Iterator[Suspect]:
     job, edges = ledger.job, ledger.job.edges
-    syncs = np.flatnonzero((edges.link == Dependency.SYNC) & ledger.holds(job.nodes.step[edges.target]))
+    syncs = np.flatnonzero((edges.link == Dependency.SYNC) & ledger.holds(job.nodes.step)[edges.target])
+    syncs = syncs[np.argsort(edges.target[syncs], kind="stable")]
     if not len(syncs):
         return
     # A sync is an edge from the device's work to the host's next node. It blocks from the end of the node before that.

@@ -70,9 +70,7 @@ def find_kernel_costs(ledger: Ledger) -> Iterator[Suspect]:
     job = ledger.job
     if not job.has_device:
         return
-    compute_ns = max(
-        float(job.pieces.time[job.pieces_with_cost(Cost.COMPUTE) & _in_steps(ledger, job.pieces)].sum()), 1
-    )
+    compute_ns = max(float(job.pieces.time.sum(where=job.pieces_with_cost(Cost.COMPUTE) & ledger.piece_is_held)), 1)
     rates = _rates(ledger)
     yield from _slow_gemms(ledger, rates, compute_ns)
     yield from _stray_fp32(ledger, rates, compute_ns)
@@ -235,7 +233,7 @@ def _layout_changes(ledger: Ledger, compute_ns: float) -> Iterator[Suspect]:
     job = ledger.job
     families = [family_of(label.name) if label.cost is Cost.COMPUTE else None for label in job.labels]
     wanted = np.array([family is Family.LAYOUT for family in families], bool)
-    pieces = np.flatnonzero(wanted[job.pieces.label] & _in_steps(ledger, job.pieces))
+    pieces = np.flatnonzero(wanted[job.pieces.label] & ledger.piece_is_held)
     if not len(pieces):
         return
     spent_ns = float(job.pieces.time[pieces].sum())
@@ -244,7 +242,7 @@ def _layout_changes(ledger: Ledger, compute_ns: float) -> Iterator[Suspect]:
     yield _kernel_cost(
         FindingKind.LAYOUT_CHANGES,
         ranks=job.ranks,
-        change=ledger.change(Savings(pieces, ledger.left[pieces])),
+        change=ledger.change(Savings(pieces, ledger.left(pieces))),
         claim=(
             f"Layout changes take {percent(spent_ns / compute_ns)} of compute: {count(calls_per_step, 'kernel')} "
             f"{ledger.per_step} that only transpose data."

@@ -19,7 +19,7 @@ from rankwise.analysis.findings.detectors.late_ranks import (
 )
 from rankwise.analysis.findings.evidence import chief_label, differences, mostly_in, worst_pieces, worst_wait
 from rankwise.analysis.findings.fixes import collects_together
-from rankwise.analysis.findings.ledger import Ledger, Peers
+from rankwise.analysis.findings.ledger import COSTS, Ledger, Peers
 from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level, spikes
 from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
@@ -126,11 +126,11 @@ def _first_step_pause(ledger: Ledger) -> str | None:
     if ledger.opens.all():
         return None
     job, loads = ledger.job, ledger.pieces(Cause.DATA_LOADING)
-    first_load = min_by(ledger.cell[loads], job.pieces.at[loads], ledger.present.size)
+    first_load = min_by(ledger.cell(loads), job.piece_start(loads), ledger.present.size)
     for cause in _PART_OF_START_UP:
-        pieces = ledger.pieces(cause)
         # Time before both a rank's first work and its first batch shows only when its profiler started.
-        is_skew = ledger.before_work[pieces] & (job.pieces.at[pieces] < first_load[ledger.cell[pieces]])
+        pieces = ledger.before_work[np.isin(job.piece_cost[ledger.before_work], COSTS[cause])]
+        is_skew = job.piece_start(pieces) < first_load[ledger.cell(pieces)]
         matrix = ledger.matrix(cause) - ledger.left_in(pieces[is_skew])
         for peers in ledger.peers(cause):
             struck, excess = _spikes(ledger, cause, matrix[peers.rows], peers)
@@ -292,8 +292,8 @@ def _common_pauses(ledger: Ledger) -> Iterator[str]:
     beyond_usual_ns = paused_ns - quantile(paused_ns, 0.5)
     steps = ~ledger.opens & (beyond_usual_ns > _COMMON_PAUSE * ledger.step_ns)
     if steps.any():
-        in_steps = pauses[steps[ledger.cell[pauses] % ledger.width]]
-        label, _ = chief_label(ledger.job, Savings(in_steps, ledger.left[in_steps]))
+        in_steps = pauses[steps[ledger.cell(pauses) % ledger.width]]
+        label, _ = chief_label(ledger.job, Savings(in_steps, ledger.left(in_steps)))
         hint = "" if ledger.study.has_stacks else " Record with --stacks to name the code."
         place = short_name(label.name, _PAUSE_NAME_LENGTH)
         yield f"{_every_rank_loses(ledger, steps, beyond_usual_ns)} to {place}.{hint}"

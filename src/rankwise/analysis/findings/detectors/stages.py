@@ -96,7 +96,7 @@ def _to_level(ledger: Ledger, members: list[Ints], level: Floats, target_ns: flo
         excess[rows] = level_ns - target_ns
     below = ledger.pieces(Cause.COMPUTE, excess < 0)
     scale = excess / ledger.left_in(below).clip(1)
-    taken_on = Savings(below, ledger.left[below] * ledger.by_piece(scale, below))
+    taken_on = Savings(below, ledger.left(below) * ledger.by_piece(scale, below))
     return stacked([take_off(ledger, Cause.COMPUTE, excess, reference, by_place=False), taken_on])
 
 

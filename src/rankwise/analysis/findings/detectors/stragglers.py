@@ -16,7 +16,7 @@ from rankwise.analysis.findings.outliers import Persistent, above_the_quickest, 
 from rankwise.analysis.findings.savings import take_off
 from rankwise.analysis.findings.suspect import NO_SAVINGS, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence
-from rankwise.core.arrays import Floats, Mask, median, median_along, stacked
+from rankwise.core.arrays import Floats, Ints, Mask, median, median_along, stacked
 from rankwise.core.text import numbered
 
 _CAUSES = (Cause.COMPUTE, Cause.DATA_LOADING, Cause.GC, Cause.CHECKPOINT, Cause.COMPILE, Cause.HOST)
@@ -107,10 +107,14 @@ def like_peers(ledger: Ledger, cause: Cause, late: Mask) -> tuple[Savings, Mask]
         usually_over = median_along(over, 1)[:, None]  # stands in for the cells that are not usable
         excess = np.zeros(ledger.shape)
         excess[late_rows] = np.nan_to_num(np.where(np.isnan(over), usually_over, over))
-        reference = ledger.cells(others) & ~np.isnan(matrix)
+        reference = _reference(ledger, matrix, others)
         savings.append(take_off(ledger, cause, excess, reference))
         references |= reference
     return stacked(savings), references
+
+
+def _reference(ledger: Ledger, matrix: Floats, rows: Ints) -> Mask:
+    return ledger.cells(rows) & ~np.isnan(matrix)
 
 
 def _are_at_fault(ledger: Ledger, cause: Cause, peers: Peers, late: Mask) -> bool:
@@ -119,9 +123,10 @@ def _are_at_fault(ledger: Ledger, cause: Cause, peers: Peers, late: Mask) -> boo
     late_peers[peers.rows] = late[peers.rows]
     if not late_peers.any() or not could_be_waiting(ledger.job, cause):
         return True
-    savings, reference = like_peers(ledger, cause, late_peers)
     if peers.alike:
+        reference = _reference(ledger, ledger.matrix(cause), peers.rows[~late[peers.rows]])
         return is_at_fault(ledger, cause, ledger.cells(np.flatnonzero(late_peers)), reference)
+    savings, _ = like_peers(ledger, cause, late_peers)
     outside_operators = ledger.job.pieces_where(lambda label: not label.is_event)[savings.pieces]
     return bool(savings.amount[outside_operators].sum() >= _MOSTLY_PAUSES * savings.amount.sum())
 
