@@ -1,36 +1,65 @@
-"""Memory and time on one 3 GB trace and on 1,024 ranks, the cache, and the page. Needs Linux and Chromium.
+"""Memory and time on one 3 GB trace, on 8,192 ranks and on a simulated job of 2,048. Needs Linux and Chromium.
 
-python -m benchmarks.scale [SOURCE] [--keep FOLDER]
+    python -m benchmarks.scale [SOURCE] [--keep FOLDER] [--only trace ranks simulated]
+
+Targets, for both large jobs: under 4 GB with the page, at most 1.2 times the time per rank of 256 ranks, under 30 s
+across ranks and under 45 s from the cache. The simulated job's planted fault must be found. It all takes half an hour.
 """
 
 import argparse
+import gc
+import json
+import multiprocessing
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks.grow import grow, read
 from benchmarks.speed import RANKWISE
-from tests.simulator import Job, Style, write_traces
+from tests.simulator import Fault, Job, Style, write_traces
+from tests.simulator.runs import true_gain_us
+
+STEPS, FEW_RANKS = 10, 256
+SLOW_RANK = 173
+SIMULATED = Job(
+    dp=64, tp=8, pp=4, microbatches=4, layers=2, steps=STEPS, ranks_per_host=8,
+    faults=(Fault("compute", 0.3, (SLOW_RANK,)),),
+)  # fmt: skip
 
 
-def analyse(*arguments: object) -> tuple[float, float]:
-    """Seconds, and the peak of all its processes' resident memory in MB, sampled every 20 ms."""
-    began, peak = time.perf_counter(), 0
-    process = psutil.Popen([RANKWISE, "analyze", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
-        time.sleep(0.02)
-    if process.returncode:
-        raise SystemExit("rankwise failed.")
-    return time.perf_counter() - began, peak / 1e6
+class Run(NamedTuple):
+    seconds: float
+    after_reading_s: float  # from when its first workers had gone
+    megabytes: float  # the peak of the sum of all its processes' resident memory
+    result: dict
+
+
+def analyse(*arguments: object) -> Run:
+    """Its processes are looked at every 20 ms."""
+    began, peak, had_workers, read_at = time.perf_counter(), 0, False, None
+    with tempfile.TemporaryFile() as output:
+        process = psutil.Popen([RANKWISE, "analyze", "--json", *map(str, arguments)], stdout=output)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                workers = process.children()
+                if had_workers and not workers:
+                    read_at = read_at or time.perf_counter()
+                had_workers |= bool(workers)
+                peak = max(peak, sum(member.memory_info().rss for member in [process, *workers]))
+            time.sleep(0.02)
+        ended = time.perf_counter()
+        if process.returncode:
+            raise SystemExit("rankwise failed.")
+        output.seek(0)
+        return Run(ended - began, ended - (read_at or began), peak / 1e6, json.load(output))
 
 
 def open_page(path: Path) -> float:
@@ -43,34 +72,72 @@ def open_page(path: Path) -> float:
         return time.perf_counter() - began
 
 
+def show(name: str, run: Run) -> Run:
+    print(f"{name}: {run.seconds:.1f} s and {run.megabytes:,.0f} MB", flush=True)
+    return run
+
+
+def one_trace(source: Path, root: Path) -> None:
+    folder = root / "one"
+    if not folder.exists():
+        grow(source, folder, 1, round(3e9 / len(read(min(source.glob("*.json*"))))))
+    show("One trace of 3 GB, with --workers 1", analyse(folder, "--no-cache", "--workers", 1))
+    show("The same on every core", analyse(folder, "--no-cache"))
+
+
+def many_ranks(few: Path, many: Path, page: Path) -> Run:
+    small = show(f"{FEW_RANKS} ranks", analyse(few))
+    large = analyse(many)
+    ranks = large.result["world_size"]
+    show(f"{ranks:,} ranks", large)
+    print(f"  Time per rank, over that of {FEW_RANKS}: {large.seconds / ranks / (small.seconds / FEW_RANKS):.2f}")
+    print(f"  Across ranks, and printing: {large.after_reading_s:.1f} s")
+    show("The same, from the cache", analyse(many))
+    show("The same, with --html", analyse(many, "--html", page))
+    print(f"  The page has {page.stat().st_size / 1e6:.1f} MB and opens in {open_page(page):.2f} s.")
+    return large
+
+
+def grown_ranks(source: Path, root: Path) -> None:
+    few, many = (
+        folder if (folder := root / f"{ranks}x{STEPS}").exists() else grow(source, folder, ranks, STEPS)
+        for ranks in (FEW_RANKS, 8192)
+    )
+    many_ranks(few, many, root / "report.html")
+
+
+def simulate(job: Job, folder: Path) -> None:
+    gc.disable()  # which would take most of the time
+    (folder.with_suffix(".json")).write_text(json.dumps(true_gain_us(job, *job.faults)))
+    write_traces(job, folder)
+
+
+def simulated_ranks(_source: Path, root: Path) -> None:
+    few, many = root / "simulated-few", root / "simulated-many"
+    for job, folder in ((replace(SIMULATED, dp=FEW_RANKS // 32), few), (SIMULATED, many)):
+        if not folder.exists():  # in a process of its own, which gives its memory back
+            (process := multiprocessing.Process(target=simulate, args=(job, folder))).start()
+            process.join()
+    finding = many_ranks(few, many, root / "report.html").result["findings"][0]
+    true_us = json.loads(many.with_suffix(".json").read_text())
+    print(f"  Planted: compute on rank {SLOW_RANK}, with a gain of {true_us:.0f} us")
+    print(f"  Found: {finding['cause']} on ranks {finding['ranks'][:10]}, with a gain of {finding['gain_us']:.0f} us")
+
+
+PARTS = {"trace": one_trace, "ranks": grown_ranks, "simulated": simulated_ranks}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", type=Path, help="one step of a few ranks; default: a simulated job")
     parser.add_argument("--keep", type=Path, help="keep the grown jobs here, and reuse those already there")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root, os.environ["RANKWISE_CACHE_DIR"] = options.keep or Path(scratch), f"{scratch}/cache"
         source = options.source or write_traces(Job(dp=8, layers=150, steps=1), root / "source", Style("none"))
-        times = round(3e9 / len(read(min(source.glob("*.json*")))))
-        long, small, large = (
-            folder if (folder := root / f"{ranks}x{turns}").exists() else grow(source, folder, ranks, turns)
-            for ranks, turns in ((1, times), (64, 10), (1024, 10))
-        )
-        runs = {
-            "One trace of 3 GB": analyse(long, "--no-cache"),
-            "64 ranks": analyse(small, "--no-cache"),
-            "1,024 ranks": analyse(large, "--json"),
-            "1,024 ranks again, from the cache": analyse(large, "--json"),
-            "The same, with --html": analyse(large, "--html", root / "report.html"),
-        }
-        print("| Run | Seconds | All processes, MB |\n|---|---|---|")
-        for name, (seconds, megabytes) in runs.items():
-            print(f"| {name} | {seconds:.1f} | {megabytes:,.0f} |")
-        _, few, many, again, _ = (seconds for seconds, _ in runs.values())
-        print(f"\nTime per rank at 1,024 ranks over that at 64: {many / 1024 / (few / 64):.2f}")
-        print(f"The second run is {many / again:.1f} times as fast.")
-        page = root / "report.html"
-        print(f"The page has {page.stat().st_size / 1e6:.1f} MB and opens in {open_page(page):.2f} s.")
+        for name in options.only:
+            PARTS[name](source, root)
 
 
 if __name__ == "__main__":
