@@ -4,6 +4,7 @@ import ctypes
 import struct
 import threading
 import zlib
+from array import array
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from numba import cfunc
 
 from rankwise.core.threads import openmp
 from rankwise.kernels.common import KernelError
-from rankwise.kernels.cpu import vectors
+from rankwise.kernels.cpu import tiles, vectors
 
 # Takes a `like` for each dtype, and returns a function of a pointer to its arguments.
 Kernel = Callable[..., Callable[[Any], None]]
@@ -28,27 +29,27 @@ _LIKE = {
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PER_THREAD = 1 << 15  # elements; waking a thread for fewer costs more than it saves
 # Numba's cache watches only a kernel's own file.
-_STAMP = zlib.crc32(Path(vectors.__file__).read_bytes())
+_STAMP = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (tiles, vectors)))
 
 
 @cache
-def _compiled(kernel: Kernel, dtypes: tuple[torch.dtype, ...]) -> Any:
+def _compiled(kernel: Kernel, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
+    """The function to call, and Numba's object, which keeps its code alive."""
     function = kernel(*(_LIKE[each] for each in dtypes))
     function.__qualname__ = "_".join([kernel.__name__, *(str(each)[6:] for each in dtypes), str(_STAMP)])
     options = {"error_model": "numpy", "_nrt": False}
     try:
-        return cfunc("void(CPointer(int64))", cache=True, **options)(function)
+        compiled = cfunc("void(CPointer(int64))", cache=True, **options)(function)
     except (RuntimeError, OSError):  # there is nowhere to keep it
-        return cfunc("void(CPointer(int64))", **options)(function)
+        compiled = cfunc("void(CPointer(int64))", **options)(function)
+    return _FUNCTION(compiled.address), compiled
 
 
 def launch(kernel: Kernel, dtypes: tuple[torch.dtype, ...], tasks: int, elements: int, *arguments: Any) -> None:
     """A tensor is passed as its address, None as 0, and a float as its bits."""
-    compiled = _compiled(kernel, dtypes)
-    words = (ctypes.c_int64 * (len(arguments) + 1))(
-        tasks, *(each if type(each) is int else _word(each) for each in arguments)
-    )
-    first, function = ctypes.addressof(words) + 8, _FUNCTION(compiled.address)
+    function, _ = _compiled(kernel, dtypes)
+    words = array("q", [tasks, *[value if type(value) is int else _word(value) for value in arguments]])
+    first = words.buffer_info()[0] + words.itemsize
     threads = min(torch.get_num_threads(), tasks, elements // _PER_THREAD)
     if threads <= 1:
         function(first)
