@@ -35,6 +35,40 @@ def test_groups(dtype):
         cases.groups(dtype, "cpu", sizes, depth, width)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "depth", "width"),
+    [
+        ([13, 0, 30, 2], 256, 64),
+        ([300, 7, 0], 33, 129),
+        ([40, 41, 5], 515, 47),
+        ([1, 0, 2, 0], 1, 32),
+        ([0, 9], 64, 64),
+    ],
+)
+def test_groups_that_end_anywhere_in_a_tile_or_a_panel(sizes, depth, width):
+    cases.groups(torch.float32, "cpu", sizes, depth, width)
+
+
+def test_a_group_sees_nothing_of_the_rows_and_the_matrices_beside_it():
+    x, weights, grad = torch.randn(20, 35), torch.randn(3, 35, 70), torch.randn(20, 70)
+    x[7:], weights[1:], grad[7:] = torch.nan, torch.inf, torch.nan
+    inputs = (x.requires_grad_(), weights.requires_grad_())
+    result = kernels.grouped_gemm(*inputs, torch.tensor([7, 7, 20]))
+    for_x, for_weights = torch.autograd.grad(result, inputs, grad)
+    torch.testing.assert_close(result[:7], x[:7] @ weights[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(for_x[:7], grad[:7] @ weights[0].T, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(for_weights[0], x[:7].T @ grad[:7], atol=1e-4, rtol=1e-4)
+    assert not for_weights[1].any()
+
+
+def test_layer_norm_is_accurate_where_a_rows_first_values_are_unlike_the_rest():
+    x = torch.randn(3, 65536) * 1e-3
+    x[0, :16] += 1e3
+    x[1] = 0.1
+    x[2, 16:] += 50
+    cases.assert_near(kernels.layer_norm(x), F.layer_norm(x.double(), (65536,)), 1e-4)
+
+
 def test_extreme_values():
     cases.masked_and_huge_logits("cpu")
     x = torch.randn(4, 1000) + 1e4

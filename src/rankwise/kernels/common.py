@@ -18,6 +18,7 @@ from rankwise.core.extras import OLDEST_TRITON, require
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REQUIRED = ("target", "linear_weight", "weights")  # any other tensor may be None
 _HUGE_PAGE = 2 << 20
+_ALWAYS_TRITON = os.environ.get("RANKWISE_KERNELS") == "triton"  # for CPU tensors too, in its interpreter
 
 
 class KernelError(RankwiseError, ValueError):
@@ -43,8 +44,8 @@ def check_tensors(name: str, first: Tensor, **others: Tensor | None) -> None:
             raise KernelError(f"{name}'s {role} is on {other.device} and its input on {first.device}. Move one.")
 
 
-def check_shape(name: str, role: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
-    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+def check_shape(name: str, role: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is not None and tensor.shape != shape:
         raise KernelError(f"{name}'s {role} has the shape {tuple(tensor.shape)}, and must have {tuple(shape)}.")
 
 
@@ -63,8 +64,7 @@ def lowered(tensor: Tensor) -> Tensor:
 
 
 def path(operation: str, tensor: Tensor) -> ModuleType:
-    """RANKWISE_KERNELS=triton sends CPU tensors to Triton too, for its interpreter."""
-    if tensor.is_cpu and os.environ.get("RANKWISE_KERNELS") != "triton":
+    if tensor.is_cpu and not _ALWAYS_TRITON:
         return _loaded(operation, "cpu")
     if tensor.device.type not in ("cuda", "xpu", "cpu") or tensor.dtype == torch.float64:
         raise KernelError(

@@ -255,12 +255,26 @@ def as_float(_: Any, bits: Any) -> Any:
     return types.float64(types.int64), build
 
 
+def _count_down(builder: Any, arguments: Any, index: Any) -> Any:
+    counter = builder.gep(arguments, [index], source_etype=_I64)
+    return builder.sub(builder.atomic_rmw("sub", counter, _I64(1), "acq_rel"), _I64(1))
+
+
+@intrinsic
+def count_down(_: Any, arguments: Any, index: Any) -> Any:
+    """Takes 1 from an argument and returns the rest. A thread that gets 0 sees all that the others wrote before."""
+
+    def build(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return _count_down(builder, *values)
+
+    return types.int64(arguments, types.int64), build
+
+
 @intrinsic
 def next_task(_: Any, arguments: Any) -> Any:
     """Counts down the tasks that are left, which are the word before the arguments. Negative when there are none."""
 
     def build(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        counter = builder.gep(values[0], [_I64(-1)], source_etype=_I64)
-        return builder.sub(builder.atomic_rmw("sub", counter, _I64(1), "monotonic"), _I64(1))
+        return _count_down(builder, values[0], _I64(-1))
 
     return types.int64(arguments), build

@@ -53,13 +53,18 @@ def _check(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> 
 
 def _dtype(x: Tensor) -> torch.dtype:
     """Autocast gives PyTorch's norms a float32 result on a GPU, and leaves them alone on a CPU."""
-    return torch.float32 if autocasts(x) and not x.is_cpu else x.dtype
+    return torch.float32 if not x.is_cpu and autocasts(x) else x.dtype
+
+
+def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Parsing the arguments of `to` takes longer than this test."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _scale(x: Tensor, weight: Tensor | None, style: str) -> Tensor:
     if weight is None:
         return x.new_ones(x.shape[-1], dtype=accumulator(x.dtype))
-    wide = weight.to(accumulator(x.dtype)).contiguous()
+    wide = _as_dtype(weight, accumulator(x.dtype)).contiguous()
     return wide + 1 if style == "gemma" else wide
 
 
@@ -113,7 +118,7 @@ def _norm_backward(
     if not x.numel():
         return grad_x, statistics.new_zeros((1 + (style == "layer"), x.shape[-1]))
     rows = (as_rows(grad), as_rows(x), _scale(x, weight, style), statistics.contiguous())
-    return grad_x, path("norm", x).backward(*rows, grad_x, style == "layer", style == "llama").sum(0)
+    return grad_x, path("norm", x).backward(*rows, grad_x, style == "layer", style == "llama")
 
 
 _rms_norm.register_fake(lambda x, weight=None, eps=0, style="", dtype=None: _outputs(x, dtype, unfilled))
@@ -139,7 +144,11 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
         return (None,) * 5
     x, weight, statistics = ctx.saved_tensors
     grad_x, sums = _norm_backward(grad, x, weight, statistics, ctx.style)
-    return grad_x, *(None if own is None else sums[at].to(own) for at, own in enumerate(ctx.dtypes)), None, None
+    rows = sums.unbind()
+    for_weight, for_bias = (
+        None if dtype is None else _as_dtype(rows[at], dtype) for at, dtype in enumerate(ctx.dtypes)
+    )
+    return grad_x, for_weight, for_bias, None, None
 
 
 _rms_norm.register_autograd(_backward, setup_context=_save)

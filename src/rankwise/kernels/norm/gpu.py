@@ -28,7 +28,7 @@ def forward(
 def backward(
     grad: Tensor, x: Tensor, scale: Tensor, statistics: Tensor, grad_x: Tensor, centred: bool, rounds: bool
 ) -> Tensor:
-    """Returns each program's sums for the weight and the bias."""
+    """Returns the gradients of the weight and the bias, as rows."""
     (rows, width), tile = x.shape, _tile(x.shape[1])
     inputs, sizes, terms = (grad, x, scale, statistics), (grad.stride(0), x.stride(0), rows, width), statistics
     if not tile["WHOLE"]:
@@ -38,7 +38,7 @@ def backward(
     programs = min(triton.cdiv(rows, tile["ROWS"]), triton.cdiv(2 * processors(x.device), strips))
     sums = scale.new_empty((programs, 1 + centred, width))
     launch(_backward, (programs, strips), *inputs, terms, grad_x, sums, *sizes, int(rounds), CENTRED=centred, **tile)
-    return sums
+    return sums.sum(0)
 
 
 @triton.jit
