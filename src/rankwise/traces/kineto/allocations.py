@@ -10,7 +10,7 @@ from rankwise.core.compression import text_chunks
 from rankwise.traces import vocabulary
 from rankwise.traces.columns import Role
 from rankwise.traces.header import Header
-from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, Span, decode_each
+from rankwise.traces.kineto.events import DECODE_ERRORS, NO_ARGS, Instant, Span, decode_each
 from rankwise.traces.kineto.header import own_notes, parse_header
 from rankwise.traces.kineto.splitter import EventBatch, EventStream
 from rankwise.traces.values import whole_number
@@ -132,7 +132,7 @@ class _Reader:
                 spans.sequence[row] = number
 
     def add_instants(self, batch: EventBatch) -> None:
-        if INSTANT not in map(type, batch.events):
+        if not batch.of_phase(Instant):
             return
         try:
             instants = _instants_decoder.decode(batch.text)

@@ -116,7 +116,7 @@ class BatchReader:
         return self._every_input and self._kinds.has_capture
 
     def read(self, batch: EventBatch) -> SpanBatch | None:
-        spans = [event for event in batch.events if type(event) is Span]
+        spans = batch.of_phase(Span)
         if not spans:
             return None
         kinds = self._kinds

@@ -29,16 +29,20 @@ class SpanText(msgspec.Struct, gc=False, tag_field="ph", tag="X"):
     dur: msgspec.Raw = msgspec.Raw(b"0")
 
 
+class Instant(msgspec.Struct, gc=False, tag_field="ph", tag="i"):
+    name: Any = None
+    args: msgspec.Raw = NO_ARGS
+
+
 # The other phases of the Trace Event Format. An empty struct is the cheapest way to step over one.
 _SKIPPED = [
     msgspec.defstruct(f"Phase{ord(phase)}", [], tag_field="ph", tag=phase, gc=False)
-    for phase in "BEiICbnestfPNODMVvRc()STpF="
+    for phase in "BEICbnestfPNODMVvRc()STpF="
 ]
-INSTANT = next(phase for phase in _SKIPPED if phase.__struct_config__.tag == "i")
 
 
 def _decoder(span: type) -> msgspec.json.Decoder[list[Any]]:
-    event: Any = Union[(span, *_SKIPPED)]
+    event: Any = Union[(span, Instant, *_SKIPPED)]
     return msgspec.json.Decoder(list[event], strict=False)  # not strict: Ascend writes times as strings
 
 

@@ -4,15 +4,10 @@ from typing import Any
 
 import msgspec
 
-from rankwise.traces.kineto.events import DECODE_ERRORS, INSTANT, NO_ARGS, decode_each
+from rankwise.traces.kineto.events import Instant, decode_each
 from rankwise.traces.kineto.splitter import EventBatch
 from rankwise.traces.memory import PeakMemory
 from rankwise.traces.values import whole_number
-
-
-class _MemoryEvent(msgspec.Struct, gc=False):
-    name: Any = None
-    args: msgspec.Raw = NO_ARGS
 
 
 class _Totals(msgspec.Struct, gc=False):
@@ -21,7 +16,6 @@ class _Totals(msgspec.Struct, gc=False):
     reserved: Any = msgspec.field(default=None, name="Total Reserved")
 
 
-_events_decoder = msgspec.json.Decoder(list[_MemoryEvent])
 _totals_decoder = msgspec.json.Decoder(list[_Totals])
 
 
@@ -33,13 +27,7 @@ class MemoryWatch:
         self.host_peak: PeakMemory | None = None
 
     def add(self, batch: EventBatch) -> None:
-        # The first decoding stepped over instant events, so a batch that may hold some of these is decoded again.
-        if INSTANT not in map(type, batch.events) or b"[memory]" not in batch.text:
-            return
-        try:
-            texts = [event.args for event in _events_decoder.decode(batch.text) if event.name == "[memory]"]
-        except DECODE_ERRORS:
-            return
+        texts = [event.args for event in batch.of_phase(Instant) if event.name == "[memory]"]
         for totals in decode_each(_totals_decoder, texts, _Totals()):
             allocated = whole_number(totals.allocated)
             if allocated is None:

@@ -19,7 +19,7 @@ from rankwise.traces.kineto.batches import BatchReader, SpanBatch
 from rankwise.traces.kineto.memory import MemoryWatch
 from rankwise.traces.kineto.splitter import EventBatch, EventStream, Surroundings, last_boundary
 
-_NO_EVENTS = EventBatch([], b"[]")
+_NO_EVENTS = EventBatch(b"[]")
 
 
 class Share(NamedTuple):

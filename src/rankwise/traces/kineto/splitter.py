@@ -10,12 +10,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rankwise.core.compression import BrokenStreamError
 from rankwise.traces.errors import NotATraceError
 from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
 from rankwise.traces.kineto.repair import mend
+
+_Event = TypeVar("_Event")
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20
@@ -41,9 +43,18 @@ _CUT_TOKEN_BYTES = 16  # a syntax error this near the buffer's end may be only a
 _SWALLOWED_PHASES = 3  # a stretch with this many "ph" keys is several events
 
 
-class EventBatch(NamedTuple):
-    events: list[Any]
-    text: bytes  # the valid JSON array that they were decoded from
+class EventBatch:
+    def __init__(self, text: bytes) -> None:
+        """Decodes a JSON array of events."""
+        self.text = text
+        self.events = decode_events(text)
+        self._phases = set(map(type, self.events))
+
+    def of_phase(self, phase: type[_Event]) -> list[_Event]:
+        """Kineto writes its events kind by kind, so most batches have all or none, and need no search."""
+        if phase not in self._phases:
+            return []
+        return self.events if len(self._phases) == 1 else [event for event in self.events if type(event) is phase]
 
 
 class Surroundings(NamedTuple):
@@ -160,7 +171,7 @@ class EventStream:
                     good.append(mended)
             position = _skip_separator(buffer, end)
         text = b"[" + b",".join(good) + b"]"
-        return EventBatch(decode_events(text), text), buffer[position:]
+        return EventBatch(text), buffer[position:]
 
 
 def _more_events(rest: bytes) -> int | None:
@@ -175,7 +186,7 @@ def _more_events(rest: bytes) -> int | None:
 def _decode(buffer: bytes, end: int) -> EventBatch | None:
     text = b"".join((b"[", memoryview(buffer)[:end], b"]"))
     try:
-        return EventBatch(decode_events(text), text)
+        return EventBatch(text)
     except DECODE_ERRORS:
         return None
 
