@@ -11,6 +11,7 @@ allow. A change's gain is the step's length without it, less the step's length w
 tests/analysis/test_replay_example.py works through a small example.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -39,6 +40,7 @@ from rankwise.core.arrays import (
     take,
 )
 
+_MOST_EDGES_IN_LISTS = 500_000  # at 80 bytes each
 _RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
 _DROPPED = NEVER // 2  # as an edge's weight: so low that the edge holds nothing back, and still safe to add
 _UNREACHED = NEVER // 4  # a time below this came through a dropped edge, or through none
@@ -177,11 +179,17 @@ class Replay:
             work[block] = np.rint(left + held[block] + delayed[block])
         return work
 
+    @cached_property
+    def _edge_ends(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The sources and the targets, in the form that is quickest to go through one by one."""
+        source, target = self.job.edges.source, self.job.edges.target
+        return (source.tolist(), target.tolist()) if len(source) <= _MOST_EDGES_IN_LISTS else (source.data, target.data)
+
     def _run(self, work: Ints, change: Change) -> Ints:
         """By node: when it ends. It may write over `work`."""
         edges = self.job.edges
         if self._batches is None:
-            return _longest_paths(edges, _weights(edges, work, change), len(work))
+            return _longest_paths(*self._edge_ends, _weights(edges, work, change), len(work))
         # Each node's time takes the place of its work, so that it is fetched from memory just once.
         times = work
         times[self._unreached] = NEVER
@@ -237,12 +245,13 @@ def _cache_key(change: Change) -> tuple[object, ...]:
     return *digests, change.dropped, change.instant_launches
 
 
-def _longest_paths(edges: Edges, weight: Ints, nodes: int) -> Ints:
+def _longest_paths(sources: Sequence[int], targets: Sequence[int], weight: Ints, nodes: int) -> Ints:
     """By node: the longest path to it from the origin. The edges must be in dependency order."""
-    times = [NEVER] * nodes
-    times[ORIGIN] = 0
-    for source, target, length in zip(edges.source.data, edges.target.data, weight.data, strict=True):
+    # Python adds floats faster than large integers, and they hold 100 days of nanoseconds exactly.
+    times = [float(NEVER)] * nodes
+    times[ORIGIN] = 0.0
+    for source, target, length in zip(sources, targets, weight.astype(np.float64).data, strict=True):
         time = times[source] + length
         if time > times[target]:
             times[target] = time
-    return np.array(times, np.int64)
+    return np.fromiter(times, np.float64, nodes).astype(np.int64)
