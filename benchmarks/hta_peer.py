@@ -9,4 +9,5 @@ if __name__ == "__main__":
     print(analysis.get_temporal_breakdown(visualize=False))
     print(analysis.get_gpu_kernel_breakdown(visualize=False)[0])
     print(analysis.get_comm_comp_overlap(visualize=False))
-    print(analysis.get_potential_stragglers())
+    if analysis.get_profiler_steps():  # it knows no other kind of step
+        print(analysis.get_potential_stragglers())

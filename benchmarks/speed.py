@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [TRACES] [--hta-python PYTHON]
 
-Target: 12 times as fast as HTA.
+Target: 16 times as fast as HTA. docs/performance.md says how to make its two jobs, of which one has stacks.
 """
 
 import argparse
