@@ -91,3 +91,21 @@ def test_blame_passes_through_a_victim(tmp_path):
     assert verdicts(result) == [("straggler", (5,), "data_loading")]
     assert next(iter(result.critical_path.by_rank)) in (4, 5)
     assert result.critical_path.by_kind["data_loading"] == pytest.approx(20_300 / result.step_us, rel=0.1)
+
+
+def test_a_send_and_a_recv_that_have_the_same_times_by_chance_are_two_kernels(tmp_path):
+    def events(rank):
+        found = []
+        for number in range(4):
+            start, is_equal = 1000 * number, rank == 0 and number == 2
+            found.append(step(number, start, 1000))
+            for stream, kind in enumerate(("send", "recv")):
+                correlation, length = 1 + 2 * number + stream, 200 if is_equal else 200 + stream
+                args = {"Dst Rank" if kind == "send" else "Src Rank": 1 - rank, "correlation": correlation}
+                found.append(launch(start + 10 * stream + 10, correlation))
+                found.append(collective(start + 100, length, [0, 1], kind, stream=20 + stream, **args))
+        return found
+
+    result = rankwise.analyze(save_ranks(tmp_path, [events(0), events(1)]))
+    assert result.collectives.matched == 8
+    assert not any("missing" in warning for warning in result.warnings)

@@ -76,15 +76,16 @@ def _first_kernels(events: Events, args: dict[int, CommArgs]) -> dict[int, int]:
 def _join_batches(events: Events, parts: list[PartEvent]) -> tuple[list[PartEvent], list[int]]:
     """The parts with each batch's on one row, and the rows that this leaves without a part.
 
-    Some writers show a batch as one event per send and recv, all with the same start and end.
+    Some writers show a batch as one event per send and recv, all with the same start and end. Kernels that were
+    launched apart are no batch: in a large job, some of those have the same times by chance.
     """
-    first_rows: dict[tuple[int, int], int] = {}  # by start and end
+    first_rows: dict[tuple[int, int, int], int] = {}  # by start, end and launch
     joined = []
     copies = set()
     for part in parts:
         row = part.row
         if part.spec.kind in POINT_TO_POINT and events.role[row] == Role.COMM:
-            row = first_rows.setdefault((int(events.start[row]), int(events.end[row])), row)
+            row = first_rows.setdefault((int(events.start[row]), int(events.end[row]), int(events.launch[row])), row)
         if row != part.row:
             copies.add(part.row)
         joined.append(part._replace(row=row))
