@@ -169,7 +169,7 @@ def _with_sends_first(window: Window, first: Ints, second: Ints, offset: float) 
     its data is in the socket or, if that is later, when it is waited for. So where a recv in each direction was already
     waiting, the two transfers are taken to be equally long, which puts the offset midway.
     """
-    parts, is_recv = window.parts, window.has_kind({Kind.RECV})
+    parts, is_recv = window.parts, window.is_recv
     to_first, to_second = np.flatnonzero(is_recv[first]), np.flatnonzero(is_recv[second])
     if not (len(to_first) and len(to_second)):
         return offset

@@ -1,6 +1,7 @@
 """One profiling window: a trace per rank, with their steps lined up and their collectives in one table."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,11 @@ class Window:
     @property
     def ranks(self) -> list[int]:
         return [recording.rank for recording in self.recordings]
+
+    @cached_property
+    def is_recv(self) -> Mask:
+        """By part."""
+        return self.has_kind({Kind.RECV})
 
     def has_kind(self, kinds: frozenset[Kind] | set[Kind]) -> Mask:
         """By part."""
