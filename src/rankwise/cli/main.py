@@ -103,7 +103,7 @@ def main() -> None:
         "run",
     ]:  # a job must not inherit it
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000, 100)  # a search of the summaries of thousands of ranks takes seconds
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

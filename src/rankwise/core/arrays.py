@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwise.core.long_arrays import BLOCK, blocks, fill_blocks
+
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
@@ -19,7 +21,6 @@ _Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 # Stands for "no such time". It is far before any trace, and safe to add to and subtract from.
 NEVER = -(2**61)
-BLOCK = 1 << 16  # items in each of `blocks`
 _DENSE = 4  # with at most this many possible keys for each item, a table of them all is quicker than a sort
 
 
@@ -48,8 +49,11 @@ def positions_of(mask: Mask) -> Ints:
 def gathered(values: NDArray[Any], index: Ints) -> NDArray[Any]:
     """`values[index]`, which NumPy does slowly or with a wide copy of the index if that is long and narrow."""
     result = np.empty(len(index), values.dtype)
-    for block in blocks(len(index)):
+
+    def fill(block: slice) -> None:
         result[block] = values.take(index[block])
+
+    fill_blocks(len(index), fill)
     return result
 
 
@@ -69,11 +73,6 @@ def appended(table: _Table, rows: _Table) -> _Table:
     """A table of integers with more rows. A column becomes wider only if their values need that."""
     narrowed = (column.astype(narrowest(int(np.abs(column).max(initial=0)))) for column in rows)
     return type(table)(*(np.append(old, new) for old, new in zip(table, narrowed, strict=True)))
-
-
-def blocks(length: int) -> Iterator[slice]:
-    """Slices that cover a long array, so that what is computed from it on the way stays small."""
-    return (slice(first, first + BLOCK) for first in range(0, max(length, 1), BLOCK))
 
 
 def changes(values: NDArray[Any]) -> Mask:

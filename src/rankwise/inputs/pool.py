@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from rankwise.core.errors import RankwiseError
+from rankwise.core.long_arrays import usable_cores
 from rankwise.inputs.sources import Source
 
 # Starting a pool costs about 30 ms, in which one process reads this much gzip.
@@ -100,8 +101,4 @@ def usable_workers(wanted: int | None) -> int:
     """By default one for each core. A worker can start none of its own."""
     if multiprocessing.current_process().daemon:
         return 1
-    return wanted or min(_usable_cores(), _MOST_WORKERS)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return wanted or min(usable_cores(), _MOST_WORKERS)

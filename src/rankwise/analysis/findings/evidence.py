@@ -9,8 +9,9 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.graph import Pieces
 from rankwise.analysis.rank.labels import Label
 from rankwise.analysis.results import Cause, Difference, Evidence
-from rankwise.core.arrays import Floats, Ints, Mask, add_by, blocks, changes, sum_by
+from rankwise.core.arrays import Floats, Ints, Mask, add_by, changes, sum_by
 from rankwise.core.collectives import Kind
+from rankwise.core.long_arrays import blocks
 from rankwise.core.text import count, duration, short_name, size
 
 # The first step of a run carries its start-up, so evidence from a later one is preferred.

@@ -26,7 +26,7 @@ from rankwise.core.arrays import (
     Ints,
     Mask,
     add_by,
-    blocks,
+    gathered,
     max_by,
     positions_of,
     quantile_by,
@@ -34,6 +34,7 @@ from rankwise.core.arrays import (
     sum_by,
 )
 from rankwise.core.collectives import Kind
+from rankwise.core.long_arrays import blocks
 from rankwise.core.statistics import MAD_TO_DEVIATION
 
 
@@ -74,10 +75,11 @@ class _HostOrDevice(NamedTuple):
 
 
 class _Deviations(NamedTuple):
-    """How far ranks are from their peers, place by place. Each is by node of one timeline."""
+    """How far ranks are from their peers, place by place. An entry is one rank's time at one place in one step."""
 
-    of_node: Floats  # its part of the next
-    of_place: Floats  # how much more than its peers its rank spends at its place, in its step
+    of_node: Floats  # by node of one timeline: its part of its entry's
+    entry: Ints  # likewise
+    of_entry: Floats  # how much more that rank spends there than its peers
     noise: Floats  # the standard deviation of that, over all the peers and steps
 
 
@@ -122,7 +124,7 @@ def _unexplained_by_node(ledger: Ledger, worths: list[Worth]) -> Floats:
     node_ns = np.zeros(len(job.work))
     for block in blocks(len(job.pieces.node)):
         pieces = block.start + np.flatnonzero(~ledger.start_up[block])
-        add_by(node_ns, job.pieces.node[pieces], np.maximum(remainder.of(pieces), 0))
+        add_by(node_ns, job.pieces.node.take(pieces), np.maximum(remainder.of(pieces), 0))
     node_ns[ledger.node_cell < 0] = 0
     return node_ns
 
@@ -132,22 +134,26 @@ def _outstanding_and_jitter(ledger: Ledger, node_ns: Floats, limits: _Limits) ->
     timelines = _timelines(ledger, node_ns, limits)
     outstanding = np.zeros(len(node_ns))
     for timeline in timelines:
-        outstanding[timeline.nodes] += _outstanding_in_steps(ledger, node_ns, timeline)
+        if (excess := _excess_in_steps(ledger, timeline)).any():
+            outstanding[timeline.nodes] += _by_node(ledger, node_ns, timeline, excess)
 
     levelled_ns = node_ns - outstanding
     jitter = np.zeros(len(node_ns))
     for timeline in timelines:
         deviations = _deviations(ledger, levelled_ns, timeline)
-        stands_out = deviations.of_place > np.maximum(timeline.one_delay_ns, _SPIKE_DEVIATIONS * deviations.noise)
-        outstanding[timeline.nodes] += np.where(stands_out, deviations.of_node, 0)
-        jitter[timeline.nodes] = np.where(stands_out, 0, deviations.of_node)
+        is_spike = deviations.of_entry > np.maximum(timeline.one_delay_ns, _SPIKE_DEVIATIONS * deviations.noise)
+        stands_out = gathered(is_spike, deviations.entry)
+        jitter[timeline.nodes] = deviations.of_node
+        outstanding[timeline.nodes[stands_out]] += deviations.of_node[stands_out]
+        jitter[timeline.nodes[stands_out]] = 0
     return outstanding, jitter
 
 
 def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_HostOrDevice]:
     def timeline(wanted: Mask, *, on_host: bool) -> _HostOrDevice:
         nodes = positions_of(wanted)
-        totals = sum_by(ledger.node_cell[nodes], node_ns[nodes], ledger.present.size).reshape(ledger.shape)
+        totals = sum_by(gathered(ledger.node_cell, nodes), gathered(node_ns, nodes), ledger.present.size)
+        totals = totals.reshape(ledger.shape)
         return _HostOrDevice(
             nodes=nodes,
             matrix=np.where(ledger.usable(totals, on_host), totals, np.nan),
@@ -161,8 +167,8 @@ def _timelines(ledger: Ledger, node_ns: Floats, limits: _Limits) -> list[_HostOr
     return [timeline(compared & job.node_on_host, on_host=True), timeline(compared & ~job.node_on_host, on_host=False)]
 
 
-def _outstanding_in_steps(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> Floats:
-    """By the timeline's node: its part of what its rank has over its peers in that step, if that is beyond noise."""
+def _excess_in_steps(ledger: Ledger, timeline: _HostOrDevice) -> Floats:
+    """By cell: what that rank has over its peers in that step, if that is beyond noise."""
     excess = np.zeros(ledger.shape)
     for rows, alike in _compared(ledger):
         matrix = timeline.matrix[rows] if alike else on_one_level(timeline.matrix[rows])
@@ -172,9 +178,12 @@ def _outstanding_in_steps(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevi
             high, effect = persistent(matrix, ledger.opens)
             late[high & (effect > timeline.lasting_delay_ns)] = True
         excess[rows] = np.where(late, found.excess, 0)
+    return excess
 
-    # Within a cell, the excess is where the rank differs from its peers, as far as that can be told.
-    cell, time_ns = ledger.node_cell[timeline.nodes], node_ns[timeline.nodes]
+
+def _by_node(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice, excess: Floats) -> Floats:
+    """Within a cell, the excess is where the rank differs from its peers, as far as that can be told."""
+    cell, time_ns = gathered(ledger.node_cell, timeline.nodes), gathered(node_ns, timeline.nodes)
     weight = np.maximum(_deviations(ledger, node_ns, timeline).of_node, 0) + _LEAST_WEIGHT * time_ns
     share = weight / sum_by(cell, weight, ledger.present.size).clip(1e-9)[cell]
     return np.minimum(share * excess.ravel()[cell], time_ns)
@@ -189,11 +198,11 @@ def _compared(ledger: Ledger) -> list[Peers]:
 
 def _deviations(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> _Deviations:
     """A place is the stretch between two collectives. It is the same on peers that run equally many in the step."""
-    cell = ledger.node_cell[timeline.nodes]
-    slot = ledger.job.nodes.slot[timeline.nodes]
-    time_ns = node_ns[timeline.nodes]
+    cell, slot, time_ns = (
+        gathered(by_node, timeline.nodes) for by_node in (ledger.node_cell, ledger.job.nodes.slot, node_ns)
+    )
 
-    # An entry is one rank's time at one place in one step. From here on, arrays are by entry.
+    # From here on, arrays are by entry.
     entry = row_numbers(cell, slot)
     totals = sum_by(entry, time_ns, 0)
     any_node = np.zeros(len(totals), np.int64)
@@ -207,7 +216,7 @@ def _deviations(ledger: Ledger, node_ns: Floats, timeline: _HostOrDevice) -> _De
     deviation = np.where(usable, totals - _median_by(place_in_step, totals, usable)[place_in_step], 0)
     noise = MAD_TO_DEVIATION * np.nan_to_num(quantile_by(place, np.abs(deviation), usable, 0.5))[place]
     return _Deviations(
-        of_node=time_ns * (deviation / totals.clip(1))[entry], of_place=deviation[entry], noise=noise[entry]
+        of_node=time_ns * gathered(deviation / totals.clip(1), entry), entry=entry, of_entry=deviation, noise=noise
     )
 
 

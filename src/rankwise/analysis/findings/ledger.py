@@ -42,7 +42,6 @@ from rankwise.core.arrays import (
     Ints,
     Mask,
     add_by,
-    blocks,
     gathered,
     max_by,
     median,
@@ -50,6 +49,7 @@ from rankwise.core.arrays import (
     min_by,
     positions_of,
 )
+from rankwise.core.long_arrays import blocks, fill_blocks
 from rankwise.core.statistics import mean_along
 from rankwise.core.text import a_step, numbered
 
@@ -104,7 +104,7 @@ class Ledger:
         self._column_of[self.columns] = np.arange(self.width)
         # By node: its cell, or -1 if it is not compared.
         self.node_cell = np.where(
-            self._compared_nodes(), job.node_row * self.width + self._column_of[job.nodes.step], -1
+            self._compared_nodes(), job.node_row * self.width + gathered(self._column_of, job.nodes.step), -1
         )
         is_compared = job.pieces_in(self.node_cell >= 0)
         self._pieces = {
@@ -169,7 +169,7 @@ class Ledger:
 
     def holds(self, step: Ints) -> Mask:
         """Which of these positions among the job's steps are of this kind."""
-        return (self._column_of >= 0)[step]
+        return gathered(self._column_of >= 0, step)
 
     @cached_property
     def piece_is_held(self) -> Mask:
@@ -178,7 +178,13 @@ class Ledger:
 
     def cell(self, pieces: Ints) -> Ints:
         """The cell of each of these pieces, or -1 if it is not compared."""
-        return gathered(self.node_cell, gathered(self.job.pieces.node, pieces))
+        cell = np.empty(len(pieces), self.node_cell.dtype)
+
+        def fill(block: slice) -> None:
+            cell[block] = self.node_cell.take(self.job.pieces.node.take(pieces[block]))
+
+        fill_blocks(len(pieces), fill)
+        return cell
 
     def all_of(self, wanted: Mask) -> Savings:
         """All that is left of the wanted pieces in these steps."""
@@ -235,7 +241,7 @@ class Ledger:
     def before_work(self) -> Ints:
         """The pieces before a rank's first work in a run. Ranks start their profilers at different moments."""
         job = self.job
-        in_first_step = job.pieces_in(job.steps.opens[job.nodes.step] & (job.nodes.step >= 0))
+        in_first_step = job.pieces_in(gathered(job.steps.opens, job.nodes.step) & (job.nodes.step >= 0))
         is_early = job.pieces_with_cost(Cost.UNKNOWN) & in_first_step
         on_host = positions_of(job.pieces_with_cost(Cost.HOST) & in_first_step)
         node = job.pieces.node[on_host]
@@ -250,7 +256,7 @@ class Ledger:
         where there are later steps to go by.
         """
         job = self.job
-        is_passed_over = job.steps.opens[job.nodes.step] & ~self.opens.all()  # by node
+        is_passed_over = gathered(job.steps.opens, job.nodes.step) & ~self.opens.all()  # by node
         start_up = job.pieces_with_cost(Cost.HOST, Cost.DATA_LOADING) & job.pieces_in(is_passed_over)
         start_up[self.before_work] = True
         return start_up

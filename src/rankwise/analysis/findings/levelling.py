@@ -158,7 +158,7 @@ def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
     cell = gathered(_renumbered(cells), ledger.cell(pieces))
     key = numbered_from_zero(work_keys(job, pieces, by_place=True))
     label_of_key = np.zeros(int(key.max()) + 1, np.int64)
-    label_of_key[key] = job.pieces.label[pieces]
+    label_of_key[key] = gathered(job.pieces.label, pieces)
 
     def entries(is_kept: Mask) -> Ints:
         return np.where(gathered(is_kept, key), cell * int(is_kept.sum()) + gathered(_renumbered(is_kept), key), -1)
@@ -172,7 +172,7 @@ def _recurring(ledger: Ledger, pieces: Ints, cells: Mask) -> _Table:
     recurs = sum_by(key, ones, 0) >= cell_count
     entry = entries(recurs)
     in_every_cell = table_of(entry, ones, recurs).all(0)
-    calls = table_of(entry, job.pieces.calls[pieces], recurs)
+    calls = table_of(entry, gathered(job.pieces.calls, pieces), recurs)
     is_regular = in_every_cell & (calls == calls[0]).all(0)
     recurs[recurs] = is_regular
 

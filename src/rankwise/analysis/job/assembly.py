@@ -26,6 +26,7 @@ from rankwise.core.arrays import (
     NEVER,
     Ints,
     Mask,
+    gathered,
     groups,
     max_by,
     median_along,
@@ -230,12 +231,13 @@ class _JobBuilder:
         # The origin and the joins count as a trace each, on no rank.
         first_nodes = np.array([0, *(trace.first_node for trace in traces), self.node_count, node_count])
         node_trace = np.repeat(np.arange(len(traces) + 2, dtype=np.int32), np.diff(first_nodes))
-        node_row = np.array([-1, *(trace.row for trace in traces), -1], np.int32)[node_trace]
+        node_row = np.repeat(np.array([-1, *(trace.row for trace in traces), -1], np.int32), np.diff(first_nodes))
         first_host_nodes = first_nodes[1:] - [0, *(summary.graph.host_nodes for summary in summaries), 0]
         steps = self.steps.finish()
 
         # Where a collective's kernel was dropped, the wait in it is left as a gap. It must not hold the others back.
-        gaps = np.flatnonzero(np.array([label.cost is Cost.UNKNOWN for label in self.labels], bool)[pieces.label])
+        is_unknown = np.array([label.cost is Cost.UNKNOWN for label in self.labels], bool)
+        gaps = np.flatnonzero(gathered(is_unknown, pieces.label))
         gap_row, gap_step = node_row[pieces.node[gaps]], nodes.step[pieces.node[gaps]]
         pieces.time[gaps[(gap_step >= 0) & steps.lost_collectives[gap_row, gap_step]]] = 0
 
@@ -253,7 +255,7 @@ class _JobBuilder:
             steps=steps,
             nodes=nodes,
             node_row=node_row,
-            node_on_host=np.arange(node_count) >= first_host_nodes[node_trace],
+            node_on_host=np.arange(node_count) >= gathered(first_host_nodes, node_trace),
             node_to_file_ns=np.array([0, *(trace.summary.origin_ns - trace.shift for trace in traces), 0]),
             node_trace=node_trace,
             first_nodes=first_nodes,
@@ -261,6 +263,7 @@ class _JobBuilder:
             edges=stack_edges(traces, join_edges, node_count),
             pieces=pieces,
             labels=list(self.labels),
+            trace_labels=[trace.labels for trace in traces],
             kernel_shapes=self._stacked_kernel_shapes(),
             idioms=self._stacked_idioms(),
             groups=list(self.groups),

@@ -8,7 +8,8 @@ import numpy as np
 
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.rank.graph import ORIGIN
-from rankwise.core.arrays import NEVER, Ints, distinct, index_type, narrowest, positions_of, run_bounds
+from rankwise.core.arrays import NEVER, Ints, distinct, gathered, index_type, narrowest, positions_of, run_bounds
+from rankwise.core.long_arrays import fill_blocks
 
 _MOST_ORDERING_PASSES = 200  # an edge that still points backward after these is taken to be in a loop
 _ORDER_KEYS_PER_NS = 4  # leaves room to order nodes that were recorded as ending at the same time
@@ -28,11 +29,11 @@ def in_levels(job: Job) -> tuple[Ints, list[int]]:
     Edges whose targets are equally deep do not depend on each other, and can be taken together.
     """
     kept = _settled(job)[1]
-    targets = job.edges.target[kept]
-    depths = _depths(job.edges.source[kept], targets, len(job.work))
-    edge_depth = depths.astype(narrowest(int(depths.max())))[targets]  # 16 bits sort in linear time
+    targets = gathered(job.edges.target, kept)
+    depths = _depths(gathered(job.edges.source, kept), targets, len(job.work))
+    edge_depth = gathered(depths.astype(narrowest(int(depths.max()))), targets)  # 16 bits sort in linear time
     by_depth = np.argsort(edge_depth, kind="stable")
-    return kept[by_depth], run_bounds(edge_depth[by_depth])
+    return gathered(kept, by_depth), run_bounds(gathered(edge_depth, by_depth))
 
 
 def _settled(job: Job) -> tuple[Ints, Ints]:
@@ -40,7 +41,13 @@ def _settled(job: Job) -> tuple[Ints, Ints]:
     edges = job.edges
     key = job.nodes.end * _ORDER_KEYS_PER_NS
     key[ORIGIN] = NEVER
-    backward = np.flatnonzero(key[edges.source] >= key[edges.target])
+    points_backward = np.empty(len(edges.link), bool)
+
+    def fill(block: slice) -> None:
+        points_backward[block] = key.take(edges.source[block]) >= key.take(edges.target[block])
+
+    fill_blocks(len(points_backward), fill)
+    backward = np.flatnonzero(points_backward)
     for _ in range(_MOST_ORDERING_PASSES):
         if not len(backward):
             break
@@ -48,7 +55,7 @@ def _settled(job: Job) -> tuple[Ints, Ints]:
         # Only an edge from a node that has just moved can point backward now.
         has_moved = np.zeros(len(key), bool)
         has_moved[edges.target[backward]] = True
-        candidates = np.flatnonzero(has_moved.take(edges.source))
+        candidates = np.flatnonzero(gathered(has_moved, edges.source))
         backward = candidates[key[edges.source[candidates]] >= key[edges.target[candidates]]]
     is_kept = np.ones(len(edges.link), bool)
     is_kept[backward] = False
@@ -59,7 +66,7 @@ def _depths(sources: Ints, targets: Ints, nodes: int) -> Ints:
     """By node: the most edges on any path to it. Each round takes the nodes whose sources have all been taken."""
     untaken = np.bincount(targets, minlength=nodes)  # by node: how many of its sources
     first_out = np.append(0, np.cumsum(np.bincount(sources, minlength=nodes)))
-    targets_by_source = targets[np.argsort(sources, kind="stable")]
+    targets_by_source = gathered(targets, np.argsort(sources, kind="stable"))
     depths = np.zeros(nodes, index_type(nodes))
     level, depth = np.flatnonzero(untaken == 0), 0
     while len(level):

@@ -17,7 +17,8 @@ from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.purposes import guess_purposes
 from rankwise.analysis.rank.labels import Cost
 from rankwise.analysis.results import GroupPurpose
-from rankwise.core.arrays import Floats, Ints, groups, min_by, ordinals, row_numbers, sum_by
+from rankwise.core.arrays import Floats, Ints, add_by, groups, min_by, ordinals, row_numbers
+from rankwise.core.long_arrays import blocks
 
 _PIPELINE_RANKS_SHARE = 0.75  # more of the ranks than this must send or receive, for the job to be a pipeline
 _LEAST_COMMON_SHARE = 0.5  # of their kernels or collectives, for two ranks to be peers
@@ -143,9 +144,11 @@ def _roles(job: Job, positions: list[object], usual_calls: list[_UsualCalls]) ->
 def _kernel_calls_per_step(job: Job) -> Floats:
     """By row and label."""
     shape = (len(job.ranks), len(job.labels))
-    compute = np.flatnonzero(job.pieces_with_cost(Cost.COMPUTE))
-    cell = job.node_row[job.pieces.node[compute]] * len(job.labels) + job.pieces.label[compute]
-    calls = sum_by(cell, job.pieces.calls[compute], shape[0] * shape[1]).reshape(shape)
+    calls, is_compute = np.zeros(shape), job.pieces_with_cost(Cost.COMPUTE)
+    for block in blocks(len(is_compute)):
+        compute = block.start + np.flatnonzero(is_compute[block])
+        row = job.node_row.take(job.pieces.node.take(compute)).astype(np.int64)
+        add_by(calls.ravel(), row * len(job.labels) + job.pieces.label.take(compute), job.pieces.calls.take(compute))
     calls /= job.steps.present.sum(1, keepdims=True)
     return calls
 

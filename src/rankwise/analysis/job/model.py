@@ -72,6 +72,7 @@ class Job:
     edges: Edges  # a study's are in the order that its replay takes them
     pieces: NodePieces  # in the order of their nodes, and with narrow types: see `stacking`
     labels: list[Label]
+    trace_labels: list[Ints]  # by summary: the job's number for each of its labels
     kernel_shapes: KernelShapes
     idioms: Idioms
     groups: list[JobGroup]

@@ -25,13 +25,12 @@ from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Dependency
 from rankwise.analysis.rank.graph import ORIGIN, Edges
 from rankwise.core.arrays import (
-    BLOCK,
     NEVER,
     Floats,
     Ints,
     Mask,
     argmax_by,
-    blocks,
+    gathered,
     index_type,
     max_by,
     positions_of,
@@ -39,6 +38,7 @@ from rankwise.core.arrays import (
     sum_by,
     take,
 )
+from rankwise.core.long_arrays import BLOCK, blocks, fill_blocks
 
 _MOST_EDGES_IN_LISTS = 500_000  # at 80 bytes each
 _RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
@@ -89,7 +89,7 @@ class Replay:
             self._batches = _in_batches(level_bounds)
         else:
             order = in_order_of_time(job)
-        self.job = replace(job, edges=Edges(*(column[order] for column in job.edges)))
+        self.job = replace(job, edges=Edges(*(gathered(column, order) for column in job.edges)))
         self._unreached = np.flatnonzero(
             sum_by(self.job.edges.target, np.broadcast_to(1, len(order)), len(job.work)) == 0
         )
@@ -146,20 +146,26 @@ class Replay:
     def critical_edges(self) -> Edges:
         """The chain of dependencies that ends each run of steps, last first."""
         edges, job = self.job.edges, self.job
+
+        def ready(block: slice) -> Ints:
+            return self.times.take(edges.source[block]) + edges.delay[block]
+
         # A node's critical edge is the first of those that let it begin no sooner than it does.
         begins = np.full(len(job.work), NEVER)
         for block in blocks(len(edges.link)):
-            np.maximum.at(begins, edges.target[block], self.times[edges.source[block]] + edges.delay[block])
+            np.maximum.at(begins, edges.target[block], ready(block))
         critical_edge = np.full(len(job.work), -1, index_type(len(edges.link)))
         for block in reversed(list(blocks(len(edges.link)))):  # backward, since the last write to a node stays
-            is_binding = self.times[edges.source[block]] + edges.delay[block] == begins[edges.target[block]]
+            is_binding = ready(block) == begins.take(edges.target[block])
             binding = block.start + np.flatnonzero(is_binding)[::-1]
             critical_edge[edges.target[binding]] = binding
         del begins
 
         nodes = positions_of(job.nodes.step >= 0)
         runs = int(self._run_of_step[-1]) + 1
-        last_of_run = argmax_by(self._run_of_step[job.nodes.step[nodes]], self.times[nodes], runs)
+        last_of_run = argmax_by(
+            gathered(self._run_of_step, gathered(job.nodes.step, nodes)), gathered(self.times, nodes), runs
+        )
         # Item by item, memoryviews are quicker than arrays.
         edge_into, source_of = critical_edge.data, edges.source.data
         chain = []
@@ -174,9 +180,12 @@ class Replay:
         """What lies outside the steps stays as recorded, or the first step would be credited with its savings."""
         job, work = self.job, np.empty(len(self.job.work), np.int64)
         saved, held, delayed = (np.broadcast_to(ns, work.shape) for ns in (change.saved, change.held, change.delayed))
-        for block in blocks(len(work)):
+
+        def fill(block: slice) -> None:
             left = np.maximum(job.work[block] - np.where(job.nodes.step[block] >= 0, saved[block], 0), 0)
             work[block] = np.rint(left + held[block] + delayed[block])
+
+        fill_blocks(len(work), fill)
         return work
 
     @cached_property
@@ -200,7 +209,7 @@ class Replay:
             weight = _weights(batch._replace(target=target), times, change)
             times[target] = NEVER
             for low, high in pairwise(bound - bounds[0] for bound in bounds):
-                np.maximum.at(times, target[low:high], times[source[low:high]] + weight[low:high])
+                np.maximum.at(times, target[low:high], times.take(source[low:high]) + weight[low:high])
         return times
 
     def _step_ends(self, times: Ints) -> Ints:
@@ -231,7 +240,7 @@ def _in_batches(level_bounds: list[int]) -> list[list[int]]:
 def _weights(edges: Edges, work: Ints, change: Change) -> Ints:
     """By edge: from its source's end until its target can end."""
     delay = np.where(edges.link == Dependency.LAUNCH.value, 0, edges.delay) if change.instant_launches else edges.delay
-    weight = work[edges.target] + delay
+    weight = work.take(edges.target) + delay
     for link in change.dropped:
         weight[edges.link == link.value] = _DROPPED
     if isinstance(change.held, np.ndarray):

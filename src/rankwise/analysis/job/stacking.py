@@ -4,6 +4,7 @@ These tables are most of the memory that a large job takes. So they are made onc
 narrowest types that hold their values. Whatever multiplies one of their columns must widen it first.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from rankwise.analysis.rank.graph import ORIGIN, Edges, NodePieces, Nodes, Piece
 from rankwise.analysis.rank.steps import OUTSIDE
 from rankwise.analysis.rank.summary import RankSummary
 from rankwise.core.arrays import Ints, index_type, narrowest, take
+from rankwise.core.long_arrays import side_by_side
 
 
 class PlacedTrace(NamedTuple):
@@ -35,18 +37,21 @@ def stack_nodes(traces: list[PlacedTrace], joins: Nodes) -> Nodes:
     """The origin, then each trace's nodes, then the joins."""
     rows = 1 + sum(trace.summary.graph.nodes.rows for trace in traces) + len(joins.end)
     nodes = Nodes(end=np.empty(rows, np.int64), step=np.empty(rows, np.int32), slot=np.empty(rows, np.int32))
-    row = _write(nodes, 0, Nodes(end=np.array([0]), step=np.array([OUTSIDE]), slot=np.array([0])))
-    for trace in traces:
+    _write(nodes, 0, Nodes(end=np.array([0]), step=np.array([OUTSIDE]), slot=np.array([0])))
+
+    def write(trace: PlacedTrace) -> None:
         table = trace.summary.graph.nodes.unpacked()
-        row = _write(
-            nodes, row, table._replace(end=table.end + trace.shift, step=take(trace.steps, table.step, OUTSIDE))
-        )
-    _write(nodes, row, joins)
+        step = take(trace.steps, table.step, OUTSIDE)
+        _write(nodes, trace.first_node, table._replace(end=table.end + trace.shift, step=step))
+
+    side_by_side(write, traces, size=rows)
+    _write(nodes, rows - len(joins.end), joins)
     return nodes
 
 
 def stack_edges(traces: list[PlacedTrace], join_edges: list[Edges], node_count: int) -> Edges:
-    rows = sum(trace.summary.graph.edges.rows + 1 for trace in traces) + sum(len(table.link) for table in join_edges)
+    first_rows = [0, *accumulate(trace.summary.graph.edges.rows + 1 for trace in traces)]
+    rows = first_rows[-1] + sum(len(table.link) for table in join_edges)
     node_type, delays = index_type(node_count), Edges._fields.index("delay")
     longest_delay = max(max(trace.summary.graph.edges.magnitudes[delays], abs(trace.shift)) for trace in traces)
     stacked = Edges(
@@ -55,12 +60,16 @@ def stack_edges(traces: list[PlacedTrace], join_edges: list[Edges], node_count: 
         delay=np.empty(rows, index_type(longest_delay)),
         link=np.empty(rows, np.int8),
     )
-    row = 0
-    for trace in traces:
+
+    def write(position: int) -> None:
+        trace, row = traces[position], first_rows[position]
         table, first = trace.summary.graph.edges.unpacked(), trace.first_node
         row = _write(stacked, row, table._replace(source=table.source + first, target=table.target + first))
         # The trace's own origin hangs from the job's.
-        row = _write(stacked, row, edges(ORIGIN, np.array([first]), delay=trace.shift, link=Dependency.ORDER))
+        _write(stacked, row, edges(ORIGIN, np.array([first]), delay=trace.shift, link=Dependency.ORDER))
+
+    side_by_side(write, range(len(traces)), size=rows)
+    row = first_rows[-1]
     for table in join_edges:
         row = _write(stacked, row, table)
     return stacked
@@ -68,7 +77,7 @@ def stack_edges(traces: list[PlacedTrace], join_edges: list[Edges], node_count: 
 
 def stack_pieces(traces: list[PlacedTrace], node_count: int, label_count: int) -> NodePieces:
     tables = [trace.summary.graph.pieces for trace in traces]
-    rows = sum(table.rows for table in tables)
+    *first_rows, rows = 0, *accumulate(table.rows for table in tables)
     largest = dict(zip(NodePieces._fields, np.max([table.magnitudes for table in tables], 0).tolist(), strict=True))
     pieces = NodePieces(
         node=np.empty(rows, index_type(node_count)),
@@ -78,10 +87,13 @@ def stack_pieces(traces: list[PlacedTrace], node_count: int, label_count: int) -
         lead=np.empty(rows, index_type(largest["lead"])),
         longest=np.empty(rows, index_type(largest["longest"])),
     )
-    row = 0
-    for trace, table in zip(traces, tables, strict=True):
-        found = table.unpacked()
-        row = _write(pieces, row, found._replace(node=found.node + trace.first_node, label=trace.labels[found.label]))
+
+    def write(position: int) -> None:
+        trace, found = traces[position], tables[position].unpacked()
+        found = found._replace(node=found.node + trace.first_node, label=trace.labels[found.label])
+        _write(pieces, first_rows[position], found)
+
+    side_by_side(write, range(len(traces)), size=rows)
     return pieces
 
 

@@ -41,7 +41,8 @@ from rankwise.analysis.rank.runs import last_of_each_run
 from rankwise.analysis.rank.steps import OUTSIDE, Steps
 from rankwise.analysis.rank.streams import LONG_GAP_FACTOR, Starts
 from rankwise.analysis.rank.work import Work
-from rankwise.core.arrays import NEVER, Ints, Mask, blocks, changes, covering, distinct, stacked, take
+from rankwise.core.arrays import NEVER, Ints, Mask, changes, covering, distinct, stacked, take
+from rankwise.core.long_arrays import blocks
 from rankwise.core.packed import Packed, packed
 from rankwise.traces.columns import Events, Role
 

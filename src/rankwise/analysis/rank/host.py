@@ -15,7 +15,8 @@ from rankwise.analysis.rank.enclosing import named
 from rankwise.analysis.rank.labels import COST_OF_ACTIVITY, UNTRACED, Cost, Label, Labels
 from rankwise.analysis.rank.pauses import label_pauses
 from rankwise.analysis.rank.steps import Steps
-from rankwise.core.arrays import NEVER, Ints, Mask, blocks, covering, distinct, innermost, take, union
+from rankwise.core.arrays import NEVER, Ints, Mask, covering, distinct, innermost, take, union
+from rankwise.core.long_arrays import blocks
 from rankwise.core.text import short_name
 from rankwise.traces.columns import LAUNCH_ROLES, Events, Role, Trace
 from rankwise.traces.vocabulary import COPY_OPERATORS, is_autograd_node, is_collective_wait

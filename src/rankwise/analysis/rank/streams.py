@@ -14,7 +14,8 @@ import numpy as np
 
 from rankwise.analysis.rank.runs import sorted_by
 from rankwise.analysis.rank.work import OVERLAP_NS, Work
-from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, blocks, changes, median, quantile, running_max, take
+from rankwise.core.arrays import NEVER, Ints, Mask, argmax_by, changes, median, quantile, running_max, take
+from rankwise.core.long_arrays import blocks
 
 # From launch to start on an idle stream, real traces show 5 to 40 us.
 _USUAL_LATENCY_NS = 10_000

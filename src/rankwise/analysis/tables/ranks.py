@@ -132,9 +132,9 @@ def _top(summaries: list[RankSummary], costs: tuple[Cost, ...]) -> tuple[Total, 
     calls: dict[str, int] = defaultdict(int)
     for summary in summaries:
         label_times, label_calls = summary.time_by_label.tolist(), summary.calls_by_label.tolist()
-        for label, time, number in zip(summary.labels, label_times, label_calls, strict=True):
-            if label.cost in costs and label.is_event and time:
-                times[label.name] += time
-                calls[label.name] += number
+        for (cost, name, is_event, _, _), time, number in zip(summary.labels, label_times, label_calls, strict=True):
+            if is_event and cost in costs and time:
+                times[name] += time
+                calls[name] += number
     longest = sorted(times, key=times.__getitem__, reverse=True)[:_MOST_LISTED]
     return tuple(Total(name=name, count=calls[name], total_us=times[name] / 1000) for name in longest)

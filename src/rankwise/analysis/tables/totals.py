@@ -23,9 +23,9 @@ def largest(study: Study, costs: tuple[Cost, ...], most: int) -> tuple[JobTotal,
     for label in job.labels:
         numbers.setdefault(label.name, len(numbers))
     names = list(numbers)
-    name_of = {label: numbers[label.name] if label.is_event and label.cost in costs else -1 for label in job.labels}
+    name_of = [numbers[label.name] if label.is_event and label.cost in costs else -1 for label in job.labels]
     # From here on, arrays have an item for each of each trace's labels.
-    name = np.array([name_of[label] for summary in summaries for label in summary.labels], np.int64)
+    name = np.array(name_of, np.int32)[np.concatenate(job.trace_labels)]
     chosen = name >= 0
     name = name[chosen]
     row = np.repeat(job.trace_row[1:-1], [len(summary.labels) for summary in summaries])[chosen]

@@ -18,8 +18,22 @@ from rankwise.analysis.findings.evidence import worst_pieces, worst_wait
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind, Load
-from rankwise.core.arrays import Floats, Ints, Mask, argmax_by, changes, max_by, ordinals, row_numbers, sum_by, take
+from rankwise.core.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    argmax_by,
+    changes,
+    gathered,
+    index_type,
+    max_by,
+    ordinals,
+    row_numbers,
+    sum_by,
+    take,
+)
 from rankwise.core.collectives import Kind
+from rankwise.core.long_arrays import fill_blocks
 from rankwise.core.text import capitalised, numbered, percent
 from rankwise.traces.families import Family, family_of
 
@@ -57,21 +71,22 @@ class _Passes(NamedTuple):
 
     def of_nodes(self, ledger: Ledger, nodes: Ints) -> Ints:
         """The pass that each node is in, or -1."""
-        cell, slot = ledger.node_cell[nodes], ledger.job.nodes.slot[nodes]
         # Passes are sorted by cell and then slot. So the only one that can hold a node is the first to end after it.
-        stride = ledger.job.slots
-        found = np.searchsorted(
-            self.cell.astype(np.int64) * stride + self.last_slot, cell.astype(np.int64) * stride + slot
-        )
-        found[found == len(self.cell)] = -1
-        in_the_same_cell = take(self.cell, found, -2) == cell  # not -1, which is the cell of a node that has none
-        has_begun = take(self.first_slot, found, 0) <= slot
-        return np.where(in_the_same_cell & has_begun, found, -1)
+        stride, in_pass = ledger.job.slots, np.empty(len(nodes), index_type(len(self.cell)))
+        ends = self.cell.astype(np.int64) * stride + self.last_slot
 
-    def total(self, in_pass: Ints, values: Floats | Ints) -> Floats:
+        def fill(block: slice) -> None:
+            cell, slot = ledger.node_cell.take(nodes[block]), ledger.job.nodes.slot.take(nodes[block])
+            found = np.searchsorted(ends, cell.astype(np.int64) * stride + slot).clip(max=len(ends) - 1)
+            is_inside = (self.cell.take(found) == cell) & (self.first_slot.take(found) <= slot)
+            in_pass[block] = np.where(is_inside & (slot <= self.last_slot.take(found)), found, -1)
+
+        fill_blocks(len(nodes), fill)
+        return in_pass
+
+    def total(self, in_pass: Ints, values: Floats | Ints | Mask) -> Floats:
         """By pass: the sum of the values that are in it. `in_pass` is as `of_nodes` gives it."""
-        inside = in_pass >= 0
-        return sum_by(in_pass[inside], values[inside], len(self.cell))
+        return sum_by(in_pass + 1, values, len(self.cell) + 1)[1:]
 
     def mean(self, values: Floats) -> Floats:
         """By pass: the mean over it and its peers."""
@@ -134,11 +149,11 @@ def find_uneven_routing(ledger: Ledger) -> Iterator[Suspect]:
 
 def _routing(ledger: Ledger, passes: _Passes) -> _Routing:
     job, pieces = ledger.job, ledger.pieces(Cause.COMPUTE)
-    in_pass = passes.of_nodes(ledger, job.pieces.node[pieces])
+    in_pass = passes.of_nodes(ledger, gathered(job.pieces.node, pieces))
     time = passes.total(in_pass, ledger.left(pieces))
     # The stretch from a combine to the next dispatch is a pass too. It runs attention, and no experts.
     is_attention = job.pieces_where(lambda label: label.is_event and family_of(label.name) is Family.ATTENTION)[pieces]
-    is_dense = passes.mean(passes.total(in_pass, is_attention.astype(float))) > 0
+    is_dense = passes.mean(passes.total(in_pass, is_attention)) > 0
     outside_experts = pieces[(in_pass < 0) | is_dense[in_pass]]
     load, by_time = _relative_load(ledger, passes, time, outside_experts)
     is_expert = ~is_dense & ~_follows_own_tokens(ledger, passes, load) & (passes.mean(np.abs(load)) > 0)

@@ -24,7 +24,7 @@ from rankwise.analysis.findings.outliers import HICCUP_NS, Spikes, on_one_level,
 from rankwise.analysis.findings.savings import shared_out, take_off
 from rankwise.analysis.findings.suspect import LEAST_SHARE, Caveat, Savings, Suspect
 from rankwise.analysis.results import Cause, Confidence, FindingKind
-from rankwise.core.arrays import Floats, Ints, Mask, any_by_column, median, min_by, quantile, stacked
+from rankwise.core.arrays import Floats, Ints, Mask, any_by_column, gathered, median, min_by, quantile, stacked
 from rankwise.core.text import count, duration, numbered, short_name
 
 # How far above its peers a cell must be where there are too few steps to show the noise. Like GPUs on like work differ
@@ -147,7 +147,7 @@ def _first_step_pause(ledger: Ledger) -> str | None:
 def find_strikes(ledger: Ledger, cause: Cause) -> Spikes:
     """The cells that this cause delays, leaving out start-up and the hiccups that any job has."""
     matrix, pieces = ledger.matrix(cause), ledger.pieces(cause)
-    without_start_up = matrix - ledger.left_in(pieces[ledger.start_up[pieces]])
+    without_start_up = matrix - ledger.left_in(pieces[gathered(ledger.start_up, pieces)])
     if cause in _PART_OF_START_UP and not ledger.opens.all():
         without_start_up[:, ledger.opens] = np.nan
     struck, excess = np.zeros(ledger.shape, bool), np.zeros(ledger.shape)
