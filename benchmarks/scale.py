@@ -1,9 +1,10 @@
 """Memory and time on one 3 GB trace, on 8,192 ranks and on a simulated job of 2,048. Needs Linux and Chromium.
 
-    python -m benchmarks.scale [SOURCE] [--keep FOLDER] [--only trace ranks simulated]
+    python -m benchmarks.scale [SOURCE] [--keep FOLDER] [--only trace ranks simulated growth]
 
 Targets, for both large jobs: under 4 GB with the page, at most 1.2 times the time per rank of 256 ranks, under 30 s
-across ranks and under 45 s from the cache. The simulated job's planted fault must be found. It all takes half an hour.
+across ranks and under 45 s from the cache. The simulated job's planted fault must be found. Ten times as many
+unrelated traces, windows or groups must take no more than about ten times as long. It all takes half an hour.
 """
 
 import argparse
@@ -22,8 +23,10 @@ from typing import NamedTuple
 import psutil
 from playwright.sync_api import sync_playwright
 
+import rankwise
 from benchmarks.grow import grow, read
 from benchmarks.speed import RANKWISE
+from tests.handmade import collective, kernel, save, save_ranks, step, trace
 from tests.simulator import Fault, Job, Style, write_traces
 from tests.simulator.runs import true_gain_us
 
@@ -124,7 +127,38 @@ def simulated_ranks(_source: Path, root: Path) -> None:
     print(f"  Found: {finding['cause']} on ranks {finding['ranks'][:10]}, with a gain of {finding['gain_us']:.0f} us")
 
 
-PARTS = {"trace": one_trace, "ranks": grown_ranks, "simulated": simulated_ranks}
+def unrelated_traces(folder: Path, count: int) -> None:
+    for number in range(count):
+        start = number * 10**9
+        save(folder / f"trace{number}.json", trace([step(0, start, 1000), kernel("gemm", start + 100, 500)]))
+
+
+def windows(folder: Path, count: int) -> None:
+    for number in range(0, 10 * count, 10):
+        start = 1000 * number
+        events = [step(number, start, 1000), kernel("gemm", start + 100, 300), collective(start + 500, 99, [0, 1])]
+        save_ranks(folder / f"iteration_{number}", [events] * 2)
+
+
+def groups(folder: Path, count: int) -> None:
+    events = [step(0, 0, 100 * count)]
+    events += [collective(100 * number, 50, range(4), group=str(number)) for number in range(count)]
+    save_ranks(folder, [events] * 4)
+
+
+def growth(_source: Path, _root: Path) -> None:
+    for write in (unrelated_traces, windows, groups):
+        seconds = []
+        for count in (300, 300, 3000):  # the first loads the code
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder), count)
+                began = time.perf_counter()
+                rankwise.analyze(folder, job=1, cache=False, workers=1)
+                seconds.append(time.perf_counter() - began)
+        print(f"3,000 {write.__name__}: {seconds[2]:.2f} s, or {seconds[2] / seconds[1]:.1f} times as long as 300")
+
+
+PARTS = {"trace": one_trace, "ranks": grown_ranks, "simulated": simulated_ranks, "growth": growth}
 
 
 def main() -> None:
