@@ -5,17 +5,19 @@
 
 To measure a table larger than memory, run it in a control group with a memory limit.
 
-Target: twice as fast as the better of the two peers.
+Target: twice as fast as the better of the two peers. A table larger than memory gets rows 3 times as fast as it would
+one after another.
 """
 
 import argparse
 import tempfile
 import time
 from statistics import median
+from unittest import mock
 
 import numpy as np
 
-from rankwise.embedding import Table
+from rankwise.embedding import Table, cache
 
 DIM, BATCH = 128, 4096
 
@@ -60,6 +62,14 @@ def lmdb(folder, _):
     return get, put, store
 
 
+def rate(action, batches, *more):
+    """In thousands of rows a second."""
+    began = time.perf_counter()
+    for batch in batches:
+        action(batch, *more)
+    return BATCH * len(batches) / (time.perf_counter() - began) / 1000
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=300_000)
@@ -68,19 +78,19 @@ def main():
     parser.add_argument("--alone", action="store_true")
     options, random = parser.parse_args(), np.random.default_rng(0)
     ids, rows = np.sort(random.integers(2**62, size=options.rows)), random.random((BATCH, DIM), np.float32)
-    batches = [np.sort(random.choice(ids, BATCH, replace=False)) for _ in range(options.batches)]
+    batches, other_batches = (
+        [np.sort(random.choice(ids, BATCH, replace=False)) for _ in range(options.batches)] for _ in range(2)
+    )
     for make in (ours,) if options.alone else (ours, rocksdb, lmdb):
         with tempfile.TemporaryDirectory() as folder:
             get, put, store = make(folder, options.cache_mib << 20)
             for at in range(0, len(ids), BATCH):
                 put(ids[at : at + BATCH], rows[: len(ids) - at])
             get(batches[0])
-            rates = []
-            for action, more in ((get, ()), (put, (rows,))):
-                began = time.perf_counter()
-                for each in batches:
-                    action(each, *more)
-                rates.append(BATCH * len(batches) / (time.perf_counter() - began) / 1000)
+            if make is ours:
+                with mock.patch.object(cache, "_WILL_NEED", None):
+                    print(f"ours, reading one row after another: get {rate(get, other_batches):,.0f}")
+            rates = [rate(get, batches), rate(put, batches, rows)]
             print(f"{make.__name__}: get {rates[0]:,.0f}, put {rates[1]:,.0f} thousand rows a second", flush=True)
             if make is ours:
                 times = [(time.perf_counter(), store.snapshot(), time.perf_counter())[::2] for _ in range(100)]
