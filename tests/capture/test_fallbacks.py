@@ -1,5 +1,6 @@
 """A later PyTorch may drop or change any private API. The trace is still recorded, and says what it lacks."""
 
+import warnings
 from operator import attrgetter
 from unittest import mock
 
@@ -80,6 +81,24 @@ def test_the_documented_part_of_the_profiler_is_enough(tmp_path):
     result = rankwise.analyze(tmp_path)
     assert result.steps == 8
     assert result.collectives.matched == 8
+
+
+def with_a_profiler_that_warns(rank, folder):
+    class Talkative(torch.profiler.profile):
+        def prepare_trace(self):
+            warnings.warn("Warning: Profiler clears events at the end of each cycle.", stacklevel=1)
+            super().prepare_trace()
+
+    torch.profiler.profile = Talkative
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        recorded(rank, train, folder, {})
+    return [str(warning.message) for warning in shown if "clears events" in str(warning.message)]
+
+
+def test_the_job_is_not_shown_a_warning_about_cycles_that_it_does_not_have(tmp_path):
+    assert run_ranks(with_a_profiler_that_warns, 2, tmp_path) == [[], []]
+    assert step_numbers(trace(tmp_path, 1)) == list(range(5, 13))
 
 
 def without_a_profiler(rank, folder):

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic_ns
@@ -70,7 +71,10 @@ class ProfilingWindow:
         # With these the profiler warms up a step ahead. `start` and `stop` are the documented way, and cannot.
         self._warms_up = all(hasattr(self._profiler, f"{phase}_trace") for phase in ("prepare", "start", "stop"))
         if self._warms_up:
-            self._profiler.prepare_trace()
+            with warnings.catch_warnings():
+                # torch 2.11 says this on the first cycle too, and a window has no other.
+                warnings.filterwarnings("ignore", "Warning: Profiler clears events")
+                self._profiler.prepare_trace()
 
     def open_step(self, number: int) -> None:
         if not self.recording:
