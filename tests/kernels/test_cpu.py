@@ -73,6 +73,7 @@ def test_extreme_values():
     cases.masked_and_huge_logits("cpu")
     x = torch.randn(4, 1000) + 1e4
     cases.assert_near(kernels.layer_norm(x), F.layer_norm(x.double(), (1000,)), 1e-3)
+    assert not kernels.layer_norm(torch.full((1, 100), 3e37)).any()
     assert kernels.rms_norm(torch.full((1, 9), 6e4, dtype=torch.float16)).eq(1).all()
     x[1, 999] = torch.nan
     for result in (kernels.rms_norm(x.bfloat16())[:, 0], kernels.cross_entropy(x, torch.arange(4), reduction="none")):

@@ -70,7 +70,10 @@ def _forward(narrow: Any, out: Any, wide: Any) -> Callable[[Any], None]:
             for row in range(program * each, min((program + 1) * each, rows)):
                 x, y = xs + row * stride * x_bytes, ys + row * width * y_bytes
                 # Sums of distances from a guess lose nothing to a large mean. A second round mends a poor guess.
-                mean = total(load(x, narrow, 0, width)) / min(width, LANES) if shift else 0.0
+                mean = 0.0
+                if shift:
+                    first = total(load(x, narrow, 0, 1))
+                    mean = first + total(within(load(x, narrow, 0, width) - first, 0, width, 0)) / min(width, LANES)
                 for _round in range(2):
                     guess, sums, squares = splat(mean, wide), splat(0, wide), splat(0, wide)
                     for at in range(0, width, LANES):
