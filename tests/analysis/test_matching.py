@@ -109,3 +109,10 @@ def test_a_send_and_a_recv_that_have_the_same_times_by_chance_are_two_kernels(tm
     result = rankwise.analyze(save_ranks(tmp_path, [events(0), events(1)]))
     assert result.collectives.matched == 8
     assert not any("missing" in warning for warning in result.warnings)
+
+
+def test_a_replay_is_exact_though_the_clocks_are_decades_apart(tmp_path):
+    job = Job(ranks_per_host=1, steps=4, faults=(Fault("compute", 0.4, (1,)),))
+    result = rankwise.analyze(write_traces(job, tmp_path, Style(clock_skew_us=8e14, origin_us=1e15, metadata="none")))
+    assert result.replay_error == 0
+    assert verdicts(result) == [("straggler", (1,), "compute")]

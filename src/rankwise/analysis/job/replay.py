@@ -42,6 +42,7 @@ from rankwise.core.long_arrays import BLOCK, blocks, fill_blocks
 
 _MOST_EDGES_IN_LISTS = 500_000  # at 80 bytes each
 _RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
+_EXACT_AS_FLOAT_NS = 2**51  # 26 days. A job spans more if a host's clock was never set
 _DROPPED = NEVER // 2  # as an edge's weight: so low that the edge holds nothing back, and still safe to add
 _UNREACHED = NEVER // 4  # a time below this came through a dropped edge, or through none
 
@@ -92,6 +93,10 @@ class Replay:
         self.job = replace(job, edges=Edges(*(gathered(column, order) for column in job.edges)))
         self._unreached = np.flatnonzero(
             sum_by(self.job.edges.target, np.broadcast_to(1, len(order)), len(job.work)) == 0
+        )
+        # Python adds floats faster than large integers.
+        self._time_type = (
+            np.float64 if max(job.nodes.end.max(), -job.nodes.end.min()) < _EXACT_AS_FLOAT_NS else np.int64
         )
         self._run_of_step = np.cumsum(job.steps.opens) - 1
         # What a step lasts beyond its last node, as in a trace of the device alone, stays as it is.
@@ -198,7 +203,8 @@ class Replay:
         """By node: when it ends. It may write over `work`."""
         edges = self.job.edges
         if self._batches is None:
-            return _longest_paths(*self._edge_ends, _weights(edges, work, change), len(work))
+            weights = _weights(edges, work, change).astype(self._time_type, copy=False)
+            return _longest_paths(*self._edge_ends, weights, len(work))
         # Each node's time takes the place of its work, so that it is fetched from memory just once.
         times = work
         times[self._unreached] = NEVER
@@ -254,13 +260,12 @@ def _cache_key(change: Change) -> tuple[object, ...]:
     return *digests, change.dropped, change.instant_launches
 
 
-def _longest_paths(sources: Sequence[int], targets: Sequence[int], weight: Ints, nodes: int) -> Ints:
+def _longest_paths(sources: Sequence[int], targets: Sequence[int], weight: Ints | Floats, nodes: int) -> Ints:
     """By node: the longest path to it from the origin. The edges must be in dependency order."""
-    # Python adds floats faster than large integers, and they hold 100 days of nanoseconds exactly.
-    times = [float(NEVER)] * nodes
-    times[ORIGIN] = 0.0
-    for source, target, length in zip(sources, targets, weight.astype(np.float64).data, strict=True):
+    times = np.array([NEVER], weight.dtype).tolist() * nodes
+    times[ORIGIN] = 0
+    for source, target, length in zip(sources, targets, weight.data, strict=True):
         time = times[source] + length
         if time > times[target]:
             times[target] = time
-    return np.fromiter(times, np.float64, nodes).astype(np.int64)
+    return np.fromiter(times, weight.dtype, nodes).astype(np.int64)
