@@ -1,6 +1,6 @@
 """Memory and time on one 3 GB trace, on 8,192 ranks and on a simulated job of 2,048. Needs Linux and Chromium.
 
-    python -m benchmarks.scale [SOURCE] [--keep FOLDER] [--only trace ranks simulated growth]
+    python -m benchmarks.scale [SOURCE] [--keep FOLDER] [--only trace ranks simulated dask growth]
 
 Targets, for both large jobs: under 4 GB with the page, at most 1.2 times the time per rank of 256 ranks, under 30 s
 across ranks and under 45 s from the cache. The simulated job's planted fault must be found. Ten times as many
@@ -21,16 +21,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from distributed import LocalCluster
 from playwright.sync_api import sync_playwright
 
 import rankwise
 from benchmarks.grow import grow, read
-from benchmarks.speed import RANKWISE
+from benchmarks.speed import RANKWISE, measure
 from tests.handmade import collective, kernel, save, save_ranks, step, trace
 from tests.simulator import Fault, Job, Style, write_traces
 from tests.simulator.runs import true_gain_us
 
-STEPS, FEW_RANKS = 10, 256
+STEPS, FEW_RANKS, DASK_RANKS = 10, 256, 1024
 SLOW_RANK = 173
 SIMULATED = Job(
     dp=64, tp=8, pp=4, microbatches=4, layers=2, steps=STEPS, ranks_per_host=8,
@@ -109,6 +110,20 @@ def grown_ranks(source: Path, root: Path) -> None:
     many_ranks(few, many, root / "report.html")
 
 
+def on_dask(source: Path, root: Path) -> None:
+    """What the scheduler and the client spend on each file limits a cluster of any size."""
+    folder = root / f"{DASK_RANKS}x{STEPS}"
+    if not folder.exists():
+        grow(source, folder, DASK_RANKS, STEPS)
+    show(f"{DASK_RANKS:,} ranks on local workers", analyse(folder, "--no-cache"))
+    with LocalCluster(n_workers=os.cpu_count(), threads_per_worker=1, dashboard_address=None) as cluster:
+        began = time.process_time()  # the scheduler runs in this process
+        process = [RANKWISE, "analyze", "--json", "--no-cache", "--scheduler", cluster.scheduler_address, folder]
+        seconds, _ = measure(list(map(str, process)))
+        scheduler_ms = 1000 * (time.process_time() - began) / DASK_RANKS
+    print(f"The same on Dask: {seconds:.1f} s, with {scheduler_ms:.1f} ms of the scheduler's CPU for each file")
+
+
 def simulate(job: Job, folder: Path) -> None:
     gc.disable()  # which would take most of the time
     (folder.with_suffix(".json")).write_text(json.dumps(true_gain_us(job, *job.faults)))
@@ -158,7 +173,7 @@ def growth(_source: Path, _root: Path) -> None:
         print(f"3,000 {write.__name__}: {seconds[2]:.2f} s, or {seconds[2] / seconds[1]:.1f} times as long as 300")
 
 
-PARTS = {"trace": one_trace, "ranks": grown_ranks, "simulated": simulated_ranks, "growth": growth}
+PARTS = {"trace": one_trace, "ranks": grown_ranks, "simulated": simulated_ranks, "dask": on_dask, "growth": growth}
 
 
 def main() -> None:
