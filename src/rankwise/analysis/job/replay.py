@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -203,7 +204,7 @@ class Replay:
         """By node: when it ends. It may write over `work`."""
         edges = self.job.edges
         if self._batches is None:
-            weights = _weights(edges, work, change).astype(self._time_type, copy=False)
+            weights: Any = _weights(edges, work, change).astype(self._time_type, copy=False)
             return _longest_paths(*self._edge_ends, weights, len(work))
         # Each node's time takes the place of its work, so that it is fetched from memory just once.
         times = work
