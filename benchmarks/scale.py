@@ -46,14 +46,19 @@ class Run(NamedTuple):
     result: dict
 
 
+def children_of(pid: int) -> list[psutil.Process]:
+    """psutil's own search goes through all the machine's processes, which would take a tenth of a core."""
+    return [psutil.Process(int(child)) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def analyse(*arguments: object) -> Run:
     """Its processes are looked at every 20 ms."""
     began, peak, had_workers, read_at = time.perf_counter(), 0, False, None
     with tempfile.TemporaryFile() as output:
         process = psutil.Popen([RANKWISE, "analyze", "--json", *map(str, arguments)], stdout=output)
         while process.poll() is None:
-            with suppress(psutil.Error):
-                workers = process.children()
+            with suppress(psutil.Error, OSError):
+                workers = children_of(process.pid)
                 if had_workers and not workers:
                     read_at = read_at or time.perf_counter()
                 had_workers |= bool(workers)
