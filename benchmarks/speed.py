@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="?", help="a folder of one job's traces; default: a simulated 8-rank job")
     parser.add_argument("--hta-python", help=f"a Python with {' and '.join(HTA)}; default: install them")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         traces = options.traces or f"{scratch}/job"
