@@ -76,7 +76,7 @@ def open_page(path: Path) -> float:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         began = time.perf_counter()
         page.goto(path.absolute().as_uri())
-        page.wait_for_selector("#missing")
+        page.wait_for_selector("section")  # the script has run, and it draws all of them at once
         page.evaluate("new Promise(requestAnimationFrame)")
         return time.perf_counter() - began
 
