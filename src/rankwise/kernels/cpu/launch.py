@@ -16,7 +16,7 @@ from numba import cfunc
 
 from rankwise.core.threads import openmp
 from rankwise.kernels.common import KernelError
-from rankwise.kernels.cpu import tiles, vectors
+from rankwise.kernels.cpu import instructions, tiles, vectors
 
 # Takes a `like` for each dtype, and returns a function of a pointer to its arguments.
 Kernel = Callable[..., Callable[[Any], None]]
@@ -29,7 +29,7 @@ _LIKE = {
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PER_THREAD = 1 << 15  # elements; waking a thread for fewer costs more than it saves
 # Numba's cache watches only a kernel's own file.
-_STAMP = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (tiles, vectors)))
+_STAMP = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (instructions, tiles, vectors)))
 
 
 @cache

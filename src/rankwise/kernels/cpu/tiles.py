@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rankwise.kernels.cpu.instructions import call, first_lanes, indices, spread
+
 TILE_ROWS, PANEL_WIDTH = 6, 64  # which takes 24 registers, and leaves 4 for a row of the panel
 PANEL_DEPTH = 256  # 64 kB
 SQUARE = 16  # the side of a block that is transposed in registers
@@ -20,32 +22,14 @@ _I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _ROW, _SIDE = ir.VectorType(_FLOAT, PANEL_WIDTH), ir.VectorType(_FLOAT, SQUARE)
 
 
-def _indices(values: Any) -> Any:
-    return ir.Constant(ir.VectorType(_I32, len(values)), list(values))
-
-
-def _spread(builder: Any, scalar: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined), scalar, _I32(0))
-    return builder.shuffle_vector(first, first, _indices([0] * lanes))
-
-
-def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    return builder.icmp_signed("<", _indices(range(lanes)), _spread(builder, builder.trunc(count, _I32), lanes))
-
-
 def _pointer(builder: Any, address: Any, index: Any, stride: Any, kind: Any) -> Any:
     return builder.inttoptr(builder.add(address, builder.mul(index, stride)), kind.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
-
-
 def _load_first(builder: Any, pointer: Any, count: Any, kind: Any) -> Any:
     """The other lanes are zeros, and their memory is not touched."""
-    mask = _first_lanes(builder, count, kind.count)
-    return _call(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, pointer, _I32(1), mask, kind(None))
+    mask = first_lanes(builder, count, kind.count)
+    return call(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, pointer, _I32(1), mask, kind(None))
 
 
 @intrinsic
@@ -84,7 +68,7 @@ def copy_transposed(_: Any, target: Any, source: Any, stride: Any, depth: Any, c
             vectors.append(_load_first(builder, _pointer(builder, origin, column, column_stride, _SIDE), count, _SIDE))
         # Shuffling the two halves together, like cards, transposes 16 x 16 in four rounds.
         half = SQUARE // 2
-        riffles = [_indices([start + lane // 2 + lane % 2 * SQUARE for lane in range(SQUARE)]) for start in (0, half)]
+        riffles = [indices([start + lane // 2 + lane % 2 * SQUARE for lane in range(SQUARE)]) for start in (0, half)]
         for _round in range(half.bit_length()):
             pairs = zip(vectors[:half], vectors[half:], strict=True)
             vectors = [builder.shuffle_vector(upper, lower, riffle) for upper, lower in pairs for riffle in riffles]
@@ -106,14 +90,14 @@ def multiply_tile(
         sums = _sums(builder, *values[:6])
         row_count, (to, to_stride, column_count, is_added) = values[3], values[6:]
         mask, added_columns = (
-            _first_lanes(builder, column_count, PANEL_WIDTH),
+            first_lanes(builder, column_count, PANEL_WIDTH),
             builder.select(is_added, column_count, _I64(0)),
         )
         for row, total in enumerate(sums):
             with builder.if_then(builder.icmp_signed("<", _I64(row), row_count), likely=True):
                 pointer = _pointer(builder, to, _I64(row), to_stride, _ROW)
                 value = builder.fadd(_load_first(builder, pointer, added_columns, _ROW), total)
-                _call(builder, f"llvm.masked.store.v{PANEL_WIDTH}f32.p0", ir.VoidType(), value, pointer, _I32(1), mask)
+                call(builder, f"llvm.masked.store.v{PANEL_WIDTH}f32.p0", ir.VoidType(), value, pointer, _I32(1), mask)
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 9, types.boolean), build
@@ -130,6 +114,6 @@ def _sums(builder: Any, left: Any, row_stride: Any, depth_stride: Any, rows: Any
         right = builder.load(_pointer(builder, panel, loop.index, _I64(PANEL_ROW_BYTES), _ROW), align=1, typ=_ROW)
         for start, total in zip(starts, totals, strict=True):
             factor = builder.load(_pointer(builder, start, loop.index, depth_stride, _FLOAT), align=1, typ=_FLOAT)
-            terms = (_spread(builder, factor, PANEL_WIDTH), right, builder.load(total))
-            builder.store(_call(builder, f"llvm.fma.v{PANEL_WIDTH}f32", _ROW, *terms), total)
+            terms = (spread(builder, factor, PANEL_WIDTH), right, builder.load(total))
+            builder.store(call(builder, f"llvm.fma.v{PANEL_WIDTH}f32", _ROW, *terms), total)
     return [builder.load(total) for total in totals]

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from rankwise.kernels.cpu.instructions import call, first_lanes, spread
+
 LANES = 16
 # A minimax fit of 2^x from -1/2 to 1/2, within 1e-7.
 _POWER_OF_TWO = ((1.0, 0.693146978), (0.240222421, 0.0555073375), (0.00967151286, 0.00132647271))
@@ -40,27 +42,14 @@ def _all(element: Any, value: float) -> Any:
     return ir.Constant(_of(element), [value] * LANES)
 
 
-def _spread(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_of(scalar.type), ir.Undefined), scalar, _I32(0))
-    return builder.shuffle_vector(first, first, _all(_I32, 0))
-
-
 def _as_vector(context: Any, builder: Any, value: Any, own: Any, wanted: Vector) -> Any:
-    return value if isinstance(own, Vector) else _spread(builder, context.cast(builder, value, own, wanted.element))
-
-
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    own = ir.FunctionType(result, [each.type for each in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, own, name), values)
+    return (
+        value if isinstance(own, Vector) else spread(builder, context.cast(builder, value, own, wanted.element), LANES)
+    )
 
 
 def _suffix(vector: Any) -> str:
     return f"v{LANES}{vector.element.intrinsic_name}"
-
-
-def _before(builder: Any, left: Any) -> Any:
-    count = builder.trunc(builder.select(builder.icmp_signed("<", left, _I64(LANES)), left, _I64(LANES)), _I32)
-    return builder.icmp_signed("<", ir.Constant(_of(_I32), list(range(LANES))), _spread(builder, count))
 
 
 def _widen(builder: Any, raw: Any, like: Any) -> Any:
@@ -96,8 +85,8 @@ def load(_: Any, address: Any, like: Any, at: Any, end: Any) -> Any:
             with whole:
                 builder.store(builder.load(pointer, align=1, typ=raw), result)
             with part:
-                masked = (pointer, _I32(1), _before(builder, left), raw(None))
-                builder.store(_call(builder, f"llvm.masked.load.{_suffix(raw)}.p0", raw, *masked), result)
+                masked = (pointer, _I32(1), first_lanes(builder, left, LANES), raw(None))
+                builder.store(call(builder, f"llvm.masked.load.{_suffix(raw)}.p0", raw, *masked), result)
         return _widen(builder, builder.load(result), like)
 
     return Vector(like)(types.int64, like, types.int64, types.int64), build
@@ -112,8 +101,8 @@ def store(_: Any, address: Any, like: Any, at: Any, end: Any, vector: Any) -> An
             with whole:
                 builder.store(narrowed, pointer, align=1)
             with part:
-                masked = (narrowed, pointer, _I32(1), _before(builder, left))
-                _call(builder, f"llvm.masked.store.{_suffix(raw)}.p0", ir.VoidType(), *masked)
+                masked = (narrowed, pointer, _I32(1), first_lanes(builder, left, LANES))
+                call(builder, f"llvm.masked.store.{_suffix(raw)}.p0", ir.VoidType(), *masked)
         return context.get_dummy_value()
 
     return types.void(types.int64, like, types.int64, types.int64, vector), build
@@ -127,7 +116,7 @@ def within(_: Any, vector: Any, at: Any, end: Any, other: Any) -> Any:
         left, result = builder.sub(values[2], values[1]), cgutils.alloca_once_value(builder, values[0])
         with builder.if_then(builder.icmp_signed("<", left, _I64(LANES)), likely=False):
             filler = _as_vector(context, builder, values[3], other, vector)
-            builder.store(builder.select(_before(builder, left), values[0], filler), result)
+            builder.store(builder.select(first_lanes(builder, left, LANES), values[0], filler), result)
         return builder.load(result)
 
     return vector(vector, types.int64, types.int64, other), build
@@ -139,7 +128,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def build(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         pointer = builder.inttoptr(values[0], _I32.as_pointer())
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
         return context.get_dummy_value()
 
     return types.void(types.int64), build
@@ -220,7 +209,7 @@ def exp(_: Any, vector: Any) -> Any:
     def build(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         x = values[0]
         if vector.element == types.float64:
-            return _call(builder, f"llvm.exp.{_suffix(x.type)}", x.type, x)
+            return call(builder, f"llvm.exp.{_suffix(x.type)}", x.type, x)
 
         def fused(one: Any, other: Any, term: Any) -> Any:
             return builder.fadd(builder.fmul(one, other, flags=("contract",)), term, flags=("contract",))
