@@ -158,6 +158,11 @@ def chief_label(job: Job, savings: Savings) -> tuple[Label, float]:
     by_label = np.zeros(len(job.labels))
     for block in blocks(len(savings.pieces)):
         add_by(by_label, job.pieces.label[savings.pieces[block]], np.maximum(savings.amount[block], 0))
+    return chief_among(job, by_label)
+
+
+def chief_among(job: Job, by_label: Floats) -> tuple[Label, float]:
+    """The label with the largest of these totals, and its share of them."""
     return job.labels[int(by_label.argmax())], float(by_label.max() / max(by_label.sum(), 1))
 
 

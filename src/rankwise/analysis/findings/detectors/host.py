@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.findings.confidence import host_advice, host_caveats
-from rankwise.analysis.findings.evidence import heaviest, largest_first, largest_pieces
+from rankwise.analysis.findings.evidence import chief_among, heaviest, largest_first, largest_pieces
 from rankwise.analysis.findings.ledger import Ledger
 from rankwise.analysis.findings.suspect import Caveat, Savings, Suspect
 from rankwise.analysis.job.replay import NO_CHANGE, Change
@@ -61,11 +61,12 @@ def _host_time(ledger: Ledger) -> _HostTime:
         add_by(by_label, job.pieces.label[savings.pieces], np.maximum(savings.amount, 0))
         longest_ns = max(longest_ns, int(job.pieces.longest[savings.pieces].max(initial=0)))
         evidence.append(heaviest(job, savings))
+    chief, share = chief_among(job, by_label)
     return _HostTime(
         total_ns=float(by_node.sum()),
         by_node=by_node,
-        chief=job.labels[int(by_label.argmax())],
-        share=float(by_label.max() / max(by_label.sum(), 1)),
+        chief=chief,
+        share=share,
         longest_ns=longest_ns,
         evidence=stacked(evidence),
     )
