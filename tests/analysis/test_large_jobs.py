@@ -5,7 +5,7 @@ import json
 import pytest
 
 import rankwise
-from rankwise.analysis.job import replay
+from rankwise.analysis.job import longest_paths
 from rankwise.core import arrays, long_arrays
 from rankwise.core.terminal import to_json
 from tests.handmade import verdicts
@@ -28,10 +28,10 @@ def test_blocks_threads_and_levels_change_nothing(name, tmp_path, monkeypatch):
     job, (fault,) = JOBS[name], JOBS[name].faults
     folder = write_traces(job, tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(replay, "_RANKS_TO_VECTORISE", job.world_size + 1)
+        patch.setattr(longest_paths, "_RANKS_FOR_LEVELS", job.world_size + 1)
         _, expected = analysed(folder)
 
-    for module in (long_arrays, arrays, replay):
+    for module in (long_arrays, arrays, longest_paths):
         monkeypatch.setattr(module, "BLOCK", 500)
     monkeypatch.setattr(long_arrays, "_WORTH_A_THREAD", 1000)
     monkeypatch.setattr(long_arrays, "usable_cores", lambda: 3)

@@ -11,20 +11,17 @@ allow. A change's gain is the step's length without it, less the step's length w
 tests/analysis/test_replay_example.py works through a small example.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 from isal.isal_zlib import crc32
 
-from rankwise.analysis.job.edge_order import in_levels, in_order_of_time
+from rankwise.analysis.job.longest_paths import longest_paths_of
 from rankwise.analysis.job.model import Job
 from rankwise.analysis.job.step_sets import StepSet
 from rankwise.analysis.rank.dependencies import Dependency
-from rankwise.analysis.rank.graph import ORIGIN, Edges
+from rankwise.analysis.rank.graph import Edges
 from rankwise.core.arrays import (
     NEVER,
     Floats,
@@ -36,14 +33,10 @@ from rankwise.core.arrays import (
     max_by,
     positions_of,
     running_max,
-    sum_by,
     take,
 )
-from rankwise.core.long_arrays import BLOCK, blocks, fill_blocks
+from rankwise.core.long_arrays import blocks, fill_blocks
 
-_MOST_EDGES_IN_LISTS = 500_000  # at 80 bytes each
-_RANKS_TO_VECTORISE = 32  # from this many ranks, a NumPy call for each level beats a Python step for each edge
-_EXACT_AS_FLOAT_NS = 2**51  # 26 days. A job spans more if a host's clock was never set
 _DROPPED = NEVER // 2  # as an edge's weight: so low that the edge holds nothing back, and still safe to add
 _UNREACHED = NEVER // 4  # a time below this came through a dropped edge, or through none
 
@@ -85,20 +78,8 @@ class Replay:
     """
 
     def __init__(self, job: Job) -> None:
-        self._batches: list[list[int]] | None = None  # each has the bounds of some levels in a row
-        if len(job.ranks) >= _RANKS_TO_VECTORISE:
-            order, level_bounds = in_levels(job)
-            self._batches = _in_batches(level_bounds)
-        else:
-            order = in_order_of_time(job)
-        self.job = replace(job, edges=Edges(*(gathered(column, order) for column in job.edges)))
-        self._unreached = np.flatnonzero(
-            sum_by(self.job.edges.target, np.broadcast_to(1, len(order)), len(job.work)) == 0
-        )
-        # Python adds floats faster than large integers.
-        self._time_type = (
-            np.float64 if max(job.nodes.end.max(), -job.nodes.end.min()) < _EXACT_AS_FLOAT_NS else np.int64
-        )
+        self._paths = longest_paths_of(job)
+        self.job = replace(job, edges=self._paths.edges)
         self._run_of_step = np.cumsum(job.steps.opens) - 1
         # What a step lasts beyond its last node, as in a trace of the device alone, stays as it is.
         self._tail = job.steps.end - self._step_ends(job.nodes.end)
@@ -194,30 +175,9 @@ class Replay:
         fill_blocks(len(work), fill)
         return work
 
-    @cached_property
-    def _edge_ends(self) -> tuple[Sequence[int], Sequence[int]]:
-        """The sources and the targets, in the form that is quickest to go through one by one."""
-        source, target = self.job.edges.source, self.job.edges.target
-        return (source.tolist(), target.tolist()) if len(source) <= _MOST_EDGES_IN_LISTS else (source.data, target.data)
-
     def _run(self, work: Ints, change: Change) -> Ints:
         """By node: when it ends. It may write over `work`."""
-        edges = self.job.edges
-        if self._batches is None:
-            weights: Any = _weights(edges, work, change).astype(self._time_type, copy=False)
-            return _longest_paths(*self._edge_ends, weights, len(work))
-        # Each node's time takes the place of its work, so that it is fetched from memory just once.
-        times = work
-        times[self._unreached] = NEVER
-        times[ORIGIN] = 0
-        for bounds in self._batches:
-            batch = Edges(*(column[bounds[0] : bounds[-1]] for column in edges))
-            source, target = batch.source.astype(np.intp), batch.target.astype(np.intp)
-            weight = _weights(batch._replace(target=target), times, change)
-            times[target] = NEVER
-            for low, high in pairwise(bound - bounds[0] for bound in bounds):
-                np.maximum.at(times, target[low:high], times.take(source[low:high]) + weight[low:high])
-        return times
+        return self._paths.times(work, partial(_weights, change=change))
 
     def _step_ends(self, times: Ints) -> Ints:
         """A step ends when the last rank has finished all of it, and no sooner than the step before it."""
@@ -232,16 +192,6 @@ class Replay:
         end = running_max(np.where(steps.opens, np.maximum(end, steps.begin), end), self._run_of_step)
         begin = np.where(steps.opens, steps.begin, np.roll(end, 1))
         return (end - begin).astype(np.float64)
-
-
-def _in_batches(level_bounds: list[int]) -> list[list[int]]:
-    """Weights are worked out for a batch of levels at a time, so that they take neither many calls nor much memory."""
-    batches = [level_bounds[:1]]
-    for bound in level_bounds[1:]:
-        batches[-1].append(bound)
-        if bound - batches[-1][0] >= BLOCK:
-            batches.append([bound])
-    return batches
 
 
 def _weights(edges: Edges, work: Ints, change: Change) -> Ints:
@@ -259,14 +209,3 @@ def _cache_key(change: Change) -> tuple[object, ...]:
     times = (change.saved, change.held, change.delayed)
     digests = ((float(np.sum(ns)), crc32(np.ascontiguousarray(ns).data)) for ns in times)
     return *digests, change.dropped, change.instant_launches
-
-
-def _longest_paths(sources: Sequence[int], targets: Sequence[int], weight: Ints | Floats, nodes: int) -> Ints:
-    """By node: the longest path to it from the origin. The edges must be in dependency order."""
-    times = np.array([NEVER], weight.dtype).tolist() * nodes
-    times[ORIGIN] = 0
-    for source, target, length in zip(sources, targets, weight.data, strict=True):
-        time = times[source] + length
-        if time > times[target]:
-            times[target] = time
-    return np.fromiter(times, weight.dtype, nodes).astype(np.int64)
