@@ -132,7 +132,7 @@ class _Reader:
                 spans.sequence[row] = number
 
     def add_instants(self, batch: EventBatch) -> None:
-        if not batch.of_phase(Instant):
+        if Instant not in map(type, batch.events):
             return
         try:
             instants = _instants_decoder.decode(batch.text)

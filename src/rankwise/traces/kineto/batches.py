@@ -7,6 +7,7 @@ are decoded only if its role needs them.
 import re
 import struct
 import sys
+from collections import defaultdict
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.captures import CAPTURE_BEGIN
 from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Lane, Role, role_table
 from rankwise.traces.inputs import Inputs, InputTable
-from rankwise.traces.kineto.events import DECODE_ERRORS, Span, decode_each
+from rankwise.traces.kineto.events import DECODE_ERRORS, Instant, Span, decode_each
 from rankwise.traces.kineto.inputs import read_inputs
+from rankwise.traces.kineto.memory import MemoryWatch
 from rankwise.traces.kineto.splitter import EventBatch
 from rankwise.traces.kineto.times import TimeReader
 from rankwise.traces.parts.comm_args import COMM_ROLES, NO_COMM_ARGS, CommArgs
@@ -36,7 +38,7 @@ _HAS_INPUTS = role_table(Role.OPERATOR, Role.WRAPPER)
 
 _NO_INPUTS = np.zeros((3, 0), np.int64)
 
-_SpanKey = tuple[str, str, int | str, int | str]  # name, category, process and thread
+_Track = tuple[str, int | str, int | str]  # category, process and thread
 
 
 class SpanKind(NamedTuple):
@@ -76,28 +78,59 @@ _launch_args_decoder = msgspec.json.Decoder(list[_LaunchArgs])
 _comm_args_decoder = msgspec.json.Decoder(CommArgs)
 
 
-class _Kinds(dict[_SpanKey, int]):
-    """Each span's kind. Only a key that is new runs any Python code, which classifies it."""
+class _Kinds:
+    """Numbers the kinds of span as they first appear, and classifies each once."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.new: list[SpanKind] = []
         self.has_capture = False  # of a graph, so far
+        self.numbers: dict[_Track, dict[str, int]] = defaultdict(dict)  # then by name
         # By kind. These are bytes so that NumPy can index them without a copy.
         self.roles = bytearray()
         self.has_needed_inputs = bytearray()
         self.is_plain_frame = bytearray()  # a Python frame that is no activity
 
-    def __missing__(self, key: _SpanKey) -> int:
-        name, category, process, thread = key
-        role = vocabulary.role_of(category, name)
+    def add(self, span: Span) -> int:
+        name, kind = span.name, len(self.roles)
+        role = vocabulary.role_of(span.cat, name)
         self.has_capture |= CAPTURE_BEGIN in name
-        self.new.append(SpanKind(name, role, (process, _true_thread(thread))))
+        self.new.append(SpanKind(name, role, (span.pid, _true_thread(span.tid))))
         self.roles.append(role)
         self.has_needed_inputs.append((role is Role.OPERATOR and name in PRODUCTS) or name == vocabulary.GRADIENT_READY)
         self.is_plain_frame.append(role is Role.PYTHON and not vocabulary.activity_of(role, name))
-        self[key] = kind = len(self)
+        self.numbers[span.cat, span.pid, span.tid][name] = kind
         return kind
+
+
+class _SortedEvents(NamedTuple):
+    instants: list[Instant]
+    spans: list[Span]
+    # By span.
+    kinds: list[int]
+    starts_us: list[float]
+    lengths_us: list[float]
+
+
+def _sort_out(events: list[Any], known: _Kinds) -> _SortedEvents:
+    """This is the only loop over all of a file's events, so it does all that each needs in one visit."""
+    instants, spans, kinds, starts_us, lengths_us = found = _SortedEvents([], [], [], [], [])
+    category = process = thread = None
+    for event in events:
+        if type(event) is Span:
+            # Spans come in long runs on one track, and comparing is quicker than hashing.
+            if event.tid != thread or event.cat != category or event.pid != process:
+                category, process, thread = event.cat, event.pid, event.tid
+                kind_by_name = known.numbers[category, process, thread]
+            try:
+                kinds.append(kind_by_name[event.name])
+            except KeyError:
+                kinds.append(known.add(event))
+            spans.append(event)
+            starts_us.append(event.ts)
+            lengths_us.append(event.dur)
+        elif type(event) is Instant:
+            instants.append(event)
+    return found
 
 
 class BatchReader:
@@ -109,6 +142,8 @@ class BatchReader:
         self._inputs = InputTable()
         self._kinds = _Kinds()
         self.times = TimeReader()
+        self.memory = MemoryWatch()
+        self.event_count = 0  # of every phase, kept or not
 
     @property
     def reads_launched_kernels(self) -> bool:
@@ -116,13 +151,14 @@ class BatchReader:
         return self._every_input and self._kinds.has_capture
 
     def read(self, batch: EventBatch) -> SpanBatch | None:
-        spans = batch.of_phase(Span)
+        kinds = self._kinds
+        instants, spans, numbers, starts_us, lengths_us = _sort_out(batch.events, kinds)
+        self.event_count += len(batch.events)
+        self.memory.add(instants)
         if not spans:
             return None
-        kinds = self._kinds
-        numbers = [kinds[span.name, span.cat, span.pid, span.tid] for span in spans]
         kind = np.frombuffer(struct.pack(f"{len(spans)}i", *numbers), np.int32)  # faster than np.array
-        start, length = self.times.read(spans, batch.text)
+        start, length = self.times.read(starts_us, lengths_us, batch.text)
         if not self._every_frame:
             dropped = _droppable_frames(np.frombuffer(kinds.is_plain_frame, bool).take(kind), start, length)
             if dropped.any():

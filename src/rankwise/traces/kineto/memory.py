@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 
 from rankwise.traces.kineto.events import Instant, decode_each
-from rankwise.traces.kineto.splitter import EventBatch
 from rankwise.traces.memory import PeakMemory
 from rankwise.traces.values import whole_number
 
@@ -20,14 +19,14 @@ _totals_decoder = msgspec.json.Decoder(list[_Totals])
 
 
 class MemoryWatch:
-    """Add every batch, and then ask for the peak."""
+    """Add every batch's instant events, and then ask for the peak."""
 
     def __init__(self) -> None:
         self.device_peak: PeakMemory | None = None
         self.host_peak: PeakMemory | None = None
 
-    def add(self, batch: EventBatch) -> None:
-        texts = [event.args for event in batch.of_phase(Instant) if event.name == "[memory]"]
+    def add(self, instants: list[Instant]) -> None:
+        texts = [event.args for event in instants if event.name == "[memory]"]
         for totals in decode_each(_totals_decoder, texts, _Totals()):
             allocated = whole_number(totals.allocated)
             if allocated is None:

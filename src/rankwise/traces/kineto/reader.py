@@ -51,10 +51,9 @@ def read_trace(file: BinaryIO, *, every_input: bool = False, every_frame: bool =
     reader = BatchReader(every_input=every_input, every_frame=every_frame)
     builder = _TraceBuilder(readers=1)
     for batch in stream:
-        builder.event_count += len(batch.events)
-        builder.memory.add(batch)
         if spans := reader.read(batch):
             builder.add(spans, reader=0)
+    builder.event_count, builder.memory = reader.event_count, reader.memory
     return builder.finish(stream.surroundings, stream.repairs, every_input=every_input)
 
 

@@ -70,15 +70,13 @@ def read_shares(source: Source, processes: int, *, every_input: bool, every_fram
 
 
 def _read_share(source: Source, turns: int, *, every_input: bool, every_frame: bool) -> Share:
-    reader, memory = BatchReader(every_input=every_input, every_frame=every_frame), MemoryWatch()
-    batches, event_count = {}, 0
+    reader = BatchReader(every_input=every_input, every_frame=every_frame)
+    batches = {}
     with source.open() as file:
         stream = _SharedStream(text_chunks(file), source.part, turns)
         for place, batch in enumerate(stream):
-            event_count += len(batch.events)
-            memory.add(batch)
             if spans := reader.read(batch):
                 batches[place] = spans
             if reader.reads_launched_kernels:  # the others have not seen the capture begin
                 raise _OutOfStepError
-    return Share(batches, event_count, stream.repairs, memory, reader.times.unpadded, stream.surroundings)
+    return Share(batches, reader.event_count, stream.repairs, reader.memory, reader.times.unpadded, stream.surroundings)

@@ -10,14 +10,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rankwise.core.compression import BrokenStreamError
 from rankwise.traces.errors import NotATraceError
 from rankwise.traces.kineto.events import DECODE_ERRORS, decode_events
 from rankwise.traces.kineto.repair import mend
-
-_Event = TypeVar("_Event")
 
 MOST_EVENT_BYTES = 16 << 20
 MOST_HEADER_BYTES = 64 << 20
@@ -48,13 +46,6 @@ class EventBatch:
         """Decodes a JSON array of events."""
         self.text = text
         self.events = decode_events(text)
-        self._phases = set(map(type, self.events))
-
-    def of_phase(self, phase: type[_Event]) -> list[_Event]:
-        """Kineto writes its events kind by kind, so most batches have all or none, and need no search."""
-        if phase not in self._phases:
-            return []
-        return self.events if len(self._phases) == 1 else [event for event in self.events if type(event) is phase]
 
 
 class Surroundings(NamedTuple):

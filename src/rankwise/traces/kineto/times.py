@@ -11,7 +11,7 @@ from decimal import Decimal
 import numpy as np
 
 from rankwise.core.arrays import NEVER, Floats, Ints
-from rankwise.traces.kineto.events import Span, SpanText, decode_times
+from rankwise.traces.kineto.events import SpanText, decode_times
 
 # Below this many microseconds a double still tells nanoseconds apart. Relative timestamps stay under 7.9e12.
 _EXACT_US = 2.0**43
@@ -29,11 +29,12 @@ class TimeReader:
     def __init__(self) -> None:
         self.unpadded: bool | None = None
 
-    def read(self, spans: list[Span], text: bytes) -> tuple[Ints, Ints]:
-        """Starts and durations. The start is NEVER where either is impossible."""
-        ts, dur = _doubles([span.ts for span in spans]), _doubles([span.dur for span in spans])
+    def read(self, starts_us: list[float], lengths_us: list[float], text: bytes) -> tuple[Ints, Ints]:
+        """The starts and durations of the spans in this text. The start is NEVER where either is impossible."""
+        ts, dur = _doubles(starts_us), _doubles(lengths_us)
         sane = (np.abs(ts) < _LATEST_US) & (dur >= 0) & (dur < _LONGEST_US)
-        ts, dur = np.where(sane, ts, 0), np.where(sane, dur, 0)
+        if not sane.all():
+            ts, dur = np.where(sane, ts, 0), np.where(sane, dur, 0)
         whole = np.floor(ts)
         start = whole.astype(np.int64) * 1000 + np.rint((ts - whole) * 1000).astype(np.int64)
         length = np.rint(dur * 1000).astype(np.int64)
@@ -45,7 +46,8 @@ class TimeReader:
             self._detect_padding(starts)
             start[rows] = [self._nanoseconds(number) for number in starts]
             length[rows] = [self._nanoseconds(bytes(written[row].dur)) for row in rows]
-        return np.where(sane, start, NEVER), length
+        start[~sane] = NEVER
+        return start, length
 
     def _detect_padding(self, numbers: list[bytes]) -> None:
         """For two weeks of 2024 Kineto wrote 5 ns as `.5`: mostly three digits, some fewer, and never a leading 0."""
