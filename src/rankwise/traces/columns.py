@@ -76,7 +76,10 @@ class Events:
     lanes: list[Lane]
 
     def has_role(self, *roles: Role) -> Mask:
-        return role_table(*roles).take(self.role)  # twice as fast as indexing, for an index of narrow integers
+        found = np.zeros(len(self.role), bool)
+        for role in roles:  # on single bytes, even ten comparisons are quicker than one look-up in a table
+            found |= self.role == role.value
+        return found
 
     def rows(self, *roles: Role) -> Ints:
         return np.flatnonzero(self.has_role(*roles))
