@@ -61,10 +61,12 @@ _NODE = re.compile(r"autograd::engine::evaluate_function: (\w+)Backward\d$")
 
 # Autograd runs a forward pass's nodes in reverse, so each idiom has a mirror image in capitals.
 _PATTERN = re.compile(
+    rf"(?!{OTHER})(?:"  # most letters are this one, and ruling it out first is ten times as quick
     r"(?P<LAYER_NORM>t?u[sm]{0,2}(?:[pm]u|v)[sm]{0,2}a?r?a?s?[md]m?a?t?|T?A?[MD][MDARS]{1,6}(?:U[PM]|V)[MS]{0,2}UT?)"
     r"|(?P<RMS_NORM>q|t?[pm]ua?ra?t?[md](?:t{0,2}a?m)?t?|T?(?:MA?T{0,2})?[MD]T?A?RA?U[PM]T?)"
     r"|(?P<CROSS_ENTROPY>c|l.?n|NL)"
     r"|(?P<BIAS_ADD>ga)"
+    r")"
 )
 # These count only with that operator inside. Without it, the norm has one kernel, and the loss has another layout
 # or probabilities for its targets.
