@@ -125,8 +125,18 @@ class _KernelDescriber:
         self._args = args
         self._groups = groups
         self._batches = batches
+        self._by_name_alone: dict[str, list[_Description]] = {}
 
     def describe(self, rows: _KernelRows) -> list[_Description]:
+        if max(rows.record, rows.note, rows.call) >= 0 or self._args[rows.kernel].collective:
+            return self._from_best_source(rows)
+        # A graph's kernels have only their names, and a trace may hold thousands of each.
+        name = name_of(self._events, rows.kernel)
+        if name not in self._by_name_alone:
+            self._by_name_alone[name] = self._from_best_source(rows)
+        return self._by_name_alone[name]
+
+    def _from_best_source(self, rows: _KernelRows) -> list[_Description]:
         note_name = name_of(self._events, rows.note)
         records = self._records(rows, note_name)
         if stamps := self._stamps(rows, records):
