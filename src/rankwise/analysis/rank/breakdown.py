@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.analysis.rank.graph import Stretches
+from rankwise.analysis.rank.graph_builder import Stretches
 from rankwise.analysis.rank.labels import WORK_COSTS, Cost, Labels
 from rankwise.analysis.rank.step_times import StepTimes
 from rankwise.analysis.rank.work import Work

@@ -14,7 +14,8 @@ from rankwise.analysis.rank.allocator import AllocatorCalls, find_allocator_call
 from rankwise.analysis.rank.backward import Backward, find_backward
 from rankwise.analysis.rank.blocking import find_blocking
 from rankwise.analysis.rank.breakdown import Split, device_split, host_split
-from rankwise.analysis.rank.graph import GraphBuilder, PackedGraph, pack_graph
+from rankwise.analysis.rank.graph import PackedGraph, pack_graph
+from rankwise.analysis.rank.graph_builder import GraphBuilder
 from rankwise.analysis.rank.host import HostTimeline, read_host
 from rankwise.analysis.rank.idioms import Idioms, find_idioms
 from rankwise.analysis.rank.kernel_shapes import KernelShapes, find_kernel_shapes

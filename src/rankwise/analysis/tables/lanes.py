@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.analysis.rank.blocking import Waits, find_blocking
-from rankwise.analysis.rank.graph import Graph, GraphBuilder
+from rankwise.analysis.rank.graph import Graph
+from rankwise.analysis.rank.graph_builder import GraphBuilder
 from rankwise.analysis.rank.host import HostTimeline, read_host
 from rankwise.analysis.rank.labels import Cost, Label, Labels
 from rankwise.analysis.rank.steps import Steps
