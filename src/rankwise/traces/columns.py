@@ -118,6 +118,10 @@ class TraceParts:
     lost_calls: Ints  # rows of calls whose collective is not in the trace
     other_reductions: Ints  # the calls of all-reduces that are known to be of another operation or dtype
 
+    @property
+    def is_recv(self) -> Mask:
+        return np.array([spec.kind is Kind.RECV for spec in self.specs], bool)[self.spec]
+
 
 @dataclass(frozen=True)
 class Damage:

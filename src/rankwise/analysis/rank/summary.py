@@ -27,7 +27,6 @@ from rankwise.analysis.rank.steps import Steps, find_steps
 from rankwise.analysis.rank.streams import explain_starts
 from rankwise.analysis.rank.work import Work, find_work
 from rankwise.core.arrays import Ints, Mask, median, min_by, sum_by, take
-from rankwise.core.collectives import Kind
 from rankwise.traces.captures import Capture, find_captures
 from rankwise.traces.columns import CommSpec, Damage, Events, Role, Trace
 from rankwise.traces.header import Header
@@ -116,8 +115,7 @@ def summarise(trace: Trace) -> RankSummary:
     has_device = bool(work.on_device.any())
     labels = Labels()
     part_operations = work.index_of(parts.row)
-    is_recv = np.array([spec.kind is Kind.RECV for spec in parts.specs], bool)[parts.spec]
-    starts = explain_starts(work, receives=part_operations[is_recv])
+    starts = explain_starts(work, receives=part_operations[parts.is_recv])
     host = read_host(trace, steps, labels, has_device)
     blocking = find_blocking(trace, host, work, steps)
     builder = GraphBuilder(events, steps=steps, work=work, starts=starts, labels=labels)

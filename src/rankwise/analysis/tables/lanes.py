@@ -13,7 +13,6 @@ from rankwise.analysis.rank.steps import Steps
 from rankwise.analysis.rank.streams import explain_starts
 from rankwise.analysis.rank.work import find_work
 from rankwise.core.arrays import Ints, Mask, argmax_by, changes, covering, distinct, max_by, stacked, sum_by, union
-from rankwise.core.collectives import Kind
 from rankwise.traces.columns import Role, Trace
 
 HOST_LANE, DEVICE_LANE, COMM_LANE = LANES = range(3)
@@ -68,8 +67,7 @@ def own_lanes(
     """
     events, parts, labels = trace.events, trace.parts, Labels()
     work = find_work(trace, steps)
-    is_recv = np.array([spec.kind is Kind.RECV for spec in parts.specs], bool)[parts.spec]
-    starts = explain_starts(work, receives=work.index_of(parts.row)[is_recv])
+    starts = explain_starts(work, receives=work.index_of(parts.row)[parts.is_recv])
     host = read_host(trace, steps, labels, has_device=bool(work.on_device.any()))
     blocking = find_blocking(trace, host, work, steps)
     builder = GraphBuilder(events, steps=steps, work=work, starts=starts, labels=labels)
