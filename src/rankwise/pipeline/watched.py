@@ -16,6 +16,7 @@ from rankwise.analysis.diff import compare
 from rankwise.analysis.results import SCHEMA, AnalysisData, Collectives, CriticalPath, Rank
 from rankwise.core.errors import RankwiseError
 from rankwise.core.files import atomic
+from rankwise.core.long_arrays import usable_cores
 from rankwise.live.diagnoses import Diagnosis, diagnosis_path
 from rankwise.live.follower import Follower
 from rankwise.live.snapshot import Snapshot, read_alerts, read_snapshot, take_snapshot
@@ -121,5 +122,5 @@ def diagnose_window(folder: Path, first_step: int, name: str, reading: ReadSetti
 
 
 if __name__ == "__main__":
-    workers = max(min((os.cpu_count() or 1) // 4, _MOST_WORKERS), 1)
+    workers = max(min(usable_cores() // 4, _MOST_WORKERS), 1)
     diagnose_window(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], ReadSettings(workers=workers, cache=False))
