@@ -2,7 +2,7 @@
 
 import typer
 
-from rankwise.cli.main import app
+from rankwise.cli.main import build_app
 
 
 def _walk(command, path):
@@ -11,7 +11,7 @@ def _walk(command, path):
         yield from _walk(child, (*path, name))
 
 
-COMMANDS = dict(_walk(typer.main.get_command(app), ()))
+COMMANDS = dict(_walk(typer.main.get_command(build_app()), ()))
 
 
 def check_arguments(words):

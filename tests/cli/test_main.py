@@ -12,7 +12,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from rankwise.cli.main import app
+from rankwise.cli.main import build_app
 from tests.commands import COMMANDS, check_arguments
 
 RANKWISE = [sys.executable, "-m", "rankwise"]
@@ -21,7 +21,7 @@ VERBS = {path: command for path, command in COMMANDS.items() if not hasattr(comm
 
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
 def test_its_help_has_an_example_that_it_accepts(path):
-    text = CliRunner().invoke(app, [*path, "-h"], prog_name="rankwise").output
+    text = CliRunner().invoke(build_app(*path[:1]), [*path, "-h"], prog_name="rankwise").output
     examples = re.findall(r"(?:Examples?:\s+|&& |-m )rankwise (.+?)(?= &&|, where|$)", text, re.MULTILINE)
     assert examples and all(tuple(each.split()[: len(path)]) == path for each in examples)
     for example in examples:

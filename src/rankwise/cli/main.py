@@ -20,7 +20,7 @@ from rankwise.cli.memory import memory
 from rankwise.cli.ops import ops
 from rankwise.cli.record import record, request
 from rankwise.cli.timeline import timeline
-from rankwise.cli.verbs import complain, group
+from rankwise.cli.verbs import complain, group, name_of
 from rankwise.cli.watch import watch
 from rankwise.cli.what_if import what_if
 from rankwise.core.errors import RankwiseError
@@ -35,25 +35,18 @@ Examples:
 """
 _UsageError: Any = typer.BadParameter.__base__  # Click's in some releases of Typer, and its own in others
 
-app = group(
-    _ABOUT,
-    doctor,
-    bench,
-    record,
-    watch,
-    request,
-    analyze,
-    ops,
-    memory,
-    what_if,
-    diff,
-    timeline,
-    hang,
-    logs,
-    completion=True,
-)
-app.add_typer(history.app, name="history")
-app.add_typer(checkpoint.app, name="checkpoint")
+_VERBS = (doctor, bench, record, watch, request, analyze, ops, memory, what_if, diff, timeline, hang, logs)
+
+
+def build_app(first_word: str = "") -> typer.Typer:
+    """Typer prepares every option of every verb that it is given, so a call that names its verb gets only that one."""
+    named = [verb for verb in _VERBS if name_of(verb) == first_word]
+    app = group(_ABOUT, *(named or _VERBS), completion=True)
+    app.callback()(_root)
+    if not named:
+        app.add_typer(history.app, name="history")
+        app.add_typer(checkpoint.app, name="checkpoint")
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -62,7 +55,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
@@ -70,6 +62,7 @@ def _root(
 
 
 def _run() -> int:
+    app = build_app(*sys.argv[1:2])
     try:
         return app(prog_name="rankwise", standalone_mode=False) or 0
     except _UsageError as error:
@@ -98,10 +91,8 @@ def _asked(error: Any) -> str:
 
 def main() -> None:
     # Nothing here multiplies matrices, and starting OpenBLAS's threads costs more than the rest of NumPy's import.
-    if sys.argv[1:2] not in (["record"], ["watch"]) and sys.argv[1:3] != [
-        "history",
-        "run",
-    ]:  # a job must not inherit it
+    starts_a_job = sys.argv[1:2] in (["record"], ["watch"]) or sys.argv[1:3] == ["history", "run"]
+    if not starts_a_job:  # which would inherit it
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000, 100)  # a search of the summaries of thousands of ranks takes seconds
     for stream in (sys.stdout, sys.stderr):

@@ -27,9 +27,12 @@ def group(about: str, *verbs: Callable[..., None], completion: bool = False) -> 
     for verb in verbs:
         # What follows the job's program is the job's.
         settings = {"allow_interspersed_args": "command" not in inspect.signature(verb).parameters}
-        name = verb.__name__.strip("_").replace("_", "-")
-        app.command(name, context_settings=settings, **_help(verb.__doc__ or ""))(verb)
+        app.command(name_of(verb), context_settings=settings, **_help(verb.__doc__ or ""))(verb)
     return app
+
+
+def name_of(verb: Callable[..., None]) -> str:
+    return verb.__name__.strip("_").replace("_", "-")
 
 
 def _help(text: str) -> dict[str, Any]:
