@@ -53,9 +53,9 @@ def speed() -> None:
         with ProcessPoolExecutor(1) as pool:  # so that this process stays small
             pool.submit(write_both, Path(folder)).result()
         for traces in sorted(Path(folder).iterdir()):
-            seconds, megabytes = min(analyse(traces, "--no-cache") for _ in range(3))
+            best = min((analyse(traces, "--no-cache") for _ in range(3)), key=lambda run: run.seconds)
             size_mb = sum(path.stat().st_size for path in traces.iterdir()) / 1e6
-            print(f"{traces.name}, {size_mb:.0f} MB on disk: {seconds:.1f} s and {megabytes:.0f} MB")
+            print(f"{traces.name}, {size_mb:.0f} MB on disk: {best.seconds:.1f} s and {best.megabytes:.0f} MB")
 
 
 if __name__ == "__main__":
