@@ -42,13 +42,6 @@ LAUNCH_ROLES = (Role.LAUNCH, Role.COPY_CALL, Role.OTHER_LAUNCH)
 _ACTIVITY_ROLES = (Role.STEP, Role.OPERATOR, Role.WRAPPER, Role.ANNOTATION, Role.PYTHON, Role.RUNTIME, Role.SYNC)
 
 
-def role_table(*roles: Role) -> Mask:
-    """By role: whether it is one of these."""
-    table = np.zeros(len(Role), bool)
-    table[list(roles)] = True
-    return table
-
-
 class Activity(StrEnum):
     """Host work that is a cause in itself, whatever operators run inside it."""
 

@@ -18,7 +18,7 @@ from rankwise.core.arrays import NEVER, Ints, Mask
 from rankwise.traces import vocabulary
 from rankwise.traces.arithmetic import PRODUCTS
 from rankwise.traces.captures import CAPTURE_BEGIN
-from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Lane, Role, role_table
+from rankwise.traces.columns import DEVICE_ROLES, LAUNCH_ROLES, Lane, Role
 from rankwise.traces.inputs import Inputs, InputTable
 from rankwise.traces.kineto.events import DECODE_ERRORS, Instant, Span, decode_each
 from rankwise.traces.kineto.inputs import read_inputs
@@ -32,9 +32,10 @@ _LONG_FRAME_NS = 400_000  # a shorter Python frame cannot hold a pause
 _MOVED_STREAM = re.compile(r"(\d{1,15})(?:_hack)+")
 
 # By role: which args are worth decoding.
-_HAS_COMM_ARGS = role_table(*COMM_ROLES)
-_HAS_CORRELATION = role_table(*LAUNCH_ROLES, *DEVICE_ROLES)
-_HAS_INPUTS = role_table(Role.OPERATOR, Role.WRAPPER)
+# By role.
+_HAS_COMM_ARGS = np.isin(range(len(Role)), COMM_ROLES)
+_HAS_CORRELATION = np.isin(range(len(Role)), (*LAUNCH_ROLES, *DEVICE_ROLES))
+_HAS_INPUTS = np.isin(range(len(Role)), (Role.OPERATOR, Role.WRAPPER))
 
 _NO_INPUTS = np.zeros((3, 0), np.int64)
 
