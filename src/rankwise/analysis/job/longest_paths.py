@@ -47,6 +47,10 @@ class InPairs:
     A node whose only edge comes from the node before it needs no choice. It ends a known time after its *anchor*, the
     latest node that does need one, and its own edges start from there. The edges into an anchor are compared in pairs:
     the first with the second, the winner with the third, and so on.
+
+    Say that node 5 has edges from nodes 2, 3 and 4, and node 6 only one, from node 5. The first pair sets the path
+    through 2 against that through 3. The second sets its winner against the path through 4, which gives node 5's time.
+    Node 6 is in no pair: its anchor is node 5.
     """
 
     def __init__(self, job: Job) -> None:
